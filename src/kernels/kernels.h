@@ -1,0 +1,43 @@
+// Element-wise loops over raw memory, built once for each instruction set.
+//
+// Every variant gives the same bits, NaN payloads aside, and no result depends on an element's position.
+// The structs hold raw pointers, not spans: a standard template that is instantiated under AVX-512 flags
+// could be the copy that the linker keeps for the whole program.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace isoshard::kernels {
+
+enum class Format : std::uint8_t { Float32, BFloat16, Float16 };
+
+struct Input {
+  const void* data = nullptr;
+  Format format = Format::Float32;
+};
+
+struct Output {
+  void* data = nullptr;
+  Format format = Format::Float32;
+};
+
+// With a divisor of 1:  total = ((previous + terms[0]) + terms[1]) + ...
+// Otherwise:            total = previous + ((terms[0] + terms[1]) + ...) / divisor
+// The arithmetic is fp32. The total is rounded to `rounding`, then stored.
+struct Fold {
+  const Input* terms = nullptr;
+  std::size_t term_count = 0;  // At least one.
+  Input previous;              // Null data when there is none. It may be the memory of `total`.
+  float divisor = 1;
+  Format rounding = Format::Float32;
+  Output total;
+};
+
+struct Kernels {
+  const char* name;
+  void (*cast)(Input from, Output to, std::size_t count);
+  void (*fold)(const Fold& fold, std::size_t count);
+};
+
+}  // namespace isoshard::kernels

@@ -1,0 +1,34 @@
+#include "tensor/bytes.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+namespace isoshard {
+
+at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) {
+  return at::empty({bytes}, at::TensorOptions().dtype(at::kByte).device(device));
+}
+
+at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype) {
+  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+  const std::int64_t offset = buffer.storage_offset() * buffer.element_size() + range.offset;
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(buffer.storage()),
+                                                             buffer.key_set(), c10::scalarTypeToTypeMeta(dtype));
+  view.unsafeGetTensorImpl()->set_storage_offset(offset / width);
+  view.unsafeGetTensorImpl()->set_sizes_contiguous({range.size / width});
+  return view;
+}
+
+Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype) {
+  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+  if (shape.empty()) return {1, width};
+  return {shape.front(), c10::multiply_integers(shape.slice(1)) * width};
+}
+
+at::Tensor owned_piece(const at::Tensor& whole, int rank, int ranks) {
+  const Extent extent = extent_of(whole.sizes(), whole.scalar_type());
+  const Rows rows = owned_rows(extent.rows, rank, ranks);
+  return view_bytes(whole, {rows.first * extent.row_bytes, rows.count * extent.row_bytes}, whole.scalar_type());
+}
+
+}  // namespace isoshard

@@ -1,0 +1,23 @@
+// Moves between tensors and the untyped buffers that transports carry.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "layout/layout.h"
+
+namespace isoshard {
+
+at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device);
+
+// A flat tensor over some bytes of a contiguous one. It skips the dispatcher, and autograd does not see it.
+at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype = at::kByte);
+
+// A parameter is cut along its first dimension. A scalar is one row.
+Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype);
+
+// The rows of a contiguous tensor that a rank owns, flat.
+at::Tensor owned_piece(const at::Tensor& whole, int rank, int ranks);
+
+}  // namespace isoshard

@@ -1,0 +1,70 @@
+#include "tensor/fold.h"
+
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/dispatch.h"
+#include "tensor/formats.h"
+
+namespace isoshard {
+namespace {
+
+void fold_with_operators(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
+                         const at::Tensor& total) {
+  at::ScalarType wide = widened(total.scalar_type());
+  for (const at::Tensor& term : terms) wide = c10::promoteTypes(wide, term.scalar_type());
+  const bool divides = rule.divisor != 1;
+
+  at::Tensor sum = terms.front().to(wide, /*non_blocking=*/false, /*copy=*/true);
+  if (previous.defined() && !divides) sum.add_(previous);
+  for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(terms[term]);
+  if (divides) {
+    // Given a plain number, CUDA would multiply by its rounded reciprocal.
+    sum.div_(at::full({}, rule.divisor, sum.options()));
+    if (previous.defined()) sum.add_(previous);
+  }
+  total.copy_(rule.reduce_dtype && !sum.is_complex() ? sum.to(*rule.reduce_dtype) : sum);
+}
+
+}  // namespace
+
+void cast_into(const at::Tensor& from, const at::Tensor& to) {
+  if (from.numel() == 0) return;
+  if (from.is_cpu() && to.is_cpu() && from.is_contiguous() && from.scalar_type() == to.scalar_type()) {
+    for_each_chunk(from.numel(), [&](std::int64_t first, std::size_t count) {
+      std::memcpy(output_from(to, first).data, input_from(from, first).data, count * from.itemsize());
+    });
+  } else if (suits_kernels(from) && suits_kernels(to)) {
+    for_each_chunk(from.numel(), [&](std::int64_t first, std::size_t count) {
+      kernels::fastest().cast(input_from(from, first), output_from(to, first), count);
+    });
+  } else {
+    to.view(from.sizes()).copy_(from);
+  }
+}
+
+at::ScalarType widened(at::ScalarType dtype) { return c10::promoteTypes(dtype, at::kFloat); }
+
+void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
+               const at::Tensor& total) {
+  if (!suits_kernels(total) || !std::all_of(terms.begin(), terms.end(), suits_kernels)) {
+    fold_with_operators(terms, previous, rule, total);
+    return;
+  }
+  for_each_chunk(total.numel(), [&](std::int64_t first, std::size_t count) {
+    std::vector<kernels::Input> inputs;
+    inputs.reserve(terms.size());
+    for (const at::Tensor& term : terms) inputs.push_back(input_from(term, first));
+    kernels::fastest().fold({.terms = inputs.data(),
+                             .term_count = inputs.size(),
+                             .previous = previous.defined() ? input_from(previous, first) : kernels::Input{},
+                             .divisor = static_cast<float>(rule.divisor),
+                             .rounding = format_of(rule.reduce_dtype.value_or(at::kFloat)),
+                             .total = output_from(total, first)},
+                            count);
+  });
+}
+
+}  // namespace isoshard
