@@ -1,0 +1,33 @@
+// How an engine reaches the other ranks.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace isoshard {
+
+enum class TransportKind : std::uint8_t {
+  Auto,          // Shared memory if every rank can use it, and otherwise the process group.
+  SharedMemory,  // CPU ranks on one host.
+  ProcessGroup,
+};
+
+struct Settings {
+  TransportKind transport = TransportKind::Auto;
+
+  // How long a rank waits for the others. Unset, it is the process group's timeout.
+  std::optional<std::chrono::milliseconds> timeout;
+
+  // Fills shared memory with NaN once every rank has released it, so that a late reader shows. Slow.
+  bool poison_released_memory = false;
+
+  // Called now and then during a wait on shared memory. It may throw to end the wait.
+  std::function<void()> check_interrupt;
+
+  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION and ISOSHARD_POISON.
+  static Settings from_environment();
+};
+
+}  // namespace isoshard

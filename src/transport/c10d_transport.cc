@@ -1,0 +1,155 @@
+#include "transport/c10d_transport.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "tensor/bytes.h"
+#include "tensor/fold.h"
+
+namespace isoshard {
+namespace {
+
+// Nearly every control message fits in this, and so takes one collective. A longer one takes two.
+constexpr std::size_t kShortMessage = 248;
+
+std::vector<at::Tensor> split(const at::Tensor& buffer, const std::vector<std::int64_t>& sizes) {
+  std::vector<at::Tensor> parts;
+  std::int64_t offset = 0;
+  for (const std::int64_t size : sizes) {
+    parts.push_back(view_bytes(buffer, {offset, size}));
+    offset += size;
+  }
+  return parts;
+}
+
+std::int64_t total(const std::vector<std::int64_t>& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
+}
+
+void unpack(const Layout& layout, int owner, const at::Tensor& parcel, const at::Tensor& whole) {
+  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(owner);
+  const auto copy = [&](std::size_t parameter, int /*owner*/, const at::Tensor& bytes) {
+    cast_into(view_bytes(parcel, pieces[parameter]), bytes);
+  };
+  write_into_whole(layout, owner, copy, whole);
+}
+
+class C10dTransport final : public Transport {
+ public:
+  C10dTransport(ProcessGroups groups, c10d_calls::Timeout timeout)
+      : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data)),
+        groups_(std::move(groups)),
+        timeout_(timeout) {}
+
+  const char* name() const override { return "c10d"; }
+  bool works_in_background() const override { return true; }
+
+  std::vector<std::string> share(const std::string& message) override {
+    std::vector<std::string> messages(ranks());
+    const std::size_t longest = share_up_to(kShortMessage, message, messages);
+    if (longest > kShortMessage) share_up_to(longest, message, messages);
+    return messages;
+  }
+
+  Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
+    return device.is_cpu() ? gather_by_all_to_all(layout, write) : gather_by_all_gather(layout, device, write);
+  }
+
+  Transfer exchange(const std::vector<Layout>& by_sender, c10::Device device, const PieceWriter& write) override {
+    const Layout& mine = by_sender[rank()];
+    return send_parcels(
+        mine, device, [&](int peer) { return peer; }, [&](int peer) { return by_sender[peer].parcel_bytes(rank()); },
+        write);
+  }
+
+ private:
+  // Fills in the messages that fit in `capacity`, and returns the size of the longest of all.
+  std::size_t share_up_to(std::size_t capacity, const std::string& message, std::vector<std::string>& messages) {
+    const auto record = static_cast<std::int64_t>(sizeof(std::size_t) + capacity);
+    const at::Tensor mine = allocate_bytes(record, c10::kCPU);
+    const at::Tensor all = allocate_bytes(record * ranks(), c10::kCPU);
+    std::size_t size = message.size();
+    auto* outgoing = static_cast<char*>(mine.mutable_data_ptr());
+    std::memset(outgoing, 0, record);
+    std::memcpy(outgoing, &size, sizeof(size));
+    message.copy(outgoing + sizeof(size), capacity);
+    c10d_calls::all_gather(*groups_.control, all, mine, timeout_)();
+
+    std::size_t longest = 0;
+    for (int peer = 0; peer < ranks(); ++peer) {
+      const char* incoming = static_cast<const char*>(all.const_data_ptr()) + peer * record;
+      std::memcpy(&size, incoming, sizeof(size));
+      if (size <= capacity) messages[peer].assign(incoming + sizeof(size), size);
+      longest = std::max(longest, size);
+    }
+    return longest;
+  }
+
+  // Sends each peer the parcel of `owner_for(peer)`, and receives `bytes_from(peer)` from it.
+  Transfer send_parcels(const Layout& layout, c10::Device device, const std::function<int(int)>& owner_for,
+                        const std::function<std::int64_t(int)>& bytes_from, const PieceWriter& write) {
+    std::vector<std::int64_t> send_sizes(ranks());
+    std::vector<std::int64_t> receive_sizes(ranks());
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (peer == rank()) continue;
+      send_sizes[peer] = layout.parcel_bytes(owner_for(peer));
+      receive_sizes[peer] = bytes_from(peer);
+    }
+    const at::Tensor outgoing = allocate_bytes(total(send_sizes), device);
+    const at::Tensor incoming = allocate_bytes(total(receive_sizes), device);
+    const std::vector<at::Tensor> parcels = split(outgoing, send_sizes);
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (peer != rank()) write_parcel(layout, owner_for(peer), write, parcels[peer]);
+    }
+    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, timeout_),
+            incoming, outgoing, receive_sizes] {
+      wait();
+      return split(incoming, receive_sizes);
+    };
+  }
+
+  // Gloo's all-gather copies all the data twice more than its all-to-all does.
+  Transfer gather_by_all_to_all(const Layout& layout, const PieceWriter& write) {
+    const at::Tensor whole = allocate_bytes(layout.whole_bytes(), c10::kCPU);
+    write_into_whole(layout, rank(), write, whole);
+    const auto copy = [&](std::size_t parameter, int owner, const at::Tensor& bytes) {
+      cast_into(view_bytes(whole, layout.piece_in_whole(parameter, owner)), bytes);
+    };
+    Transfer parcels = send_parcels(
+        layout, c10::kCPU, [&](int /*peer*/) { return rank(); }, [&](int peer) { return layout.parcel_bytes(peer); },
+        copy);
+    return [parcels = std::move(parcels), layout, whole, rank = rank()] {
+      const std::vector<at::Tensor> received = parcels();
+      for (int owner = 0; owner < static_cast<int>(received.size()); ++owner) {
+        if (owner != rank) unpack(layout, owner, received[owner], whole);
+      }
+      return std::vector{whole};
+    };
+  }
+
+  Transfer gather_by_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) {
+    const std::int64_t stride = layout.parcel_bytes(0);
+    const at::Tensor all = allocate_bytes(stride * ranks(), device);
+    const at::Tensor mine = view_bytes(all, {stride * rank(), stride});
+    write_parcel(layout, rank(), write, mine);
+    return [wait = c10d_calls::all_gather(*groups_.data, all, mine, timeout_), layout, all, stride, ranks = ranks()] {
+      wait();
+      const at::Tensor whole = allocate_bytes(layout.whole_bytes(), all.device());
+      for (int owner = 0; owner < ranks; ++owner)
+        unpack(layout, owner, view_bytes(all, {stride * owner, stride}), whole);
+      return std::vector{whole};
+    };
+  }
+
+  ProcessGroups groups_;
+  c10d_calls::Timeout timeout_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, c10d_calls::Timeout timeout) {
+  return std::make_unique<C10dTransport>(std::move(groups), timeout);
+}
+
+}  // namespace isoshard

@@ -1,0 +1,107 @@
+#include "transport/connect.h"
+
+#include <optional>
+
+#include "isoshard/error.h"
+#include "transport/c10d_transport.h"
+#include "transport/shm/handover.h"
+#include "transport/shm/shm_transport.h"
+#include "transport/wire.h"
+
+namespace isoshard {
+namespace {
+
+struct Wish {
+  TransportKind transport = TransportKind::Auto;
+  bool poison = false;
+
+  auto fields() { return std::tie(transport, poison); }
+};
+
+// A rank that names a transport decides for those that say `auto`.
+Settings agree_on(Settings settings, Transport& network) {
+  const auto wishes =
+      wire::decode_each<Wish>(network.share(wire::encode(Wish{settings.transport, settings.poison_released_memory})));
+  std::optional<std::size_t> decider;
+  for (std::size_t rank = 0; rank < wishes.size(); ++rank) {
+    settings.poison_released_memory = settings.poison_released_memory || wishes[rank].poison;
+    if (wishes[rank].transport == TransportKind::Auto) continue;
+    if (decider && wishes[rank].transport != settings.transport) {
+      const auto name = [&](std::size_t r) {
+        return wishes[r].transport == TransportKind::SharedMemory ? "shm" : "c10d";
+      };
+      throw Error("ISOSHARD_TRANSPORT is ", name(*decider), " on rank ", *decider, " and ", name(rank), " on rank ",
+                  rank, ". Set it to the same value on every rank.");
+    }
+    decider = rank;
+    settings.transport = wishes[rank].transport;
+  }
+  return settings;
+}
+
+// Runs one step of the set-up on every rank. Returns what stopped the first rank that it failed on, or nothing.
+std::string obstacle_to(Transport& network, const std::function<void()>& step) {
+  std::string mine;
+  try {
+    step();
+  } catch (const std::system_error& error) {
+    mine = "rank " + std::to_string(network.rank()) + " could not " + error.what();
+  }
+  for (const std::string& obstacle : network.share(mine)) {
+    if (!obstacle.empty()) return obstacle;
+  }
+  return {};
+}
+
+struct Attempt {
+  std::unique_ptr<Transport> transport;
+  std::string obstacle;
+};
+
+Attempt try_shared_memory(Transport& network, const Settings& settings) {
+  const bool leads = network.rank() == 0;
+  shm::Descriptor file;
+  std::optional<shm::Giver> giver;
+  std::optional<shm::Taker> taker;
+  std::unique_ptr<Transport> transport;
+
+  const std::vector<std::function<void()>> steps{
+      [&] {
+        if (!leads) return;
+        file = shm::Segment::create_file();
+        giver.emplace(network.ranks());
+      },
+      [&] {
+        const std::string address = network.share(leads ? giver->address() : "").front();
+        if (!leads) taker.emplace(address);
+      },
+      [&] {
+        if (leads) giver->give(file);
+      },
+      [&] {
+        auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), network.rank());
+        transport = shm::make_transport(std::move(segment), network.rank(), network.ranks(), settings);
+      }};
+  for (const auto& step : steps) {
+    if (std::string obstacle = obstacle_to(network, step); !obstacle.empty()) return {nullptr, std::move(obstacle)};
+  }
+  return {std::move(transport), {}};
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings) {
+  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return make_solo_transport();
+  std::unique_ptr<Transport> network = make_c10d_transport(groups, settings.timeout);
+  const Settings agreed = agree_on(settings, *network);
+  if (agreed.transport == TransportKind::ProcessGroup) return network;
+
+  Attempt attempt = groups.device.is_cpu() ? try_shared_memory(*network, agreed)
+                                           : Attempt{nullptr, "the ranks compute on " + groups.device.str()};
+  if (attempt.transport) return std::move(attempt.transport);
+  if (agreed.transport == TransportKind::Auto) return network;
+  throw Error("ISOSHARD_TRANSPORT is shm, which needs CPU ranks on one host, but ", attempt.obstacle,
+              ". Set it to auto or c10d.");
+}
+
+}  // namespace isoshard

@@ -1,0 +1,14 @@
+// Chooses a transport. All ranks call this together, and all get the same choice or the same error.
+#pragma once
+
+#include <memory>
+
+#include "isoshard/process_group.h"
+#include "isoshard/settings.h"
+#include "transport/transport.h"
+
+namespace isoshard {
+
+std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings);
+
+}  // namespace isoshard

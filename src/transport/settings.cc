@@ -1,0 +1,49 @@
+#include "isoshard/settings.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <string>
+
+#include "isoshard/error.h"
+
+namespace isoshard {
+namespace {
+
+std::string variable(const char* name, const char* fallback) {
+  const char* value = std::getenv(name);
+  return value == nullptr || *value == '\0' ? fallback : value;
+}
+
+TransportKind parse_transport(const std::string& text) {
+  if (text == "auto") return TransportKind::Auto;
+  if (text == "shm") return TransportKind::SharedMemory;
+  if (text == "c10d") return TransportKind::ProcessGroup;
+  throw Error("ISOSHARD_TRANSPORT is '", text, "'. Set it to auto, shm or c10d.");
+}
+
+std::chrono::milliseconds parse_timeout(const std::string& text) {
+  constexpr double kYear = 365 * 24 * 3600;
+  char* end = nullptr;
+  const double seconds = std::strtod(text.c_str(), &end);
+  if (*end != '\0' || std::isnan(seconds) || seconds <= 0 || seconds > kYear) {
+    throw Error("ISOSHARD_TIMEOUT is '", text, "'. Set it to a positive number of seconds, up to a year.");
+  }
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  if (const std::string reduction = variable("ISOSHARD_REDUCTION", "ordered"); reduction != "ordered") {
+    throw Error("ISOSHARD_REDUCTION is '", reduction, "', but this version supports only 'ordered'. Unset it.");
+  }
+  Settings settings;
+  settings.transport = parse_transport(variable("ISOSHARD_TRANSPORT", "auto"));
+  if (const std::string timeout = variable("ISOSHARD_TIMEOUT", ""); !timeout.empty()) {
+    settings.timeout = parse_timeout(timeout);
+  }
+  settings.poison_released_memory = variable("ISOSHARD_POISON", "0") != "0";
+  return settings;
+}
+
+}  // namespace isoshard

@@ -1,0 +1,72 @@
+// Moves bytes between ranks. A transport never does arithmetic, so it cannot change a bit of the result.
+//
+// Threading: one thread at a time. Every rank makes the same calls, with the same layouts, in the same order.
+// Only waiting for a transfer, and letting go of its buffers, are up to each rank.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "layout/layout.h"
+
+namespace isoshard {
+
+// A peer died, stalled or gave up. The transport is of no more use.
+class TransportFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Bytes on their way. Calling it waits, and returns read-only buffers that are valid while they are held.
+// Call it once, or drop the transfer to do without the result.
+using Transfer = std::function<std::vector<at::Tensor>()>;
+
+// Writes the part of a parameter that `owner` owns into a byte tensor of just that size.
+// It is called once for each piece that is not empty, before the call that it was given to returns.
+using PieceWriter = std::function<void(std::size_t parameter, int owner, const at::Tensor& bytes)>;
+
+class Transport {
+ public:
+  Transport(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+  virtual const char* name() const = 0;
+
+  // Whether transfers make progress while this rank computes, so that starting them early pays.
+  virtual bool works_in_background() const = 0;
+
+  // Returns every rank's message, by rank. Sizes may differ. It blocks, and stays on the CPU.
+  virtual std::vector<std::string> share(const std::string& message) = 0;
+
+  // Each rank writes its own pieces. The result is one buffer, arranged as the layout's whole.
+  virtual Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) = 0;
+
+  // Each rank writes a parcel for every other, in its own layout. The result is the parcels for this rank, by
+  // sender. A rank sends itself nothing.
+  virtual Transfer exchange(const std::vector<Layout>& by_sender, c10::Device device, const PieceWriter& write) = 0;
+
+  // Tells the others, if there is a way, that this rank cannot finish what they are waiting for.
+  virtual void give_up() noexcept {}
+
+ private:
+  int rank_;
+  int ranks_;
+};
+
+// Write into buffers that are arranged as a layout says.
+void write_into_whole(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& whole);
+void write_parcel(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& parcel);
+
+// A group of one, so that callers need no special case.
+std::unique_ptr<Transport> make_solo_transport();
+
+}  // namespace isoshard
