@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.24)
+project(isoshard VERSION 0.1.0 LANGUAGES CXX)
+
+option(ISOSHARD_PYTHON "Build the Python extension" ON)
+option(ISOSHARD_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
+endif()
+
+# A fused multiply-add rounds once where the contract rounds twice, and only some CPUs have one.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
+
+include(cmake/Torch.cmake)
+include(cmake/Kernels.cmake)
+
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "/src/bindings/[^/]*$|/variant\\.cc$")
+add_library(isoshard STATIC ${engine_sources})
+add_library(isoshard::isoshard ALIAS isoshard)
+target_include_directories(isoshard PUBLIC include PRIVATE src)
+target_compile_features(isoshard PUBLIC cxx_std_20)
+target_link_libraries(isoshard PUBLIC isoshard::torch)
+target_precompile_headers(isoshard PRIVATE <ATen/core/Tensor.h>)
+
+# at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP. The runtime is
+# the one that torch has already loaded.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(isoshard PRIVATE -fopenmp)
+  target_link_libraries(isoshard PRIVATE gomp)
+endif()
+
+isoshard_add_kernel_variant(isoshard portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  isoshard_add_kernel_variant(isoshard avx2 8 -mavx2 -mf16c)
+  # GCC 12 warns about its own AVX-512 header.
+  isoshard_add_kernel_variant(isoshard avx512 16 -mavx512f -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
+
+if(ISOSHARD_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(ISOSHARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

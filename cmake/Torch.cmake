@@ -1,0 +1,18 @@
+# Finds LibTorch and defines isoshard::torch. Torch's own CMake package asks for a CUDA toolkit when torch is a CUDA
+# build, as PyPI's is; the engine needs only the CPU libraries, on any device.
+
+if(NOT TORCH_ROOT)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT EXISTS "${TORCH_ROOT}/include/ATen/ATen.h")
+  message(FATAL_ERROR "Torch was not found. Install it for this Python, or set TORCH_ROOT to a LibTorch folder.")
+endif()
+
+add_library(isoshard::torch INTERFACE IMPORTED GLOBAL)
+target_include_directories(isoshard::torch INTERFACE
+  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
+target_link_libraries(isoshard::torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")

@@ -1,0 +1,60 @@
+// Where a unit's parameters live. A front end implements this for its kind of module.
+//
+// Threading: the engine calls these one at a time, from the thread that runs a forward or from autograd's.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace isoshard {
+
+struct StoredParameter {
+  std::vector<std::string> names;   // Within the unit. A tied parameter has several.
+  std::vector<std::int64_t> shape;  // Of the whole parameter.
+
+  // How the whole parameter lies in memory, if not row by row. Operators choose their kernels by it.
+  std::vector<std::int64_t> strides;
+
+  // This rank's rows (see `owned_rows`), all of a scalar or, in a replicated unit, the parameter itself.
+  at::Tensor values;
+
+  bool requires_grad = false;
+
+  // Takes the place of the unit's precision for this parameter.
+  std::optional<at::ScalarType> compute_dtype;
+
+  // The forward writes to it, as `Embedding(max_norm=...)` does, so each rank needs a copy of its own.
+  bool is_written = false;
+};
+
+class ParameterStore {
+ public:
+  virtual ~ParameterStore() = default;
+
+  // Looks at the module afresh, since users replace, cast and freeze parameters after wrapping.
+  // The other methods go by the positions in the latest answer.
+  virtual const std::vector<StoredParameter>& parameters() = 0;
+
+  // Receives the tensors that will hold the gathered parameters, and returns the leaves that the forward will use.
+  // Each leaf must share its tensor's storage. An undefined tensor means that the parameter is used as it is stored.
+  virtual std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) = 0;
+
+  // Makes the module compute with the gathered parameters, or show the stored ones again.
+  virtual void show_gathered() = 0;
+  virtual void show_stored() = 0;
+
+  // Each parameter's gradient, shaped like its `values`, or undefined if it has none.
+  virtual std::vector<at::Tensor> gradients() = 0;
+
+  // Sets the gradients that are defined. One may be what `gradients` returned, changed in place.
+  virtual void set_gradients(const std::vector<at::Tensor>& gradients) = 0;
+
+  // The gradients that were just set are final for this backward. This is the place to run users' hooks.
+  virtual void announce_gradients() {}
+};
+
+}  // namespace isoshard

@@ -1,0 +1,93 @@
+// A unit: parameters that are gathered together, and whose gradients are exchanged together.
+//
+// A front end makes one call before the unit's forward and one after. The backward needs none: the unit hooks into
+// autograd. Threading is as in engine.h.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "isoshard/engine.h"
+#include "isoshard/parameter_store.h"
+#include "isoshard/precision.h"
+
+namespace isoshard {
+
+enum class Strategy : std::uint8_t {
+  Shard,      // Each rank stores its rows of each parameter.
+  Replicate,  // Each rank stores everything, and a forward needs no other rank.
+};
+
+// What may change between steps. All ranks must choose alike.
+struct Behaviour {
+  bool reshard_after_forward = true;
+  bool reshard_after_backward = true;
+
+  // Off, gradients add up on each rank until a backward with it on. That opts out of the fixed order.
+  bool sync_gradients = true;
+
+  // Unset, it is the number of ranks, which gives the mean. 1 gives the sum.
+  std::optional<double> divide_factor;
+
+  // Whether embedding lookups sum their gradients in fp32, or in the table's compute dtype.
+  bool widen_lookups = true;
+};
+
+struct UnitStats {
+  std::int64_t gathers = 0;
+  std::int64_t exchanges = 0;
+  std::int64_t gathered_bytes = 0;  // Held now.
+};
+
+class UnitState;
+
+// A cheap handle. The unit lives while a handle or an autograd graph needs it.
+class Unit {
+ public:
+  Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
+       Precision precision);
+
+  // Says that these units, with these names, form one model whose root is the first. If any is new to the engine,
+  // this is collective, and checks that all ranks wrapped the same thing.
+  static void link(const std::vector<std::pair<std::string, Unit>>& model);
+
+  // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow.
+  void before_forward() const;
+
+  // Takes every tensor that the forward returns, and gives back those to return in their place.
+  // With `more_follows`, another part of this unit's forward is still to run, so it stays gathered.
+  std::vector<at::Tensor> after_forward(std::vector<at::Tensor> outputs, bool more_follows = false) const;
+
+  // For a forward that threw.
+  void abandon_forward() const;
+
+  // Collective for a sharded unit. Gathers it, and leaves it so until a forward, a backward or `release` lets it go.
+  void gather() const;
+  void release() const;
+
+  // Sends the gradient of an embedding lookup in one of the unit's tables to that table's fp32 sum. `after_forward`
+  // does this for all the lookups that it can see. Returns false if the table is not this unit's.
+  bool widen_lookup(const at::Tensor& rows) const;
+
+  // A tensor of zeros, shaped like the table, whose gradient joins the table's fp32 sum. It takes no memory.
+  // It is for compiled code, where the engine cannot see lookups. Undefined unless `table` is a trainable,
+  // gathered parameter of this unit.
+  at::Tensor lookup_sink(const at::Tensor& table) const;
+
+  Behaviour behaviour() const;
+  void set_behaviour(const Behaviour& behaviour) const;
+
+  UnitStats stats() const;
+
+ private:
+  std::shared_ptr<Scheduler> scheduler_;
+  std::shared_ptr<UnitState> state_;
+};
+
+}  // namespace isoshard

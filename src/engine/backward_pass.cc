@@ -1,0 +1,244 @@
+#include "engine/backward_pass.h"
+
+#include <algorithm>
+
+#include "isoshard/error.h"
+
+namespace isoshard {
+namespace {
+
+Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
+
+bool all_at(const std::vector<Request>& requests, BackwardStage stage) {
+  return std::all_of(requests.begin(), requests.end(), [&](const Request& r) { return r.stage == stage; });
+}
+
+void require_all_can_share(const std::vector<Request>& requests) {
+  const auto sharer = std::find_if(requests.begin(), requests.end(),
+                                   [](const Request& r) { return r.stage == BackwardStage::Sharing; });
+  if (sharer == requests.end()) return;
+  for (std::size_t rank = 0; rank < requests.size(); ++rank) {
+    const Request& other = requests[rank];
+    if (other.stage == BackwardStage::Running) continue;
+    if (other.stage == BackwardStage::Sharing && other.subject == sharer->subject) continue;
+    throw Error("ranks are out of step. Rank ", sharer - requests.begin(), " is in ", sharer->subject,
+                " during a backward, and rank ", rank, " has gone past it. Call it on every rank.");
+  }
+}
+
+}  // namespace
+
+BackwardPass::BackwardPass(Coordinator& coordinator, BackwardProgress progress)
+    : coordinator_(coordinator), progress_(std::move(progress)) {}
+
+void BackwardPass::touch(const UnitRef& unit) {
+  if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
+  touched_.try_emplace(unit->schedule.id, unit);
+  open_.try_emplace(unit->schedule.id, unit);
+}
+
+void BackwardPass::enter(const UnitRef& unit, internals::Sequence begin) {
+  progress_.update();
+  progress_.need_until(unit, begin);
+  for (const UnitRef& entered : progress_.take_entered_at_start()) gather(entered);
+  gather(unit);
+}
+
+void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
+  if (records_graph && unit->schedule.calls_to_recompute > 0) --unit->schedule.calls_to_recompute;
+  if (!touched_.contains(unit->schedule.id) && unit->residence() == Residence::Sharded) unit->refresh();
+  enter(unit, internals::kUnordered);
+}
+
+void BackwardPass::gather(const UnitRef& unit) {
+  touch(unit);
+  unit->require_unwritten();
+  Request request{.purpose = Purpose::Backward, .subject = unit->name, .offers = make_offers()};
+  if (unit->is_replicated() && unit->residence() == Residence::Sharded) {
+    unit->start_gather(unit->publish(coordinator_.transport()));
+    unit->finish_gather();
+  }
+  if (unit->residence() != Residence::Gathered) {
+    request.needed = wish_for(*unit);
+    request.is_on_its_way = unit->residence() == Residence::Gathering;
+  }
+  if (coordinator_.transport().works_in_background()) {
+    const UnitRef next = progress_.upcoming(unit.get());
+    if (next && !next->is_replicated() && next->residence() == Residence::Sharded) request.prefetch = wish_for(*next);
+  }
+  if (request.needed.unit != kNoUnit || request.prefetch.unit != kNoUnit || !request.offers.empty())
+    hold_round(request);
+  unit->show_gathered();
+}
+
+std::vector<std::string> BackwardPass::share(const std::string& purpose, const std::string& message) {
+  while (true) {
+    const std::vector<Request> requests = hold_round(
+        {.purpose = Purpose::Backward, .subject = purpose, .stage = BackwardStage::Sharing, .message = message});
+    if (!all_at(requests, BackwardStage::Sharing)) continue;
+    std::vector<std::string> messages;
+    messages.reserve(requests.size());
+    for (const Request& request : requests) messages.push_back(request.message);
+    return messages;
+  }
+}
+
+void BackwardPass::finish() {
+  autograd_is_done_ = true;
+  // A unit that this rank's loss did not depend on must also show its shards again, and may hold kept gradients.
+  const std::vector<UnitRef> units = units_of_touched_models();
+  for (const UnitRef& unit : units) open_.try_emplace(unit->schedule.id, unit);
+  while (true) {
+    Request request{.purpose = Purpose::Backward, .offers = make_offers()};
+    request.stage = open_.empty() ? BackwardStage::Done : BackwardStage::Draining;
+    const std::vector<Request> requests = hold_round(request);
+    if (!all_at(requests, BackwardStage::Done) || !book_.is_empty()) continue;
+    coordinator_.carry_out(request, [&] { advance_exchanges(exchanges_.size(), /*to_the_end=*/true); });
+    break;
+  }
+  for (const UnitRef& unit : units) {
+    unit->schedule.calls_to_recompute = 0;
+    // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
+    const Behaviour& behaviour = unit->behaviour();
+    unit->schedule.is_held = !behaviour.reshard_after_backward && !behaviour.sync_gradients;
+    for (const auto& parameter : unit->parameters()) {
+      parameter->forget_arrivals();
+      parameter->gradient().keep();
+    }
+  }
+}
+
+void BackwardPass::abandon() {
+  for (const UnitRef& unit : units_of_touched_models()) {
+    unit->schedule.calls_to_recompute = 0;
+    for (const auto& parameter : unit->parameters()) {
+      parameter->forget_arrivals();
+      parameter->gradient().discard();
+    }
+    if (unit->schedule.running_calls == 0) unit->release();
+  }
+}
+
+std::vector<UnitRef> BackwardPass::units_of_touched_models() const {
+  std::set<const void*> models;
+  for (const auto& [id, unit] : touched_) models.insert(unit->schedule.model.get());
+  std::vector<UnitRef> units = coordinator_.units();
+  std::erase_if(units, [&](const UnitRef& unit) { return !models.contains(unit->schedule.model.get()); });
+  return units;
+}
+
+bool BackwardPass::is_done_with(const UnitState& unit) const {
+  return autograd_is_done_ || (unit.schedule.calls_to_recompute == 0 && progress_.has_passed(unit));
+}
+
+bool BackwardPass::is_exchanging(const UnitState& unit) const {
+  return offered_.contains(unit.schedule.id) ||
+         std::any_of(exchanges_.begin(), exchanges_.end(), [&](const Exchange& e) { return e.unit().get() == &unit; });
+}
+
+void BackwardPass::let_go(UnitState& unit) const {
+  if (unit.schedule.running_calls > 0) return;
+  const bool stays = keeps_gathered_ || !unit.behaviour().reshard_after_backward;
+  if (!stays || unit.residence() == Residence::Gathering) {
+    unit.release();
+  } else if (unit.is_replicated() || unit.behaviour().sync_gradients) {
+    unit.show_stored();  // Their gradients are about to be looked for.
+  }
+}
+
+std::vector<Offer> BackwardPass::make_offers() {
+  std::vector<Offer> offers;
+  std::erase_if(open_, [&](const auto& entry) {
+    UnitState& unit = *entry.second;
+    if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
+    if (!is_done_with(unit)) return false;
+    if (!unit.behaviour().sync_gradients || !unit.has_gradients()) return true;
+    if (is_exchanging(unit)) return false;
+    offers.push_back(make_offer(entry.second));
+    return true;
+  });
+  for (const UnitId id : book_.awaiting(coordinator_.transport().rank())) {
+    const UnitRef unit = coordinator_.unit(id);
+    if (is_exchanging(*unit) || !is_done_with(*unit)) continue;
+    // This rank may never have run the unit since it was last changed.
+    if (unit->is_replicated() && unit->residence() == Residence::Sharded) unit->refresh();
+    touched_.try_emplace(id, unit);
+    let_go(*unit);
+    offers.push_back(make_offer(unit));
+  }
+  return offers;
+}
+
+Offer BackwardPass::make_offer(const UnitRef& unit) {
+  Offer offer{.unit = wish_for(*unit), .is_withheld = !unit->behaviour().sync_gradients};
+  std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
+  for (const auto& parameter : unit->parameters()) {
+    terms.push_back(parameter->take_term());
+    offer.dtypes.push_back(terms.back().defined() ? terms.back().scalar_type() : at::ScalarType::Undefined);
+  }
+  return offer;
+}
+
+std::vector<Request> BackwardPass::hold_round(const Request& request) {
+  std::vector<Request> requests = coordinator_.meet(request);
+  std::map<UnitId, std::vector<Offer>> complete = book_.enter(requests);
+  require_agreement(complete, request);
+  require_all_can_share(requests);
+
+  Transport& transport = coordinator_.transport();
+  coordinator_.carry_out(request, [&] {
+    const std::size_t earlier = exchanges_.size();
+    for (auto& [id, offers] : complete) {
+      exchanges_.emplace_back(coordinator_.unit(id), std::move(offered_.extract(id).mapped()), std::move(offers),
+                              transport);
+    }
+    serve_gathers(requests);
+    // Where transfers run in the background, each stage has until the next round. Elsewhere waiting gains nothing.
+    const bool overlaps = transport.works_in_background();
+    advance_exchanges(overlaps ? earlier : exchanges_.size(), /*to_the_end=*/!overlaps);
+    if (request.needed.unit != kNoUnit) coordinator_.unit(request.needed.unit)->finish_gather();
+  });
+  return requests;
+}
+
+void BackwardPass::require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request) {
+  for (const auto& [id, by_rank] : offers) {
+    for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
+      if (by_rank[rank].unit != by_rank.front().unit) coordinator_.explain_mismatch(*coordinator_.unit(id), request);
+      if (by_rank[rank].is_withheld) {
+        throw Error("gradient synchronisation for unit '", coordinator_.unit(id)->name, "' is off on rank ", rank,
+                    " and on elsewhere. Switch it in the same way on every rank.");
+      }
+    }
+  }
+}
+
+void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
+  Transport& transport = coordinator_.transport();
+  const auto serve = [&](UnitId id, bool is_wanted_here) {
+    const UnitRef unit = coordinator_.unit(id);
+    Transfer transfer = unit->publish(transport);
+    if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
+    unit->start_gather(std::move(transfer));
+    touched_.try_emplace(id, unit);
+  };
+  std::set<UnitId> needed;
+  for (const Request& request : requests) {
+    if (request.needed.unit != kNoUnit && !request.is_on_its_way) needed.insert(request.needed.unit);
+  }
+  for (const UnitId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
+  if (const UnitId id = agreed_prefetch(requests); id != kNoUnit) serve(id, true);
+}
+
+void BackwardPass::advance_exchanges(std::size_t count, bool to_the_end) {
+  auto exchange = exchanges_.begin();
+  for (; count > 0; --count) {
+    do {
+      exchange->advance(coordinator_.transport());
+    } while (to_the_end && !exchange->is_done());
+    if (exchange->is_done()) finished_.push_back(exchange->unit());
+    exchange = exchange->is_done() ? exchanges_.erase(exchange) : std::next(exchange);
+  }
+}
+
+}  // namespace isoshard

@@ -1,0 +1,77 @@
+// One outermost backward on one rank: gathers units as autograd reaches them, and releases and exchanges them as it
+// leaves them.
+//
+// Ranks may have different graphs, so they need not take the same path. A gather that any rank needs is served in
+// the round in which it asks. An exchange starts in the round in which the last rank offers that unit. A rank that
+// has finished keeps joining rounds until all have.
+#pragma once
+
+#include <list>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "engine/backward_progress.h"
+#include "engine/coordinator.h"
+#include "engine/exchange.h"
+#include "engine/offer_book.h"
+
+namespace isoshard {
+
+class BackwardPass {
+ public:
+  BackwardPass(Coordinator& coordinator, BackwardProgress progress);
+
+  // Autograd is about to run a node of the call that began at `begin`.
+  void enter(const UnitRef& unit, internals::Sequence begin);
+
+  // Checkpointing is about to run the unit's forward again.
+  void recompute(const UnitRef& unit, bool records_graph);
+
+  // A gradient has reached the unit.
+  void touch(const UnitRef& unit);
+
+  // This backward builds a graph of its own, whose nodes have no hooks, so nothing is released.
+  void keep_gathered() { keeps_gathered_ = true; }
+
+  std::vector<std::string> share(const std::string& purpose, const std::string& message);
+
+  void finish();
+
+  // For a backward that threw.
+  void abandon();
+
+  // Units whose gradients became final since the last call.
+  std::vector<UnitRef> take_finished() { return std::exchange(finished_, {}); }
+
+ private:
+  void gather(const UnitRef& unit);
+  bool is_done_with(const UnitState& unit) const;
+  bool is_exchanging(const UnitState& unit) const;
+  void let_go(UnitState& unit) const;
+  std::vector<UnitRef> units_of_touched_models() const;
+
+  std::vector<Offer> make_offers();
+  Offer make_offer(const UnitRef& unit);
+
+  std::vector<Request> hold_round(const Request& request);
+  void require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request);
+  void serve_gathers(const std::vector<Request>& requests);
+  void advance_exchanges(std::size_t count, bool to_the_end);
+
+  Coordinator& coordinator_;
+  BackwardProgress progress_;
+  bool autograd_is_done_ = false;
+  bool keeps_gathered_ = false;
+
+  std::map<UnitId, UnitRef> touched_;
+  std::map<UnitId, UnitRef> open_;  // Touched, and not yet released and offered.
+
+  OfferBook book_;
+  std::map<UnitId, std::vector<at::Tensor>> offered_;
+  std::list<Exchange> exchanges_;
+  std::vector<UnitRef> finished_;
+};
+
+}  // namespace isoshard

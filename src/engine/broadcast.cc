@@ -1,0 +1,72 @@
+#include "engine/broadcast.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+
+#include "tensor/bytes.h"
+#include "tensor/fold.h"
+
+namespace isoshard {
+namespace {
+
+// Bounds the buffers, some of which hold a batch for every rank.
+constexpr std::int64_t kBatchBytes = 8 << 20;
+
+std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tensor>& tensors) {
+  std::vector<std::vector<at::Tensor>> batches;
+  std::int64_t room = 0;
+  for (const at::Tensor& tensor : tensors) {
+    const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
+    for (ByteRange part; part.end() < bytes; room -= part.size) {
+      if (room == 0) {
+        batches.emplace_back();
+        room = kBatchBytes;
+      }
+      part = {part.end(), std::min(room, bytes - part.end())};
+      batches.back().push_back(view_bytes(tensor, part));
+    }
+  }
+  return batches;
+}
+
+// Rank 0 owns all of a parameter that has one row, so gathering such parameters is a broadcast.
+void send(const std::vector<at::Tensor>& batch, Transport& transport) {
+  std::vector<Extent> extents;
+  extents.reserve(batch.size());
+  for (const at::Tensor& part : batch) extents.push_back({1, part.numel()});
+  const Layout layout(std::move(extents), transport.ranks());
+  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) { cast_into(batch[index], bytes); };
+  const at::Tensor whole = transport.gather(layout, batch.front().device(), write)().front();
+  if (transport.rank() == 0) return;
+  for (std::size_t index = 0; index < batch.size(); ++index) {
+    cast_into(view_bytes(whole, layout.in_whole(index)), batch[index]);
+  }
+}
+
+}  // namespace
+
+void broadcast(Coordinator& coordinator, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
+  if (coordinator.transport().ranks() == 1) return;
+  Description description;
+  std::vector<at::Tensor> dense;
+  for (const at::Tensor& tensor : tensors) {
+    description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"),
+                           c10::str(dtype_name(tensor.scalar_type()), tensor.sizes())});
+    dense.push_back(tensor.contiguous());
+  }
+  description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"), "absent"});
+  const Request request{.purpose = Purpose::Share, .subject = purpose};
+  coordinator.agree_on(description, request);
+
+  for (const std::vector<at::Tensor>& batch : cut_into_batches(dense)) {
+    coordinator.meet(request);
+    coordinator.carry_out(request, [&] { send(batch, coordinator.transport()); });
+  }
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    if (!dense[index].is_same(tensors[index]) && coordinator.transport().rank() != 0)
+      tensors[index].copy_(dense[index]);
+  }
+}
+
+}  // namespace isoshard

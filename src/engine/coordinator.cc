@@ -1,0 +1,124 @@
+#include "engine/coordinator.h"
+
+#include <algorithm>
+
+#include "isoshard/error.h"
+#include "transport/wire.h"
+
+namespace isoshard {
+namespace {
+
+std::string activity_of(const Request& request) {
+  const std::string unit = "unit '" + request.subject + "'";
+  switch (request.purpose) {
+    case Purpose::Enrol: return "setting up " + unit;
+    case Purpose::Gather: return "gathering " + unit + " for a forward";
+    case Purpose::EndForward: return "at the end of the forward of " + unit;
+    case Purpose::Share: return "in " + request.subject;
+    case Purpose::Backward: break;
+  }
+  if (request.stage == BackwardStage::Sharing) return "in " + request.subject + " during a backward";
+  return request.subject.empty() ? "at the end of a backward" : "in the backward of " + unit;
+}
+
+// In a backward, ranks may need different things at the same time, and all are served.
+bool go_together(const Request& a, const Request& b) {
+  if (a.purpose != b.purpose) return false;
+  if (a.purpose == Purpose::Share) return a.subject == b.subject;
+  return a.purpose == Purpose::Backward || a.needed.unit == b.needed.unit;
+}
+
+}  // namespace
+
+std::vector<Request> Coordinator::meet(const Request& request) {
+  std::vector<Request> requests;
+  carry_out(request, [&] { requests = wire::decode_each<Request>(transport_->share(wire::encode(request))); });
+  for (std::size_t rank = 1; rank < requests.size(); ++rank) {
+    if (go_together(requests.front(), requests[rank])) continue;
+    throw Error("ranks are out of step. Rank 0 is ", activity_of(requests.front()), ", and rank ", rank, " is ",
+                activity_of(requests[rank]),
+                ". Every rank must run the same sharded units in the same order, and the same number of backwards. "
+                "Put a part that only some ranks run inside a unit that all of them run.");
+  }
+  return requests;
+}
+
+void Coordinator::carry_out(const Request& request, const std::function<void()>& transfers) {
+  if (!failure_.empty()) throw Error("the ranks lost touch earlier, ", failure_, ". Restart the job.");
+  const auto fail = [&](const std::string& cause) {
+    failure_ = "while rank " + std::to_string(transport_->rank()) + " was " + activity_of(request) + ": " + cause;
+    transport_->give_up();
+  };
+  try {
+    transfers();
+  } catch (const TransportFailure& failure) {
+    fail(failure.what());
+    throw Error("", failure_, ". Look for the first error on the other ranks, then restart the job.");
+  } catch (const std::exception& error) {
+    fail(error.what());
+    throw;
+  }
+}
+
+void Coordinator::agree_on(const Description& description, Request request) {
+  request.needed.signature = signature_of(description);
+  if (!all_need_the_same(meet(request))) compare(description, request);
+}
+
+void Coordinator::enrol(const std::vector<UnitRef>& units) {
+  Description description;
+  for (std::size_t index = 0; index < units.size(); ++index) {
+    units[index]->refresh();
+    // The root's name is only that of its class.
+    description.push_back({"Unit " + std::to_string(index) + " is", index == 0 ? "" : "'" + units[index]->name + "'"});
+    const Description facts = units[index]->describe();
+    description.insert(description.end(), facts.begin(), facts.end());
+  }
+  description.push_back({"Unit " + std::to_string(units.size()) + " is", "absent"});
+
+  agree_on(description, {.purpose = Purpose::Enrol, .subject = units.front()->name});
+  std::erase_if(units_, [](const auto& entry) { return entry.second.expired(); });
+  for (const UnitRef& unit : units) {
+    if (unit->schedule.id == kNoUnit) units_[unit->schedule.id = next_id_++] = unit;
+  }
+}
+
+void Coordinator::explain_mismatch(const UnitState& unit, const Request& request) {
+  compare(unit.describe(), request);
+  throw Error("ranks disagree about unit '", unit.name, "'. Change it in the same way on every rank.");
+}
+
+void Coordinator::compare(const Description& description, const Request& request) {
+  std::vector<std::string> descriptions;
+  carry_out(request, [&] { descriptions = transport_->share(wire::encode(description)); });
+  require_same(wire::decode_each<Description>(descriptions));
+}
+
+UnitRef Coordinator::unit(UnitId id) const {
+  const auto entry = units_.find(id);
+  UnitRef unit = entry == units_.end() ? nullptr : entry->second.lock();
+  if (!unit) throw Error("another rank is using a model that this rank has deleted. Keep it alive on every rank.");
+  return unit;
+}
+
+std::vector<UnitRef> Coordinator::units() const {
+  std::vector<UnitRef> alive;
+  for (const auto& [id, weak] : units_) {
+    if (UnitRef unit = weak.lock()) alive.push_back(std::move(unit));
+  }
+  return alive;
+}
+
+bool all_need_the_same(const std::vector<Request>& requests) {
+  return std::all_of(requests.begin(), requests.end(),
+                     [&](const Request& r) { return r.needed == requests[0].needed; });
+}
+
+UnitId agreed_prefetch(const std::vector<Request>& requests) {
+  const Wish& wish = requests.front().prefetch;
+  const bool agreed =
+      std::all_of(requests.begin(), requests.end(), [&](const Request& r) { return r.prefetch == wish; });
+  return agreed ? wish.unit : kNoUnit;
+}
+
+}  // namespace isoshard

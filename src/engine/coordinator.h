@@ -1,0 +1,54 @@
+// Holds the rounds (see request.h), numbers the units, and turns disagreements and faults into errors.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "transport/transport.h"
+
+namespace isoshard {
+
+class Coordinator {
+ public:
+  explicit Coordinator(std::unique_ptr<Transport> transport) : transport_(std::move(transport)) {}
+
+  Transport& transport() const { return *transport_; }
+
+  // Returns every rank's request. Throws on all ranks if the requests cannot be served together.
+  std::vector<Request> meet(const Request& request);
+
+  // Runs the transfers that a round decided on. If that throws, this rank is out of step for good, and says so.
+  void carry_out(const Request& request, const std::function<void()>& transfers);
+
+  // Holds a round that throws on all ranks if their descriptions differ.
+  void agree_on(const Description& description, Request request);
+
+  // Checks that all ranks have these units, and numbers them.
+  void enrol(const std::vector<UnitRef>& units);
+
+  // For when ranks gave different signatures for a unit. All of them call it, and all throw.
+  [[noreturn]] void explain_mismatch(const UnitState& unit, const Request& request);
+
+  // Throws if this rank has dropped the unit.
+  UnitRef unit(UnitId id) const;
+  std::vector<UnitRef> units() const;
+
+ private:
+  void compare(const Description& description, const Request& request);
+
+  std::unique_ptr<Transport> transport_;
+  std::map<UnitId, std::weak_ptr<UnitState>> units_;
+  UnitId next_id_ = 0;
+  std::string failure_;
+};
+
+bool all_need_the_same(const std::vector<Request>& requests);
+
+// The unit that every rank wants prefetched, or `kNoUnit`.
+UnitId agreed_prefetch(const std::vector<Request>& requests);
+
+}  // namespace isoshard

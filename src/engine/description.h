@@ -1,0 +1,28 @@
+// What ranks must agree on about a model, in a form whose first difference can be put into words.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace isoshard {
+
+// "In unit 'blocks.3', 'mlp.up.weight' has shape" and "[512, 128]".
+// A list ends with a fact that says so, which keeps facts at the same position comparable.
+struct Fact {
+  std::string subject;
+  std::string value;
+
+  auto fields() { return std::tie(subject, value); }
+};
+
+using Description = std::vector<Fact>;
+
+// Covers the values alone, since a unit's name may be learnt at different times on different ranks.
+std::uint64_t signature_of(const Description& description);
+
+// Throws an error that names the first difference, if there is one.
+void require_same(const std::vector<Description>& by_rank);
+
+}  // namespace isoshard

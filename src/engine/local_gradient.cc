@@ -1,0 +1,48 @@
+#include "engine/local_gradient.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tensor/fold.h"
+
+namespace isoshard {
+namespace {
+
+// Autograd may have given the same tensor to another node, so only one that nothing else holds is changed in place.
+at::Tensor add_widened(at::Tensor total, const at::Tensor& term) {
+  if (!total.defined() || !term.defined()) return total.defined() ? total : term;
+  const at::ScalarType wide = widened(c10::promoteTypes(total.scalar_type(), term.scalar_type()));
+  const bool is_ours = total.use_count() == 1 && total.storage().use_count() == 1 && total.is_contiguous();
+  return total.to(wide, /*non_blocking=*/false, /*copy=*/!is_ours).add_(term);
+}
+
+}  // namespace
+
+void LocalGradient::add(Source source, const at::Tensor& gradient) {
+  at::Tensor plain = gradient.requires_grad() ? gradient.detach() : gradient;
+  if (plain.layout() != at::kStrided) plain = plain.to_dense();
+  if (plain.is_conj() || plain.is_neg() || plain._is_zerotensor()) plain = plain.clone();
+  at::Tensor& part = parts_.at(static_cast<std::size_t>(source));
+  part = add_widened(std::move(part), plain);
+}
+
+bool LocalGradient::is_empty() const {
+  return !kept_.defined() && std::none_of(parts_.begin(), parts_.end(), std::mem_fn(&at::Tensor::defined));
+}
+
+void LocalGradient::keep() {
+  const bool is_first = !kept_.defined();
+  const at::Tensor total = take();
+  if (total.defined()) kept_ = total.to(widened(total.scalar_type()), /*non_blocking=*/false, /*copy=*/is_first);
+}
+
+at::Tensor LocalGradient::take() {
+  at::Tensor total;
+  for (at::Tensor& part : parts_) {
+    total = total.defined() ? add_widened(std::move(total), std::exchange(part, {})) : std::exchange(part, {});
+  }
+  total = add_widened(std::exchange(kept_, {}), total);
+  return total.defined() ? total.contiguous() : total;
+}
+
+}  // namespace isoshard

@@ -1,0 +1,131 @@
+#include "engine/parameter.h"
+
+#include <utility>
+
+#include "isoshard/error.h"
+#include "tensor/bytes.h"
+#include "tensor/fold.h"
+
+namespace isoshard {
+
+using Source = LocalGradient::Source;
+
+Parameter::Parameter(StoredParameter stored, at::ScalarType compute_dtype, bool is_replicated, int ranks,
+                     GradientGate gate)
+    : stored_(std::move(stored)),
+      cut_shape_(stored_.shape.empty() && !is_replicated ? std::vector<std::int64_t>{ranks} : stored_.shape),
+      stored_dtype_(stored_.values.scalar_type()),
+      device_(stored_.values.device()),
+      compute_dtype_(compute_dtype),
+      is_replicated_(is_replicated),
+      needs_copy_(!is_replicated || compute_dtype != stored_dtype_ || stored_.is_written),
+      gate_(std::move(gate)) {}
+
+bool Parameter::can_follow(const StoredParameter& stored) const {
+  return stored.values.scalar_type() == stored_dtype_ && stored.values.device() == device_ &&
+         stored.shape == stored_.shape && stored.strides == stored_.strides && stored.names == stored_.names &&
+         stored.compute_dtype == stored_.compute_dtype && stored.is_written == stored_.is_written;
+}
+
+void Parameter::follow(const StoredParameter& stored) {
+  stored_.values = stored.values;
+  stored_.requires_grad = stored.requires_grad;
+  if (!needs_copy_) {
+    leaf_ = stored.values;
+  } else if (leaf_.requires_grad() != stored.requires_grad) {
+    leaf_.set_requires_grad(stored.requires_grad);
+  }
+  if (!stored.requires_grad) return;
+  tap(&Parameter::gathered_tap_, leaf_, Source::Gathered);
+  if (is_replicated_ && needs_copy_) tap(&Parameter::stored_tap_, stored.values, Source::Stored);
+}
+
+at::Tensor Parameter::make_gathered() const {
+  if (!needs_copy_) return {};
+  return internals::make_hollow(stored_.shape, stored_.strides,
+                                at::TensorOptions().dtype(compute_dtype_).device(device_));
+}
+
+void Parameter::set_leaf(at::Tensor leaf) { leaf_ = std::move(leaf); }
+
+Extent Parameter::gathered_extent() const { return needs_copy_ ? extent_of(cut_shape_, compute_dtype_) : Extent{}; }
+
+void Parameter::attach(const at::Tensor& bytes) {
+  if (!needs_copy_) return;
+  const ByteRange all{0, static_cast<std::int64_t>(leaf_.nbytes())};
+  at::Tensor memory = view_bytes(bytes, all);
+  if (stored_.is_written || !stored_.strides.empty()) {
+    memory = allocate_bytes(all.size, device_);
+    view_bytes(memory, all, compute_dtype_)
+        .as_strided(leaf_.sizes(), leaf_.strides())
+        .copy_(view_bytes(bytes, all, compute_dtype_).view(stored_.shape));
+  }
+  internals::fill_hollow(leaf_, memory);
+  version_ = leaf_._version();
+}
+
+void Parameter::detach(const std::string& unit_name) {
+  if (!needs_copy_) return;
+  internals::empty_hollow(leaf_, "isoshard: '" + name() + "' of unit '" + unit_name +
+                                     "' was used after its gathered copy was released. Use it only inside the unit's "
+                                     "forward, clone what you keep, or set reshard_after_forward=False.");
+}
+
+bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
+  return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(leaf_);
+}
+
+bool Parameter::was_written() {
+  if (!needs_copy_ || stored_.is_written) return false;
+  return std::exchange(version_, leaf_._version()) != leaf_._version();
+}
+
+at::Tensor Parameter::lookup_sink() {
+  if (!leaf_.requires_grad() || leaf_.dim() != 2 || !leaf_.is_floating_point()) return {};
+  if (!sink_.defined()) {
+    sink_ = internals::make_sink(leaf_, widened(compute_dtype_));
+    internals::divert_gradient(internals::node_of(sink_), [weak = weak_from_this()](const at::Tensor& gradient) {
+      const auto self = weak.lock();
+      if (!self || internals::is_gradient_watched(self->leaf_)) return false;
+      self->gate_([&] { self->receive(Source::Lookups, gradient); });
+      return true;
+    });
+  }
+  return sink_;
+}
+
+bool Parameter::awaits_gradient(const internals::GraphTask& task) const {
+  const auto awaits = [&](const Tap& tap) { return tap.node && !tap.has_fired && task.will_run(tap.node.get()); };
+  return awaits(gathered_tap_) || awaits(stored_tap_);
+}
+
+at::Tensor Parameter::take_term() {
+  const at::Tensor term = gradient_.take();
+  return term.defined() && term.dim() == 0 ? term.expand(cut_shape_).contiguous() : term;
+}
+
+void Parameter::forget_arrivals() { gathered_tap_.has_fired = stored_tap_.has_fired = false; }
+
+void Parameter::tap(Tap Parameter::*tap, const at::Tensor& leaf, Source source) {
+  internals::NodeRef node = internals::accumulator_of(leaf);
+  if (node == (this->*tap).node) return;
+  if (source == Source::Gathered) sink_.reset();
+  internals::divert_gradient(*node, [weak = weak_from_this(), tap, source](const at::Tensor& gradient) {
+    const auto self = weak.lock();
+    if (!self) return false;
+    self->gate_([&] { self->receive(source, gradient); });
+    ((*self).*tap).has_fired = true;
+    return true;
+  });
+  (this->*tap).node = std::move(node);
+}
+
+void Parameter::receive(Source source, const at::Tensor& gradient) {
+  if (!gradient.defined()) return;
+  if (gradient.key_set().has(c10::DispatchKey::Python)) {
+    throw Error("the gradient of '", name(), "' is a tensor subclass. Make its backward return a plain tensor.");
+  }
+  gradient_.add(source, gradient);
+}
+
+}  // namespace isoshard

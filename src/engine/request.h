@@ -1,0 +1,60 @@
+// What a rank tells the others when it needs something from them.
+//
+// Ranks move in rounds. In a round each sends one request, and then all work out the same transfers from the same
+// requests. No transfer starts any other way, so ranks that disagree get an error, never a hang or mixed-up data.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "engine/unit_state.h"
+
+namespace isoshard {
+
+enum class Purpose : std::uint8_t { Enrol, Gather, EndForward, Backward, Share };
+
+struct Wish {
+  UnitId unit = kNoUnit;
+  std::uint64_t signature = 0;
+
+  bool operator==(const Wish&) const = default;
+  auto fields() { return std::tie(unit, signature); }
+};
+
+// "I am done with this unit in this backward, and these are my gradients."
+struct Offer {
+  Wish unit;
+  bool is_withheld = false;             // Synchronisation is off on this rank.
+  std::vector<c10::ScalarType> dtypes;  // By parameter; `Undefined` for one that this rank did not use.
+
+  auto fields() { return std::tie(unit, is_withheld, dtypes); }
+};
+
+enum class BackwardStage : std::uint8_t {
+  Running,
+  Sharing,   // Waiting in `Engine::share`.
+  Draining,  // Autograd has finished, but some gradients are still to be offered.
+  Done,
+};
+
+struct Request {
+  Purpose purpose = Purpose::Share;
+  std::string subject;  // A unit's name, or what a share is for.
+
+  Wish needed;
+  bool is_on_its_way = false;  // `needed` was prefetched.
+  Wish prefetch;
+
+  BackwardStage stage = BackwardStage::Running;
+  std::vector<Offer> offers;
+
+  std::string message;
+
+  auto fields() { return std::tie(purpose, subject, needed, is_on_its_way, prefetch, stage, offers, message); }
+};
+
+}  // namespace isoshard

@@ -1,0 +1,106 @@
+// What the engine needs from autograd and storage beyond torch's public API. A new torch release breaks this file,
+// and c10d_calls.cc, and no other.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace isoshard::internals {
+
+using Node = torch::autograd::Node;
+using NodeRef = std::shared_ptr<Node>;
+
+// Each thread numbers its autograd nodes as it makes them, and a backward runs them from the highest number down.
+// Nodes that only collect a leaf's gradient have no place in that order: they run as soon as they can.
+using Sequence = std::uint64_t;
+inline constexpr Sequence kUnordered = std::numeric_limits<Sequence>::max();
+
+Sequence next_sequence();
+std::uint64_t this_thread();
+
+// True in the forward of a custom autograd function, such as a reentrant checkpoint's first pass.
+bool in_custom_forward();
+
+bool in_backward();
+
+// The backward that this thread is running. It must not outlive that backward.
+class GraphTask {
+ public:
+  struct Entry {
+    std::uint64_t thread;
+    Sequence sequence;
+    Node* node;
+  };
+
+  GraphTask();
+
+  // False inside a nested backward.
+  bool is_current() const;
+  bool keeps_graph() const { return keeps_graph_; }
+  bool will_run(const Node* node) const;
+
+  // By thread, then by sequence.
+  std::vector<Entry> nodes() const;
+
+  // The node that this thread is running, or `kUnordered`.
+  static Sequence running();
+
+  // If the backward fails, the callback is destroyed without a call.
+  static void at_end(std::function<void()> callback);
+
+ private:
+  int id_;
+  bool keeps_graph_;
+  const void* nodes_;
+  const void* plan_;
+};
+
+// The nodes numbered `since` or later through which a gradient for `output` can enter the graph.
+std::vector<GraphTask::Entry> entries_of(const at::Tensor& output, Sequence since);
+
+void run_before(Node& node, std::function<void()> hook);
+
+// The node that would add to the leaf's `.grad`.
+NodeRef accumulator_of(const at::Tensor& leaf);
+
+// Offers the node's incoming gradient, which may be undefined, to `take`. If that returns true, the node gets none.
+void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take);
+
+// A tensor of zeros that takes no memory, and whose node sums gradients in `dtype` and passes them on to the leaf.
+at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype);
+Node& node_of(const at::Tensor& sink);
+
+// Whether a user wants to see the leaf's whole gradient: through a hook, or as a result of `autograd.grad`.
+bool is_gradient_watched(const at::Tensor& leaf);
+
+// Finds the embedding lookups numbered `since` or later that lead to the outputs. Where `sink_for` gives a sink for
+// the table's accumulator, the lookup's backward will run in the sink's dtype and feed the sink.
+void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
+                      const std::function<at::Tensor(const Node*)>& sink_for);
+
+// A tensor whose storage is empty, and which keeps that storage and its version counter as memory comes and goes.
+at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options);
+void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory);
+
+// Reading the tensor, or any view of it, then throws `complaint` where it would have crashed.
+void empty_hollow(const at::Tensor& hollow, const std::string& complaint);
+
+// Hides the engine's own operators from autograd, inference mode and dispatch modes. Selective checkpointing, for
+// one, counts operators, and the engine runs different ones in a forward and in its recomputation.
+class QuietScope {
+ public:
+  QuietScope();
+  ~QuietScope();
+
+ private:
+  struct Guards;
+  std::unique_ptr<Guards> guards_;
+};
+
+}  // namespace isoshard::internals

@@ -1,0 +1,73 @@
+#include "isoshard/unit.h"
+
+#include <algorithm>
+
+#include "engine/scheduler.h"
+
+namespace isoshard {
+
+Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
+           Precision precision)
+    : scheduler_(engine.scheduler_),
+      state_(std::make_shared<UnitState>(std::move(name), std::move(store), strategy, std::move(precision),
+                                         engine.rank(), engine.ranks())) {
+  state_->gate = scheduler_->gate_for(state_);
+  state_->schedule.model = std::make_shared<char>();
+}
+
+void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
+  const auto identity = std::make_shared<char>();
+  // Units on other process groups have other engines, and each engine checks its own.
+  std::vector<std::pair<Scheduler*, std::vector<UnitRef>>> by_engine;
+  for (const auto& [name, unit] : model) {
+    unit.state_->name = name;
+    unit.state_->schedule.model = identity;
+    Scheduler* scheduler = unit.scheduler_.get();
+    auto group = std::find_if(by_engine.begin(), by_engine.end(), [&](const auto& g) { return g.first == scheduler; });
+    if (group == by_engine.end()) group = by_engine.insert(group, {scheduler, {}});
+    group->second.push_back(unit.state_);
+  }
+  if (!model.empty()) model.front().second.state_->schedule.has_nested_units = by_engine.front().second.size() > 1;
+
+  for (const auto& [scheduler, units] : by_engine) {
+    const Scheduler::Entry entry(*scheduler);
+    if (std::any_of(units.begin(), units.end(), [](const UnitRef& unit) { return unit->schedule.id == kNoUnit; })) {
+      scheduler->coordinator().enrol(units);
+    }
+  }
+}
+
+void Unit::before_forward() const { scheduler_->before_forward(state_); }
+
+std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, bool more_follows) const {
+  return scheduler_->after_forward(state_, std::move(outputs), more_follows);
+}
+
+void Unit::abandon_forward() const { scheduler_->abandon_forward(state_); }
+void Unit::gather() const { scheduler_->gather(state_); }
+void Unit::release() const { scheduler_->release(state_); }
+
+bool Unit::widen_lookup(const at::Tensor& rows) const {
+  const Scheduler::Entry entry(*scheduler_);
+  const auto nodes = internals::entries_of(rows, 0);
+  return !nodes.empty() && state_->widen_lookups({rows}, nodes.front().sequence);
+}
+
+at::Tensor Unit::lookup_sink(const at::Tensor& table) const {
+  const Scheduler::Entry entry(*scheduler_);
+  for (const auto& parameter : state_->parameters()) {
+    if (parameter->is_computed_with(table)) return parameter->lookup_sink();
+  }
+  return {};
+}
+
+Behaviour Unit::behaviour() const { return state_->behaviour(); }
+
+void Unit::set_behaviour(const Behaviour& behaviour) const {
+  const Scheduler::Entry entry(*scheduler_);
+  state_->set_behaviour(behaviour);
+}
+
+UnitStats Unit::stats() const { return state_->stats; }
+
+}  // namespace isoshard

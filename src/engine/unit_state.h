@@ -1,0 +1,117 @@
+// A unit's parameters, and whether they are gathered. It does what it is told: the passes decide when.
+//
+//   Sharded --start_gather--> Gathering --finish_gather--> Gathered --release--> Sharded
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/description.h"
+#include "engine/parameter.h"
+#include "isoshard/unit.h"
+#include "tensor/fold.h"
+#include "transport/transport.h"
+
+namespace isoshard {
+
+enum class Residence : std::uint8_t { Sharded, Gathering, Gathered };
+
+// The same number on every rank, given when the ranks first agree on a unit.
+using UnitId = std::int64_t;
+inline constexpr UnitId kNoUnit = -1;
+
+class UnitState;
+using UnitRef = std::shared_ptr<UnitState>;
+
+// What the forward and backward passes remember about a unit.
+struct Schedule {
+  UnitId id = kNoUnit;
+
+  // Units that were linked together have the same model. Only a root may have nested units.
+  std::shared_ptr<const void> model;
+  bool has_nested_units = false;
+
+  // The unit that was gathered next, the last time.
+  std::weak_ptr<UnitState> successor;
+
+  // A gathered copy is trusted within the outermost forward that made it, or when the user asked to hold it.
+  // Otherwise the shards may have changed, and no version counter can tell: `.data` writes bypass it.
+  std::uint64_t gathered_in_forward = 0;
+  bool is_held = false;
+
+  int running_calls = 0;
+
+  // Calls that a reentrant checkpoint will run again during the backward.
+  int calls_to_recompute = 0;
+};
+
+class UnitState {
+ public:
+  UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision, int rank,
+            int ranks);
+
+  std::string name;
+  Schedule schedule;
+  UnitStats stats;
+  Parameter::GradientGate gate;
+
+  const Behaviour& behaviour() const { return behaviour_; }
+  void set_behaviour(const Behaviour& behaviour);
+
+  bool is_replicated() const { return strategy_ == Strategy::Replicate; }
+  Residence residence() const { return residence_; }
+  ParameterStore& store() const { return *store_; }
+  const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
+  c10::Device device() const;
+  FoldRule fold_rule() const;
+
+  // Catches up with the store. If the parameters changed in kind, the unit is released first.
+  void refresh();
+
+  // As of the last refresh.
+  Description describe() const;
+  std::uint64_t signature();
+
+  // Collective unless the unit is replicated. The unit's state does not change.
+  Transfer publish(Transport& transport);
+
+  void start_gather(Transfer transfer);
+  void finish_gather();
+  void release();
+
+  // A replicated unit shows its stored parameters between forward and backward, while it stays gathered.
+  void show_gathered();
+  void show_stored();
+
+  void require_unwritten();
+  bool has_written_parameter() const;
+  bool shares_memory_with(const at::Tensor& tensor) const;
+
+  // Returns whether there were any in this unit's tables.
+  bool widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since);
+
+  bool has_gradients() const;
+  bool awaits_gradients(const internals::GraphTask& task) const;
+
+ private:
+  void rebuild(const std::vector<StoredParameter>& stored);
+  void validate(const StoredParameter& stored) const;
+
+  std::shared_ptr<ParameterStore> store_;
+  Strategy strategy_;
+  Precision precision_;
+  Behaviour behaviour_;
+  int rank_;
+  int ranks_;
+
+  std::vector<std::shared_ptr<Parameter>> parameters_;
+  Layout layout_;
+  std::optional<std::uint64_t> signature_;
+
+  Residence residence_ = Residence::Sharded;
+  Transfer arrival_;
+  bool shows_gathered_ = false;
+};
+
+}  // namespace isoshard
