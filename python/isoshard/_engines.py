@@ -1,0 +1,89 @@
+"""Finds the mesh to run on, and the engine that serves it."""
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from . import _C, _torch_internals
+
+_SETTINGS = ("ISOSHARD_TRANSPORT", "ISOSHARD_REDUCTION", "ISOSHARD_TIMEOUT", "ISOSHARD_POISON")
+_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+# Engines last as long as their process group. Left to the garbage collector, they would end at different times on
+# different ranks, and one rank would start a new engine while another went on with the old.
+_engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[str | None, ...]], _C.Engine] = {}
+_world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
+atexit.register(_engines.clear)
+atexit.register(_world_meshes.clear)
+
+
+def default_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def default_mesh(device_type: str) -> DeviceMesh:
+    """All ranks. Under torchrun this starts the process group if the script has not."""
+    if not dist.is_initialized():
+        launcher = next((name for name in _RANK_COUNTS if name in os.environ), None)
+        if launcher is None or os.environ[launcher] == "1":
+            return _torch_internals.mesh_without_process_group(device_type)
+        if launcher != "WORLD_SIZE":
+            raise RuntimeError(
+                f"isoshard: {launcher} is {os.environ[launcher]}, but there is no process group. "
+                "Call torch.distributed.init_process_group first, or start the script with torchrun."
+            )
+        dist.init_process_group()
+    key = (dist.group.WORLD, device_type)
+    if key not in _world_meshes:
+        _world_meshes[key] = init_device_mesh(device_type, (dist.get_world_size(),))
+    return _world_meshes[key]
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+
+
+def engine_for(mesh: DeviceMesh) -> _C.Engine:
+    """Collective the first time that it sees the mesh's process group."""
+    _require_supported(mesh)
+    group = mesh.get_group() if mesh.size() > 1 else None
+    key = (group, device_of(mesh), tuple(map(os.environ.get, _SETTINGS)))
+    if key not in _engines:
+        _forget_destroyed_groups()
+        _engines[key] = _connect(group, device_of(mesh))
+    return _engines[key]
+
+
+def _require_supported(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"isoshard: mesh is a {type(mesh).__name__}. Pass a DeviceMesh, or leave it unset.")
+    if mesh.ndim != 1:
+        raise NotImplementedError(f"isoshard: the mesh has {mesh.ndim} dimensions, and only one is supported.")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"isoshard: rank {dist.get_rank()} is not in {mesh}. Wrap only on the ranks of the mesh.")
+    if mesh.size() > 1 and mesh.mesh.tolist() != dist.get_process_group_ranks(mesh.get_group()):
+        raise NotImplementedError(f"isoshard: {mesh} does not list its ranks in its process group's order. Sort them.")
+
+
+def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine:
+    if group is None:
+        return _C.Engine(None, None, device, None)
+    timeout = _torch_internals.timeout_of(group, device)
+    control = group
+    if not _torch_internals.carries_cpu_tensors(group):
+        ranks = dist.get_process_group_ranks(group)
+        is_subgroup = len(ranks) < dist.get_world_size()
+        control = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)
+    return _C.Engine(group, control, device, timeout)
+
+
+def _forget_destroyed_groups() -> None:
+    for cache in (_engines, _world_meshes):
+        for key in [key for key in cache if key[0] is not None and _torch_internals.is_destroyed(key[0])]:
+            del cache[key]  # type: ignore[arg-type]

@@ -1,0 +1,180 @@
+"""Ties a unit of the engine to the modules that it was made from."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from . import _C, _lookups, _shards
+from ._engines import device_of, engine_for
+from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
+from ._policies import precision_of
+from ._slots import Slot, plain_name, slots_in, walk
+from ._store import ModuleStore, claim_on
+from ._torch_internals import parameter_slots
+from ._trees import map_tensors, tensors_in
+
+
+class Unit:
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        mesh: DeviceMesh,
+        is_replicated: bool,
+        policy: fsdp.MixedPrecisionPolicy,
+        ignored_params: Iterable[nn.Parameter],
+    ) -> None:
+        self.modules = list(modules)
+        self.policy = policy
+        self.reshards_if_nested = False
+        label = ", ".join(type(module).__name__ for module in modules)
+        precision = precision_of(policy)
+        self.engine = engine_for(mesh)
+        self.store = ModuleStore(label, mesh, is_replicated)
+        self.core = _C.Unit(self.engine, label, self.store, is_replicated, precision)
+
+        self._ignored = set(ignored_params)
+        self._ignored_slots: dict[tuple[int, str], Slot] = {}
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._tables: list[nn.Module] = []
+        self.buffer_holders: list[nn.Module] = []
+
+        self.take_parameters()
+        for module in modules:
+            vars(module)[UNIT_ATTRIBUTE] = self
+            module.register_load_state_dict_post_hook(partial(Unit._after_loading, self))
+        self.model = Model(self)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "isoshard: a wrapped module cannot be copied or pickled. Copy it before wrapping, or use its state_dict()."
+        )
+
+    def configure(self, **changes: object) -> None:
+        """Sets fields of the engine's `Behaviour`."""
+        behaviour = self.core.behaviour()
+        for name, value in changes.items():
+            setattr(behaviour, name, value)
+        self.core.set_behaviour(behaviour)
+
+    def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._enter(args, kwargs)
+        try:
+            output = forward(*args, **kwargs)
+        except BaseException:
+            self.core.abandon_forward()
+            raise
+        return self._leave(module, output)
+
+    # The compiler skips this frame and the two that it calls, and still compiles the forward between them.
+    run = torch.compiler.disable(run, recursive=False)
+
+    def gather(self) -> None:
+        self.model.link()
+        self.core.gather()
+        self._give_out_sinks()
+
+    @torch.compiler.disable
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.model.prepare_for(self)
+        if self.policy.cast_forward_inputs and self.policy.param_dtype is not None:
+            args, kwargs = map_tensors(partial(_cast, self.policy.param_dtype), (args, kwargs))
+        self.core.before_forward()
+        self._give_out_sinks()
+        return args, kwargs
+
+    @torch.compiler.disable
+    def _leave(self, module: nn.Module, output: Any) -> Any:
+        try:
+            tensors = tensors_in(output)
+        except BaseException:
+            self.core.abandon_forward()
+            raise
+        results = self.core.after_forward(tensors, module is not self.modules[-1])
+        if any(result is not tensor for result, tensor in zip(results, tensors, strict=True)):
+            replacements = iter(results)
+            output = map_tensors(lambda _: next(replacements), output)
+        if self.policy.output_dtype is not None:
+            output = map_tensors(partial(_cast, self.policy.output_dtype), output)
+        return output
+
+    def _give_out_sinks(self) -> None:
+        for table in self._tables:
+            _lookups.connect(table, self.core)
+
+    def take_parameters(self) -> None:
+        owned = [entry for module in self.modules for entry in walk(module, is_wrapped)]
+        slots = slots_in(owned, self._is_ignored)
+        for slot in slots:
+            self._require_untied(slot)
+        choose_dtype = getattr(self.policy, "param_dtype_override_fn", None)
+        known = {slot.key for slot in self.store.slots}
+        chosen = {s.key: choose_dtype(s.holder[s.attribute]) for s in slots if choose_dtype and s.key not in known}
+        self.store.take(slots)
+        for entry in self.store.entries:
+            entry.compute_dtype = chosen.get(entry.slots[0].key, entry.compute_dtype)
+
+        modules = list(dict.fromkeys(module for _, module in owned))
+        self._tables = [module for module in modules if _lookups.is_table(module)]
+        self.buffer_holders = [module for module in modules if next(module.buffers(recurse=False), None) is not None]
+        for table in self._tables:
+            _lookups.intercept(table)
+        for module in modules:
+            self._move_buffers(module)
+            if module not in self._hooked and (module in self.modules or parameter_slots(module)):
+                self._hooked.add(module)
+                module.register_state_dict_pre_hook(partial(Unit._before_saving, self))
+                module.register_load_state_dict_pre_hook(partial(Unit._before_loading, self))
+
+    def _is_ignored(self, slot: Slot) -> bool:
+        """A slot stays ignored when its parameter is replaced."""
+        if slot.holder[slot.attribute] in self._ignored:
+            self._ignored_slots[slot.key] = slot
+        return slot.key in self._ignored_slots
+
+    def _require_untied(self, slot: Slot) -> None:
+        claim = claim_on(slot.holder[slot.attribute])
+        if claim is None or claim[0] is self.store:
+            return
+        store, other = claim
+        paths = (
+            name for m in self.modules for name, child in m.named_modules() if parameter_slots(child) is other.holder
+        )
+        path = next(paths, None)
+        known_as = (
+            f"'{other.names[0]}' of '{store.label}'" if path is None else f"'{plain_name(f'{path}.{other.attribute}')}'"
+        )
+        raise ValueError(
+            f"isoshard: '{slot.names[0]}' of '{self.store.label}' is tied to {known_as}, which is in another unit. "
+            "Put both in one unit: leave them to the module that contains both, or wrap their modules as one list."
+        )
+
+    def _move_buffers(self, module: nn.Module) -> None:
+        device = device_of(self.store.mesh)
+        for buffer in module.buffers(recurse=False):
+            if not buffer.is_meta and buffer.device != device:
+                buffer.data = buffer.data.to(device)
+
+    def _before_saving(self, *_: object) -> None:
+        self.core.release()
+
+    def _before_loading(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        self.core.release()
+        for name, parameter in parameter_slots(module).items():
+            value = state.get(prefix + name)
+            is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+            if is_whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+                state[prefix + name] = _shards.shard(value, parameter.device_mesh)
+
+    def _after_loading(self, *_: object) -> None:
+        self.store.notice_replacements()
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor

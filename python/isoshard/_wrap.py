@@ -1,0 +1,109 @@
+"""`fully_shard` and `replicate`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import _C
+from ._engines import default_device_type, default_mesh
+from ._model import is_wrapped, keep_replicas_in_step
+from ._modules import wrapped_class
+from ._policies import MixedPrecisionPolicy, OffloadPolicy
+from ._unit import Unit
+
+Modules = TypeVar("Modules", bound=nn.Module | list[nn.Module])
+
+_AS_STORED = MixedPrecisionPolicy()
+_NO_OFFLOAD = OffloadPolicy()
+
+
+def fully_shard(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
+    mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: set[nn.Parameter] | None = None,
+    dp_mesh_dims: object = None,
+) -> Modules:
+    """Shards the parameters of `module` that no inner call has taken, as one unit. A list of modules is one unit too.
+
+    Wrap inner modules first, and make the optimizer afterwards: the parameters are replaced by DTensors.
+
+    `reshard_after_forward=False` keeps the unit gathered from its forward to its backward (ZeRO-2). `None` means
+    that for the outermost unit, and `True` for the others.
+    """
+    unsupported = {
+        "shard_placement_fn": shard_placement_fn is not None,
+        "offload_policy": type(offload_policy) is not OffloadPolicy,
+        "dp_mesh_dims": dp_mesh_dims is not None,
+        "a number for reshard_after_forward": not isinstance(reshard_after_forward, bool | None),
+    }
+    for option, is_given in unsupported.items():
+        if is_given:
+            raise NotImplementedError(f"isoshard: fully_shard does not support {option}. Leave it out.")
+    modules = _checked(module)
+    mesh = default_mesh(default_device_type()) if mesh is None else mesh
+    unit = _wrap(modules, mesh, False, mp_policy, ignored_params)
+    unit.reshards_if_nested = reshard_after_forward is None
+    unit.configure(reshard_after_forward=bool(reshard_after_forward))
+    return module
+
+
+def replicate(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
+    ignored_params: set[nn.Parameter] | None = None,
+) -> Modules:
+    """DDP on the same engine: every rank keeps the whole parameters, starting from rank 0's values.
+
+    The module changes in place, and keeps its parameters and their names. Each call makes one unit, whose gradients
+    are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`.
+    """
+    modules = _checked(module)
+    if mesh is None:
+        devices = (p.device.type for module in modules for p in module.parameters() if not p.is_meta)
+        mesh = default_mesh(next(devices, None) or default_device_type())
+    unit = _wrap(modules, mesh, True, mp_policy, ignored_params)
+    buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
+    # A model on the meta device has no values yet. Its first forward does this.
+    if not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]):
+        _C.Unit.link([(unit.store.label, unit.core)])
+        keep_replicas_in_step([unit])
+    return module
+
+
+def _checked(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
+    modules = list(module) if isinstance(module, list) else [module]
+    if not modules:
+        raise ValueError("isoshard: the list of modules is empty.")
+    for member in modules:
+        name = type(member).__name__
+        if not isinstance(member, nn.Module):
+            raise TypeError(f"isoshard: a {name} cannot be wrapped. Pass an nn.Module, or a list of them.")
+        if isinstance(member, (nn.ModuleList, nn.ModuleDict)) and type(member).forward is nn.Module.forward:
+            raise ValueError(f"isoshard: a {name} has no forward to gather for. Wrap each module in it.")
+        if is_wrapped(member):
+            raise ValueError(f"isoshard: this {name} is already wrapped. Wrap each module once.")
+    inner = {child for member in modules for child in member.modules() if child is not member}
+    return [member for member in dict.fromkeys(modules) if member not in inner]
+
+
+def _wrap(
+    modules: list[nn.Module],
+    mesh: DeviceMesh,
+    is_replicated: bool,
+    policy: fsdp.MixedPrecisionPolicy,
+    ignored_params: Iterable[nn.Parameter] | None,
+) -> Unit:
+    unit = Unit(modules, mesh, is_replicated, policy, ignored_params or ())
+    for module in modules:
+        module.__class__ = wrapped_class(type(module), is_replicated)
+    return unit

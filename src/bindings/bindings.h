@@ -1,0 +1,46 @@
+// The Python extension. It only converts arguments: the logic is in the engine.
+//
+// Every call that can enter the engine releases the GIL first. The engine takes its own lock and then calls back
+// into Python, so holding the GIL on the way in could deadlock, and would stall other threads during a wait.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <optional>
+#include <vector>
+
+namespace isoshard::bindings {
+
+namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python's `None` is an undefined tensor.
+using MaybeTensors = std::vector<std::optional<at::Tensor>>;
+
+inline std::vector<at::Tensor> or_undefined(const MaybeTensors& tensors) {
+  std::vector<at::Tensor> result;
+  result.reserve(tensors.size());
+  for (const auto& tensor : tensors) result.push_back(tensor.value_or(at::Tensor()));
+  return result;
+}
+
+// Shares a Python object with code that may let go of it on any thread, or after the interpreter has ended.
+inline std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            if (Py_IsInitialized() != 0) {
+              const py::gil_scoped_acquire gil;
+              *held = py::object();
+            } else {
+              held->release();
+            }
+            delete held;
+          }};
+}
+
+void bind_engine(py::module_& module);
+void bind_unit(py::module_& module);
+
+}  // namespace isoshard::bindings

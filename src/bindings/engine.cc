@@ -1,0 +1,50 @@
+#include "isoshard/engine.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "bindings.h"
+#include "isoshard/rows.h"
+
+namespace isoshard::bindings {
+namespace {
+
+std::shared_ptr<c10d::ProcessGroup> group_from(const py::object& group) {
+  if (group.is_none()) return nullptr;
+  const auto owner = std::make_shared<c10::intrusive_ptr<c10d::ProcessGroup>>(
+      c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(group.cast<c10d::ProcessGroup*>()));
+  return {owner, owner->get()};
+}
+
+void raise_pending_signal() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+Engine connect(const py::object& data, const py::object& control, c10::Device device,
+               std::optional<std::chrono::milliseconds> group_timeout) {
+  const ProcessGroups groups{group_from(data), group_from(control), device};
+  Settings settings = Settings::from_environment();
+  if (!settings.timeout) settings.timeout = group_timeout;
+  settings.check_interrupt = raise_pending_signal;
+  const py::gil_scoped_release no_gil;
+  return Engine(groups, settings);
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<Engine>(module, "Engine")
+      .def(py::init(&connect))
+      .def_property_readonly("rank", &Engine::rank)
+      .def_property_readonly("ranks", &Engine::ranks)
+      .def_property_readonly("transport", &Engine::transport)
+      .def("share", &Engine::share, WithoutGil())
+      .def("broadcast", &Engine::broadcast, WithoutGil());
+
+  module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {
+    const Rows owned = owned_rows(rows, rank, ranks);
+    return std::pair(owned.first, owned.count);
+  });
+}
+
+}  // namespace isoshard::bindings

@@ -1,0 +1,6 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  isoshard::bindings::bind_engine(module);
+  isoshard::bindings::bind_unit(module);
+}

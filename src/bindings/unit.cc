@@ -1,0 +1,99 @@
+#include "isoshard/unit.h"
+
+#include "bindings.h"
+
+namespace isoshard::bindings {
+namespace {
+
+// Forwards to `isoshard._store.ModuleStore`.
+class PythonStore final : public ParameterStore {
+ public:
+  explicit PythonStore(py::object store) : store_(share(std::move(store))) {}
+
+  const std::vector<StoredParameter>& parameters() override {
+    const py::gil_scoped_acquire gil;
+    // `None` says that nothing changed, which saves converting the list on every step.
+    const py::object changed = store_->attr("changed_parameters")();
+    if (!changed.is_none()) parameters_ = changed.cast<std::vector<StoredParameter>>();
+    return parameters_;
+  }
+
+  std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) override {
+    const py::gil_scoped_acquire gil;
+    return or_undefined(store_->attr("adopt")(gathered).cast<MaybeTensors>());
+  }
+
+  std::vector<at::Tensor> gradients() override {
+    const py::gil_scoped_acquire gil;
+    return or_undefined(store_->attr("gradients")().cast<MaybeTensors>());
+  }
+
+  void show_gathered() override { call("show_gathered"); }
+  void show_stored() override { call("show_stored"); }
+  void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
+  void announce_gradients() override { call("announce_gradients"); }
+
+ private:
+  template <typename... Arguments>
+  void call(const char* method, const Arguments&... arguments) {
+    const py::gil_scoped_acquire gil;
+    store_->attr(method)(arguments...);
+  }
+
+  std::shared_ptr<py::object> store_;
+  std::vector<StoredParameter> parameters_;
+};
+
+using MaybeDtype = std::optional<at::ScalarType>;
+
+Precision make_precision(MaybeDtype param_dtype, MaybeDtype reduce_dtype,
+                         const std::vector<std::pair<std::string, MaybeDtype>>& overrides) {
+  Precision precision{param_dtype, reduce_dtype, {}};
+  for (const auto& [pattern, dtype] : overrides) precision.overrides.push_back({pattern, dtype});
+  precision.validate();
+  return precision;
+}
+
+}  // namespace
+
+void bind_unit(py::module_& module) {
+  py::class_<Precision>(module, "Precision").def(py::init(&make_precision));
+  module.def("require_match", &require_match);
+
+  using Sizes = std::vector<std::int64_t>;
+  py::class_<StoredParameter>(module, "StoredParameter")
+      .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool>(), py::arg("names"),
+           py::arg("shape"), py::arg("strides"), py::arg("values"), py::arg("requires_grad"), py::arg("compute_dtype"),
+           py::arg("is_written"));
+
+  py::class_<Behaviour>(module, "Behaviour")
+      .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
+      .def_readwrite("reshard_after_backward", &Behaviour::reshard_after_backward)
+      .def_readwrite("sync_gradients", &Behaviour::sync_gradients)
+      .def_readwrite("divide_factor", &Behaviour::divide_factor)
+      .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
+
+  py::class_<UnitStats>(module, "UnitStats")
+      .def_readonly("gathers", &UnitStats::gathers)
+      .def_readonly("exchanges", &UnitStats::exchanges)
+      .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
+
+  py::class_<Unit>(module, "Unit")
+      .def(py::init([](const Engine& engine, std::string name, py::object store, bool replicated, Precision precision) {
+        return Unit(engine, std::move(name), std::make_shared<PythonStore>(std::move(store)),
+                    replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision));
+      }))
+      .def_static("link", &Unit::link, WithoutGil())
+      .def("before_forward", &Unit::before_forward, WithoutGil())
+      .def("after_forward", &Unit::after_forward, WithoutGil())
+      .def("abandon_forward", &Unit::abandon_forward, WithoutGil())
+      .def("gather", &Unit::gather, WithoutGil())
+      .def("release", &Unit::release, WithoutGil())
+      .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
+      .def("lookup_sink", &Unit::lookup_sink, WithoutGil())
+      .def("behaviour", &Unit::behaviour)
+      .def("set_behaviour", &Unit::set_behaviour, WithoutGil())
+      .def("stats", &Unit::stats);
+}
+
+}  // namespace isoshard::bindings
