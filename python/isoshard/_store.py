@@ -1,6 +1,7 @@
 """A unit's parameters as they lie in `nn.Module`s: the Python side of the engine's `ParameterStore`."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -16,13 +17,19 @@ from ._engines import device_of
 from ._slots import Slot
 from ._torch_internals import distribute_like, local_of, run_post_accumulate_hooks
 
-# Each parameter that a unit has taken, or made, with that unit's store and the parameter's name there.
-_claims: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# Which store has taken which parameter, to find ties across units. Stored parameters go by their `id`, since
+# `Module.to` refuses to convert a DTensor that has a weak reference.
+_stores_by_parameter_id: "weakref.WeakValueDictionary[int, ModuleStore]" = weakref.WeakValueDictionary()
+_replaced_by_shards: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def claim_on(parameter: Tensor) -> "tuple[ModuleStore, Slot] | None":
-    store, slot = _claims.get(parameter, (lambda: None, None))
-    return None if store() is None else (store(), slot)
+def _owner_of(parameter: Tensor) -> "tuple[ModuleStore, Slot] | None":
+    if store := _stores_by_parameter_id.get(id(parameter)):
+        for entry in store.entries:
+            if entry.stored is parameter:
+                return store, entry.slots[0]
+    reference, slot = _replaced_by_shards.get(parameter, (lambda: None, None))
+    return (store, slot) if (store := reference()) else None
 
 
 @dataclass
@@ -60,13 +67,17 @@ class ModuleStore:
     def slots(self) -> list[Slot]:
         return [slot for entry in self.entries for slot in entry.slots]
 
-    def take(self, slots: list[Slot]) -> None:
-        """Makes these the unit's slots, and shards what is in them. Slots that were tied stay tied."""
+    def take(self, slots: list[Slot], name_of: Callable[[Slot], str | None] = lambda _: None) -> None:
+        """Makes these the unit's slots, and shards what is in them. Slots that were tied stay tied.
+
+        `name_of` may know a fuller name for another unit's slot than that unit does.
+        """
         is_first = not self.entries
         earlier = {slot.key: entry for entry in self.entries for slot in entry.slots}
         groups = self._group_ties(slots, earlier)
         # Everything is checked before anything changes.
         for group, parameter in groups:
+            self._require_untied(group[0], parameter, name_of)
             self._require_usable(group[0], parameter)
 
         entries = []
@@ -111,6 +122,15 @@ class ModuleStore:
             groups.setdefault(id(parameter), ([], parameter))[0].append(slot)
         return list(groups.values())
 
+    def _require_untied(self, slot: Slot, parameter: Tensor, name_of: Callable[[Slot], str | None]) -> None:
+        store, other = _owner_of(parameter) or (self, slot)
+        if store is not self:
+            known_as = f"'{name}'" if (name := name_of(other)) else f"'{other.names[0]}' of '{store.label}'"
+            raise ValueError(
+                f"isoshard: '{slot.names[0]}' of '{self.label}' is tied to {known_as}, which is in another unit. Put "
+                "both in one unit: leave them to the module that contains both, or wrap their modules as one list."
+            )
+
     def _require_usable(self, slot: Slot, parameter: Tensor) -> None:
         name = f"'{slot.names[0]}' of '{self.label}'"
         if isinstance(parameter, nn.UninitializedParameter):
@@ -145,10 +165,11 @@ class ModuleStore:
             vars(stored).update({key: value for key, value in vars(given).items() if key not in vars(stored)})
             if keep_identity:
                 stored = self._become(given, stored, slots[0])
-            elif given.requires_grad:
-                given.register_hook(partial(_complain_of_stale_use, slots[0].names[0], self.label))
-        for parameter in (given, stored):
-            _claims[parameter] = (weakref.ref(self), slots[0])
+            else:
+                _replaced_by_shards[given] = (weakref.ref(self), slots[0])
+                if given.requires_grad:
+                    given.register_hook(partial(_complain_of_stale_use, slots[0].names[0], self.label))
+        _stores_by_parameter_id[id(stored)] = self
         self.has_new_values = True
         if earlier is None:
             return Entry(slots, stored, strides)

@@ -16,7 +16,7 @@ from ._engines import device_of, engine_for
 from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
 from ._policies import precision_of
 from ._slots import Slot, plain_name, slots_in, walk
-from ._store import ModuleStore, claim_on
+from ._store import ModuleStore
 from ._torch_internals import parameter_slots
 from ._trees import map_tensors, tensors_in
 
@@ -111,12 +111,10 @@ class Unit:
     def take_parameters(self) -> None:
         owned = [entry for module in self.modules for entry in walk(module, is_wrapped)]
         slots = slots_in(owned, self._is_ignored)
-        for slot in slots:
-            self._require_untied(slot)
         choose_dtype = getattr(self.policy, "param_dtype_override_fn", None)
         known = {slot.key for slot in self.store.slots}
         chosen = {s.key: choose_dtype(s.holder[s.attribute]) for s in slots if choose_dtype and s.key not in known}
-        self.store.take(slots)
+        self.store.take(slots, self._name_of)
         for entry in self.store.entries:
             entry.compute_dtype = chosen.get(entry.slots[0].key, entry.compute_dtype)
 
@@ -138,22 +136,12 @@ class Unit:
             self._ignored_slots[slot.key] = slot
         return slot.key in self._ignored_slots
 
-    def _require_untied(self, slot: Slot) -> None:
-        claim = claim_on(slot.holder[slot.attribute])
-        if claim is None or claim[0] is self.store:
-            return
-        store, other = claim
-        paths = (
-            name for m in self.modules for name, child in m.named_modules() if parameter_slots(child) is other.holder
-        )
-        path = next(paths, None)
-        known_as = (
-            f"'{other.names[0]}' of '{store.label}'" if path is None else f"'{plain_name(f'{path}.{other.attribute}')}'"
-        )
-        raise ValueError(
-            f"isoshard: '{slot.names[0]}' of '{self.store.label}' is tied to {known_as}, which is in another unit. "
-            "Put both in one unit: leave them to the module that contains both, or wrap their modules as one list."
-        )
+    def _name_of(self, slot: Slot) -> str | None:
+        for root in self.modules:
+            for path, module in root.named_modules():
+                if parameter_slots(module) is slot.holder:
+                    return plain_name(f"{path}.{slot.attribute}")
+        return None
 
     def _move_buffers(self, module: nn.Module) -> None:
         device = device_of(self.store.mesh)

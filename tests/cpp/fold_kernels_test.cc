@@ -1,0 +1,93 @@
+#include "kernel_test.h"
+#include "tensor/formats.h"
+
+namespace isoshard::kernels {
+namespace {
+
+// Starts off alignment, and has a neighbour on each side that the kernel must not touch.
+class Guarded {
+ public:
+  Guarded(std::int64_t count, at::ScalarType dtype) : memory_(at::full({count + 2}, 7, dtype)) {}
+
+  at::Tensor inside() const { return memory_.slice(0, 1, -1); }
+  bool is_intact() const { return memory_[0].item<float>() == 7 && memory_[-1].item<float>() == 7; }
+
+ private:
+  at::Tensor memory_;
+};
+
+class FoldKernels : public KernelTest {
+ protected:
+  static void expect_cast_matches(const at::Tensor& from, at::ScalarType dtype) {
+    const Guarded to(from.numel(), dtype);
+    kernels().cast(input_from(from, 0), output_from(to.inside(), 0), from.numel());
+    EXPECT_TRUE(same_bits(to.inside(), from.to(dtype))) << from.scalar_type() << " to " << dtype;
+    EXPECT_TRUE(to.is_intact());
+  }
+
+  static void expect_fold_matches(std::int64_t length, at::ScalarType dtype, at::ScalarType rounding, float divisor,
+                                  bool continues) {
+    std::vector<at::Tensor> terms;
+    std::vector<Input> inputs;
+    for (auto left = at::randint(1, 6, {}).item<int>(); left > 0; --left) {
+      terms.push_back(awkward_values(length, kDtypes[at::randint(3, {}).item<int>()]));
+      inputs.push_back(input_from(terms.back(), 0));
+    }
+    const Guarded total(length, dtype);
+    const at::Tensor previous = total.inside().copy_(awkward_values(length, dtype)).to(at::kFloat).clone();
+
+    at::Tensor expected = terms.front().to(at::kFloat);
+    if (continues && divisor == 1) expected = previous + expected;
+    for (std::size_t term = 1; term < terms.size(); ++term) expected = expected + terms[term].to(at::kFloat);
+    if (divisor != 1) expected = continues ? previous + expected / divisor : expected / divisor;
+
+    kernels().fold({inputs.data(), inputs.size(), continues ? input_from(total.inside(), 0) : Input{}, divisor,
+                    format_of(rounding), output_from(total.inside(), 0)},
+                   length);
+    EXPECT_TRUE(same_bits(total.inside(), expected.to(rounding).to(dtype)));
+    EXPECT_TRUE(total.is_intact());
+  }
+};
+
+at::Tensor every_value(at::ScalarType dtype) { return at::arange(-32768, 32768, at::kShort).view(dtype); }
+
+TEST_P(FoldKernels, CastsMatchATenAtEveryLength) {
+  for (const auto length : kLengths) {
+    for (const auto from : kDtypes) {
+      for (const auto to : kDtypes) expect_cast_matches(awkward_values(length, from), to);
+    }
+  }
+}
+
+TEST_P(FoldKernels, EverySixteenBitValueCastsAsInATen) {
+  for (const auto from : {at::kBFloat16, at::kHalf}) {
+    for (const auto to : kDtypes) expect_cast_matches(every_value(from), to);
+  }
+}
+
+TEST_P(FoldKernels, EveryTieAndItsNeighboursRoundAsInATen) {
+  for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor values = every_value(dtype).to(at::kDouble);
+    const at::Tensor ties = ((values + values.roll(1)) / 2).to(at::kFloat);
+    for (const int step : {-1, 0, 1}) expect_cast_matches((ties.view(at::kInt) + step).view(at::kFloat), dtype);
+    expect_cast_matches(at::randint(INT32_MIN, INT32_MAX, {1 << 20}, at::kInt).view(at::kFloat), dtype);
+  }
+}
+
+TEST_P(FoldKernels, FoldsMatchALoopOfATenAdditions) {
+  for (const auto length : kLengths) {
+    for (const auto dtype : kDtypes) {
+      for (const auto rounding : kDtypes) {
+        for (const float divisor : {1.F, 3.F}) {
+          expect_fold_matches(length, dtype, rounding, divisor, false);
+          expect_fold_matches(length, dtype, rounding, divisor, true);
+        }
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Variants, FoldKernels, every_variant(), variant_name);
+
+}  // namespace
+}  // namespace isoshard::kernels

@@ -1,0 +1,85 @@
+"""Wraps a model, runs this rank's micro-batches, and compares with the reference."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import isoshard
+import reference
+from models import next_token_loss, token_batches
+
+STRATEGIES = ("full", "zero2", "replicate")
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ranks():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def wrap(model, strategy="full", dtype=torch.bfloat16, units=None, mean=False, **policy):
+    policy = isoshard.MixedPrecisionPolicy(param_dtype=dtype, **policy)
+    for module in [*(getattr(model, "blocks", []) if units is None else units), model]:
+        if strategy == "replicate":
+            isoshard.replicate(module, mp_policy=policy)
+        else:
+            isoshard.fully_shard(module, mp_policy=policy, reshard_after_forward=strategy == "full")
+    if not mean:
+        isoshard.set_gradient_reduce_sum(model)
+    return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _by_plain_name(model):
+    named = model.named_parameters()
+    return {name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): p for name, p in named}
+
+
+def gradients_of(model):
+    return {name: None if p.grad is None else whole(p.grad).clone() for name, p in _by_plain_name(model).items()}
+
+
+def weights_of(model):
+    return {name: whole(parameter.detach()).clone() for name, parameter in _by_plain_name(model).items()}
+
+
+def run_backwards(model, loss_of=next_token_loss, batches=None):
+    for batch in (token_batches() if batches is None else batches)[rank() :: ranks()]:
+        loss_of(model, batch).backward()
+    return gradients_of(model)
+
+
+def _bytes_of(tensor):
+    """All NaNs count as one value, and the two zeros as two."""
+    if tensor.is_floating_point() and tensor.element_size() > 1:
+        tensor = torch.where(tensor.isnan(), torch.nan, tensor)
+    return tensor.detach().flatten().contiguous().view(torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys(), actual.keys() ^ expected.keys()
+    for name, wanted in expected.items():
+        got = actual[name]
+        assert (got is None) == (wanted is None), f"{name}: only one side is None"
+        if wanted is not None:
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{name}: {got.dtype} {got.shape}"
+            assert torch.equal(_bytes_of(got), _bytes_of(wanted)), f"{name}: off by {relative_error(got, wanted):.1e}"
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_meets_contract(model, strategy, loss_of=next_token_loss, batches=None, dtype=torch.bfloat16, units=None):
+    """For fp32 parameters in SUM mode, so the reference is not told how many ranks there are. Returns the model."""
+    batches = token_batches() if batches is None else batches
+    expected = reference.gradients(copy.deepcopy(model), loss_of, batches, dtype=dtype)
+    assert_same_bits(run_backwards(wrap(model, strategy, dtype, units), loss_of, batches), expected)
+    return model

@@ -1,0 +1,81 @@
+"""docs/numerics.md in plain single-process PyTorch. Nothing here imports isoshard."""
+
+import copy
+import fnmatch
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+CASTABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def at_least_fp32(dtype):
+    return torch.promote_types(dtype, torch.float32)
+
+
+def in_compute_dtypes(model, dtype=None, overrides=None):
+    twin = copy.deepcopy(model)
+    for name, parameter in twin.named_parameters():
+        parameter.grad = None
+        matches = [choice for pattern, choice in (overrides or {}).items() if fnmatch.fnmatchcase(name, pattern)]
+        wanted = matches[0] if matches else dtype
+        if wanted is not None and parameter.dtype in CASTABLE:
+            parameter.data = parameter.data.to(wanted)
+    return twin
+
+
+class _Fp32Tables(TorchFunctionMode):
+    """Sends each lookup in a trainable table to a wide copy of that table."""
+
+    def __init__(self, model):
+        super().__init__()
+        tables = [p for p in model.parameters() if p.requires_grad and p.ndim == 2 and p.is_floating_point()]
+        self.wide = {table: table.detach().to(at_least_fp32(table.dtype)).requires_grad_() for table in tables}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.embedding and args[1] in self.wide:
+            return func(args[0], self.wide[args[1]], *args[2:], **(kwargs or {})).to(args[1].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def _sum(terms, dtype):
+    """Left to right, skipping `None`, in `dtype` or the widest term's."""
+    terms = [term for term in terms if term is not None]
+    wide = functools.reduce(torch.promote_types, [term.dtype for term in terms], at_least_fp32(dtype))
+    return functools.reduce(torch.add, [term.to(wide) for term in terms]) if terms else None
+
+
+def local_gradients(model, loss_of, batch, dtype=None, overrides=None, wide_lookups=True, prepare=None):
+    """Rule 1. `prepare` changes the copy that runs, to compile it for instance."""
+    twin = in_compute_dtypes(model, dtype, overrides)
+    parameters = dict(twin.named_parameters())
+    if prepare:
+        prepare(twin)
+    tables = _Fp32Tables(twin)
+    if wide_lookups:
+        with tables:
+            loss = loss_of(twin, batch)
+    else:
+        loss = loss_of(twin, batch)
+    loss.backward()
+    return {
+        n: _sum([tables.wide[p].grad if p in tables.wide else None, p.grad], p.dtype) for n, p in parameters.items()
+    }
+
+
+def gradients(model, loss_of, batches, ranks=1, divisor=1, reduce_dtype=None, **precision):
+    """Rules 2 to 4: `.grad` after `ranks` ranks have worked through the batches."""
+    totals = dict.fromkeys(dict(model.named_parameters()))
+    for first in range(0, len(batches), ranks):
+        terms = [local_gradients(model, loss_of, batch, **precision) for batch in batches[first : first + ranks]]
+        for name, parameter in model.named_parameters():
+            mine = [term[name] for term in terms]
+            if all(term is None for term in mine):
+                continue
+            if divisor != 1:
+                mine = [_sum(mine, parameter.dtype) / divisor]
+            total = _sum([totals[name], *mine], parameter.dtype)
+            totals[name] = total.to(reduce_dtype or total.dtype).to(parameter.dtype)
+    return totals

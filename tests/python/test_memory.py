@@ -1,0 +1,98 @@
+"""Counts the bytes that a rank holds, from tensors and from the kernel, not from the engine's own figures."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import isoshard
+from checks import rank, ranks, wrap
+
+WIDTH, LAYERS = 384, 12
+UNIT_BYTES = WIDTH * WIDTH * 4
+
+
+def build():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+
+
+def bytes_in(tensors):
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def shared_memory_files():
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    return {link.stat().st_ino: link.stat().st_blocks * 512 for link in links if "memfd:isoshard" in os.readlink(link)}
+
+
+@pytest.mark.ranks(2, 3, 4)
+def test_a_rank_holds_its_share_of_parameters_gradients_and_optimizer_state():
+    model = build()
+    optimizer = torch.optim.AdamW(wrap(model, units=list(model)).parameters())
+    model(torch.ones(1, WIDTH)).sum().backward()
+    optimizer.step()
+    held = [
+        t for p in model.parameters() for t in (p, p.grad, *(optimizer.state[p][k] for k in ("exp_avg", "exp_avg_sq")))
+    ]
+    assert bytes_in(tensor.to_local() for tensor in held) == 4 * LAYERS * UNIT_BYTES // ranks()
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_only_the_running_unit_is_gathered(frozen):
+    model = build().requires_grad_(not frozen)
+    wrap(model, dtype=None, units=list(model))
+    gathered, readings = {}, []
+
+    def watch(layer, inputs):
+        gathered[layer] = layer.weight
+        readings.append(bytes_in(gathered.values()))
+        inputs[0].register_hook(lambda _: readings.append(bytes_in(gathered.values())))
+
+    for layer in model:
+        layer.register_forward_pre_hook(watch)
+    model(torch.ones(1, WIDTH, requires_grad=True)).sum().backward()
+    assert len(readings) == 2 * LAYERS and max(readings) == UNIT_BYTES
+    assert bytes_in(gathered.values()) == 0
+
+
+@pytest.mark.ranks(3, transports=["shm"])
+def test_the_host_holds_a_few_units_in_shared_memory_however_long_it_runs():
+    earlier = shared_memory_files()
+    model = build()
+    wrap(model, dtype=None, units=list(model))
+    sizes = []
+    for _ in range(6):
+        model(torch.ones(1, WIDTH)).sum().backward()
+        sizes += [size for file, size in shared_memory_files().items() if file not in earlier]
+    # One gathered unit, the gradients that other ranks own, and the mailboxes.
+    assert len(sizes) == 6 and sizes[0] == sizes[-1] <= (1 + ranks() - 1) * UNIT_BYTES + 100_000, sizes
+
+
+@pytest.mark.ranks(2)
+def test_reading_a_released_copy_raises():
+    model, kept = build(), []
+    wrap(model, units=list(model))
+    model[3].register_forward_pre_hook(lambda layer, _: kept.append(layer.weight.detach()[rank()]))
+    model(torch.ones(1, WIDTH))
+    with pytest.raises(RuntimeError, match="'weight' of unit '3' was used after its gathered copy was released"):
+        kept[0].sum()
+
+
+@pytest.mark.ranks(2, transports=["c10d"])
+def test_the_next_unit_is_prefetched_in_forward_and_backward():
+    model, started = build(), []
+    wrap(model, units=list(model))
+    model(torch.ones(1, WIDTH)).sum().backward()
+    before = isoshard.stats(model).gathers
+
+    def watch(layer, inputs):
+        started.append(isoshard.stats(model).gathers - before)
+        inputs[0].register_hook(lambda _: started.append(isoshard.stats(model).gathers - before))
+
+    model[3].register_forward_pre_hook(watch)
+    model(torch.ones(1, WIDTH)).sum().backward()
+    assert started == [4 + 1, LAYERS + (LAYERS - 3) + 1]
+    assert isoshard.stats(model).gathers - before == 2 * LAYERS
