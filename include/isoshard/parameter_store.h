@@ -29,6 +29,10 @@ struct StoredParameter {
 
   // The forward writes to it, as `Embedding(max_norm=...)` does, so each rank needs a copy of its own.
   bool is_written = false;
+
+  // The store builds the gathered parameter itself, out of frozen parameters that it lists as well: a quantized
+  // tensor out of its data and scales, for instance. `values` then gives only the shard's shape, dtype and device.
+  bool is_assembled = false;
 };
 
 class ParameterStore {
@@ -46,6 +50,9 @@ class ParameterStore {
   // Makes the module compute with the gathered parameters, or show the stored ones again.
   virtual void show_gathered() = 0;
   virtual void show_stored() = 0;
+
+  // The leaf that `show_gathered` has built for an assembled parameter. `adopt` learnt its compute dtype.
+  virtual at::Tensor assembled(std::size_t /*parameter*/) { return {}; }
 
   // Each parameter's gradient, shaped like its `values`, or undefined if it has none.
   virtual std::vector<at::Tensor> gradients() = 0;

@@ -24,7 +24,7 @@ enum class Strategy : std::uint8_t {
   Replicate,  // Each rank stores everything, and a forward needs no other rank.
 };
 
-// What may change between steps. All ranks must choose alike.
+// What may change between steps. All ranks must choose alike, except for `runs_filler`.
 struct Behaviour {
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
@@ -37,6 +37,10 @@ struct Behaviour {
 
   // Whether embedding lookups sum their gradients in fp32, or in the table's compute dtype.
   bool widen_lookups = true;
+
+  // This rank has no micro-batch of its own, and runs one only to keep the others company. Its gradients count as
+  // absent, not as zeros.
+  bool runs_filler = false;
 };
 
 struct UnitStats {
@@ -83,6 +87,7 @@ class Unit {
   Behaviour behaviour() const;
   void set_behaviour(const Behaviour& behaviour) const;
 
+  const std::string& name() const;
   UnitStats stats() const;
 
  private:

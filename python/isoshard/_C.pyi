@@ -25,7 +25,6 @@ class Engine:
     def ranks(self) -> int: ...
     @property
     def transport(self) -> str: ...
-    def share(self, purpose: str, message: str, /) -> list[str]: ...
     def broadcast(self, purpose: str, tensors: Sequence[Tensor], /) -> None: ...
 
 class Precision:
@@ -46,7 +45,8 @@ class StoredParameter:
         values: Tensor,
         requires_grad: bool,
         compute_dtype: torch.dtype | None,
-        is_written: bool,
+        is_written: bool = False,
+        is_assembled: bool = False,
     ) -> None: ...
 
 class Behaviour:
@@ -55,6 +55,7 @@ class Behaviour:
     sync_gradients: bool
     divide_factor: float | None
     widen_lookups: bool
+    runs_filler: bool
 
 class UnitStats:
     gathers: int
@@ -75,3 +76,40 @@ class Unit:
     def behaviour(self) -> Behaviour: ...
     def set_behaviour(self, behaviour: Behaviour, /) -> None: ...
     def stats(self) -> UnitStats: ...
+
+def adamw_step(
+    rows: Sequence[tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]],
+    learning_rate: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    weight_decay: float,
+    maximize: bool,
+    /,
+) -> None: ...
+def clip_gradient_norm(
+    groups: Sequence[tuple[Sequence[Tensor], Engine | None]],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    /,
+) -> float: ...
+
+class Weighting:
+    __members__: dict[str, Weighting]
+
+def loss_weights(labels: Tensor, by: Weighting, ignore_index: int, sequence_ids: Tensor | None, /) -> Tensor: ...
+
+class StepLoss:
+    def __init__(self, engine: Engine, model: Sequence[Unit], weights: Sequence[Tensor], /) -> None: ...
+    def of(self, micro_batch: int, losses: Tensor, /) -> Tensor: ...
+    def value(self) -> float: ...
+    @property
+    def total_weight(self) -> float: ...
+
+class ExpertLosses:
+    def __init__(self, engine: Engine, model: Sequence[Unit], masks: Sequence[Tensor], /) -> None: ...
+    def load_balancing(self, micro_batch: int, logits: Sequence[Tensor], choices: Sequence[Tensor], /) -> Tensor: ...
+    def router_z(self, micro_batch: int, logits: Sequence[Tensor], /) -> Tensor: ...
+    def load_balancing_value(self) -> float: ...
+    def router_z_value(self) -> float: ...

@@ -4,21 +4,34 @@
 from . import _build_check  # noqa: F401  (must come before the extension is loaded)
 
 # isort: on
+from ._checkpoints import load, save
 from ._controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, stats
+from ._losses import ExpertLosses, StepLoss, loss_weights
 from ._modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method
+from ._optim import AdamW, clip_grad_norm_
 from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._sampler import MicroBatchSampler, Step
 from ._wrap import fully_shard, replicate
 
 __all__ = [
+    "AdamW",
     "CPUOffloadPolicy",
+    "ExpertLosses",
     "FSDPModule",
+    "MicroBatchSampler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "ReplicatedModule",
     "Stats",
+    "Step",
+    "StepLoss",
+    "clip_grad_norm_",
     "fully_shard",
+    "load",
+    "loss_weights",
     "register_fsdp_forward_method",
     "replicate",
+    "save",
     "set_embedding_accumulation",
     "set_gradient_reduce_sum",
     "stats",

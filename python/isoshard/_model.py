@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
 
 from . import _C, _boundaries
 from ._policies import overrides_of
 from ._slots import outline_of, plain_name
+from ._subclasses import plain_parts
 from ._torch_internals import in_backward
 
 if TYPE_CHECKING:
@@ -105,4 +107,5 @@ def keep_replicas_in_step(units: Sequence["Unit"]) -> None:
                 unit.store.has_new_values = False
             tensors |= dict.fromkeys(b for module in unit.buffer_holders for b in module.buffers(recurse=False))
         if tensors:
-            engine.broadcast("the copying of rank 0's parameters and buffers", list(tensors))
+            parts = [part for tensor in tensors if not isinstance(tensor, DTensor) for part in plain_parts(tensor)]
+            engine.broadcast("the copying of rank 0's parameters and buffers", parts)

@@ -1,5 +1,6 @@
 """Finds the places in a module tree that hold a unit's parameters."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,18 +9,21 @@ from torch import nn
 
 from ._torch_internals import WRAPPER_NAMES, child_slots, parameter_slots
 
+SlotKey = tuple[int, str]
+
 
 @dataclass
 class Slot:
-    """One attribute of one module. It does not hold the module, so the engine can keep it without a cycle."""
+    """One attribute of one module. It holds the module weakly, so the engine can keep it without a cycle."""
 
+    module: "weakref.ref[nn.Module]"
     holder: dict[str, Any]
     attribute: str
     names: list[str] = field(default_factory=list)  # Several, if the module is in the tree more than once.
     is_written: bool = False
 
     @property
-    def key(self) -> tuple[int, str]:
+    def key(self) -> SlotKey:
         return id(self.holder), self.attribute
 
 
@@ -37,11 +41,16 @@ def walk(module: nn.Module, stops_at: Callable[[nn.Module], bool], prefix: str =
 
 
 def slots_in(modules: Sequence[tuple[str, nn.Module]], is_ignored: Callable[[Slot], bool]) -> list[Slot]:
-    slots: dict[tuple[int, str], Slot] = {}
+    slots: dict[SlotKey, Slot] = {}
     for prefix, module in modules:
         is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
         for attribute, parameter in parameter_slots(module).items():
-            slot = Slot(parameter_slots(module), attribute, is_written=is_table and module.max_norm is not None)
+            slot = Slot(
+                weakref.ref(module),
+                parameter_slots(module),
+                attribute,
+                is_written=is_table and module.max_norm is not None,
+            )
             if parameter is None or is_ignored(slot):
                 continue
             slots.setdefault(slot.key, slot).names.append(plain_name(prefix + attribute))

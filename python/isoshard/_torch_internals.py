@@ -1,6 +1,6 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 # What wrappers put into parameters' names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -27,13 +28,49 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def make_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, shape: torch.Size) -> DTensor:
+    """Unlike `from_local`, this runs no operator on `local`, which a quantized tensor might not have."""
+    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
+    return DTensor(local, DTensorSpec(mesh, (placement,), tensor_meta=meta), requires_grad=False)
+
+
 def distribute_like(local: Tensor, model: Tensor) -> Tensor:
-    """`local` as a part of a tensor that is laid out like `model`. Many times quicker than `from_local`."""
-    if not isinstance(model, DTensor):
-        return local
-    if local.dtype != model.dtype:
-        return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
-    return DTensor(local, model._spec, requires_grad=False)
+    """`local` as a part of a tensor that has `model`'s shape, dtype and placement."""
+    return DTensor(local, model._spec, requires_grad=False) if isinstance(model, DTensor) else local
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor's class implements operators itself, as one with no memory of its own must."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def inner_tensors(wrapper: Any) -> dict[str, Tensor] | None:
+    """`None` if the class does not say what it holds."""
+    if not hasattr(wrapper, "__tensor_flatten__"):
+        return None
+    return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+
+
+def with_inner_tensors(wrapper: Any, replacements: dict[str, Tensor], shape: Sequence[int]) -> Tensor:
+    inner, context = (inner_tensors(wrapper) or {}) | replacements, wrapper.__tensor_flatten__()[1]
+    strides = torch.empty(shape, device="meta").stride()
+    return type(wrapper).__tensor_unflatten__(inner, context, torch.Size(shape), strides)
+
+
+def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
+    """A frozen leaf of that class over the same storage, made without calling the class."""
+    leaf = Tensor._make_subclass(tensor_class, tensor, False)
+    if not issubclass(tensor_class, nn.Parameter):
+        leaf._is_param = True  # type: ignore[attr-defined]
+    return leaf
+
+
+def stock_fsdp_sums(module: Any) -> bool:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return all(
+        group is None or (group.gradient_divide_factor == 1 and group.force_sum_reduction_for_comms) for group in groups
+    )
 
 
 def run_post_accumulate_hooks(parameter: Tensor) -> None:
@@ -64,3 +101,21 @@ def active_function_modes() -> list[Any]:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    inner = child_slots(module).get("_orig_mod")
+    return module if inner is None else inner
+
+
+def rename_data_files(checkpoint_metadata: Any, new_names: Mapping[str, str]) -> None:
+    for place in checkpoint_metadata.storage_data.values():
+        place.relative_path = new_names[place.relative_path]
+
+
+def data_file_sizes(checkpoint_metadata: Any) -> dict[str, int]:
+    """How far into each file the checkpoint's values reach."""
+    sizes: dict[str, int] = {}
+    for place in checkpoint_metadata.storage_data.values():
+        sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)
+    return sizes

@@ -1,8 +1,9 @@
 """Ties a unit of the engine to the modules that it was made from."""
 
+import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,9 +16,9 @@ from . import _C, _lookups, _shards
 from ._engines import device_of, engine_for
 from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
 from ._policies import precision_of
-from ._slots import Slot, plain_name, slots_in, walk
+from ._slots import Slot, SlotKey, plain_name, slots_in, walk
 from ._store import ModuleStore
-from ._torch_internals import parameter_slots
+from ._torch_internals import is_wrapper, parameter_slots
 from ._trees import map_tensors, tensors_in
 
 
@@ -36,11 +37,11 @@ class Unit:
         label = ", ".join(type(module).__name__ for module in modules)
         precision = precision_of(policy)
         self.engine = engine_for(mesh)
-        self.store = ModuleStore(label, mesh, is_replicated)
+        self.store = ModuleStore(label, mesh, is_replicated, policy)
         self.core = _C.Unit(self.engine, label, self.store, is_replicated, precision)
 
         self._ignored = set(ignored_params)
-        self._ignored_slots: dict[tuple[int, str], Slot] = {}
+        self._ignored_slots: dict[SlotKey, Slot] = {}
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
         self.buffer_holders: list[nn.Module] = []
@@ -48,7 +49,7 @@ class Unit:
         self.take_parameters()
         for module in modules:
             vars(module)[UNIT_ATTRIBUTE] = self
-            module.register_load_state_dict_post_hook(partial(Unit._after_loading, self))
+            module.register_load_state_dict_post_hook(functools.partial(Unit._after_loading, self))
         self.model = Model(self)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -62,6 +63,8 @@ class Unit:
         for name, value in changes.items():
             setattr(behaviour, name, value)
         self.core.set_behaviour(behaviour)
+        if behaviour.divide_factor == 1 and not behaviour.sync_gradients:
+            _warn_of_local_accumulation()
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._enter(args, kwargs)
@@ -84,7 +87,7 @@ class Unit:
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self.model.prepare_for(self)
         if self.policy.cast_forward_inputs and self.policy.param_dtype is not None:
-            args, kwargs = map_tensors(partial(_cast, self.policy.param_dtype), (args, kwargs))
+            args, kwargs = map_tensors(functools.partial(_cast, self.policy.param_dtype), (args, kwargs))
         self.core.before_forward()
         self._give_out_sinks()
         return args, kwargs
@@ -101,7 +104,7 @@ class Unit:
             replacements = iter(results)
             output = map_tensors(lambda _: next(replacements), output)
         if self.policy.output_dtype is not None:
-            output = map_tensors(partial(_cast, self.policy.output_dtype), output)
+            output = map_tensors(functools.partial(_cast, self.policy.output_dtype), output)
         return output
 
     def _give_out_sinks(self) -> None:
@@ -127,8 +130,8 @@ class Unit:
             self._move_buffers(module)
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
-                module.register_state_dict_pre_hook(partial(Unit._before_saving, self))
-                module.register_load_state_dict_pre_hook(partial(Unit._before_loading, self))
+                module.register_state_dict_pre_hook(functools.partial(Unit._before_saving, self))
+                module.register_load_state_dict_pre_hook(functools.partial(Unit._before_loading, self))
 
     def _is_ignored(self, slot: Slot) -> bool:
         """A slot stays ignored when its parameter is replaced."""
@@ -139,7 +142,7 @@ class Unit:
     def _name_of(self, slot: Slot) -> str | None:
         for root in self.modules:
             for path, module in root.named_modules():
-                if parameter_slots(module) is slot.holder:
+                if module is slot.module():
                     return plain_name(f"{path}.{slot.attribute}")
         return None
 
@@ -156,12 +159,21 @@ class Unit:
         self.core.release()
         for name, parameter in parameter_slots(module).items():
             value = state.get(prefix + name)
-            is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+            is_whole = isinstance(value, Tensor) and not is_wrapper(value)
             if is_whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
                 state[prefix + name] = _shards.shard(value, parameter.device_mesh)
 
     def _after_loading(self, *_: object) -> None:
         self.store.notice_replacements()
+
+
+@functools.cache
+def _warn_of_local_accumulation() -> None:
+    warnings.warn(
+        "isoshard: with gradient synchronisation off, each rank adds up its own micro-batches first. The sum is right "
+        "to rounding and repeats from run to run, but its bits depend on the number of ranks.",
+        stacklevel=4,
+    )
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

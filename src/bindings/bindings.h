@@ -42,5 +42,6 @@ inline std::shared_ptr<py::object> share(py::object object) {
 
 void bind_engine(py::module_& module);
 void bind_unit(py::module_& module);
+void bind_training(py::module_& module);
 
 }  // namespace isoshard::bindings

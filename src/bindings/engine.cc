@@ -38,7 +38,6 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("rank", &Engine::rank)
       .def_property_readonly("ranks", &Engine::ranks)
       .def_property_readonly("transport", &Engine::transport)
-      .def("share", &Engine::share, WithoutGil())
       .def("broadcast", &Engine::broadcast, WithoutGil());
 
   module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {

@@ -3,4 +3,5 @@
 PYBIND11_MODULE(_C, module) {
   isoshard::bindings::bind_engine(module);
   isoshard::bindings::bind_unit(module);
+  isoshard::bindings::bind_training(module);
 }

@@ -28,6 +28,11 @@ class PythonStore final : public ParameterStore {
     return or_undefined(store_->attr("gradients")().cast<MaybeTensors>());
   }
 
+  at::Tensor assembled(std::size_t parameter) override {
+    const py::gil_scoped_acquire gil;
+    return store_->attr("assembled")(parameter).cast<at::Tensor>();
+  }
+
   void show_gathered() override { call("show_gathered"); }
   void show_stored() override { call("show_stored"); }
   void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
@@ -62,15 +67,16 @@ void bind_unit(py::module_& module) {
 
   using Sizes = std::vector<std::int64_t>;
   py::class_<StoredParameter>(module, "StoredParameter")
-      .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool>(), py::arg("names"),
-           py::arg("shape"), py::arg("strides"), py::arg("values"), py::arg("requires_grad"), py::arg("compute_dtype"),
-           py::arg("is_written"));
+      .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool, bool>(),
+           py::arg("names"), py::arg("shape"), py::arg("strides"), py::arg("values"), py::arg("requires_grad"),
+           py::arg("compute_dtype"), py::arg("is_written") = false, py::arg("is_assembled") = false);
 
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
       .def_readwrite("reshard_after_backward", &Behaviour::reshard_after_backward)
       .def_readwrite("sync_gradients", &Behaviour::sync_gradients)
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
+      .def_readwrite("runs_filler", &Behaviour::runs_filler)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
 
   py::class_<UnitStats>(module, "UnitStats")

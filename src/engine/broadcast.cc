@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "isoshard/error.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
+#include "tensor/formats.h"
 
 namespace isoshard {
 namespace {
@@ -51,6 +53,9 @@ void broadcast(Coordinator& coordinator, const std::string& purpose, const std::
   Description description;
   std::vector<at::Tensor> dense;
   for (const at::Tensor& tensor : tensors) {
+    if (is_subclass(tensor) || tensor.layout() != at::kStrided || tensor.is_meta()) {
+      throw Error("in ", purpose, ", tensor ", dense.size(), " is not plain dense memory. Make it a plain tensor.");
+    }
     description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"),
                            c10::str(dtype_name(tensor.scalar_type()), tensor.sizes())});
     dense.push_back(tensor.contiguous());

@@ -5,6 +5,7 @@
 #include "isoshard/error.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
+#include "tensor/formats.h"
 
 namespace isoshard {
 
@@ -18,70 +19,85 @@ Parameter::Parameter(StoredParameter stored, at::ScalarType compute_dtype, bool 
       device_(stored_.values.device()),
       compute_dtype_(compute_dtype),
       is_replicated_(is_replicated),
-      needs_copy_(!is_replicated || compute_dtype != stored_dtype_ || stored_.is_written),
+      needs_copy_(!stored_.is_assembled && (!is_replicated || compute_dtype != stored_dtype_ || stored_.is_written)),
       gate_(std::move(gate)) {}
 
 bool Parameter::can_follow(const StoredParameter& stored) const {
   return stored.values.scalar_type() == stored_dtype_ && stored.values.device() == device_ &&
          stored.shape == stored_.shape && stored.strides == stored_.strides && stored.names == stored_.names &&
-         stored.compute_dtype == stored_.compute_dtype && stored.is_written == stored_.is_written;
+         stored.compute_dtype == stored_.compute_dtype && stored.is_written == stored_.is_written &&
+         stored.is_assembled == stored_.is_assembled;
 }
 
 void Parameter::follow(const StoredParameter& stored) {
   stored_.values = stored.values;
   stored_.requires_grad = stored.requires_grad;
-  if (!needs_copy_) {
-    leaf_ = stored.values;
-  } else if (leaf_.requires_grad() != stored.requires_grad) {
-    leaf_.set_requires_grad(stored.requires_grad);
-  }
-  if (!stored.requires_grad) return;
-  tap(&Parameter::gathered_tap_, leaf_, Source::Gathered);
-  if (is_replicated_ && needs_copy_) tap(&Parameter::stored_tap_, stored.values, Source::Stored);
+  if (!needs_copy_ && !stored_.is_assembled) leaf_ = stored.values;
+  tap_leaves();
 }
 
-at::Tensor Parameter::make_gathered() const {
-  if (!needs_copy_) return {};
-  return internals::make_hollow(stored_.shape, stored_.strides,
-                                at::TensorOptions().dtype(compute_dtype_).device(device_));
+void Parameter::tap_leaves() {
+  if (!leaf_.defined()) return;
+  if (leaf_.requires_grad() != stored_.requires_grad) leaf_.set_requires_grad(stored_.requires_grad);
+  if (!stored_.requires_grad) return;
+  tap(&Parameter::gathered_tap_, leaf_, Source::Gathered);
+  if (is_replicated_ && needs_copy_) tap(&Parameter::stored_tap_, stored_.values, Source::Stored);
+}
+
+at::Tensor Parameter::make_gathered() {
+  if (!needs_copy_ && !stored_.is_assembled) return {};
+  const auto options = at::TensorOptions().dtype(compute_dtype_).device(device_);
+  const at::Tensor gathered = internals::make_hollow(stored_.shape, stored_.strides, options);
+  hollow_ = gathered.variable_data();
+  return gathered;
 }
 
 void Parameter::set_leaf(at::Tensor leaf) { leaf_ = std::move(leaf); }
+
+void Parameter::set_assembled_leaf(at::Tensor leaf) {
+  leaf_ = std::move(leaf);
+  tap_leaves();
+}
 
 Extent Parameter::gathered_extent() const { return needs_copy_ ? extent_of(cut_shape_, compute_dtype_) : Extent{}; }
 
 void Parameter::attach(const at::Tensor& bytes) {
   if (!needs_copy_) return;
-  const ByteRange all{0, static_cast<std::int64_t>(leaf_.nbytes())};
+  const ByteRange all{0, static_cast<std::int64_t>(hollow_.nbytes())};
   at::Tensor memory = view_bytes(bytes, all);
   if (stored_.is_written || !stored_.strides.empty()) {
     memory = allocate_bytes(all.size, device_);
     view_bytes(memory, all, compute_dtype_)
-        .as_strided(leaf_.sizes(), leaf_.strides())
+        .as_strided(hollow_.sizes(), hollow_.strides())
         .copy_(view_bytes(bytes, all, compute_dtype_).view(stored_.shape));
   }
-  internals::fill_hollow(leaf_, memory);
+  internals::fill_hollow(hollow_, memory);
   version_ = leaf_._version();
 }
 
 void Parameter::detach(const std::string& unit_name) {
   if (!needs_copy_) return;
-  internals::empty_hollow(leaf_, "isoshard: '" + name() + "' of unit '" + unit_name +
-                                     "' was used after its gathered copy was released. Use it only inside the unit's "
-                                     "forward, clone what you keep, or set reshard_after_forward=False.");
+  internals::empty_hollow(hollow_, "isoshard: '" + name() + "' of unit '" + unit_name +
+                                       "' was used after its gathered copy was released. Use it only inside the unit's "
+                                       "forward, clone what you keep, or set reshard_after_forward=False.");
 }
 
 bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
-  return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(leaf_);
+  return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(hollow_);
 }
 
 bool Parameter::was_written() {
-  if (!needs_copy_ || stored_.is_written) return false;
+  if (!needs_copy_) return false;
+  if (!leaf_.is_alias_of(hollow_)) {
+    leaf_.set_data(hollow_);
+    return true;
+  }
+  if (stored_.is_written) return false;
   return std::exchange(version_, leaf_._version()) != leaf_._version();
 }
 
 at::Tensor Parameter::lookup_sink() {
-  if (!leaf_.requires_grad() || leaf_.dim() != 2 || !leaf_.is_floating_point()) return {};
+  if (stored_.is_assembled || !leaf_.requires_grad() || leaf_.dim() != 2 || !leaf_.is_floating_point()) return {};
   if (!sink_.defined()) {
     sink_ = internals::make_sink(leaf_, widened(compute_dtype_));
     internals::divert_gradient(internals::node_of(sink_), [weak = weak_from_this()](const at::Tensor& gradient) {
@@ -122,7 +138,7 @@ void Parameter::tap(Tap Parameter::*tap, const at::Tensor& leaf, Source source) 
 
 void Parameter::receive(Source source, const at::Tensor& gradient) {
   if (!gradient.defined()) return;
-  if (gradient.key_set().has(c10::DispatchKey::Python)) {
+  if (is_subclass(gradient)) {
     throw Error("the gradient of '", name(), "' is a tensor subclass. Make its backward return a plain tensor.");
   }
   gradient_.add(source, gradient);

@@ -31,8 +31,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void follow(const StoredParameter& stored);
 
   // For `ParameterStore::adopt`, and its answer.
-  at::Tensor make_gathered() const;
+  at::Tensor make_gathered();
   void set_leaf(at::Tensor leaf);
+  void set_assembled_leaf(at::Tensor leaf);
 
   // No bytes if the forward can use the stored parameter as it is.
   Extent gathered_extent() const;
@@ -63,6 +64,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
     bool has_fired = false;
   };
 
+  void tap_leaves();
   void tap(Tap Parameter::*tap, const at::Tensor& leaf, LocalGradient::Source source);
   void receive(LocalGradient::Source source, const at::Tensor& gradient);
 
@@ -75,6 +77,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   bool needs_copy_;
   GradientGate gate_;
 
+  at::Tensor hollow_;  // Not the leaf itself, whose `.data` a user can point elsewhere.
   at::Tensor leaf_;
   at::Tensor sink_;
   std::int64_t version_ = 0;

@@ -149,7 +149,7 @@ Parameter::GradientGate Scheduler::gate_for(const UnitRef& unit) {
     if (!self || !unit) return;
     const Entry entry(*self);
     self->backward().touch(unit);
-    accept();
+    if (!unit->behaviour().runs_filler) accept();
   };
 }
 

@@ -68,6 +68,7 @@ void Unit::set_behaviour(const Behaviour& behaviour) const {
   state_->set_behaviour(behaviour);
 }
 
+const std::string& Unit::name() const { return state_->name; }
 UnitStats Unit::stats() const { return state_->stats; }
 
 }  // namespace isoshard

@@ -145,7 +145,6 @@ void UnitState::finish_gather() {
 }
 
 void UnitState::release() {
-  show_stored();
   if (residence_ == Residence::Gathered) {
     for (const auto& parameter : parameters_) parameter->detach(name);
   }
@@ -153,12 +152,16 @@ void UnitState::release() {
   stats.gathered_bytes = 0;
   schedule.is_held = false;
   residence_ = Residence::Sharded;
+  show_stored();
 }
 
 void UnitState::show_gathered() {
   if (shows_gathered_) return;
-  store_->show_gathered();
   shows_gathered_ = true;
+  store_->show_gathered();
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index]->stored().is_assembled) parameters_[index]->set_assembled_leaf(store_->assembled(index));
+  }
 }
 
 void UnitState::show_stored() {
@@ -190,8 +193,9 @@ bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals:
   internals::redirect_lookups(outputs, since, [&](const internals::Node* accumulator) {
     for (const auto& parameter : parameters_) {
       if (!parameter->is_accumulated_by(accumulator)) continue;
-      found = true;
-      return parameter->lookup_sink();
+      at::Tensor sink = parameter->lookup_sink();
+      found = found || sink.defined();
+      return sink;
     }
     return at::Tensor();
   });

@@ -34,10 +34,40 @@ struct Fold {
   Output total;
 };
 
+// The most elements that `sum_block` takes.
+inline constexpr std::size_t kBlock = 2048;
+
+// The sum of a block's magnitudes, or of its squares, as three doubles that add up to it exactly.
+struct BlockSum {
+  double parts[3] = {};
+  float largest = 0;      // The largest magnitude, or NaN.
+  bool is_exact = false;  // False, and no parts, if the block is not finite or spans too many binades.
+};
+
+// One AdamW update, in fp32 whatever the formats.
+struct AdamStep {
+  Output parameter;
+  Input gradient;
+  Output mean;
+  Output mean_square;
+  Output largest_mean_square;  // Null data unless AMSGrad is on.
+
+  float gradient_sign;
+  float decay;  // 1 - lr * weight_decay
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float root_correction;  // 1 / sqrt(1 - beta2^step)
+  float epsilon;
+  float step_size;  // lr / (1 - beta1^step)
+};
+
 struct Kernels {
   const char* name;
   void (*cast)(Input from, Output to, std::size_t count);
   void (*fold)(const Fold& fold, std::size_t count);
+  BlockSum (*sum_block)(Input values, std::size_t count, bool squares);
+  void (*adam)(const AdamStep& step, std::size_t count);
 };
 
 }  // namespace isoshard::kernels

@@ -1,6 +1,8 @@
 // One set of kernels. The build compiles this file once for each instruction set, and gives it the set's
 // name in ISOSHARD_VARIANT and its vector width in ISOSHARD_LANES.
+#include "kernels/adam_loop.h"
 #include "kernels/fold_loops.h"
+#include "kernels/sum_loop.h"
 
 #define ISOSHARD_QUOTE(name) #name
 #define ISOSHARD_NAME_OF(name) ISOSHARD_QUOTE(name)
@@ -8,6 +10,6 @@
 namespace isoshard::kernels {
 
 extern const Kernels ISOSHARD_VARIANT;
-const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold};
+const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold, sum_block, adam};
 
 }  // namespace isoshard::kernels

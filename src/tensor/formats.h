@@ -19,8 +19,11 @@ inline kernels::Format format_of(at::ScalarType dtype) {
   return dtype == at::kHalf ? kernels::Format::Float16 : kernels::Format::Float32;
 }
 
+// A Python tensor subclass, which may have no memory of its own.
+inline bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
+
 inline bool suits_kernels(const at::Tensor& tensor) {
-  return tensor.is_cpu() && has_format(tensor.scalar_type()) && tensor.is_contiguous();
+  return tensor.is_cpu() && has_format(tensor.scalar_type()) && tensor.is_contiguous() && !is_subclass(tensor);
 }
 
 inline kernels::Input input_from(const at::Tensor& tensor, std::int64_t first) {

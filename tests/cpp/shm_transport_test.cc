@@ -22,6 +22,7 @@ class SharedMemory : public testing::Test {
  protected:
   // Runs `body` in a process for each rank, and expects each to pass.
   void on_ranks(const std::function<void(Transport&)>& body) {
+    std::fflush(stdout);  // Or each child would print what is buffered.
     std::vector<pid_t> children;
     for (int rank = 0; rank < kRanks; ++rank) {
       children.push_back(::fork());

@@ -1,0 +1,30 @@
+// A gradient norm, and clipping by it, that do not depend on how the gradients are cut into shards.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "isoshard/engine.h"
+
+namespace isoshard {
+
+struct Gradients {
+  std::vector<at::Tensor> tensors;
+
+  // The ranks that hold the other shards. Unset for gradients of which every rank has the whole.
+  std::optional<Engine> sharded_over;
+};
+
+struct ClipOptions {
+  double max_norm;
+  double norm_type = 2;  // Positive, or infinity.
+  bool error_if_nonfinite = false;
+};
+
+// Collective on each engine named, even where this rank has no tensors. Scales the gradients in place as
+// `torch.nn.utils.clip_grad_norm_` does, and returns their norm before that: the root of an exact sum.
+double clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options);
+
+}  // namespace isoshard

@@ -1,0 +1,144 @@
+"""One parameter of a unit: how it is stored, and how it is described to the engine."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from . import _C, _shards, _stand_ins, _subclasses
+from ._engines import device_of
+from ._slots import Slot
+from ._torch_internals import is_wrapper, local_of
+
+
+@dataclass
+class Entry:
+    slots: list[Slot]  # A tie puts one parameter in several.
+    stored: nn.Parameter
+    strides: list[int]
+    plain_class: type = nn.Parameter
+    assembly: _subclasses.Assembly | None = None
+    compute_dtype: torch.dtype | None = None
+    gathered: Tensor | None = None
+
+    # What the engine was last told.
+    values: Tensor | None = None
+    shape: torch.Size | None = None
+    requires_grad: bool = False
+    part_count: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [name for slot in self.slots for name in slot.names]
+
+    def is_as_described(self) -> bool:
+        stored = self.stored
+        return (
+            local_of(stored) is self.values
+            and stored.requires_grad == self.requires_grad
+            and (stored is not self.values or stored.shape == self.shape)
+        )
+
+    def describe(self) -> tuple[_C.StoredParameter, list[_C.StoredParameter]]:
+        """The parameter, and the frozen parts that a wrapper subclass travels as."""
+        values = local_of(self.stored)
+        self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
+        is_assembled = is_wrapper(values)
+        parts = self.assembly.take_apart(values) if self.assembly else []
+        self.part_count = len(parts)
+        # A wrapper's parts are made anew for every forward, so it never counts as described.
+        self.values = None if is_assembled else values
+        keeps_dtype = _subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
+        parameter = _C.StoredParameter(
+            names=self.names,
+            shape=self.shape,
+            strides=self.strides,
+            values=_placeholder_for(values) if is_assembled else values,
+            requires_grad=self.requires_grad,
+            compute_dtype=values.dtype if keeps_dtype else self.compute_dtype,
+            is_written=any(slot.is_written for slot in self.slots),
+            is_assembled=is_assembled,
+        )
+        return parameter, [
+            _C.StoredParameter([f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype)
+            for index, (shape, part) in enumerate(parts)
+        ]
+
+    def adopt(self, gathered: Tensor | None, parts: list[Tensor]) -> None:
+        self.gathered = None
+        if gathered is not None and self.assembly:
+            self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
+        elif gathered is not None and self.values is not None:
+            self.gathered = _subclasses.dress_as(self.plain_class, gathered, self.stored)
+            _stand_ins.mark(self.gathered, self.stored)
+
+
+def _placeholder_for(wrapper: Tensor) -> Tensor:
+    return torch.empty((), dtype=wrapper.dtype, device=wrapper.device).expand(wrapper.shape)
+
+
+def require_usable(parameter: Tensor, name: str, mesh: DeviceMesh, is_replicated: bool) -> None:
+    if isinstance(parameter, nn.UninitializedParameter):
+        raise ValueError(f"isoshard: {name} has no shape yet. Run one forward before wrapping a lazy module.")
+    problem = None
+    if parameter.layout != torch.strided or parameter.is_quantized:
+        problem = "is not a dense tensor"
+    elif isinstance(parameter, DTensor):
+        if (
+            is_replicated
+            or parameter.device_mesh != mesh
+            or parameter.placements != (_shards.placement_for(parameter),)
+        ):
+            problem = f"is a DTensor with placements {parameter.placements} on {parameter.device_mesh}"
+    elif not is_replicated and (reason := _subclasses.refusal_for(parameter, mesh.size())):
+        problem = f"is a {type(parameter).__name__}, {reason}"
+    if problem:
+        raise NotImplementedError(f"isoshard: {name} {problem}. That is not supported: pass it in ignored_params.")
+
+
+def make_entry(
+    slots: list[Slot], given: nn.Parameter, earlier: Entry | None, mesh: DeviceMesh, is_replicated: bool, policy: object
+) -> Entry:
+    """Shards `given` if it needs it. It takes the place of `earlier`'s parameter, if there was one."""
+    entry = Entry(slots, given, [] if is_wrapper(given) else _shards.unusual_strides(given))
+    if earlier is not None:
+        entry.compute_dtype, entry.gathered = earlier.compute_dtype, earlier.gathered
+    if is_replicated:
+        if not given.is_meta and given.device != device_of(mesh):
+            given.data = given.data.to(device_of(mesh))
+    elif not isinstance(given, DTensor):
+        _shard(entry, given, mesh, policy)
+    elif earlier is not None and earlier.stored.shape == given.shape:
+        entry.strides, entry.plain_class = earlier.strides, earlier.plain_class
+        entry.assembly = earlier.assembly if is_wrapper(local_of(given)) else None
+        vars(given).update({key: value for key, value in vars(earlier.stored).items() if key not in vars(given)})
+    if not is_replicated and is_wrapper(local_of(entry.stored)) and entry.assembly is None:
+        raise NotImplementedError(
+            f"isoshard: '{entry.names[0]}' is a DTensor of {type(local_of(given)).__name__} shards. Quantize the "
+            "model before wrapping it."
+        )
+    if entry.gathered is not None:
+        _stand_ins.mark(entry.gathered, entry.stored)
+    return entry
+
+
+def _shard(entry: Entry, whole: nn.Parameter, mesh: DeviceMesh, policy: object) -> None:
+    if is_wrapper(whole):
+        entry.assembly = _subclasses.assembly_for(whole, mesh, entry.slots[0].module, policy)
+        try:
+            local = entry.assembly.cut(whole)
+        except (AssertionError, RuntimeError) as error:
+            raise NotImplementedError(
+                f"isoshard: '{entry.names[0]}' is a {type(whole).__name__} that cannot be cut into {mesh.size()} "
+                f"shards ({error}). Pass it in ignored_params."
+            ) from error
+    else:
+        entry.plain_class = nn.Parameter if type(whole) is Tensor else type(whole)
+        local = _shards.own_rows(whole.as_subclass(Tensor), mesh)
+    entry.stored = nn.Parameter(_shards.distribute(local, whole, mesh), whole.requires_grad)
+    if not is_wrapper(whole):
+        vars(entry.stored).update({key: value for key, value in vars(whole).items() if not key.startswith("_isoshard")})
+    if whole.grad is not None:
+        entry.stored.grad = _shards.shard(whole.grad, mesh)

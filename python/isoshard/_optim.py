@@ -1,0 +1,122 @@
+"""AdamW and gradient clipping whose results do not depend on how parameters are cut into shards."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
+
+from . import _C
+from ._engines import engine_for
+from ._stand_ins import stored_for
+from ._torch_internals import distribute_like, local_of
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW` in one vectorised pass over each shard, with the same arguments and `state_dict`.
+
+    `foreach` and `fused` choose among torch's implementations, and have nothing to choose here.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _require_supported({"capturable": capturable, "differentiable": differentiable})
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            _require_supported(group)
+        for group in self.param_groups:
+            rows = [
+                self._tensors_of(p, grad, group["amsgrad"]) for p in group["params"] if (grad := p.grad) is not None
+            ]
+            settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            _C.adamw_step(rows, *map(float, settings), group["maximize"])  # type: ignore[call-arg]
+        return loss
+
+    def _tensors_of(
+        self, parameter: Tensor, gradient: Tensor, amsgrad: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        state, values = self.state[parameter], local_of(parameter)
+        if not state:
+            if isinstance(gradient, DTensor) and gradient.placements != getattr(parameter, "placements", None):
+                raise NotImplementedError(f"isoshard: AdamW cannot take a gradient placed as {gradient.placements}.")
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]:
+                state[name] = distribute_like(torch.zeros_like(values), parameter)
+        largest = local_of(state["max_exp_avg_sq"]) if amsgrad else None
+        return (
+            values,
+            local_of(gradient),
+            state["step"],
+            local_of(state["exp_avg"]),
+            local_of(state["exp_avg_sq"]),
+            largest,
+        )
+
+
+def _require_supported(options: dict[str, Any]) -> None:
+    for name in ("capturable", "differentiable"):
+        if options[name]:
+            raise NotImplementedError(f"isoshard: AdamW does not support {name}=True. Use torch.optim.AdamW for that.")
+
+
+@torch.compiler.disable
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, from an exact sum. Call it on every rank.
+
+    Returns the norm before clipping as a plain tensor, the same on every rank. `foreach` has nothing to choose here.
+    """
+    tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    # By the mesh that they are sharded over. A rank with no gradients still takes part.
+    groups: dict[DeviceMesh | None, list[Tensor]] = {}
+    for parameter in dict.fromkeys(map(stored_for, tensors)):
+        gradient = parameter.grad
+        shards = groups.setdefault(_sharding_mesh(parameter if gradient is None else gradient), [])
+        if gradient is not None:
+            if gradient.is_sparse:
+                raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
+            shards.append(local_of(gradient))
+    engines = [(shards, None if mesh is None else engine_for(mesh)) for mesh, shards in groups.items()]
+    norm = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite)
+
+    gradients = [gradient for shards in groups.values() for gradient in shards]
+    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
+    return torch.tensor(norm, dtype=dtype, device=gradients[0].device if gradients else "cpu")
+
+
+def _sharding_mesh(tensor: Tensor) -> DeviceMesh | None:
+    """`None` if every rank has all of the tensor."""
+    if not isinstance(tensor, DTensor):
+        return None
+    placements = tensor.placements
+    if len(placements) == 1 and placements[0].is_shard():
+        return tensor.device_mesh
+    if all(placement.is_replicate() for placement in placements):
+        return None
+    raise NotImplementedError(f"isoshard: clip_grad_norm_ does not support the placements {placements}. Use torch's.")

@@ -1,0 +1,66 @@
+#include "bindings.h"
+#include "isoshard/adamw.h"
+#include "isoshard/clipping.h"
+#include "isoshard/expert_losses.h"
+#include "isoshard/step_loss.h"
+
+namespace isoshard::bindings {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using AdamWRow = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>>;
+
+void step(const std::vector<AdamWRow>& rows, double learning_rate, double beta1, double beta2, double epsilon,
+          double weight_decay, bool maximize) {
+  std::vector<AdamWTensors> tensors;
+  tensors.reserve(rows.size());
+  for (const auto& [parameter, gradient, count, mean, mean_square, largest] : rows) {
+    tensors.push_back({parameter, gradient, count, mean, mean_square, largest.value_or(at::Tensor())});
+  }
+  adamw_step(tensors, {learning_rate, beta1, beta2, epsilon, weight_decay, maximize});
+}
+
+double clip(const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
+            bool error_if_nonfinite) {
+  std::vector<Gradients> gradients;
+  gradients.reserve(groups.size());
+  for (const auto& [tensors, engine] : groups) gradients.push_back({tensors, engine});
+  return clip_gradient_norm(gradients, {max_norm, norm_type, error_if_nonfinite});
+}
+
+template <typename Loss>
+Loss count_without_gil(const Engine& engine, const std::vector<Unit>& model, const Tensors& weights) {
+  const py::gil_scoped_release no_gil;
+  return Loss(engine, model, weights);
+}
+
+}  // namespace
+
+void bind_training(py::module_& module) {
+  module.def("adamw_step", &step, WithoutGil());
+  module.def("clip_gradient_norm", &clip, WithoutGil());
+
+  py::enum_<Weighting>(module, "Weighting")
+      .value("token", Weighting::Token)
+      .value("sample", Weighting::Sample)
+      .value("sqrt", Weighting::SquareRoot);
+  module.def("loss_weights", [](const at::Tensor& labels, Weighting weighting, std::int64_t ignore_index,
+                                const std::optional<at::Tensor>& sequence_ids) {
+    return loss_weights(labels, weighting, ignore_index, sequence_ids.value_or(at::Tensor()));
+  });
+
+  py::class_<StepLoss>(module, "StepLoss")
+      .def(py::init(&count_without_gil<StepLoss>))
+      .def("of", &StepLoss::of)
+      .def("value", &StepLoss::value, WithoutGil())
+      .def_property_readonly("total_weight", &StepLoss::total_weight);
+
+  py::class_<ExpertLosses>(module, "ExpertLosses")
+      .def(py::init(&count_without_gil<ExpertLosses>))
+      .def("load_balancing", &ExpertLosses::load_balancing, WithoutGil())
+      .def("router_z", &ExpertLosses::router_z)
+      .def("load_balancing_value", &ExpertLosses::load_balancing_value, WithoutGil())
+      .def("router_z_value", &ExpertLosses::router_z_value, WithoutGil());
+}
+
+}  // namespace isoshard::bindings

@@ -1,0 +1,53 @@
+// AdamW in one pass. Each operation is correctly rounded, so no result depends on the vector width or the cut.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace isoshard::kernels {
+namespace {
+
+inline Floats square_root(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (std::size_t lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+ISOSHARD_INLINE inline Tile load(Output memory, Range range) { return load(Input{memory.data, memory.format}, range); }
+
+inline void adam(const AdamStep& step, std::size_t count) {
+  for_each_tile(count, [step](Range range) ISOSHARD_INLINE {
+    const Tile gradient = load(step.gradient, range);
+    Tile mean = load(step.mean, range);
+    Tile square = load(step.mean_square, range);
+    for_each_vector([&](std::size_t v) {
+      const Floats g = gradient.vectors[v] * step.gradient_sign;
+      mean.vectors[v] += (g - mean.vectors[v]) * step.one_minus_beta1;
+      square.vectors[v] = square.vectors[v] * step.beta2 + g * step.one_minus_beta2 * g;
+    });
+    store(mean, step.mean, range);
+    store(square, step.mean_square, range);
+
+    if (step.largest_mean_square.data != nullptr) {
+      const Tile largest = load(step.largest_mean_square, range);
+      for_each_vector([&](std::size_t v) {
+        square.vectors[v] = largest.vectors[v] > square.vectors[v] ? largest.vectors[v] : square.vectors[v];
+      });
+      store(square, step.largest_mean_square, range);
+    }
+
+    Tile parameter = load(step.parameter, range);
+    for_each_vector([&](std::size_t v) {
+      const Floats denominator = square_root(square.vectors[v]) * step.root_correction + step.epsilon;
+      parameter.vectors[v] = parameter.vectors[v] * step.decay - mean.vectors[v] * step.step_size / denominator;
+    });
+    store(parameter, step.parameter, range);
+  });
+}
+
+}  // namespace
+}  // namespace isoshard::kernels

@@ -1,0 +1,30 @@
+// A sum of doubles with no rounding until it is read, so no order of additions can change it.
+// It is one fixed-point number, wide enough for every double.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+#include <vector>
+
+namespace isoshard::kernels {
+
+class ExactSum {
+ public:
+  void add(double term);
+  void add(const ExactSum& other);
+
+  // Rounded to the nearest double, ties to even.
+  double value() const;
+
+  auto fields() { return std::tie(digits_, additions_, not_finite_); }
+
+ private:
+  void carry();
+
+  // Base 2^32, lowest first, starting at 2^-1074. The spare bits of each digit put off carrying.
+  std::vector<std::int64_t> digits_ = std::vector<std::int64_t>(68);
+  std::int32_t additions_ = 0;
+  double not_finite_ = 0;  // Infinities and NaN, whose sum does not depend on order either.
+};
+
+}  // namespace isoshard::kernels
