@@ -1,0 +1,95 @@
+"""Trains a language model in bf16 with fp32 master weights. The result is the same on any number of ranks.
+
+torchrun --nproc-per-node 4 examples/train.py --checkpoint run --stop-after 50
+torchrun --nproc-per-node 3 examples/train.py --checkpoint run --resume
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import corpus
+import isoshard
+from decoder import Decoder, continue_text, token_losses
+from ranks import cpu_mesh, is_first, say, weights_hash
+
+CONTEXT = 48
+SAVE_EVERY = 25
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", type=Path, help="a text file to train on (default: the Python manual)")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--strategy", choices=["shard", "replicate"], default="shard")
+    parser.add_argument("--checkpoint", type=Path, help=f"a folder to save to, every {SAVE_EVERY} steps and at the end")
+    parser.add_argument("--resume", action="store_true", help="go on from --checkpoint")
+    parser.add_argument("--stop-after", type=int, help="stop early, after this many of the steps")
+    arguments = parser.parse_args()
+    if arguments.resume and arguments.checkpoint is None:
+        parser.error("--resume needs --checkpoint")
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    return arguments
+
+
+def build_model(strategy: str, mesh: DeviceMesh) -> Decoder:
+    torch.manual_seed(0)
+    model = Decoder(width=48, layers=2, context=CONTEXT, dropout=0.05)
+    wrap = isoshard.fully_shard if strategy == "shard" else isoshard.replicate
+    policy = isoshard.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    for module in [*model.blocks, model]:
+        wrap(module, mesh=mesh, mp_policy=policy)
+    isoshard.set_gradient_reduce_sum(model)
+    return model
+
+
+def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
+    samples = corpus.passages(corpus.read_text(arguments.text), CONTEXT)
+    sampler = isoshard.MicroBatchSampler(samples, batch_size=3, micro_batches=8, mesh=mesh)
+    loader: DataLoader = DataLoader(samples, batch_sampler=sampler, collate_fn=corpus.pad)  # type: ignore[arg-type]
+    model = build_model(arguments.strategy, mesh)
+    optimizer = isoshard.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1.05 - n / arguments.steps))
+    if arguments.resume:
+        extra = isoshard.load(arguments.checkpoint, model, optimizer)
+        sampler.load_state_dict(extra["sampler"])
+        schedule.load_state_dict(extra["schedule"])
+
+    end = min(arguments.steps, arguments.steps if arguments.stop_after is None else arguments.stop_after)
+    progress = tqdm(total=end, initial=sampler.next_step, unit="step", mininterval=1, disable=not is_first())
+    losses, tokens, start = [], 0.0, time.perf_counter()
+    for step in sampler.steps(loader, until=end):
+        loss = isoshard.StepLoss(model, [isoshard.loss_weights(labels) for _, labels in step.batches])
+        for index, (inputs, labels) in step.run(model):
+            loss.of(index, token_losses(model(inputs), labels)).backward()
+        isoshard.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+        losses.append(loss.value())
+        tokens += loss.total_weight
+        speed = tokens / (time.perf_counter() - start)
+        progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        progress.update()
+        if arguments.checkpoint and (sampler.next_step % SAVE_EVERY == 0 or sampler.next_step == end):
+            extra = {"sampler": sampler.state_dict(), "schedule": schedule.state_dict()}
+            isoshard.save(arguments.checkpoint, model, optimizer, extra)
+    progress.close()
+
+    if losses:
+        say(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}, at {speed:,.0f} tokens/s")
+    say(f"Sample: {continue_text(model, samples[0][:4], 150)}")
+    say(f"Weights: {weights_hash(model)}")
+
+
+if __name__ == "__main__":
+    options = parse_arguments()
+    with cpu_mesh() as world:
+        train(options, world)
