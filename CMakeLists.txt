@@ -44,7 +44,7 @@ endif()
 
 isoshard_add_kernel_variant(isoshard portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  isoshard_add_kernel_variant(isoshard avx2 8 -mavx2 -mf16c)
+  isoshard_add_kernel_variant(isoshard avx2 8 -mavx2 -mf16c -mfma)
   # GCC 12 warns about its own AVX-512 header.
   isoshard_add_kernel_variant(isoshard avx512 16 -mavx512f -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()

@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 benchmarks/optimizer.py
 
-The gradients are always over the limit, so both really scale them.
+The gradients are always over the limit, so all of them really scale them.
 """
 
 import statistics
@@ -27,7 +27,8 @@ def measure(workload: Workload) -> dict[str, list[float]]:
         model(workload.batch()).square().sum().backward()
 
     steps = {
-        "isoshard": lambda: (isoshard.clip_grad_norm_(parameters, 1.0), ours.step()),
+        "step(max_norm=1)": lambda: ours.step(max_norm=1.0),
+        "clip_grad_norm_, then step": lambda: (isoshard.clip_grad_norm_(parameters, 1.0), ours.step()),
         "stock": lambda: (torch.nn.utils.clip_grad_norm_(parameters, 1.0), stock.step()),
     }
     return time_in_turns(dict(steps), rounds=21, prepare=fresh_gradients)
@@ -35,11 +36,11 @@ def measure(workload: Workload) -> dict[str, list[float]]:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    print_row("Workload", "isoshard", "stock", "times as fast")
+    print_row("Workload", "step(max_norm=1)", "clip_grad_norm_, then step", "stock", "times as fast")
     for name, workload in WORKLOADS.items():
         times = measure(workload)
-        ours, stock = map(statistics.median, times.values())
-        print_row(name, *map(summary, times.values()), f"{stock / ours:.2f}")
+        *ours, stock = map(statistics.median, times.values())
+        print_row(name, *map(summary, times.values()), " and ".join(f"{stock / time:.2f}" for time in ours))
     dist.destroy_process_group()
 
 

@@ -21,10 +21,10 @@ class Block(nn.Module):
     def __init__(self, width: int, dropout: float, attention: Attention, mlp: nn.Module) -> None:
         super().__init__()
         self.attention = attention
-        self.attention_norm = nn.LayerNorm(width)
+        self.attention_norm = nn.RMSNorm(width)
         self.project_in = nn.Linear(width, 3 * width, bias=False)
         self.project_out = nn.Linear(width, width, bias=False)
-        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.RMSNorm(width)
         self.mlp = mlp
         self.dropout = nn.Dropout(dropout)
 
@@ -51,7 +51,7 @@ class Decoder(nn.Module):
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(torch.randn(context, width) / 2)
         self.blocks = nn.ModuleList(Block(width, dropout, attention, make_mlp(width)) for _ in range(layers))
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.RMSNorm(width)
         self.output = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -58,9 +58,7 @@ def choose_attention(device: torch.device) -> Attention:
             warnings.simplefilter("ignore")  # It warns that eager flex_attention is slow.
             attention(probe, probe, probe).sum().backward()  # type: ignore[union-attr]
     except NotImplementedError:
-        say(
-            f"Torch {torch.__version__} has no {device.type} backward for flex_attention: using SDPA with the same mask."
-        )
+        say(f"This torch has no {device.type} backward for flex_attention: using SDPA with the same mask.")
         return masked_attention(device)
     return attention  # type: ignore[return-value]
 
@@ -109,13 +107,12 @@ def relative(error: Tensor, exact: Tensor) -> float:
 def report(results: dict[str, Gradients], exact: Gradients) -> None:
     """Errors are relative, against fp64. Differences are the largest absolute ones."""
     errors = {name: relative(result[TABLE] - exact[TABLE], exact[TABLE]) for name, result in results.items()}
-    say(f"{'':36}{'embedding error':>16}{'x DDP':>7}{'worst other':>13}{'max diff from DDP':>19}{'from FSDP2':>12}")
+    row = "{:34} {:>15} {:>6} {:>12} {:>18} {:>11}".format
+    say(row("", "embedding error", "x DDP", "worst other", "max diff from DDP", "from FSDP2"))
     for name, result in results.items():
         others = max(relative(result[key] - exact[key], exact[key]) for key in exact if key != TABLE)
-        from_ddp, from_fsdp2 = ((result[TABLE] - results[peer][TABLE]).abs().max() for peer in (DDP, FSDP2))
-        say(
-            f"{name:36}{errors[name]:16.2e}{errors[name] / errors[DDP]:7.2f}{others:13.2e}{from_ddp:19.3f}{from_fsdp2:12.3f}"
-        )
+        differences = [f"{(result[TABLE] - results[peer][TABLE]).abs().max():.3f}" for peer in (DDP, FSDP2)]
+        say(row(name, f"{errors[name]:.2e}", f"{errors[name] / errors[DDP]:.2f}", f"{others:.2e}", *differences))
 
     # These three runs have the same forward and the same upstream gradients, so each difference is one cause.
     summing = relative(results[FSDP2][TABLE] - results[FSDP2_AS_DDP][TABLE], exact[TABLE])
@@ -156,9 +153,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     results = {}
     for mode in arguments.modes:
-        say(
-            f"\n{mode.capitalize()}, on {device.type.upper()}, {arguments.rows * LENGTH} tokens on each of {ranks} ranks"
-        )
+        say(f"\n{mode.capitalize()}, on {device.type.upper()}, {arguments.rows * LENGTH} tokens a rank")
         mine, compiled = batches[dist.get_rank()], mode == "compiled"
         results[mode] = {
             name: gradients_under(name, build(attention, device), mine, mesh, compiled) for name in SET_UPS

@@ -14,6 +14,9 @@ struct AdamWOptions {
   double epsilon = 1e-8;
   double weight_decay = 1e-2;
   bool maximize = false;
+
+  // Gives the bits that scaling the gradients first would, without that pass over them. See `ClipOptions`.
+  double gradient_scale = 1;
 };
 
 // One parameter's shard and its state, all of one shape but `step`, which is a scalar.

@@ -21,10 +21,18 @@ struct ClipOptions {
   double max_norm;
   double norm_type = 2;  // Positive, or infinity.
   bool error_if_nonfinite = false;
+
+  // Off, the gradients stay as they are, and the caller applies the scale.
+  bool in_place = true;
 };
 
-// Collective on each engine named, even where this rank has no tensors. Scales the gradients in place as
-// `torch.nn.utils.clip_grad_norm_` does, and returns their norm before that: the root of an exact sum.
-double clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options);
+struct Clipping {
+  double norm;  // Before clipping: the root of an exact sum.
+  double scale;
+};
+
+// Collective on each engine named, even where this rank has no tensors. Scales the gradients as
+// `torch.nn.utils.clip_grad_norm_` does.
+Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options);
 
 }  // namespace isoshard

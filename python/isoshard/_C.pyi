@@ -85,6 +85,7 @@ def adamw_step(
     epsilon: float,
     weight_decay: float,
     maximize: bool,
+    gradient_scale: float,
     /,
 ) -> None: ...
 def clip_gradient_norm(
@@ -92,8 +93,9 @@ def clip_gradient_norm(
     max_norm: float,
     norm_type: float,
     error_if_nonfinite: bool,
+    in_place: bool,
     /,
-) -> float: ...
+) -> tuple[float, float]: ...
 
 class Weighting:
     __members__: dict[str, Weighting]

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ._torch_internals import active_function_modes
-from ._trees import map_tensors, tensors_in
 
 _ATTRIBUTE = "_isoshard_boundaries"
 
@@ -57,7 +56,8 @@ class _BoundaryMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _PRODUCTS and func not in _WRITES and func not in _NORMS:
             return func(*args, **kwargs)
-        operands = [tensor for tensor in tensors_in((args, kwargs)) if _is_castable(tensor)]
+        groups = [value if isinstance(value, (list, tuple)) else [value] for value in (*args, *kwargs.values())]
+        operands = [value for group in groups for value in group if _is_castable(value)]
         if func is F.scaled_dot_product_attention:
             operands = operands[:3]  # An fp32 mask goes with any dtype.
         if all(tensor.dtype == operands[0].dtype for tensor in operands):
@@ -72,13 +72,24 @@ class _BoundaryMode(TorchFunctionMode):
         return _call_in(_dtype_of_product(operands), func, args, kwargs)
 
 
-def _is_castable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
+def _is_castable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() > 1
 
 
-def _call_in(dtype: torch.dtype, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_tensors(lambda tensor: tensor.to(dtype) if _is_castable(tensor) else tensor, (args, kwargs))
-    return func(*args, **kwargs)
+def _call_in(
+    dtype: torch.dtype,
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    except_for: Tensor | None = None,
+) -> Any:
+    # Simple enough for the compiler to trace, which `map_tensors` is not.
+    def cast(value: Any) -> Any:
+        if isinstance(value, (list, tuple)) and any(_is_castable(item) for item in value):
+            return [cast(item) for item in value]
+        return value.to(dtype) if _is_castable(value) and value is not except_for else value
+
+    return func(*[cast(value) for value in args], **{name: cast(value) for name, value in kwargs.items()})
 
 
 def _dtype_of_product(operands: list[Tensor]) -> torch.dtype:
@@ -95,11 +106,6 @@ def _normalise(func: Callable[..., Any], operands: list[Tensor], args: tuple[Any
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in own])
     takes_narrow_input = dtype == torch.float32 and (activation.is_cpu or func in (F.batch_norm, F.instance_norm))
     keeps_input = takes_narrow_input and activation.element_size() == 2
-
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor if (tensor is activation and keeps_input) or not _is_castable(tensor) else tensor.to(dtype)
-
     if not activation.is_cpu and torch.is_autocast_enabled(activation.device.type):
         return func(*args, **kwargs)
-    args, kwargs = map_tensors(cast, (args, kwargs))
-    return func(*args, **kwargs).to(activation.dtype)
+    return _call_in(dtype, func, args, kwargs, except_for=activation if keeps_input else None).to(activation.dtype)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -79,7 +80,8 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
     if not _torch_internals.carries_cpu_tensors(group):
         ranks = dist.get_process_group_ranks(group)
         is_subgroup = len(ranks) < dist.get_world_size()
-        control = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)
+        created = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)
+        control = cast(dist.ProcessGroup, created)
     return _C.Engine(group, control, device, timeout)
 
 

@@ -90,7 +90,7 @@ def _look_up(
         if is_narrow:
             # The engine widens only lookups that read a parameter directly.
             return func(indices, table.view_as(table), *args, **kwargs)
-        twin = table.to(torch.bfloat16)
+        twin = _Narrow.apply(table)
     elif lookups.unit is not None and func is F.embedding and not torch.compiler.is_compiling() and table.is_leaf:
         rows = func(indices, table, *args, **kwargs)
         if lookups.unit.widen_lookup(rows) or not is_narrow:
@@ -124,3 +124,17 @@ class _Graft(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient.to(ctx.twin_dtype)
+
+
+class _Narrow(torch.autograd.Function):
+    """A cast to bf16 whose gradient really is bf16. The compiler would drop a plain cast's rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor) -> Tensor:
+        return table.to(torch.bfloat16)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if gradient.is_sparse:
+            return gradient.float()
+        return (gradient.view(torch.int16).to(torch.int32) << 16).view(torch.float32)

@@ -120,7 +120,7 @@ for _name, _method in vars(fsdp.FSDPModule).items():
 
 
 @functools.cache
-def wrapped_class(plain_class: type[nn.Module], is_replicated: bool) -> type:
+def wrapped_class(plain_class: type, is_replicated: bool) -> type:
     prefix, base = ("Replicated", ReplicatedModule) if is_replicated else ("FSDP", FSDPModule)
     return type(prefix + plain_class.__name__, (base, plain_class), {"_isoshard_plain_class": plain_class})
 

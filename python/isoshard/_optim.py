@@ -21,6 +21,8 @@ class AdamW(torch.optim.AdamW):
     `foreach` and `fused` choose among torch's implementations, and have nothing to choose here.
     """
 
+    grad_norm: Tensor | None = None
+
     def __init__(
         self,
         params: ParamsT,
@@ -40,17 +42,23 @@ class AdamW(torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
+        """With `max_norm`, the weights get the same bits as after `clip_grad_norm_`, in one pass less over memory.
+
+        The gradients themselves then stay unclipped, and their norm is left in `grad_norm`.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
             _require_supported(group)
+        scale = 1.0
+        if max_norm is not None:
+            parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+            self.grad_norm, scale = _clip(parameters, max_norm, 2.0, error_if_nonfinite=False, in_place=False)
         for group in self.param_groups:
-            rows = [
-                self._tensors_of(p, grad, group["amsgrad"]) for p in group["params"] if (grad := p.grad) is not None
-            ]
-            settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-            _C.adamw_step(rows, *map(float, settings), group["maximize"])  # type: ignore[call-arg]
+            rows = [self._tensors_of(p, g, group["amsgrad"]) for p in group["params"] if (g := p.grad) is not None]
+            lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+            _C.adamw_step(rows, lr, beta1, beta2, group["eps"], group["weight_decay"], group["maximize"], scale)
         return loss
 
     def _tensors_of(
@@ -93,6 +101,13 @@ def clip_grad_norm_(
     Returns the norm before clipping as a plain tensor, the same on every rank. `foreach` has nothing to choose here.
     """
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    return _clip(tensors, max_norm, norm_type, error_if_nonfinite, in_place=True)[0]
+
+
+def _clip(
+    tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
+) -> tuple[Tensor, float]:
+    """The norm, and the scale that clips by it."""
     # By the mesh that they are sharded over. A rank with no gradients still takes part.
     groups: dict[DeviceMesh | None, list[Tensor]] = {}
     for parameter in dict.fromkeys(map(stored_for, tensors)):
@@ -103,11 +118,11 @@ def clip_grad_norm_(
                 raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
             shards.append(local_of(gradient))
     engines = [(shards, None if mesh is None else engine_for(mesh)) for mesh, shards in groups.items()]
-    norm = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite)
+    norm, scale = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
 
     gradients = [gradient for shards in groups.values() for gradient in shards]
     dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-    return torch.tensor(norm, dtype=dtype, device=gradients[0].device if gradients else "cpu")
+    return torch.tensor(norm, dtype=dtype, device=gradients[0].device if gradients else "cpu"), scale
 
 
 def _sharding_mesh(tensor: Tensor) -> DeviceMesh | None:

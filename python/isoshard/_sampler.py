@@ -166,8 +166,8 @@ class MicroBatchSampler(Sampler[list[int]]):
         for name, value in asdict(self._plan).items():
             if state[name] != value:
                 raise ValueError(
-                    f"isoshard: the sampler was saved with {name}={state[name]} and now has {name}={value}, so it would "
-                    "deal other data. Use the saved value, or set next_step yourself."
+                    f"isoshard: the sampler was saved with {name}={state[name]} and now has {name}={value}, so it "
+                    "would deal other data. Use the saved value, or set next_step yourself."
                 )
         self.next_step = state["next_step"]
 

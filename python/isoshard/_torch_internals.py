@@ -59,7 +59,7 @@ def with_inner_tensors(wrapper: Any, replacements: dict[str, Tensor], shape: Seq
 
 def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
     """A frozen leaf of that class over the same storage, made without calling the class."""
-    leaf = Tensor._make_subclass(tensor_class, tensor, False)
+    leaf: Tensor = Tensor._make_subclass(tensor_class, tensor, False)
     if not issubclass(tensor_class, nn.Parameter):
         leaf._is_param = True  # type: ignore[attr-defined]
     return leaf

@@ -159,8 +159,9 @@ class Unit:
         self.core.release()
         for name, parameter in parameter_slots(module).items():
             value = state.get(prefix + name)
-            is_whole = isinstance(value, Tensor) and not is_wrapper(value)
-            if is_whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+            if not isinstance(value, Tensor) or is_wrapper(value):
+                continue
+            if isinstance(parameter, DTensor) and value.shape == parameter.shape:
                 state[prefix + name] = _shards.shard(value, parameter.device_mesh)
 
     def _after_loading(self, *_: object) -> None:

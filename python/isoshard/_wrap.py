@@ -105,5 +105,6 @@ def _wrap(
 ) -> Unit:
     unit = Unit(modules, mesh, is_replicated, policy, ignored_params or ())
     for module in modules:
-        module.__class__ = wrapped_class(type(module), is_replicated)
+        plain_class: type = type(module)
+        module.__class__ = wrapped_class(plain_class, is_replicated)
     return unit

@@ -11,21 +11,22 @@ using Tensors = std::vector<at::Tensor>;
 using AdamWRow = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>>;
 
 void step(const std::vector<AdamWRow>& rows, double learning_rate, double beta1, double beta2, double epsilon,
-          double weight_decay, bool maximize) {
+          double weight_decay, bool maximize, double gradient_scale) {
   std::vector<AdamWTensors> tensors;
   tensors.reserve(rows.size());
   for (const auto& [parameter, gradient, count, mean, mean_square, largest] : rows) {
     tensors.push_back({parameter, gradient, count, mean, mean_square, largest.value_or(at::Tensor())});
   }
-  adamw_step(tensors, {learning_rate, beta1, beta2, epsilon, weight_decay, maximize});
+  adamw_step(tensors, {learning_rate, beta1, beta2, epsilon, weight_decay, maximize, gradient_scale});
 }
 
-double clip(const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
-            bool error_if_nonfinite) {
+std::pair<double, double> clip(const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm,
+                               double norm_type, bool error_if_nonfinite, bool in_place) {
   std::vector<Gradients> gradients;
   gradients.reserve(groups.size());
   for (const auto& [tensors, engine] : groups) gradients.push_back({tensors, engine});
-  return clip_gradient_norm(gradients, {max_norm, norm_type, error_if_nonfinite});
+  const Clipping clipping = clip_gradient_norm(gradients, {max_norm, norm_type, error_if_nonfinite, in_place});
+  return {clipping.norm, clipping.scale};
 }
 
 template <typename Loss>

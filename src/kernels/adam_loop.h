@@ -1,4 +1,5 @@
-// AdamW in one pass. Each operation is correctly rounded, so no result depends on the vector width or the cut.
+// Clipping and AdamW, each in one pass. Each operation is correctly rounded, so no result depends on the vector width
+// or the cut.
 #pragma once
 
 #include "kernels/tile.h"
@@ -19,13 +20,23 @@ inline Floats square_root(Floats x) {
 
 ISOSHARD_INLINE inline Tile load(Output memory, Range range) { return load(Input{memory.data, memory.format}, range); }
 
+inline void scale(Output values, float factor, std::size_t count) {
+  for_each_tile(count, [=](Range range) ISOSHARD_INLINE {
+    Tile tile = load(values, range);
+    for_each_vector([&](std::size_t v) { tile.vectors[v] *= factor; });
+    store(tile, values, range);
+  });
+}
+
 inline void adam(const AdamStep& step, std::size_t count) {
   for_each_tile(count, [step](Range range) ISOSHARD_INLINE {
-    const Tile gradient = load(step.gradient, range);
+    Tile gradient = load(step.gradient, range);
+    for_each_vector([&](std::size_t v) { gradient.vectors[v] *= step.gradient_scale; });
+    round_to(gradient, step.gradient.format);
     Tile mean = load(step.mean, range);
     Tile square = load(step.mean_square, range);
     for_each_vector([&](std::size_t v) {
-      const Floats g = gradient.vectors[v] * step.gradient_sign;
+      const Floats g = gradient.vectors[v];
       mean.vectors[v] += (g - mean.vectors[v]) * step.one_minus_beta1;
       square.vectors[v] = square.vectors[v] * step.beta2 + g * step.one_minus_beta2 * g;
     });

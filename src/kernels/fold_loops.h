@@ -15,14 +15,6 @@ ISOSHARD_INLINE inline void add_widened(Tile& total, Input term, Range range) {
   for_each_vector([&](std::size_t v) { total.vectors[v] += wide.vectors[v]; });
 }
 
-ISOSHARD_INLINE inline void round_to(Tile& total, Format format) {
-  if (format == Format::BFloat16) {
-    for_each_vector([&](std::size_t v) { total.vectors[v] = from_bfloat16(to_bfloat16(total.vectors[v])); });
-  } else if (format == Format::Float16) {
-    for_each_vector([&](std::size_t v) { total.vectors[v] = from_float16(to_float16(total.vectors[v])); });
-  }
-}
-
 inline void fold(const Fold& job, std::size_t count) {
   const bool has_previous = job.previous.data != nullptr;
   const bool divides = job.divisor != 1;

@@ -52,8 +52,8 @@ struct AdamStep {
   Output mean_square;
   Output largest_mean_square;  // Null data unless AMSGrad is on.
 
-  float gradient_sign;
-  float decay;  // 1 - lr * weight_decay
+  float gradient_scale;  // The product is rounded to the gradient's format, as if it had been stored.
+  float decay;           // 1 - lr * weight_decay
   float one_minus_beta1;
   float beta2;
   float one_minus_beta2;
@@ -66,6 +66,7 @@ struct Kernels {
   const char* name;
   void (*cast)(Input from, Output to, std::size_t count);
   void (*fold)(const Fold& fold, std::size_t count);
+  void (*scale)(Output values, float factor, std::size_t count);
   BlockSum (*sum_block)(Input values, std::size_t count, bool squares);
   void (*adam)(const AdamStep& step, std::size_t count);
 };

@@ -1,8 +1,8 @@
 // The exact sum of a block's squares or magnitudes, at vector speed.
 //
 // The square of a float is exact as a double. Adding it to a much larger double rounds it to that one's spacing, and
-// what the rounding dropped can be recovered exactly. So each term is split over three levels, 41 bits apart, and no
-// addition on any level rounds.
+// what the rounding dropped can be recovered exactly. So each term is split over two or three levels, 41 bits apart,
+// and no addition on any level rounds.
 #pragma once
 
 #include "kernels/tile.h"
@@ -33,11 +33,22 @@ inline double anchor(int exponent) {
   return 1.5 * __builtin_bit_cast(double, static_cast<std::uint64_t>(exponent + kHeadroom + 1023) << 52);
 }
 
-// Adds what it can of `term` to `level`, and returns the rest.
-ISOSHARD_INLINE inline Doubles deposit(Doubles& level, Doubles term) {
+// The products here are exact, so fusing changes no bit. It only moves work off the busy adders.
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Adds what it can of a * b to `level`, and returns the rest.
+ISOSHARD_INLINE inline Doubles deposit(Doubles& level, Doubles a, Doubles b) {
   const Doubles before = level;
-  level += term;
-  return term - (level - before);
+  level = multiply_add(a, b, level);
+  return multiply_add(a, b, before - level);
 }
 
 struct Span {
@@ -66,27 +77,40 @@ inline Span span_of(Input values, std::size_t count) {
 }
 
 // Every term is below 2^top.
-template <bool kSquares>
+template <bool kSquares, int kLevels>
 inline void sum_levels(Input values, std::size_t count, int top, BlockSum& sum) {
-  const double anchors[3] = {anchor(top), anchor(top - kLevelBits), 0};
-  Doubles levels[2][3];
-  for (auto& half : levels) {
-    for (int level = 0; level < 3; ++level) half[level] = Doubles{} + anchors[level];
+  const double anchors[3] = {anchor(top), kLevels == 3 ? anchor(top - kLevelBits) : 0, 0};
+  const Doubles one = Doubles{} + 1;
+  // Separate sums, so that one addition need not wait for the last.
+  constexpr std::size_t kChains = 4;
+  Doubles levels[kChains][3];
+#pragma GCC unroll 4
+  for (auto& chain : levels) {
+    chain[0] = Doubles{} + anchors[0];
+    chain[1] = Doubles{} + anchors[1];
+    chain[2] = Doubles{};
   }
   for_each_tile(count, [&](Range range) ISOSHARD_INLINE {
+    // This pass reads from cache, so memory is free to bring in the next block.
+    prefetch(values, range.first + kBlock);
     const Tile tile = load(values, range);
     for_each_vector([&](std::size_t v) ISOSHARD_INLINE {
       const Floats x = kSquares ? tile.vectors[v] : floats(bits(tile.vectors[v]) & 0x7fffffff);
 #pragma GCC unroll 2
       for (std::size_t half = 0; half < 2; ++half) {
+        auto& chain = levels[(2 * v + half) % kChains];
         const Doubles wide = to_doubles(x, half);
-        levels[half][2] += deposit(levels[half][1], deposit(levels[half][0], kSquares ? wide * wide : wide));
+        const Doubles rest = deposit(chain[0], wide, kSquares ? wide : one);
+        chain[kLevels - 1] += kLevels == 3 ? deposit(chain[1], rest, one) : rest;
       }
     });
   });
-  for (int level = 0; level < 3; ++level) {
-    const Doubles both = (levels[0][level] - anchors[level]) + (levels[1][level] - anchors[level]);
-    for (std::size_t lane = 0; lane < kLanes / 2; ++lane) sum.parts[level] += both[lane];
+#pragma GCC unroll 3
+  for (int level = 0; level < kLevels; ++level) {
+    Doubles total{};
+#pragma GCC unroll 4
+    for (const auto& chain : levels) total += chain[level] - anchors[level];
+    for (std::size_t lane = 0; lane < kLanes / 2; ++lane) sum.parts[level] += total[lane];
   }
 }
 
@@ -99,8 +123,11 @@ inline BlockSum sum_block(Input values, std::size_t count, bool squares) {
   const int top = power * (static_cast<int>(span.largest >> 23) - 126);
   const int lowest_bit = power * (static_cast<int>(span.smallest >> 23) - 150);
   sum.is_exact = top - lowest_bit <= 3 * kLevelBits;
-  if (sum.is_exact && squares) sum_levels<true>(values, count, top, sum);
-  if (sum.is_exact && !squares) sum_levels<false>(values, count, top, sum);
+  if (top - lowest_bit <= 2 * kLevelBits) {
+    (squares ? sum_levels<true, 2> : sum_levels<false, 2>)(values, count, top, sum);
+  } else if (sum.is_exact) {
+    (squares ? sum_levels<true, 3> : sum_levels<false, 3>)(values, count, top, sum);
+  }
   return sum;
 }
 

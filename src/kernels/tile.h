@@ -66,6 +66,20 @@ ISOSHARD_INLINE inline Tile load(Input input, Range range) {
   return tile;
 }
 
+// Asks for the tile that starts at `first`, which may lie past the end of the buffer.
+ISOSHARD_INLINE inline void prefetch(Input input, std::size_t first) {
+  const char* data = static_cast<const char*>(input.data) + first * width(input.format);
+  for (std::size_t line = 0; line < sizeof(Tile); line += 64) __builtin_prefetch(data + line);
+}
+
+ISOSHARD_INLINE inline void round_to(Tile& tile, Format format) {
+  if (format == Format::BFloat16) {
+    for_each_vector([&](std::size_t v) { tile.vectors[v] = from_bfloat16(to_bfloat16(tile.vectors[v])); });
+  } else if (format == Format::Float16) {
+    for_each_vector([&](std::size_t v) { tile.vectors[v] = from_float16(to_float16(tile.vectors[v])); });
+  }
+}
+
 ISOSHARD_INLINE inline void store(const Tile& tile, Output output, Range range) {
   char* destination = static_cast<char*>(output.data) + range.first * width(output.format);
   char padded[sizeof(Tile)];

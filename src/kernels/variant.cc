@@ -10,6 +10,6 @@
 namespace isoshard::kernels {
 
 extern const Kernels ISOSHARD_VARIANT;
-const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold, sum_block, adam};
+const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold, scale, sum_block, adam};
 
 }  // namespace isoshard::kernels

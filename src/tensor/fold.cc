@@ -47,6 +47,17 @@ void cast_into(const at::Tensor& from, const at::Tensor& to) {
 
 at::ScalarType widened(at::ScalarType dtype) { return c10::promoteTypes(dtype, at::kFloat); }
 
+void scale_in_place(const at::Tensor& values, double factor) {
+  if (suits_kernels(values)) {
+    for_each_chunk(values.numel(), [&](std::int64_t first, std::size_t count) {
+      kernels::fastest().scale(output_from(values, first), static_cast<float>(factor), count);
+    });
+    return;
+  }
+  const at::Tensor wide = values.to(widened(values.scalar_type())).mul_(factor);
+  if (!wide.is_same(values)) values.copy_(wide);
+}
+
 void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
                const at::Tensor& total) {
   if (!suits_kernels(total) || !std::all_of(terms.begin(), terms.end(), suits_kernels)) {

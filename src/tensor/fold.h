@@ -1,4 +1,4 @@
-// The cast and the ordered fold on tensors: vectorised kernels where they apply, and otherwise (GPUs, fp64,
+// The cast, the scale and the ordered fold on tensors: vectorised kernels where they apply, and otherwise (GPUs, fp64,
 // complex numbers) ATen operators that do the same arithmetic.
 #pragma once
 
@@ -14,6 +14,9 @@ void cast_into(const at::Tensor& from, const at::Tensor& to);
 
 // fp32, or the dtype itself if that is wider.
 at::ScalarType widened(at::ScalarType dtype);
+
+// Multiplies in the widened dtype, and rounds once.
+void scale_in_place(const at::Tensor& values, double factor);
 
 struct FoldRule {
   double divisor = 1;

@@ -17,12 +17,12 @@ namespace {
 
 struct Factors {
   Factors(const AdamWOptions& options, double step)
-      : gradient_sign(options.maximize ? -1 : 1),
+      : gradient_scale(options.maximize ? -options.gradient_scale : options.gradient_scale),
         decay(1 - options.learning_rate * options.weight_decay),
         root_correction(1 / std::sqrt(1 - std::pow(options.beta2, step))),
         step_size(options.learning_rate / (1 - std::pow(options.beta1, step))) {}
 
-  double gradient_sign;
+  double gradient_scale;
   double decay;
   double root_correction;
   double step_size;
@@ -59,7 +59,7 @@ void update_with_kernels(const AdamWTensors& t, const AdamWOptions& options, con
          .mean = output_from(t.mean, first),
          .mean_square = output_from(t.mean_square, first),
          .largest_mean_square = amsgrad ? output_from(t.largest_mean_square, first) : kernels::Output{},
-         .gradient_sign = static_cast<float>(factors.gradient_sign),
+         .gradient_scale = static_cast<float>(factors.gradient_scale),
          .decay = static_cast<float>(factors.decay),
          .one_minus_beta1 = static_cast<float>(1 - options.beta1),
          .beta2 = static_cast<float>(options.beta2),
@@ -75,7 +75,7 @@ void update_with_kernels(const AdamWTensors& t, const AdamWOptions& options, con
 // One operator for each rounding: fused ones, such as `addcmul`, may round differently at the end of a tensor.
 void update_with_operators(const AdamWTensors& t, const AdamWOptions& options, const Factors& factors) {
   const at::ScalarType wide = widened(t.parameter.scalar_type());
-  const at::Tensor gradient = t.gradient.to(wide) * factors.gradient_sign;
+  const at::Tensor gradient = (t.gradient.to(wide) * factors.gradient_scale).to(t.gradient.scalar_type()).to(wide);
   const at::Tensor mean = t.mean.to(wide) + (gradient - t.mean.to(wide)) * (1 - options.beta1);
   at::Tensor square = t.mean_square.to(wide) * options.beta2 + gradient * (1 - options.beta2) * gradient;
   t.mean.copy_(mean);

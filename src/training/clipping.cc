@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "isoshard/error.h"
+#include "tensor/fold.h"
 #include "tensor/sums.h"
 #include "transport/wire.h"
 
@@ -29,7 +30,7 @@ double norm_of(const std::vector<Gradients>& gradients, double norm_type) {
 
 }  // namespace
 
-double clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options) {
+Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options) {
   if (!(options.norm_type > 0)) throw Error("norm_type is ", options.norm_type, ". Use a positive number or infinity.");
   if (!(options.max_norm >= 0)) throw Error("max_norm is ", options.max_norm, ". Use a number that is not negative.");
   const at::NoGradGuard no_grad;
@@ -40,12 +41,14 @@ double clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOpt
                 "error_if_nonfinite=False.");
   }
   const double scale = options.max_norm / (norm + 1e-6);
-  if (scale >= 1) return norm;
+  if (scale >= 1) return {norm, 1};
+  if (!options.in_place) return {norm, scale};
   // Backwards: the last gradients are still in cache from the norm, and the optimizer will want the first ones next.
   for (auto group = gradients.rbegin(); group != gradients.rend(); ++group) {
-    for (auto tensor = group->tensors.rbegin(); tensor != group->tensors.rend(); ++tensor) tensor->mul_(scale);
+    for (auto tensor = group->tensors.rbegin(); tensor != group->tensors.rend(); ++tensor)
+      scale_in_place(*tensor, scale);
   }
-  return norm;
+  return {norm, scale};
 }
 
 }  // namespace isoshard

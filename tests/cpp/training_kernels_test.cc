@@ -79,6 +79,17 @@ TEST_P(TrainingKernels, ABlockSumIsExactWheneverItSaysSo) {
   EXPECT_GT(exact, 300);
 }
 
+TEST_P(TrainingKernels, ScalingMatchesATenInFp32) {
+  for (const auto length : kLengths) {
+    for (const auto dtype : kDtypes) {
+      const at::Tensor values = awkward_values(length, dtype);
+      const at::Tensor expected = (values.to(at::kFloat) * 0.3F).to(dtype);
+      kernels().scale(output_from(values, 0), 0.3F, length);
+      EXPECT_TRUE(same_bits(values, expected));
+    }
+  }
+}
+
 TEST_P(TrainingKernels, AdamMatchesOneScalarOperationAtATime) {
   for (const auto length : kLengths) {
     for (const auto dtype : kDtypes) {

@@ -43,8 +43,10 @@ class _Fp32Tables(TorchFunctionMode):
 def _sum(terms, dtype):
     """Left to right, skipping `None`, in `dtype` or the widest term's."""
     terms = [term for term in terms if term is not None]
+    if not terms:
+        return None
     wide = functools.reduce(torch.promote_types, [term.dtype for term in terms], at_least_fp32(dtype))
-    return functools.reduce(torch.add, [term.to(wide) for term in terms]) if terms else None
+    return functools.reduce(torch.add, [term.to(wide) for term in terms])
 
 
 def local_gradients(model, loss_of, batch, dtype=None, overrides=None, wide_lookups=True, prepare=None):

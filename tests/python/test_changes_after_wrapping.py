@@ -114,12 +114,19 @@ def test_a_unit_left_gathered_by_evaluation_is_not_stale_after_a_step(mode):
 
 
 @pytest.mark.ranks(2, transports=["shm"])
-def test_an_optimizer_made_before_the_first_forward_holds_the_replacement():
-    model = wrap(LanguageModel())
-    assign_a_whole_parameter(model)
-    held = model.blocks[1].up.weight
-    run_backwards(model)
-    assert model.blocks[1].up.weight is held and held.grad is not None
+@pytest.mark.parametrize("made", ["before wrapping", "after a replacement", "while gathered"])
+def test_an_optimizer_that_holds_stand_ins_trains_the_shards(made):
+    model = LanguageModel()
+    parameters = list(model.parameters())
+    wrap(model, "zero2")
+    if made == "after a replacement":
+        assign_a_whole_parameter(model)
+    if made == "while gathered":
+        model(token_batches()[0])
+    optimizer = torch.optim.SGD(parameters if made == "before wrapping" else model.parameters(), lr=1)
+    gradients, before = run_backwards(model), weights_of(model)
+    optimizer.step()
+    assert_same_bits(weights_of(model), {name: before[name] - gradients[name] for name in before})
 
 
 @pytest.mark.ranks(3)

@@ -92,7 +92,7 @@ class _Plan:
             )
         parameters = {name: parameter for group in self._groups for name, parameter in group.items()}
         numbers = {name: number for number, name in enumerate(parameters)}
-        groups = []
+        groups: list[dict[str, Any]] = []
         for saved, own, members in zip(saved_groups, self._optimizer.param_groups, self._groups, strict=True):
             saved_names = [_find(name, parameters) for name in saved["params"]]
             _require_same_names(members, saved_names, f"the optimizer's group {len(groups)}", reader.path)
@@ -101,7 +101,9 @@ class _Plan:
             groups.append(own | saved | kept | {"params": [numbers[name] for name in members]})
 
         keys = {(_find(path[0], parameters), *path[1:]): key for path, key in reader.under((*section, "state")).items()}
-        values = reader.read({key: self._blank_state(key, path, parameters[path[0]]) for path, key in keys.items()})
+        values = reader.read(
+            {key: self._blank_state(key, path, parameters[str(path[0])]) for path, key in keys.items()}
+        )
         states = _nest({path: values[key] for path, key in keys.items()}) if keys else {}
         return {"state": {numbers[name]: state for name, state in states.items()}, "param_groups": groups}
 

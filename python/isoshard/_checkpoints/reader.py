@@ -24,8 +24,7 @@ class Reader:
         self.path = path
         self._ranks = ranks
         checksums = ranks.first(self._find_manifest)
-        names = sorted(checksums or ())[ranks.rank :: ranks.count]
-        ranks.each(lambda: [manifest.verify(path / name, (checksums or {})[name]) for name in names])
+        ranks.each(lambda: self._verify_share_of(checksums or {}))
         ranks.each(lambda: self._read_metadata(checksums))
 
     def _find_manifest(self) -> manifest.Manifest | None:
@@ -33,6 +32,10 @@ class Reader:
         if checksums is None and not (self.path / folder.METADATA).is_file():
             raise RuntimeError(f"there is no checkpoint in {self.path}: it has no {folder.METADATA}. Give the folder.")
         return checksums
+
+    def _verify_share_of(self, checksums: manifest.Manifest) -> None:
+        for name in sorted(checksums)[self._ranks.rank :: self._ranks.count]:
+            manifest.verify(self.path / name, checksums[name])
 
     def _read_metadata(self, checksums: manifest.Manifest | None) -> None:
         try:

@@ -1,0 +1,106 @@
+"""Whatever stops a save, the folder holds the old checkpoint or the new one."""
+
+import itertools
+import os
+import resource
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import isoshard
+from checks import rank, weights_of, wrap
+from cluster import Died
+
+FILE_OPERATIONS = {"open", "write", "write_bytes", "flush", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir"}
+FILE_OPERATIONS |= {"write_record", "write_storage", "write_end_of_file", "dump"}
+
+
+def model_of(version):
+    model = wrap(nn.Sequential(*(nn.Linear(16, 16) for _ in range(1))))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.fill_(version)
+    return model
+
+
+def save_version(folder, version, killed_at=None, victim=0):
+    """The victim kills itself just before its file operation with that number. Returns how many it made."""
+    model, operations = model_of(version), itertools.count()
+
+    def watch(frame, event, function):
+        if event == "c_call" and function.__name__ in FILE_OPERATIONS and next(operations) == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(watch if rank() == victim else None)
+    try:
+        isoshard.save(folder, model, extra=version)
+    except RuntimeError:
+        assert killed_at is not None and rank() != victim
+    finally:
+        sys.setprofile(None)
+    return next(operations)
+
+
+def version_in(folder):
+    """Loads with both loaders, and checks that the checkpoint is all of one version."""
+    model, stock = model_of(-1), {"model": {"0.bias": torch.zeros(16)}}
+    version = isoshard.load(folder, model)
+    dcp.load(stock, checkpoint_id=folder, no_dist=True)
+    assert all((tensor == version).all() for tensor in [*weights_of(model).values(), stock["model"]["0.bias"]])
+    return version
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_save_killed_at_any_file_operation_loses_nothing(cluster, tmp_path):
+    """Each save starts from what the last one left, so tidying up is killed too."""
+    save_version(tmp_path, 0)
+    kills, current, kept_old, took_new = 0, 0, 0, 0
+    for point in itertools.count():
+        (result,) = cluster.run(save_version, 0, may_die=True, folder=tmp_path, version=point + 1, killed_at=point)
+        found = version_in(tmp_path)
+        assert found in (current, point + 1)
+        if result is not Died:
+            break
+        kills, kept_old, took_new = kills + 1, kept_old + (found == current), took_new + (found != current)
+        current = found
+    assert kills >= 50 and kept_old and took_new and found == point + 1
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_either_of_two_ranks_can_be_killed(cluster, tmp_path, victim):
+    cluster.run(save_version, 2, folder=tmp_path / "old", version=0)
+    shutil.copytree(tmp_path / "old", tmp_path / "counted")
+    operations = cluster.run(save_version, 2, folder=tmp_path / "counted", version=1, victim=victim)[victim]
+    for point in range(0, operations, operations // 6):
+        folder = shutil.copytree(tmp_path / "old", tmp_path / str(point))
+        options = {"folder": folder, "version": 1, "killed_at": point, "victim": victim}
+        assert cluster.run(save_version, 2, may_die=True, timeout=60, **options)[victim] is Died
+        assert version_in(folder) in (0, 1)
+
+
+def save_with_little_room(folder, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    model = model_of(1)
+    try:
+        if rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        with pytest.raises(RuntimeError) as error:
+            isoshard.save(folder, model, extra=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("room", [0, 3000])
+def test_running_out_of_room_is_an_error_on_every_rank_and_leaves_no_litter(cluster, tmp_path, room):
+    save_version(tmp_path, 0)
+    before = sorted(tmp_path.iterdir())
+    for error in cluster.run(save_with_little_room, 2, folder=tmp_path, room=room):
+        assert "File too large" in error and "still loads" in error
+    assert version_in(tmp_path) == 0 and sorted(tmp_path.iterdir()) == before
