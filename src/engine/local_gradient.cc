@@ -9,7 +9,7 @@ namespace isoshard {
 namespace {
 
 // Autograd may have given the same tensor to another node, so only one that nothing else holds is changed in place.
-at::Tensor add_widened(at::Tensor total, const at::Tensor& term) {
+at::Tensor add_widened(const at::Tensor& total, const at::Tensor& term) {
   if (!total.defined() || !term.defined()) return total.defined() ? total : term;
   const at::ScalarType wide = widened(c10::promoteTypes(total.scalar_type(), term.scalar_type()));
   const bool is_ours = total.use_count() == 1 && total.storage().use_count() == 1 && total.is_contiguous();
@@ -23,7 +23,7 @@ void LocalGradient::add(Source source, const at::Tensor& gradient) {
   if (plain.layout() != at::kStrided) plain = plain.to_dense();
   if (plain.is_conj() || plain.is_neg() || plain._is_zerotensor()) plain = plain.clone();
   at::Tensor& part = parts_.at(static_cast<std::size_t>(source));
-  part = add_widened(std::move(part), plain);
+  part = add_widened(part, plain);
 }
 
 bool LocalGradient::is_empty() const {
@@ -38,9 +38,7 @@ void LocalGradient::keep() {
 
 at::Tensor LocalGradient::take() {
   at::Tensor total;
-  for (at::Tensor& part : parts_) {
-    total = total.defined() ? add_widened(std::move(total), std::exchange(part, {})) : std::exchange(part, {});
-  }
+  for (at::Tensor& part : parts_) total = add_widened(total, std::exchange(part, {}));
   total = add_widened(std::exchange(kept_, {}), total);
   return total.defined() ? total.contiguous() : total;
 }

@@ -47,7 +47,7 @@ void Parameter::tap_leaves() {
 at::Tensor Parameter::make_gathered() {
   if (!needs_copy_ && !stored_.is_assembled) return {};
   const auto options = at::TensorOptions().dtype(compute_dtype_).device(device_);
-  const at::Tensor gathered = internals::make_hollow(stored_.shape, stored_.strides, options);
+  at::Tensor gathered = internals::make_hollow(stored_.shape, stored_.strides, options);
   hollow_ = gathered.variable_data();
   return gathered;
 }

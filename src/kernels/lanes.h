@@ -14,7 +14,7 @@
 namespace isoshard::kernels {
 namespace {
 
-constexpr std::size_t kLanes = ISOSHARD_LANES;
+inline constexpr std::size_t kLanes = ISOSHARD_LANES;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));

@@ -13,8 +13,8 @@ namespace {
 using HalfFloats = float __attribute__((vector_size(2 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));
 
-constexpr int kHeadroom = 12;  // kBlock terms, and one bit to spare.
-constexpr int kLevelBits = 53 - kHeadroom;
+inline constexpr int kHeadroom = 12;  // kBlock terms, and one bit to spare.
+inline constexpr int kLevelBits = 53 - kHeadroom;
 static_assert(kBlock <= std::size_t{1} << (kHeadroom - 1));
 
 inline Doubles to_doubles(Floats x, std::size_t half) {

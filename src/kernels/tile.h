@@ -8,8 +8,8 @@ namespace isoshard::kernels {
 namespace {
 
 // More vectors spread the cost of branching on formats; past four, AVX2 runs out of registers.
-constexpr std::size_t kVectors = 4;
-constexpr std::size_t kTile = kVectors * kLanes;
+inline constexpr std::size_t kVectors = 4;
+inline constexpr std::size_t kTile = kVectors * kLanes;
 
 struct Tile {
   Floats vectors[kVectors];

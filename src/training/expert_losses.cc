@@ -32,7 +32,7 @@ std::vector<at::Tensor> as_weights(const std::vector<at::Tensor>& masks) {
 
 // [tokens, experts], in fp32 or wider. Padding becomes zero, so that a NaN there cannot reach the gradient.
 at::Tensor by_token(const at::Tensor& logits, const at::Tensor& mask) {
-  const at::Tensor rows = logits.reshape({-1, logits.size(-1)}).to(widened(logits.scalar_type()));
+  at::Tensor rows = logits.reshape({-1, logits.size(-1)}).to(widened(logits.scalar_type()));
   if (!mask.defined()) return rows;
   if (rows.size(0) != mask.numel()) {
     throw Error("router logits have shape ", logits.sizes(), " and the mask has ", mask.numel(),
