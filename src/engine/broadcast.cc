@@ -15,6 +15,14 @@ namespace {
 // Bounds the buffers, some of which hold a batch for every rank.
 constexpr std::int64_t kBatchBytes = 8 << 20;
 
+// An expanded tensor cannot be written to, and its repeats need not travel.
+at::Tensor without_repeats(at::Tensor tensor) {
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
+}
+
 std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tensor>& tensors) {
   std::vector<std::vector<at::Tensor>> batches;
   std::int64_t room = 0;
@@ -51,14 +59,16 @@ void send(const std::vector<at::Tensor>& batch, Transport& transport) {
 void broadcast(Coordinator& coordinator, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
   if (coordinator.transport().ranks() == 1) return;
   Description description;
+  std::vector<at::Tensor> targets;
   std::vector<at::Tensor> dense;
   for (const at::Tensor& tensor : tensors) {
     if (is_subclass(tensor) || tensor.layout() != at::kStrided || tensor.is_meta()) {
       throw Error("in ", purpose, ", tensor ", dense.size(), " is not plain dense memory. Make it a plain tensor.");
     }
+    targets.push_back(without_repeats(tensor));
     description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"),
-                           c10::str(dtype_name(tensor.scalar_type()), tensor.sizes())});
-    dense.push_back(tensor.contiguous());
+                           c10::str(dtype_name(tensor.scalar_type()), targets.back().sizes())});
+    dense.push_back(targets.back().contiguous());
   }
   description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"), "absent"});
   const Request request{.purpose = Purpose::Share, .subject = purpose};
@@ -68,9 +78,9 @@ void broadcast(Coordinator& coordinator, const std::string& purpose, const std::
     coordinator.meet(request);
     coordinator.carry_out(request, [&] { send(batch, coordinator.transport()); });
   }
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    if (!dense[index].is_same(tensors[index]) && coordinator.transport().rank() != 0)
-      tensors[index].copy_(dense[index]);
+  if (coordinator.transport().rank() == 0) return;
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    if (!dense[index].is_same(targets[index])) targets[index].copy_(dense[index]);
   }
 }
 

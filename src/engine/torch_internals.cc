@@ -138,7 +138,10 @@ NodeRef accumulator_of(const at::Tensor& leaf) {
 
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
   node.add_pre_hook(std::make_unique<Hook>([take = std::move(take)](autograd::variable_list& gradients) {
-    if (take(gradients.front())) gradients.front().reset();
+    // Autograd and this hook each hold it once. Any other holder is a node that may yet change it in place.
+    at::Tensor& gradient = gradients.front();
+    const bool is_shared = gradient.defined() && !autograd::impl::is_tensor_stealable(gradient, 2);
+    if (take(is_shared ? gradient.clone() : gradient)) gradient.reset();
   }));
 }
 

@@ -82,6 +82,7 @@ def test_replicas_keep_their_parameters_and_start_from_rank_0():
         model = nn.Sequential(nn.Linear(1500, 1500), nn.BatchNorm1d(1500))  # More than one batch of the broadcast.
         model[0].weight.data = model[0].weight.data.t()
         model[1].running_mean.normal_()
+        model.register_buffer("repeated", torch.randn(3).expand(2, 3))
         return model
 
     model = build(rank())

@@ -131,7 +131,7 @@ def test_with_bf16_accumulation_every_gradient_is_stock_fsdp2s(strategy, tied):
     ours, stock = run_backwards(model), run_backwards(stock_fsdp2(LanguageModel(tied=tied)))
     options = {"ranks": 2, "divisor": 2, "dtype": BF16, "wide_lookups": False}
     assert_same_bits(ours, reference.gradients(LanguageModel(tied=tied), next_token_loss, token_batches(), **options))
-    # From torch 2.15, FSDP2 itself leaves plain PyTorch for these: see docs/precision.md.
+    # In recent releases FSDP2 itself leaves plain PyTorch for these: see docs/precision.md.
     unrounded = ("mlp_norm.weight", *["embed.weight"] * tied) if torch.__version__ >= "2.15" else ()
     assert_same_bits(*({name: g[name] for name in g if not name.endswith(unrounded)} for g in (ours, stock)))
 

@@ -307,6 +307,33 @@ def test_a_teacher_beside_its_student():
     assert_same_bits(run_backwards(wrap(LanguageModel()), with_teacher), expected)
 
 
+class DoublesInPlace(torch.autograd.Function):
+    """Reuses the incoming gradient's memory, as fused kernels do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.ones(5)), nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        return (DoublesInPlace.apply(x * self.gain) + self.shift).square()
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@every_strategy
+def test_a_gradient_that_a_later_node_changes_in_place(strategy):
+    assert_meets_contract(Shifted(), strategy, lambda m, x: m(x).sum(), list(torch.arange(20.0).view(4, 5)), None)
+
+
 def compile_blocks(model):
     for block in model.blocks:
         block.compile(fullgraph=True)

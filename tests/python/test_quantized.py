@@ -124,6 +124,16 @@ def test_4bit_codes_in_floating_storage_are_not_cast():
     assert_same_bits(run_backwards(wrap(build(make_base)), loss_of, batches), expected)
 
 
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_4bit_model_resumes_only_over_the_same_base(tmp_path):
+    isoshard.save(tmp_path, wrap(build(bitsandbytes_4bit), dtype=None))
+    model = wrap(build(bitsandbytes_4bit), dtype=None)
+    isoshard.load(tmp_path, model)
+    assert_same_bits(run_backwards(model, loss_of, inputs()), plain_gradients(build(bitsandbytes_4bit), inputs()))
+    with pytest.raises(RuntimeError, match="same pretrained weights|has shape"):
+        isoshard.load(tmp_path, wrap(nn.Sequential(*(Adapted(bitsandbytes_4bit()) for _ in range(2)))))
+
+
 class Opaque(torch.Tensor):
     """A wrapper that says nothing of what it holds."""
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._slots import plain_name
+from .._torch_internals import local_of
 from . import names
 from .ranks import Ranks
 from .reader import KeyPath, Reader
@@ -63,7 +64,15 @@ class _Plan:
         for name in self._state:
             self._state[name] = values[self._keys[plain_name(name)]]
         # The tensors are already in place. This is for the model's own hooks and extra state.
-        self._model.load_state_dict(self._state)
+        unaccepted = self._model.load_state_dict(self._state, strict=False).unexpected_keys
+        # bitsandbytes saves state that it cannot load. That is harmless only if the model has it already.
+        current = self._model.state_dict() if unaccepted else {}
+        for name in unaccepted:
+            if not torch.equal(local_of(current[name]), local_of(self._state[name])):
+                raise RuntimeError(
+                    f"isoshard: the model cannot load '{name}', and its own differs, so it is now only partly loaded. "
+                    "Build it from the same pretrained weights as the saved one."
+                )
         if self._optimizer is not None and optimizer_state is not None:
             self._optimizer.load_state_dict(optimizer_state)
         return extra
