@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -37,7 +38,7 @@ def read_text(file: Path | None) -> str:
         raise SystemExit(f"{file} has zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
     if len(text.strip()) < 2:
         raise SystemExit(f"{file} has no text to train on.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def passages(text: str, longest: int) -> list[bytes]:

@@ -34,7 +34,7 @@ def test_the_demo_and_a_run_resumed_on_three_ranks_end_with_one_hash(tmp_path):
 
 @pytest.mark.parametrize("encoding, newline", [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_text("naïve\ntext\n\nmore", encoding, newline=newline)
+    (tmp_path / "text").write_text("nai\u0308ve\ntext\n\nmore", encoding, newline=newline)
     assert corpus.passages(corpus.read_text(tmp_path / "text"), 99) == ["naïve text\n".encode(), b"more\n"]
 
 

@@ -50,6 +50,8 @@ def read(file: Path) -> Manifest:
         manifest = {name: Checksum(**checksum) for name, checksum in content["files"].items()}
         if ".metadata" not in manifest or any(Path(name).name != name for name in manifest):
             raise ValueError("it does not list this folder's files")
+        if not all(isinstance(checksum.size, int | float) for checksum in manifest.values()):
+            raise ValueError("a size is not a number")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise RuntimeError(f"{file} is damaged ({type(error).__name__}: {error}). {_ADVICE}") from error
     return manifest
