@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
-import torch
 from torch import nn
 from torch.distributed import fsdp
 
 from ._model import named_units, unit_of
+from ._torch_internals import not_traced
 from ._unit import Unit
 
 
@@ -24,7 +24,7 @@ class WrappedModule:
         return cls._isoshard_plain_class(*args, **kwargs)
 
     # Not forward hooks: those would be traced when the module is compiled, and would break its graph.
-    @torch.compiler.disable(recursive=False)
+    @not_traced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._isoshard_plain_class.__call__.__get__(self)
         return self._isoshard_unit.run(cast(nn.Module, self), forward, args, kwargs)

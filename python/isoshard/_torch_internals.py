@@ -1,15 +1,18 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo.decorators import skip
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What wrappers put into parameters' names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -97,6 +100,14 @@ def is_destroyed(group: dist.ProcessGroup) -> bool:
 
 def active_function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def not_traced(function: Function) -> Function:
+    """The compiler leaves this function alone, and still compiles what it calls.
+
+    `torch.compiler.disable(recursive=False)` adds a wrapper, which torch 2.10 takes off a method along with its `self`.
+    """
+    return skip(function)  # type: ignore[return-value]
 
 
 def in_backward() -> bool:

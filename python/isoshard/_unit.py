@@ -18,7 +18,7 @@ from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
 from ._policies import precision_of
 from ._slots import Slot, SlotKey, plain_name, slots_in, walk
 from ._store import ModuleStore
-from ._torch_internals import is_wrapper, parameter_slots
+from ._torch_internals import is_wrapper, not_traced, parameter_slots
 from ._trees import map_tensors, tensors_in
 
 
@@ -66,6 +66,7 @@ class Unit:
         if behaviour.divide_factor == 1 and not behaviour.sync_gradients:
             _warn_of_local_accumulation()
 
+    @not_traced
     def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._enter(args, kwargs)
         try:
@@ -74,9 +75,6 @@ class Unit:
             self.core.abandon_forward()
             raise
         return self._leave(module, output)
-
-    # The compiler skips this frame and the two that it calls, and still compiles the forward between them.
-    run = torch.compiler.disable(run, recursive=False)
 
     def gather(self) -> None:
         self.model.link()

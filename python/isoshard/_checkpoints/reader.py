@@ -43,7 +43,8 @@ class Reader:
             sizes = data_file_sizes(self._metadata)
         except Exception as error:
             raise RuntimeError(
-                f"{self.path / folder.METADATA} is damaged ({error!r}). Load another checkpoint."
+                f"{self.path / folder.METADATA} is damaged, or is from a newer torch ({error!r}). "
+                "Load it with the torch that saved it, or load another checkpoint."
             ) from error
         for name, size in sizes.items():
             if checksums is not None and name not in checksums:
