@@ -68,9 +68,7 @@ class AdamW(torch.optim.AdamW):
         if not state:
             if isinstance(gradient, DTensor) and gradient.placements != getattr(parameter, "placements", None):
                 raise NotImplementedError(f"isoshard: AdamW cannot take a gradient placed as {gradient.placements}.")
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]:
-                state[name] = distribute_like(torch.zeros_like(values), parameter)
+            state.update(initial_adam_state(parameter, amsgrad))
         largest = local_of(state["max_exp_avg_sq"]) if amsgrad else None
         return (
             values,
@@ -80,6 +78,12 @@ class AdamW(torch.optim.AdamW):
             local_of(state["exp_avg_sq"]),
             largest,
         )
+
+
+def initial_adam_state(parameter: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+    names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
+    moments = {name: distribute_like(torch.zeros_like(local_of(parameter)), parameter) for name in names}
+    return {"step": torch.zeros((), dtype=torch.float32, device="cpu"), **moments}
 
 
 def _require_supported(options: dict[str, Any]) -> None:

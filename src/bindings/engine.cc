@@ -35,8 +35,6 @@ Engine connect(const py::object& data, const py::object& control, c10::Device de
 void bind_engine(py::module_& module) {
   py::class_<Engine>(module, "Engine")
       .def(py::init(&connect))
-      .def_property_readonly("rank", &Engine::rank)
-      .def_property_readonly("ranks", &Engine::ranks)
       .def_property_readonly("transport", &Engine::transport)
       .def("broadcast", &Engine::broadcast, WithoutGil());
 

@@ -7,8 +7,6 @@
 namespace isoshard {
 namespace {
 
-Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
-
 bool all_at(const std::vector<Request>& requests, BackwardStage stage) {
   return std::all_of(requests.begin(), requests.end(), [&](const Request& r) { return r.stage == stage; });
 }
@@ -75,11 +73,7 @@ std::vector<std::string> BackwardPass::share(const std::string& purpose, const s
   while (true) {
     const std::vector<Request> requests = hold_round(
         {.purpose = Purpose::Backward, .subject = purpose, .stage = BackwardStage::Sharing, .message = message});
-    if (!all_at(requests, BackwardStage::Sharing)) continue;
-    std::vector<std::string> messages;
-    messages.reserve(requests.size());
-    for (const Request& request : requests) messages.push_back(request.message);
-    return messages;
+    if (all_at(requests, BackwardStage::Sharing)) return messages_of(requests);
   }
 }
 

@@ -109,6 +109,13 @@ std::vector<UnitRef> Coordinator::units() const {
   return alive;
 }
 
+std::vector<std::string> messages_of(const std::vector<Request>& requests) {
+  std::vector<std::string> messages;
+  messages.reserve(requests.size());
+  for (const Request& request : requests) messages.push_back(request.message);
+  return messages;
+}
+
 bool all_need_the_same(const std::vector<Request>& requests) {
   return std::all_of(requests.begin(), requests.end(),
                      [&](const Request& r) { return r.needed == requests[0].needed; });

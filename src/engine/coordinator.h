@@ -46,6 +46,8 @@ class Coordinator {
   std::string failure_;
 };
 
+std::vector<std::string> messages_of(const std::vector<Request>& requests);
+
 bool all_need_the_same(const std::vector<Request>& requests);
 
 // The unit that every rank wants prefetched, or `kNoUnit`.

@@ -19,10 +19,6 @@ Layout layout_of(const UnitState& unit, const std::vector<at::ScalarType>& dtype
   return {std::move(extents), ranks};
 }
 
-at::Tensor flat(const at::Tensor& tensor) {
-  return view_bytes(tensor.contiguous(), {0, static_cast<std::int64_t>(tensor.nbytes())}, tensor.scalar_type());
-}
-
 // As in autograd, a gradient that is there changes in place. A new one gets new memory, since the user may still
 // hold the last step's.
 at::Tensor destination(const at::Tensor& existing, const Parameter& parameter) {
@@ -44,7 +40,7 @@ Exchange::Exchange(UnitRef unit, std::vector<at::Tensor> terms, std::vector<Offe
   ++unit_->stats.exchanges;
   transfer_ = transport.exchange(layouts_, unit_->device(), [&](std::size_t index, int owner, const at::Tensor& bytes) {
     const at::Tensor piece = owned_piece(terms_[index], owner, transport.ranks());
-    cast_into(piece, view_bytes(bytes, {0, bytes.numel()}, piece.scalar_type()));
+    cast_into(piece, view_flat(bytes, piece.scalar_type()));
   });
 }
 
@@ -83,7 +79,7 @@ void Exchange::fold_shards(const std::vector<std::vector<at::Tensor>>& terms) {
   for (std::size_t index = 0; index < terms.size(); ++index) {
     if (!is_used_[index]) continue;
     const at::Tensor& total = totals[index] = destination(existing[index], *unit_->parameters()[index]);
-    const at::Tensor rows = flat(total);
+    const at::Tensor rows = view_flat(total.contiguous(), total.scalar_type());
     fold_into(terms[index], existing[index].defined() ? rows : at::Tensor(), unit_->fold_rule(), rows);
     if (!total.is_contiguous()) total.copy_(rows.view(total.sizes()));
   }
@@ -102,7 +98,7 @@ void Exchange::fold_and_spread(const std::vector<std::vector<at::Tensor>>& terms
         const at::Tensor previous = existing[index].defined()
                                         ? owned_piece(existing[index].contiguous(), owner, transport.ranks())
                                         : at::Tensor();
-        fold_into(terms[index], previous, unit_->fold_rule(), view_bytes(bytes, {0, bytes.numel()}, dtypes[index]));
+        fold_into(terms[index], previous, unit_->fold_rule(), view_flat(bytes, dtypes[index]));
       });
 }
 

@@ -69,9 +69,9 @@ void ForwardPass::gather_shards(const UnitRef& unit) {
 
   const Request request{.purpose = Purpose::Gather,
                         .subject = unit->name,
-                        .needed = {unit->schedule.id, unit->signature()},
+                        .needed = wish_for(*unit),
                         .is_on_its_way = unit->residence() == Residence::Gathering,
-                        .prefetch = next ? Wish{next->schedule.id, next->signature()} : Wish{}};
+                        .prefetch = next ? wish_for(*next) : Wish{}};
   prefetched_ = unit;  // So that a failed round drops it.
   const std::vector<Request> requests = coordinator_.meet(request);
   if (!all_need_the_same(requests)) coordinator_.explain_mismatch(*unit, request);

@@ -25,6 +25,8 @@ struct Wish {
   auto fields() { return std::tie(unit, signature); }
 };
 
+inline Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
+
 // "I am done with this unit in this backward, and these are my gradients."
 struct Offer {
   Wish unit;

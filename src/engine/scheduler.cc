@@ -156,11 +156,7 @@ Parameter::GradientGate Scheduler::gate_for(const UnitRef& unit) {
 std::vector<std::string> Scheduler::share(const std::string& purpose, const std::string& message) {
   const Entry entry(*this);
   if (internals::in_backward()) return backward().share(purpose, message);
-  std::vector<std::string> messages;
-  for (Request& request : coordinator_.meet({.purpose = Purpose::Share, .subject = purpose, .message = message})) {
-    messages.push_back(std::move(request.message));
-  }
-  return messages;
+  return messages_of(coordinator_.meet({.purpose = Purpose::Share, .subject = purpose, .message = message}));
 }
 
 BackwardPass& Scheduler::backward() {

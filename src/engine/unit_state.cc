@@ -121,7 +121,7 @@ std::uint64_t UnitState::signature() {
 Transfer UnitState::publish(Transport& transport) {
   const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
     const Parameter& parameter = *parameters_[index];
-    cast_into(parameter.stored().values, view_bytes(bytes, {0, bytes.numel()}, parameter.compute_dtype()));
+    cast_into(parameter.stored().values, view_flat(bytes, parameter.compute_dtype()));
   };
   if (is_replicated() || parameters_.empty()) return make_solo_transport()->gather(layout_, device(), write);
   ++stats.gathers;

@@ -19,6 +19,10 @@ at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType 
   return view;
 }
 
+at::Tensor view_flat(const at::Tensor& buffer, at::ScalarType dtype) {
+  return view_bytes(buffer, {0, static_cast<std::int64_t>(buffer.nbytes())}, dtype);
+}
+
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype) {
   const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
   if (shape.empty()) return {1, width};

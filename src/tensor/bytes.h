@@ -14,6 +14,9 @@ at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device);
 // A flat tensor over some bytes of a contiguous one. It skips the dispatcher, and autograd does not see it.
 at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype = at::kByte);
 
+// The same, over all of its bytes.
+at::Tensor view_flat(const at::Tensor& buffer, at::ScalarType dtype);
+
 // A parameter is cut along its first dimension. A scalar is one row.
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype);
 

@@ -27,10 +27,8 @@ _DATA_SUFFIX = ".distcp"
 
 def manifest_in_force(folder: Path) -> Manifest | None:
     """`None` for a checkpoint that stock PyTorch wrote."""
-    for name in [_NEXT_MANIFEST] * _next_manifest_is_in_force(folder) + [MANIFEST]:
-        if (folder / name).exists():
-            return manifest.read(folder / name)
-    return None
+    file = folder / (_NEXT_MANIFEST if _next_manifest_is_in_force(folder) else MANIFEST)
+    return manifest.read(file) if file.exists() else None
 
 
 def _next_manifest_is_in_force(folder: Path) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from .._optim import initial_adam_state
 from .._slots import plain_name
 from . import folder, names
 from .manifest import Checksum, Manifest
@@ -81,6 +82,5 @@ def _optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
                 states[name] = state
             elif parameter.requires_grad and isinstance(optimizer, torch.optim.Adam):
                 # Stock loading wants state for every trainable parameter. This is what Adam would start from.
-                moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]
-                states[name] = {"step": torch.tensor(0.0)} | dict.fromkeys(moments, torch.zeros_like(parameter))
+                states[name] = initial_adam_state(parameter, group["amsgrad"])
     return {"state": states, "param_groups": groups}

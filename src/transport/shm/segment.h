@@ -21,7 +21,6 @@ class Segment {
 
   // Backs the first `bytes` with memory, so that a shortage is an error here and not a SIGBUS later.
   void reserve(std::int64_t bytes);
-  std::int64_t reserved() const { return reserved_; }
 
   // Every rank forgets what lies past `bytes`. One of them also hands it back to the system.
   void shrink(std::int64_t bytes, bool hand_back);
