@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class Precision:
         overrides: Sequence[tuple[str, torch.dtype | None]],
         /,
     ) -> None: ...
+    def compute_dtype(self, names: Sequence[str], stored: torch.dtype, /) -> torch.dtype: ...
 
 class StoredParameter:
     def __init__(
@@ -111,3 +113,53 @@ class ExpertLosses:
     def router_z(self, micro_batch: int, logits: Sequence[Tensor], /) -> Tensor: ...
     def load_balancing_value(self) -> float: ...
     def router_z_value(self) -> float: ...
+
+class DumpedRun:
+    layers: list[str]
+    def __init__(self, ranks: int, wrapper: str, layers: Sequence[str], /) -> None: ...
+
+class GradientDump:
+    def __init__(self, path: str, run: DumpedRun, /) -> None: ...
+    def describe(
+        self,
+        names: Sequence[str],
+        layer: str,
+        compute_dtype: torch.dtype | None,
+        gradient_dtype: torch.dtype | None,
+        weight: Tensor | None,
+        /,
+    ) -> None: ...
+    def write(self, name: str, gradient: Tensor, /) -> None: ...
+    def finish(self) -> None: ...
+
+def weight_hashes(weight: Tensor, /) -> dict[str, str]: ...
+def relative_error(baseline: Tensor, values: Tensor, /) -> float: ...
+
+class ComparedRun:
+    def __init__(self, name: str, ranks: int, layers: Sequence[str], holds_weights: bool, /) -> None: ...
+
+class ComparedTensor:
+    def __init__(
+        self,
+        values: Tensor | None,
+        is_listed: bool,
+        stored_dtype: torch.dtype | None,
+        compute_dtype: torch.dtype | None,
+        weight_hashes: dict[str, str],
+        /,
+    ) -> None: ...
+
+class Diagnosis:
+    compute_dtype: torch.dtype
+    summary: list[str]
+    assumptions: list[str]
+    verdicts: list[dict[str, Any]]
+
+class Comparison:
+    def __init__(self, first: ComparedRun, second: ComparedRun, compute_dtype: torch.dtype | None, /) -> None: ...
+    def add(
+        self, name: str, layer: str, first: ComparedTensor, second: ComparedTensor, healthy_errors: Sequence[float], /
+    ) -> None: ...
+    def diagnose(self) -> Diagnosis: ...
+
+def judge_by_reference(pair: Diagnosis, first: Diagnosis, second: Diagnosis, /) -> Diagnosis: ...

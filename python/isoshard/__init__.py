@@ -9,6 +9,7 @@ from ._controls import Stats, set_embedding_accumulation, set_gradient_reduce_su
 from ._losses import ExpertLosses, StepLoss, loss_weights
 from ._modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method
 from ._optim import AdamW, clip_grad_norm_
+from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
 from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from ._sampler import MicroBatchSampler, Step
 from ._wrap import fully_shard, replicate
@@ -21,14 +22,22 @@ __all__ = [
     "MicroBatchSampler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "Parity",
     "ReplicatedModule",
+    "Report",
+    "SetUp",
     "Stats",
     "Step",
     "StepLoss",
+    "Verdict",
+    "assert_parity",
     "clip_grad_norm_",
+    "compare",
+    "dump_gradients",
     "fully_shard",
     "load",
     "loss_weights",
+    "parity",
     "register_fsdp_forward_method",
     "replicate",
     "save",

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,8 +11,16 @@ from pathlib import Path
 import torch
 
 from ._checkpoints import export
+from ._doctor import examine
+from ._parity import compare, html_of, printable
 
-BAD_INPUT = 2
+FINDING, BAD_INPUT = 1, 2
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("float64", "fp64"), torch.float64),
+}
 
 
 def _positive(text: str) -> float:
@@ -33,9 +42,61 @@ def _export(arguments: argparse.Namespace) -> int:
     return 0
 
 
+class _Progress:
+    """Silent for the first seconds, which is all that most comparisons take."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + 2
+
+    def __call__(self, done: int, total: int) -> None:
+        if time.monotonic() >= self._due:
+            is_live = sys.stderr.isatty()
+            print(f"Compared {done} of {total} tensors", end="\r" if is_live else "\n", file=sys.stderr, flush=True)
+            self._due = time.monotonic() + (0.2 if is_live else 5)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    inputs = [path for path in (arguments.first, arguments.second, arguments.reference) if path is not None]
+    page = arguments.html
+    if page is not None and (not page.parent.is_dir() or page.is_dir() or page.resolve() in map(Path.resolve, inputs)):
+        raise RuntimeError(f"cannot write the page to {page}. Give --html a new file in a folder that exists.")
+    dtype = _DTYPES.get(arguments.dtype)
+    report = compare(*inputs[:2], reference=arguments.reference, dtype=dtype, progress=_Progress())
+    if page is not None:
+        page.write_text(html_of([report]), encoding="utf-8")
+    print(json.dumps(report.as_json()) if arguments.json else report.text(None if arguments.all else 20))
+    return 0 if report.ok else FINDING
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    checks, shows = examine(arguments.backend)
+    wrong = sum(check.status == "wrong" for check in checks)
+    if shows and arguments.json:
+        print(json.dumps({"ok": not wrong, "checks": list(map(asdict, checks))}), flush=True)
+    elif shows:
+        for check in checks:
+            print(f"{check.status:12} {check.name:27} {check.detail}".rstrip())
+        print(f"\n{wrong} checks went wrong." if wrong else "\nNothing is wrong.", flush=True)
+    return FINDING if wrong else 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isoshard", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
+
+    command = commands.add_parser("compare", help="say whether two runs' gradients or weights differ by a bug")
+    kinds = "safetensors or their index, a torch.save dictionary, .npz, or a distributed checkpoint"
+    command.add_argument("first", type=Path, metavar="A", help=f"the baseline: {kinds}")
+    command.add_argument("second", type=Path, metavar="B", help="the run to judge")
+    command.add_argument("--reference", type=Path, help="a more precise run, which tells which of the two is off")
+    command.add_argument("--dtype", choices=list(_DTYPES), help="the narrowest dtype that the runs computed in")
+    command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
+    command.add_argument("--all", action="store_true", help="list every tensor, not just the worst 20")
+    command.set_defaults(run=_compare)
+
+    command = commands.add_parser("doctor", help="check the installation and its collectives, alone or under torchrun")
+    command.add_argument("--backend", help="the process group's back end (the device's usual one)")
+    command.set_defaults(run=_doctor)
 
     command = commands.add_parser("export", help="write a checkpoint's model as safetensors that transformers loads")
     command.add_argument("checkpoint", type=Path, help="a folder from isoshard.save or torch.distributed.checkpoint")
@@ -57,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"isoshard: {str(error).removeprefix('isoshard: ')}"
         if arguments.json:
             print(json.dumps({"error": message}))
-        print(message, file=sys.stderr)
+        print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
         return BAD_INPUT
 
 

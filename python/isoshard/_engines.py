@@ -17,6 +17,8 @@ _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NU
 # different ranks, and one rank would start a new engine while another went on with the old.
 _engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[str | None, ...]], _C.Engine] = {}
 _world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
+_flat_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
+atexit.register(_flat_groups.clear)
 atexit.register(_engines.clear)
 atexit.register(_world_meshes.clear)
 
@@ -26,17 +28,24 @@ def default_device_type() -> str:
     return accelerator.type if accelerator else "cpu"
 
 
+def is_launched() -> bool:
+    """Whether torchrun started this process as one of several. Another launcher's ranks must not run alone."""
+    launcher = next((name for name in _RANK_COUNTS if name in os.environ), None)
+    if launcher is None or os.environ[launcher] == "1":
+        return False
+    if launcher != "WORLD_SIZE":
+        raise RuntimeError(
+            f"isoshard: {launcher} is {os.environ[launcher]}, but there is no process group. "
+            "Call torch.distributed.init_process_group first, or start the script with torchrun."
+        )
+    return True
+
+
 def default_mesh(device_type: str) -> DeviceMesh:
     """All ranks. Under torchrun this starts the process group if the script has not."""
     if not dist.is_initialized():
-        launcher = next((name for name in _RANK_COUNTS if name in os.environ), None)
-        if launcher is None or os.environ[launcher] == "1":
+        if not is_launched():
             return _torch_internals.mesh_without_process_group(device_type)
-        if launcher != "WORLD_SIZE":
-            raise RuntimeError(
-                f"isoshard: {launcher} is {os.environ[launcher]}, but there is no process group. "
-                "Call torch.distributed.init_process_group first, or start the script with torchrun."
-            )
         dist.init_process_group()
     key = (dist.group.WORLD, device_type)
     if key not in _world_meshes:
@@ -50,10 +59,25 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
 
+def group_of(mesh: DeviceMesh) -> dist.ProcessGroup | None:
+    """All the mesh's ranks, or `None` for one. Collective the first time for a mesh of several dimensions."""
+    if mesh.size() == 1:
+        return None
+    if mesh.size() in mesh.shape:
+        return mesh.get_group(mesh.shape.index(mesh.size()))
+    if mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    ranks = sorted(mesh.mesh.flatten().tolist())
+    key = (dist.group.WORLD, tuple(ranks))
+    if key not in _flat_groups:
+        _flat_groups[key] = cast(dist.ProcessGroup, dist.new_group(ranks, use_local_synchronization=True))
+    return _flat_groups[key]
+
+
 def engine_for(mesh: DeviceMesh) -> _C.Engine:
     """Collective the first time that it sees the mesh's process group."""
     _require_supported(mesh)
-    group = mesh.get_group() if mesh.size() > 1 else None
+    group = group_of(mesh)
     key = (group, device_of(mesh), tuple(map(os.environ.get, _SETTINGS)))
     if key not in _engines:
         _forget_destroyed_groups()
@@ -86,6 +110,6 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
 
 
 def _forget_destroyed_groups() -> None:
-    for cache in (_engines, _world_meshes):
+    for cache in (_engines, _world_meshes, _flat_groups):
         for key in [key for key in cache if key[0] is not None and _torch_internals.is_destroyed(key[0])]:
             del cache[key]  # type: ignore[arg-type]

@@ -76,6 +76,18 @@ def stock_fsdp_sums(module: Any) -> bool:
     )
 
 
+def stock_fsdp_policy(module: Any) -> Any:
+    return module._get_fsdp_state()._mp_policy
+
+
+def premultiplied_sum(factor: float) -> Any:
+    return dist._make_nccl_premul_sum(factor)
+
+
+def is_state_dict(value: object) -> bool:
+    return hasattr(value, "_metadata")
+
+
 def run_post_accumulate_hooks(parameter: Tensor) -> None:
     for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
         hook(parameter)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -38,6 +39,15 @@ def _map_members(
             result = copy.copy(value) if result is value else result
             assign(result, key, new)
     return result
+
+
+def cast_floats(dtype: torch.dtype | None, value: Any) -> Any:
+    """`None` leaves them as they are."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+    return value if dtype is None else map_tensors(cast, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

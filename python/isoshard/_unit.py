@@ -19,7 +19,7 @@ from ._policies import precision_of
 from ._slots import Slot, SlotKey, plain_name, slots_in, walk
 from ._store import ModuleStore
 from ._torch_internals import is_wrapper, not_traced, parameter_slots
-from ._trees import map_tensors, tensors_in
+from ._trees import cast_floats, map_tensors, tensors_in
 
 
 class Unit:
@@ -35,10 +35,10 @@ class Unit:
         self.policy = policy
         self.reshards_if_nested = False
         label = ", ".join(type(module).__name__ for module in modules)
-        precision = precision_of(policy)
+        self._precision = precision_of(policy)
         self.engine = engine_for(mesh)
         self.store = ModuleStore(label, mesh, is_replicated, policy)
-        self.core = _C.Unit(self.engine, label, self.store, is_replicated, precision)
+        self.core = _C.Unit(self.engine, label, self.store, is_replicated, self._precision)
 
         self._ignored = set(ignored_params)
         self._ignored_slots: dict[SlotKey, Slot] = {}
@@ -76,6 +76,14 @@ class Unit:
             raise
         return self._leave(module, output)
 
+    def cast_parameters(self) -> dict[Tensor, torch.dtype]:
+        """The compute dtype of each parameter that the policy casts."""
+        dtypes = {
+            entry.stored: entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
+            for entry in self.store.entries
+        }
+        return {stored: dtype for stored, dtype in dtypes.items() if dtype != stored.dtype}
+
     def gather(self) -> None:
         self.model.link()
         self.core.gather()
@@ -84,8 +92,8 @@ class Unit:
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self.model.prepare_for(self)
-        if self.policy.cast_forward_inputs and self.policy.param_dtype is not None:
-            args, kwargs = map_tensors(functools.partial(_cast, self.policy.param_dtype), (args, kwargs))
+        if self.policy.cast_forward_inputs:
+            args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
         self.core.before_forward()
         self._give_out_sinks()
         return args, kwargs
@@ -101,9 +109,7 @@ class Unit:
         if any(result is not tensor for result, tensor in zip(results, tensors, strict=True)):
             replacements = iter(results)
             output = map_tensors(lambda _: next(replacements), output)
-        if self.policy.output_dtype is not None:
-            output = map_tensors(functools.partial(_cast, self.policy.output_dtype), output)
-        return output
+        return cast_floats(self.policy.output_dtype, output)
 
     def _give_out_sinks(self) -> None:
         for table in self._tables:
@@ -173,7 +179,3 @@ def _warn_of_local_accumulation() -> None:
         "to rounding and repeats from run to run, but its bits depend on the number of ranks.",
         stacklevel=4,
     )
-
-
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor

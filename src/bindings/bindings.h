@@ -17,6 +17,8 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+using MaybeDtype = std::optional<at::ScalarType>;
+
 // Python's `None` is an undefined tensor.
 using MaybeTensors = std::vector<std::optional<at::Tensor>>;
 
@@ -43,5 +45,6 @@ inline std::shared_ptr<py::object> share(py::object object) {
 void bind_engine(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_training(py::module_& module);
+void bind_parity(py::module_& module);
 
 }  // namespace isoshard::bindings

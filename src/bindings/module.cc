@@ -4,4 +4,5 @@ PYBIND11_MODULE(_C, module) {
   isoshard::bindings::bind_engine(module);
   isoshard::bindings::bind_unit(module);
   isoshard::bindings::bind_training(module);
+  isoshard::bindings::bind_parity(module);
 }

@@ -49,8 +49,6 @@ class PythonStore final : public ParameterStore {
   std::vector<StoredParameter> parameters_;
 };
 
-using MaybeDtype = std::optional<at::ScalarType>;
-
 Precision make_precision(MaybeDtype param_dtype, MaybeDtype reduce_dtype,
                          const std::vector<std::pair<std::string, MaybeDtype>>& overrides) {
   Precision precision{param_dtype, reduce_dtype, {}};
@@ -62,7 +60,9 @@ Precision make_precision(MaybeDtype param_dtype, MaybeDtype reduce_dtype,
 }  // namespace
 
 void bind_unit(py::module_& module) {
-  py::class_<Precision>(module, "Precision").def(py::init(&make_precision));
+  py::class_<Precision>(module, "Precision")
+      .def(py::init(&make_precision))
+      .def("compute_dtype", &Precision::compute_dtype);
   module.def("require_match", &require_match);
 
   using Sizes = std::vector<std::int64_t>;

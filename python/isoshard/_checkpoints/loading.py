@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     those that you trust.
     """
     model = names.unwrapped(model)
-    ranks = Ranks(model)
+    ranks = Ranks.holding(model)
     reader = Reader(Path(path), ranks)
     plans: list[_Plan] = []
     ranks.each(lambda: plans.append(_Plan(reader, model, optimizer)))

@@ -7,21 +7,29 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
+from .._engines import group_of
 from .._model import named_units
 
 Result = TypeVar("Result")
 
 
 class Ranks:
-    def __init__(self, model: nn.Module | None = None) -> None:
-        """The ranks that hold `model`. With none, this process alone."""
-        self.group: dist.ProcessGroup | None = None
-        if model is not None and dist.is_initialized():
-            mesh = next((unit.store.mesh for unit in named_units(model)), None)
-            self.group = dist.group.WORLD if mesh is None else mesh.get_group() if mesh.size() > 1 else None
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        """With no group, this process alone."""
+        self.group = group
         self.rank = 0 if self.group is None else self.group.rank()
         self.count = 1 if self.group is None else self.group.size()
+
+    @classmethod
+    def holding(cls, model: nn.Module) -> "Ranks":
+        if not dist.is_initialized():
+            return cls()
+        meshes = [unit.store.mesh for unit in named_units(model)]
+        meshes += [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
+        return cls(group_of(max(meshes, key=DeviceMesh.size)) if meshes else dist.group.WORLD)
 
     def each(self, step: Callable[[], Result]) -> list[Result]:
         """Every rank's result."""

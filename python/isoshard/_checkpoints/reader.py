@@ -18,11 +18,23 @@ from .ranks import Ranks
 KeyPath = tuple[str | int, ...]
 
 
+class _Storage(dcp.FileSystemReader):
+    """Reads the index once, where torch would for every tensor that is loaded alone."""
+
+    _index: Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        if self._index is None:
+            self._index = super().read_metadata(*args, **kwargs)
+        return self._index
+
+
 class Reader:
     def __init__(self, path: Path, ranks: Ranks) -> None:
         """Collective. When it returns, every file has been checked."""
         self.path = path
         self._ranks = ranks
+        self._storage = _Storage(path)
         checksums = ranks.first(self._find_manifest)
         ranks.each(lambda: self._verify_share_of(checksums or {}))
         ranks.each(lambda: self._read_metadata(checksums))
@@ -39,7 +51,7 @@ class Reader:
 
     def _read_metadata(self, checksums: manifest.Manifest | None) -> None:
         try:
-            self._metadata: Metadata = dcp.FileSystemReader(self.path).read_metadata()
+            self._metadata: Metadata = self._storage.read_metadata()
             sizes = data_file_sizes(self._metadata)
         except Exception as error:
             raise RuntimeError(
@@ -67,7 +79,7 @@ class Reader:
 
     def read(self, values: dict[str, Any]) -> dict[str, Any]:
         """Collective. Fills the tensors in place, and replaces the other values."""
-        self._ranks.run_dcp(dcp.load, values, storage_reader=dcp.FileSystemReader(self.path))
+        self._ranks.run_dcp(dcp.load, values, storage_reader=self._storage)
         return values
 
     def under(self, section: KeyPath) -> dict[KeyPath, str]:

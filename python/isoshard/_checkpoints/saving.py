@@ -25,7 +25,7 @@ def save(
     whole. `extra` is any value that can be pickled, such as a step count; rank 0's is kept.
     """
     model = names.unwrapped(model)
-    ranks, target = Ranks(model), Path(path)
+    ranks, target = Ranks.holding(model), Path(path)
     state: dict[str, Any] = {}
 
     def prepare() -> str:

@@ -1,0 +1,21 @@
+"""Says whether the difference between two runs is a bug. The statistics and the rules are in src/parity/."""
+
+from .capture import dump_gradients
+from .comparing import compare
+from .measuring import Parity, assert_parity, parity
+from .page import html_of
+from .report import Report, Verdict, printable
+from .set_ups import SetUp
+
+__all__ = [
+    "Parity",
+    "Report",
+    "SetUp",
+    "Verdict",
+    "assert_parity",
+    "compare",
+    "dump_gradients",
+    "html_of",
+    "parity",
+    "printable",
+]

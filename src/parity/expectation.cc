@@ -1,0 +1,186 @@
+#include "parity/expectation.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "isoshard/precision.h"
+
+namespace isoshard::parity {
+namespace {
+
+// In units of sqrt(u).
+constexpr double kSmoothLeast = 0.5;
+constexpr double kSmoothMost = 2.5;
+constexpr double kForEachChoice = 3.5;
+constexpr double kWithinExpert = 6;
+// How many times the typical error one parameter may have.
+constexpr double kSpread = 12;
+constexpr double kMeasuredSpread = 4;
+// In fp32 a choice seldom flips, but one flip among 40,000 does this much.
+constexpr double kOneFlip = 5e-3;
+// Unrelated gradients differ by 1.4.
+constexpr double kWidest = 0.7;
+// In units of u. Torch's CPU kernel passes this at about a thousand tokens.
+constexpr double kNarrowNorm = 48;
+// A gradient far smaller than is typical is what is left after terms of typical size have cancelled.
+constexpr double kCancelled = 0.02;
+
+double median(std::vector<double> values) {
+  if (values.empty()) return 0;
+  const auto middle = values.begin() + static_cast<std::ptrdiff_t>((values.size() - 1) / 2);
+  std::nth_element(values.begin(), middle, values.end());
+  return *middle;
+}
+
+std::string module_of(const Pair& pair) { return pair.name.substr(0, pair.name.rfind('.') + 1); }
+
+bool has_layer(const Evidence& evidence, const char* part) {
+  return std::any_of(evidence.runs.begin(), evidence.runs.end(), [&](const ComparedRun& run) {
+    return std::any_of(run.layers.begin(), run.layers.end(),
+                       [&](const std::string& layer) { return layer.find(part) != std::string::npos; });
+  });
+}
+
+bool mostly_has_short_values(const Evidence& evidence, std::size_t side) {
+  int balance = 0;
+  for (const Pair& pair : evidence.pairs) {
+    const std::optional<bool> is_short = pair.sides.at(side).has_short_values;
+    // Autocast leaves tables and norms in fp32.
+    if (is_short && !pair.is_table()) balance += *is_short ? 2 : (pair.dimensions() > 1 ? -1 : 0);
+  }
+  return balance > 0;
+}
+
+}  // namespace
+
+double rounding_of(at::ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case at::kDouble: return 0x1p-53;
+    case at::kFloat: return 0x1p-24;
+    case at::kHalf: return 0x1p-11;
+    case at::kBFloat16: return 0x1p-8;
+    case at::kFloat8_e4m3fn:
+    case at::kFloat8_e4m3fnuz: return 0x1p-4;
+    default: return c10::isFloatingType(dtype) ? 0x1p-3 : 0;
+  }
+}
+
+Expectation::Expectation(const Evidence& evidence) {
+  choose_dtype(evidence);
+  survey_errors(evidence);
+  limit_ = modelled_limit(evidence);
+}
+
+void Expectation::choose_dtype(const Evidence& evidence) {
+  if (evidence.compute_dtype) {
+    dtype_ = *evidence.compute_dtype;
+    return;
+  }
+  // One coarse layer's noise reaches every gradient.
+  std::array<bool, 2> is_recorded{};
+  for (const Pair& pair : evidence.pairs) {
+    for (std::size_t index = 0; index < 2; ++index) {
+      const Side& side = pair.sides.at(index);
+      is_recorded.at(index) = is_recorded.at(index) || side.compute_dtype;
+      for (const auto dtype : {side.compute_dtype, side.stored_dtype, std::optional(side.dtype)}) {
+        if (!dtype || elementSize(*dtype) == 1 || rounding_of(*dtype) <= rounding()) continue;
+        dtype_ = c10::toRealValueType(*dtype);
+      }
+    }
+  }
+  if (is_recorded[0] && is_recorded[1]) return;
+  const bool is_narrow = elementSize(dtype_) == 2;
+  if (is_narrow && (is_recorded[0] || is_recorded[1])) return;
+  std::string reason = "it is the narrowest dtype in the files";
+  for (std::size_t index = 0; index < 2 && !is_narrow; ++index) {
+    if (!mostly_has_short_values(evidence, index)) continue;
+    dtype_ = at::kBFloat16;
+    reason = "the values in " + evidence.runs.at(index).name + " have as few digits as 16-bit arithmetic leaves";
+  }
+  assumption_ = c10::str("No compute dtype is recorded. It is assumed to be ", dtype_name(dtype_), ", since ", reason,
+                         ". --dtype overrides that.");
+}
+
+void Expectation::survey_errors(const Evidence& evidence) {
+  std::vector<double> errors;
+  std::vector<double> factors;
+  std::vector<double> sizes;
+  std::vector<double> healthy;
+  for (const Pair& pair : evidence.pairs) {
+    if (!pair.distance || rounding_of(pair.sides[0].dtype) == 0) continue;
+    const Distance& distance = *pair.distance;
+    const double size = distance.norms[0] / std::sqrt(static_cast<double>(pair.elements));
+    sizes.push_back(size);
+    sizes_by_module_[module_of(pair)] = std::max(sizes_by_module_[module_of(pair)], size);
+    if (!pair.healthy_errors.empty()) healthy.push_back(median(pair.healthy_errors));
+    // A factor would explain any two single numbers.
+    if (pair.elements < 4 || distance.norms[0] == 0 || distance.norms[1] == 0) continue;
+    factors.push_back(distance.factor());
+    if (!pair.is_table()) errors.push_back(std::min(distance.relative_error(), distance.error_after_factor()));
+  }
+  typical_error_ = median(errors);
+  typical_size_ = median(sizes);
+  typical_healthy_error_ = median(healthy);
+  if (factors.empty()) return;
+  const double factor = median(factors);
+  const double noise = std::max({4 * rounding(), std::sqrt(rounding()) / 4, 1.5 * typical_error_, 1e-6});
+  if (factor < 0 || std::abs(std::log(factor)) > noise) common_factor_ = factor;
+}
+
+double Expectation::modelled_limit(const Evidence& evidence) const {
+  const double root = std::sqrt(rounding());
+  const double smooth = std::clamp(kSpread * typical_error_, kSmoothLeast * root, kSmoothMost * root);
+  if (evidence.runs[0].holds_weights || evidence.runs[1].holds_weights) return smooth;
+  const auto count = [&](const auto& is_one) {
+    return static_cast<double>(std::count_if(evidence.pairs.begin(), evidence.pairs.end(), is_one));
+  };
+  const bool has_kinks = has_layer(evidence, "ReLU") || has_layer(evidence, "MaxPool");
+  const bool may_have_kinks = has_kinks || evidence.runs[0].layers.empty() || has_layer(evidence, "BatchNorm");
+  double choices = may_have_kinks ? count([](const Pair& pair) { return pair.dimensions() > 3; }) : 0;
+  if (has_kinks || count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0) {
+    choices = std::max(choices, 1.0);
+  }
+  if (choices == 0) return smooth;
+  return std::clamp(kForEachChoice * root * std::sqrt(choices), dtype_ == at::kFloat ? kOneFlip : 0, kWidest);
+}
+
+bool Expectation::is_narrow_norm(const Pair& pair) const {
+  const bool is_norm = pair.layer.empty() ? pair.is_named("norm") || pair.is_named("ln_") : pair.layer == "LayerNorm";
+  return is_norm && pair.dimensions() == 1 && elementSize(dtype_) == 2;
+}
+
+double Expectation::usual_limit(const Pair& pair) const {
+  const double stored = std::max(rounding_of(pair.sides[0].dtype), rounding_of(pair.sides[1].dtype));
+  if (stored == 0) return 0;
+  if (!pair.healthy_errors.empty()) return std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
+  return std::max({limit_, 2 * stored, pair.is_named("expert") ? kWithinExpert * std::sqrt(rounding()) : 0,
+                   is_narrow_norm(pair) ? kNarrowNorm * rounding() : 0});
+}
+
+double Expectation::norm_of_neighbours(const Pair& pair) const {
+  const auto module = sizes_by_module_.find(module_of(pair));
+  const bool has_sibling = pair.dimensions() < 2 && module != sizes_by_module_.end();
+  return std::max(has_sibling ? module->second : 0, kCancelled * typical_size_) *
+         std::sqrt(static_cast<double>(pair.elements));
+}
+
+ErrorRange Expectation::range_for(const Pair& pair) const {
+  const double limit = usual_limit(pair);
+  if (limit == 0) return {};
+  if (!pair.healthy_errors.empty()) {
+    const auto [least, most] = std::minmax_element(pair.healthy_errors.begin(), pair.healthy_errors.end());
+    return {*least / kMeasuredSpread, std::max(limit, kMeasuredSpread * *most)};
+  }
+  const double norm = pair.distance->norms[0];
+  // The norm layers' own allowance is already for a sum of large terms.
+  const double cancelling = norm == 0 ? 0 : std::min(limit, limit_) * norm_of_neighbours(pair) / norm;
+  return {rounding() / 4, std::max(limit, cancelling)};
+}
+
+double Expectation::negligible_norm(const Pair& pair) const {
+  return usual_limit(pair) == 0 ? 0 : (pair.dimensions() < 2 ? 8 : 1) * rounding() * norm_of_neighbours(pair);
+}
+
+}  // namespace isoshard::parity

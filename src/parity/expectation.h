@@ -1,0 +1,56 @@
+// How far two healthy runs may differ. The constants are fitted on the "fit" set of benchmarks/diagnosis.py.
+//
+// Smooth operators leave an error of a few u, the compute dtype's largest relative rounding error. Where rounding
+// can flip a choice (a ReLU, a maximum, a router), a share of about u of the choices flip, and the error is about
+// sqrt(u) for each such layer.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "parity/evidence.h"
+
+namespace isoshard::parity {
+
+// Zero for integers.
+double rounding_of(at::ScalarType dtype);
+
+class Expectation {
+ public:
+  explicit Expectation(const Evidence& evidence);
+
+  at::ScalarType dtype() const { return dtype_; }
+  // Why that dtype, unless it was given or recorded.
+  const std::string& assumption() const { return assumption_; }
+  bool guessed_fp32() const { return !assumption_.empty() && dtype_ == at::kFloat; }
+  double rounding() const { return rounding_of(dtype_); }
+  // The median error, with any factor taken out.
+  double typical_error() const { return typical_error_; }
+  // A factor that most parameters share, and that noise cannot explain.
+  std::optional<double> common_factor() const { return common_factor_; }
+
+  ErrorRange range_for(const Pair& pair) const;
+  // The same range's top, for a gradient in which nothing cancels.
+  double usual_limit(const Pair& pair) const;
+  // A gradient below this norm may be a true zero, as a key's bias has, seen through rounding.
+  double negligible_norm(const Pair& pair) const;
+  bool is_narrow_norm(const Pair& pair) const;
+
+ private:
+  void choose_dtype(const Evidence& evidence);
+  void survey_errors(const Evidence& evidence);
+  double modelled_limit(const Evidence& evidence) const;
+  double norm_of_neighbours(const Pair& pair) const;
+
+  at::ScalarType dtype_ = at::kDouble;
+  std::string assumption_;
+  double typical_error_ = 0;
+  double typical_healthy_error_ = 0;
+  double typical_size_ = 0;
+  std::map<std::string, double> sizes_by_module_;
+  double limit_ = 0;
+  std::optional<double> common_factor_;
+};
+
+}  // namespace isoshard::parity

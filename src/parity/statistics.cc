@@ -1,0 +1,160 @@
+#include "parity/statistics.h"
+
+#include <ATen/ops/view_as_real.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace isoshard::parity {
+namespace {
+
+// Small enough to stay in cache.
+constexpr std::int64_t kBlock = 1 << 15;
+
+at::Tensor widened_block(const at::Tensor& flat, std::int64_t first) {
+  return flat.slice(0, first, first + kBlock).to(at::kDouble).contiguous();
+}
+
+// Calls `visit(index, a, b)` for each place.
+template <typename Visit>
+void for_each_pair(const at::Tensor& first, const at::Tensor& second, const Visit& visit) {
+  for (std::int64_t start = 0; start < first.numel(); start += kBlock) {
+    const at::Tensor a = widened_block(first, start);
+    const at::Tensor b = second.is_same(first) ? a : widened_block(second, start);
+    const double* a_values = a.const_data_ptr<double>();
+    const double* b_values = b.const_data_ptr<double>();
+    const std::int64_t count = a.numel();
+    for (std::int64_t index = 0; index < count; ++index) visit(start + index, a_values[index], b_values[index]);
+  }
+}
+
+// A power of two, so that scaling rounds nothing.
+double scale_for(double largest) {
+  return largest == 0 ? 1 : std::ldexp(1.0, std::clamp(-std::ilogb(largest), -1000, 1000));
+}
+
+struct RowSums {
+  std::int64_t row = 0;
+  double squares = 0;
+  double differences = 0;
+
+  double error() const { return std::sqrt(differences / squares); }
+};
+
+double pooled_error(const std::vector<RowSums>& rows, std::size_t first, std::size_t end) {
+  RowSums total;
+  for (std::size_t index = first; index < std::min(end, rows.size()); ++index) {
+    total.squares += rows[index].squares;
+    total.differences += rows[index].differences;
+  }
+  return total.error();
+}
+
+}  // namespace
+
+at::Tensor flattened(const at::Tensor& tensor) {
+  const at::Tensor plain = tensor.detach().cpu().resolve_conj();
+  return (plain.is_complex() ? at::view_as_real(plain) : plain).reshape(-1);
+}
+
+Survey survey(const at::Tensor& flat) {
+  Survey result;
+  Span zeros;
+  for_each_pair(flat, flat, [&](std::int64_t index, double value, double /*same*/) {
+    if (value == 0) {
+      if (++zeros.count > result.longest_zeros.count) result.longest_zeros = zeros;
+      return;
+    }
+    zeros = {index + 1, 0};
+    ++result.nonzeros;
+    if (std::isfinite(value)) {
+      result.largest = std::max(result.largest, std::abs(value));
+    } else {
+      ++(std::isnan(value) ? result.nans : result.infinities);
+    }
+  });
+  return result;
+}
+
+double Distance::factor() const { return std::copysign(norms[1] / norms[0], cosine); }
+double Distance::error_after_factor() const { return std::sqrt(std::max(0.0, 2 - 2 * std::abs(cosine))); }
+
+Distance distance(const at::Tensor& first, const at::Tensor& second, double largest) {
+  const double scale = scale_for(largest);
+  Distance result;
+  std::array<double, 2> squares{};
+  double differences = 0;
+  double products = 0;
+  for_each_pair(first, second, [&](std::int64_t index, double a, double b) {
+    if (a != b && !(std::isnan(a) && std::isnan(b))) ++result.unequal;
+    if (!std::isfinite(a) || !std::isfinite(b)) return;
+    if (std::abs(b - a) > result.largest_difference) {
+      result.largest_difference = std::abs(b - a);
+      result.largest_at = index;
+      result.values_there = {a, b};
+    }
+    a *= scale;
+    b *= scale;
+    squares[0] += a * a;
+    squares[1] += b * b;
+    products += a * b;
+    differences += (b - a) * (b - a);
+  });
+  result.norms = {std::sqrt(squares[0]) / scale, std::sqrt(squares[1]) / scale};
+  result.difference = std::sqrt(differences) / scale;
+  result.cosine = products == 0 ? 0 : products / std::sqrt(squares[0]) / std::sqrt(squares[1]);
+  return result;
+}
+
+RowPattern row_pattern(const at::Tensor& first, const at::Tensor& second, std::int64_t rows, double largest) {
+  constexpr std::size_t kHeaviest = 3;
+  constexpr double kPointSpacing = 1.08;  // About 30 points for each tenfold of rows.
+  const double scale = scale_for(largest);
+  const std::int64_t width = first.numel() / rows;
+  std::vector<RowSums> sums;
+  RowSums row;
+  for_each_pair(first, second, [&](std::int64_t index, double a, double b) {
+    row.squares += a * scale * (a * scale);
+    row.differences += (b - a) * scale * ((b - a) * scale);
+    if (index + 1 < (row.row + 1) * width) return;
+    if (row.squares > 0 && std::isfinite(row.differences)) sums.push_back(row);
+    row = {row.row + 1};
+  });
+  RowPattern pattern;
+  if (sums.empty()) return pattern;
+  std::sort(sums.begin(), sums.end(), [](const RowSums& a, const RowSums& b) { return a.squares > b.squares; });
+  for (std::size_t place = 0; place < sums.size();) {
+    const std::size_t end = std::max(place + 1, static_cast<std::size_t>(static_cast<double>(place) * kPointSpacing));
+    pattern.profile.push_back({static_cast<std::int64_t>(place) + 1, sums[place].row, pooled_error(sums, place, end)});
+    place = end;
+  }
+  pattern.heaviest_error = pooled_error(sums, 0, kHeaviest);
+  const auto middle = sums.begin() + static_cast<std::ptrdiff_t>(sums.size() / 2);
+  std::nth_element(sums.begin(), middle, sums.end(),
+                   [](const RowSums& a, const RowSums& b) { return a.error() < b.error(); });
+  pattern.median_error = middle->error();
+  return pattern;
+}
+
+std::optional<bool> has_short_values(const at::Tensor& flat, int ranks) {
+  constexpr std::int64_t kSamples = 1024;
+  constexpr int kEnough = 32;
+  // A mean over three ranks is rounded once more, so a value counts if it is within that of a short one.
+  const auto fits_in = [](double value, int bits) {
+    int exponent = 0;
+    const double digits = std::ldexp(std::frexp(value, &exponent), bits);
+    return std::abs(digits - std::round(digits)) <= std::ldexp(1.0, bits - 23);
+  };
+  const at::Tensor sample = flat.slice(0, 0, flat.numel(), flat.numel() / kSamples + 1);
+  int counted = 0;
+  int short_ones = 0;
+  for_each_pair(sample, sample, [&](std::int64_t /*index*/, double value, double /*same*/) {
+    // Counts and round numbers are short in any dtype.
+    if (!std::isfinite(value) || value == std::round(value) || fits_in(value * ranks, 4)) return;
+    ++counted;
+    if (fits_in(value * ranks, 16)) ++short_ones;
+  });
+  return counted < kEnough ? std::nullopt : std::optional(2 * short_ones > counted);
+}
+
+}  // namespace isoshard::parity

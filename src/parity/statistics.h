@@ -1,0 +1,66 @@
+// What can be measured of two tensors, in fp64, a block at a time. Nothing here judges.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "isoshard/comparison.h"
+
+namespace isoshard::parity {
+
+// Elements in row-major order.
+struct Span {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+};
+
+// Flat, on the CPU, and real: a complex number is two elements.
+at::Tensor flattened(const at::Tensor& tensor);
+
+// One tensor alone.
+struct Survey {
+  double largest = 0;  // Of the finite magnitudes.
+  std::int64_t nans = 0;
+  std::int64_t infinities = 0;
+  std::int64_t nonzeros = 0;
+  Span longest_zeros;
+};
+
+Survey survey(const at::Tensor& flat);
+
+// Over the places where both are finite.
+struct Distance {
+  std::array<double, 2> norms{};
+  double difference = 0;  // Its norm.
+  double cosine = 0;
+  double largest_difference = 0;
+  std::int64_t largest_at = 0;
+  std::array<double, 2> values_there{};
+  std::int64_t unequal = 0;  // Over all places. Two NaNs are equal.
+
+  double relative_error() const { return difference == 0 ? 0 : difference / norms[0]; }
+  // The factor that gives the first the second's norm and direction, and the relative error that it leaves.
+  double factor() const;
+  double error_after_factor() const;
+};
+
+// `largest` bounds the magnitudes, so that squares neither overflow nor vanish.
+Distance distance(const at::Tensor& first, const at::Tensor& second, double largest);
+
+struct RowPattern {
+  std::vector<RowError> profile;
+  double heaviest_error = 0;  // Of the few rows with the largest gradient.
+  double median_error = 0;    // Of the rows that have any.
+};
+
+RowPattern row_pattern(const at::Tensor& first, const at::Tensor& second, std::int64_t rows, double largest);
+
+// Whether most values have so few significant bits that they must be short sums of 16-bit numbers, divided by
+// `ranks`. Unset if there are too few to tell.
+std::optional<bool> has_short_values(const at::Tensor& flat, int ranks);
+
+}  // namespace isoshard::parity
