@@ -29,7 +29,7 @@ MOST_TENSORS = 1_000_000
 DEEPEST_NESTING = 32
 LARGEST_INDEX = 256 << 20
 # Pages of a mapped file count as memory until it is closed, so it is opened anew after this many bytes.
-_MAPPED_BYTES = 16 << 20
+_MAPPED_BYTES = 8 << 20
 _SECTIONS = ("gradients", "grads", "model", "model_state_dict", "state_dict")
 
 
