@@ -75,13 +75,16 @@ SETS = {
         "ResNet": Architecture(
             "convolutional", "ResNetForImageClassification", _image(embedding_size=16, layer_type="basic")
         ),
+        "RegNet": Architecture(
+            "convolutional", "RegNetForImageClassification", _image(embedding_size=16, groups_width=8)
+        ),
         "Mixtral": Architecture("experts", "MixtralForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
     },
     "held-out": {
         "Llama": Architecture("decoder", "LlamaForCausalLM", _text(**_LLAMA)),
         "BERT": Architecture("encoder", "BertForMaskedLM", _text(**_BERT)),
-        "RegNet": Architecture(
-            "convolutional", "RegNetForImageClassification", _image(embedding_size=16, groups_width=8)
+        "BiT": Architecture(
+            "convolutional", "BitForImageClassification", _image(embedding_size=16, num_groups=4, hidden_sizes=[32, 64])
         ),
         "OLMoE": Architecture("experts", "OlmoeForCausalLM", _text(**_EXPERTS, num_experts=6)),
     },

@@ -139,7 +139,7 @@ def _swap_with_peer(shard: Tensor) -> None:
 
 def _wrap(model: nn.Module, wrapper: str, dtype: torch.dtype) -> nn.Module:
     if wrapper == "ddp":
-        return DistributedDataParallel(model.double() if dtype == torch.float64 else model)
+        return DistributedDataParallel(model.double() if dtype == torch.float64 else model, find_unused_parameters=True)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             # Its buffers are not cast with its parameters.

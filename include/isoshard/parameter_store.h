@@ -33,6 +33,11 @@ struct StoredParameter {
   // The store builds the gathered parameter itself, out of frozen parameters that it lists as well: a quantized
   // tensor out of its data and scales, for instance. `values` then gives only the shard's shape, dtype and device.
   bool is_assembled = false;
+  // The dimension along which `values` is cut.
+  std::int64_t shard_dim = 0;
+  // The leaf that `adopt` returns is a tensor subclass around the gathered tensor, as under tensor parallelism.
+  // `shape` is that of the gathered tensor.
+  bool is_wrapped = false;
 };
 
 class ParameterStore {
@@ -53,6 +58,9 @@ class ParameterStore {
 
   // The leaf that `show_gathered` has built for an assembled parameter. `adopt` learnt its compute dtype.
   virtual at::Tensor assembled(std::size_t /*parameter*/) { return {}; }
+
+  // A wrapped parameter's gradient, as a plain tensor of its `shape`.
+  virtual at::Tensor unwrap_gradient(std::size_t /*parameter*/, const at::Tensor& gradient) { return gradient; }
 
   // Each parameter's gradient, shaped like its `values`, or undefined if it has none.
   virtual std::vector<at::Tensor> gradients() = 0;

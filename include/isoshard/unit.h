@@ -24,14 +24,28 @@ enum class Strategy : std::uint8_t {
   Replicate,  // Each rank stores everything, and a forward needs no other rank.
 };
 
+struct Placement {
+  // HSDP: the ranks form this many runs of neighbours, each of which shards a copy of its own.
+  int replicas = 1;
+  // Where the unit computes, if its shards are offloaded to another device.
+  std::optional<c10::Device> compute_device;
+};
+
 // What may change between steps. All ranks must choose alike, except for `runs_filler`.
 struct Behaviour {
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
+  // If not zero, each run of this many neighbours keeps a copy between them from the forward, and gathers from that
+  // for the backward. It must divide the number of shards. It saves nothing in shared memory, and is not done there.
+  int team_after_forward = 0;
+  // Off for a unit whose backward does not read its parameters.
+  bool gather_in_backward = true;
 
   // Off, gradients add up on each rank until a backward with it on. That opts out of the fixed order.
   bool sync_gradients = true;
 
+  // Off, each replica adds up its own until a backward with it on. That opts out too.
+  bool sync_replicas = true;
   // Unset, it is the number of ranks, which gives the mean. 1 gives the sum.
   std::optional<double> divide_factor;
 
@@ -55,7 +69,7 @@ class UnitState;
 class Unit {
  public:
   Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
-       Precision precision);
+       Precision precision, Placement placement = {});
 
   // Says that these units, with these names, form one model whose root is the first. If any is new to the engine,
   // this is collective, and checks that all ranks wrapped the same thing.
@@ -75,6 +89,15 @@ class Unit {
   void gather() const;
   void release() const;
 
+  // Names the units to start gathering when this one's forward, or its backward, begins. With none, the engine
+  // takes the next one. A transport that does not work in the background has nothing to prefetch.
+  void set_forward_prefetch(const std::vector<Unit>& units) const;
+  void set_backward_prefetch(const std::vector<Unit>& units) const;
+
+  // Collective. Exchanges what this unit's model has added up while synchronisation was off, as a backward would.
+  void exchange_kept_gradients() const;
+  void discard_kept_gradients() const;
+
   // Sends the gradient of an embedding lookup in one of the unit's tables to that table's fp32 sum. `after_forward`
   // does this for all the lookups that it can see. Returns false if the table is not this unit's.
   bool widen_lookup(const at::Tensor& rows) const;
@@ -91,6 +114,8 @@ class Unit {
   UnitStats stats() const;
 
  private:
+  std::vector<std::weak_ptr<UnitState>> states_of(const std::vector<Unit>& units) const;
+
   std::shared_ptr<Scheduler> scheduler_;
   std::shared_ptr<UnitState> state_;
 };

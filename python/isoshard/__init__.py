@@ -4,14 +4,18 @@
 from . import _build_check  # noqa: F401  (must come before the extension is loaded)
 
 # isort: on
+from torch.distributed.fsdp import UnshardHandle
+
+from ._auto import auto_shard
 from ._checkpoints import load, save
 from ._controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, stats
 from ._losses import ExpertLosses, StepLoss, loss_weights
-from ._modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method
+from ._modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._optim import AdamW, clip_grad_norm_
 from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
 from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from ._sampler import MicroBatchSampler, Step
+from ._switch import replace_fsdp2
 from ._wrap import fully_shard, replicate
 
 __all__ = [
@@ -29,8 +33,10 @@ __all__ = [
     "Stats",
     "Step",
     "StepLoss",
+    "UnshardHandle",
     "Verdict",
     "assert_parity",
+    "auto_shard",
     "clip_grad_norm_",
     "compare",
     "dump_gradients",
@@ -39,9 +45,11 @@ __all__ = [
     "loss_weights",
     "parity",
     "register_fsdp_forward_method",
+    "replace_fsdp2",
     "replicate",
     "save",
     "set_embedding_accumulation",
     "set_gradient_reduce_sum",
+    "share_comm_ctx",
     "stats",
 ]

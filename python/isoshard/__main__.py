@@ -13,6 +13,7 @@ import torch
 from ._checkpoints import export
 from ._doctor import examine
 from ._parity import compare, html_of, printable
+from ._switch import run_script
 
 FINDING, BAD_INPUT = 1, 2
 _DTYPES = {
@@ -107,11 +108,22 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    command = commands.add_parser("run", help="run a script with isoshard in the place of FSDP2")
+    command.add_argument("script", type=Path)
+    command.add_argument("arguments", nargs=argparse.REMAINDER)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if "script" in arguments:
+        if not arguments.script.is_file():
+            parser.error(f"there is no script {arguments.script}")
+        # Its errors keep their tracebacks.
+        run_script(arguments.script, arguments.arguments)
+        return 0
     try:
         return arguments.run(arguments)
     except (OSError, RuntimeError) as error:

@@ -4,6 +4,8 @@ from collections import Counter
 
 from torch import nn
 
+from ._torch_internals import no_split_classes
+
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost modules that every rank can be counted on to call: never one of a layer's experts.
@@ -11,7 +13,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     A Hugging Face model names their classes. Elsewhere they are the members of a `ModuleList` or `Sequential` that
     share a class.
     """
-    named = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    named = {name for module in model.modules() for name in no_split_classes(module)}
     is_in_container = {child for module in model.modules() if _is_container(module) for child in module.children()}
     blocks: dict[nn.Module, None] = {}
 

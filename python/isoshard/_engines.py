@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -59,25 +60,28 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
 
-def group_of(mesh: DeviceMesh) -> dist.ProcessGroup | None:
-    """All the mesh's ranks, or `None` for one. Collective the first time for a mesh of several dimensions."""
-    if mesh.size() == 1:
-        return None
-    if mesh.size() in mesh.shape:
-        return mesh.get_group(mesh.shape.index(mesh.size()))
-    if mesh.size() == dist.get_world_size():
+def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.ProcessGroup | None:
+    """This rank and those along `dims` of the mesh, by default all. `None` if it is alone.
+
+    Collective the first time, if they span several dimensions.
+    """
+    spanned = [dim for dim in (range(mesh.ndim) if dims is None else dims) if mesh.size(dim) > 1]
+    if len(spanned) < 2:
+        return mesh.get_group(spanned[0]) if spanned else None
+    place = tuple(slice(None) if dim in spanned else index for dim, index in enumerate(mesh.get_coordinate() or ()))
+    ranks = sorted(mesh.mesh[place].flatten().tolist())
+    if len(ranks) == dist.get_world_size():
         return dist.group.WORLD
-    ranks = sorted(mesh.mesh.flatten().tolist())
     key = (dist.group.WORLD, tuple(ranks))
     if key not in _flat_groups:
-        _flat_groups[key] = cast(dist.ProcessGroup, dist.new_group(ranks, use_local_synchronization=True))
+        timeout = _torch_internals.timeout_of(mesh.get_group(spanned[0]), device_of(mesh))
+        _flat_groups[key] = cast(dist.ProcessGroup, dist.new_group(ranks, timeout, use_local_synchronization=True))
     return _flat_groups[key]
 
 
-def engine_for(mesh: DeviceMesh) -> _C.Engine:
-    """Collective the first time that it sees the mesh's process group."""
-    _require_supported(mesh)
-    group = group_of(mesh)
+def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> _C.Engine:
+    """Collective the first time that it sees those ranks."""
+    group = group_of(mesh, dims)
     key = (group, device_of(mesh), tuple(map(os.environ.get, _SETTINGS)))
     if key not in _engines:
         _forget_destroyed_groups()
@@ -85,14 +89,17 @@ def engine_for(mesh: DeviceMesh) -> _C.Engine:
     return _engines[key]
 
 
-def _require_supported(mesh: DeviceMesh) -> None:
+def require_supported(mesh: DeviceMesh) -> None:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"isoshard: mesh is a {type(mesh).__name__}. Pass a DeviceMesh, or leave it unset.")
-    if mesh.ndim != 1:
-        raise NotImplementedError(f"isoshard: the mesh has {mesh.ndim} dimensions, and only one is supported.")
+    if mesh.ndim > 2:
+        raise ValueError(
+            f"isoshard: the mesh has {mesh.ndim} dimensions. Pass its data-parallel ones: one to shard over, or one "
+            "to replicate over and one to shard over."
+        )
     if mesh.get_coordinate() is None:
         raise ValueError(f"isoshard: rank {dist.get_rank()} is not in {mesh}. Wrap only on the ranks of the mesh.")
-    if mesh.size() > 1 and mesh.mesh.tolist() != dist.get_process_group_ranks(mesh.get_group()):
+    if (group := group_of(mesh)) and mesh.mesh.flatten().tolist() != dist.get_process_group_ranks(group):
         raise NotImplementedError(f"isoshard: {mesh} does not list its ranks in its process group's order. Sort them.")
 
 

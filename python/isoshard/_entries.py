@@ -4,19 +4,21 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
-from . import _C, _shards, _stand_ins, _subclasses
-from ._engines import device_of
+from . import _C, _stand_ins, _subclasses
+from ._placing import Placing
+from ._shards import Cut, unusual_strides
 from ._slots import Slot
-from ._torch_internals import is_wrapper, local_of
+from ._torch_internals import as_parameter, is_wrapper, local_of
 
 
 @dataclass
 class Entry:
     slots: list[Slot]  # A tie puts one parameter in several.
     stored: nn.Parameter
+    cut: Cut
+    # Of what the unit gathers.
+    part_shape: torch.Size
     strides: list[int]
     plain_class: type = nn.Parameter
     assembly: _subclasses.Assembly | None = None
@@ -53,13 +55,15 @@ class Entry:
         keeps_dtype = _subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
         parameter = _C.StoredParameter(
             names=self.names,
-            shape=self.shape,
+            shape=self.part_shape if self.cut.parallel_mesh else self.shape,
             strides=self.strides,
             values=_placeholder_for(values) if is_assembled else values,
             requires_grad=self.requires_grad,
             compute_dtype=values.dtype if keeps_dtype else self.compute_dtype,
             is_written=any(slot.is_written for slot in self.slots),
             is_assembled=is_assembled,
+            shard_dim=self.cut.dim,
+            is_wrapped=self.cut.parallel_mesh is not None,
         )
         return parameter, [
             _C.StoredParameter([f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype)
@@ -71,7 +75,10 @@ class Entry:
         if gathered is not None and self.assembly:
             self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
         elif gathered is not None and self.values is not None:
-            self.gathered = _subclasses.dress_as(self.plain_class, gathered, self.stored)
+            if self.cut.parallel_mesh is None:
+                self.gathered = _subclasses.dress_as(self.plain_class, gathered, self.stored)
+            else:
+                self.gathered = as_parameter(self.cut.as_parallel(gathered, self.stored.shape))
             _stand_ins.mark(self.gathered, self.stored)
 
 
@@ -79,39 +86,23 @@ def _placeholder_for(wrapper: Tensor) -> Tensor:
     return torch.empty((), dtype=wrapper.dtype, device=wrapper.device).expand(wrapper.shape)
 
 
-def require_usable(parameter: Tensor, name: str, mesh: DeviceMesh, is_replicated: bool) -> None:
-    if isinstance(parameter, nn.UninitializedParameter):
-        raise ValueError(f"isoshard: {name} has no shape yet. Run one forward before wrapping a lazy module.")
-    problem = None
-    if parameter.layout != torch.strided or parameter.is_quantized:
-        problem = "is not a dense tensor"
-    elif isinstance(parameter, DTensor):
-        if (
-            is_replicated
-            or parameter.device_mesh != mesh
-            or parameter.placements != (_shards.placement_for(parameter),)
-        ):
-            problem = f"is a DTensor with placements {parameter.placements} on {parameter.device_mesh}"
-    elif not is_replicated and (reason := _subclasses.refusal_for(parameter, mesh.size())):
-        problem = f"is a {type(parameter).__name__}, {reason}"
-    if problem:
-        raise NotImplementedError(f"isoshard: {name} {problem}. That is not supported: pass it in ignored_params.")
-
-
 def make_entry(
-    slots: list[Slot], given: nn.Parameter, earlier: Entry | None, mesh: DeviceMesh, is_replicated: bool, policy: object
+    slots: list[Slot], given: nn.Parameter, name: str, earlier: Entry | None, placing: Placing, policy: object
 ) -> Entry:
     """Shards `given` if it needs it. It takes the place of `earlier`'s parameter, if there was one."""
-    entry = Entry(slots, given, [] if is_wrapper(given) else _shards.unusual_strides(given))
+    is_like_earlier = earlier is not None and earlier.stored.shape == given.shape
+    cut = placing.cut_for(given, name, earlier.cut if earlier and is_like_earlier else None)
+    entry = Entry(slots, given, cut, given.shape, [] if is_wrapper(given) else unusual_strides(given))
+    is_replicated = placing.is_replicated
     if earlier is not None:
         entry.compute_dtype, entry.gathered = earlier.compute_dtype, earlier.gathered
     if is_replicated:
-        if not given.is_meta and given.device != device_of(mesh):
-            given.data = given.data.to(device_of(mesh))
-    elif not isinstance(given, DTensor):
-        _shard(entry, given, mesh, policy)
-    elif earlier is not None and earlier.stored.shape == given.shape:
-        entry.strides, entry.plain_class = earlier.strides, earlier.plain_class
+        if not given.is_meta and given.device != cut.device:
+            given.data = given.data.to(cut.device)
+    elif not cut.made(given):
+        _shard(entry, given, policy)
+    elif earlier is not None and is_like_earlier:
+        entry.part_shape, entry.strides, entry.plain_class = earlier.part_shape, earlier.strides, earlier.plain_class
         entry.assembly = earlier.assembly if is_wrapper(local_of(given)) else None
         vars(given).update({key: value for key, value in vars(earlier.stored).items() if key not in vars(given)})
     if not is_replicated and is_wrapper(local_of(entry.stored)) and entry.assembly is None:
@@ -124,21 +115,23 @@ def make_entry(
     return entry
 
 
-def _shard(entry: Entry, whole: nn.Parameter, mesh: DeviceMesh, policy: object) -> None:
-    if is_wrapper(whole):
-        entry.assembly = _subclasses.assembly_for(whole, mesh, entry.slots[0].module, policy)
+def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
+    cut = entry.cut
+    if is_wrapper(local_of(whole)):
+        entry.assembly = _subclasses.assembly_for(whole, cut, entry.slots[0].module, policy)
         try:
-            local = entry.assembly.cut(whole)
+            local = entry.assembly.shard_of(whole)
         except (AssertionError, RuntimeError) as error:
             raise NotImplementedError(
-                f"isoshard: '{entry.names[0]}' is a {type(whole).__name__} that cannot be cut into {mesh.size()} "
+                f"isoshard: '{entry.names[0]}' is a {type(whole).__name__} that cannot be cut into {cut.shards} "
                 f"shards ({error}). Pass it in ignored_params."
             ) from error
     else:
         entry.plain_class = nn.Parameter if type(whole) is Tensor else type(whole)
-        local = _shards.own_rows(whole.as_subclass(Tensor), mesh)
-    entry.stored = nn.Parameter(_shards.distribute(local, whole, mesh), whole.requires_grad)
+        part = cut.part_of(local_of(whole).as_subclass(Tensor) if cut.parallel_mesh is None else whole)
+        local, entry.part_shape = cut.own_rows(part), part.shape
+    entry.stored = nn.Parameter(cut.distribute(local, whole), whole.requires_grad)
     if not is_wrapper(whole):
         vars(entry.stored).update({key: value for key, value in vars(whole).items() if not key.startswith("_isoshard")})
     if whole.grad is not None:
-        entry.stored.grad = _shards.shard(whole.grad, mesh)
+        entry.stored.grad = cut.shard(whole.grad)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import _C
-from ._torch_internals import parameter_slots
+from ._torch_internals import is_wrapper, parameter_slots
 
 _ATTRIBUTE = "_isoshard_lookups"
 
@@ -48,7 +48,9 @@ def connect(module: nn.Module, unit: _C.Unit) -> None:
     lookups.unit = unit
     lookups.sinks = []
     for table in parameter_slots(module).values():
-        if table is not None and table.element_size() == 2 and (sink := unit.lookup_sink(table)) is not None:
+        if table is None or table.element_size() != 2 or is_wrapper(table):
+            continue
+        if (sink := unit.lookup_sink(table)) is not None:
             lookups.sinks.append((table, sink))
 
 

@@ -5,13 +5,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from . import _C
 from ._controls import stock_fsdp_modules
 from ._engines import engine_for
 from ._model import named_units
-from ._torch_internals import stock_fsdp_sums
+from ._torch_internals import stock_fsdp_groups, stock_fsdp_sums
 
 
 def loss_weights(
@@ -109,9 +108,9 @@ def _engine_and_units(model: nn.Module) -> tuple[_C.Engine, list[_C.Unit]]:
         )
     if units:
         return next(iter(units)).engine, [unit.core for unit in units]
-    for parameter in model.parameters() if stock else ():
-        if isinstance(parameter, DTensor):
-            return engine_for(parameter.device_mesh), []
+    for module in stock:
+        for group in stock_fsdp_groups(module):
+            return engine_for(group.mesh_info.mesh), []
     raise ValueError(
         f"isoshard: this {type(model).__name__} has no unit to sum its gradients over ranks. Wrap it with fully_shard "
         "or replicate, then call isoshard.set_gradient_reduce_sum(model)."

@@ -96,7 +96,7 @@ class Model:
 
 def keep_replicas_in_step(units: Sequence["Unit"]) -> None:
     """As DDP does, copies rank 0's buffers to the other ranks, and with them any parameters that are new."""
-    replicated = [unit for unit in units if unit.store.is_replicated]
+    replicated = [unit for unit in units if unit.store.placing.is_replicated]
     for engine, group in itertools.groupby(replicated, key=lambda unit: unit.engine):
         tensors: dict[Tensor, None] = {}
         for unit in group:

@@ -7,7 +7,9 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.fsdp import register_fsdp_forward_method as register_stock_forward_method
 
+from . import _C
 from ._model import named_units, unit_of
 from ._torch_internals import not_traced
 from ._unit import Unit
@@ -53,7 +55,7 @@ class WrappedModule:
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """Off, gradients add up on each rank, unseen in `.grad`, until a backward with it on."""
         for unit in self._units(recurse):
-            unit.configure(sync_gradients=bool(requires_gradient_sync))
+            unit.configure(sync_gradients=bool(requires_gradient_sync), sync_replicas=True)
 
     def _units(self, recurse: bool) -> list[Unit]:
         return list(named_units(cast(nn.Module, self))) if recurse else [self._isoshard_unit]
@@ -90,7 +92,7 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
             raise ValueError(f"isoshard: reshard_after_forward is {reshard_after_forward!r}. Use True or False.")
         for unit in self._units(recurse):
             unit.reshards_if_nested = False
-            unit.configure(reshard_after_forward=reshard_after_forward)
+            unit.configure(reshard_after_forward=reshard_after_forward, team_after_forward=0)
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         for unit in self._units(recurse):
@@ -99,16 +101,86 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         self.set_gradient_divide_factor(factor)
 
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Off, each HSDP replica adds up its own gradients, unseen in `.grad`, until a backward with it on."""
+        for unit in self._units(recurse):
+            unit.configure(sync_replicas=bool(requires_all_reduce) or unit.store.placing.replicas == 1)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        self._isoshard_unit.configure(gather_in_backward=bool(unshard_in_backward))
+
+    def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        self._isoshard_unit.core.set_forward_prefetch(_cores_of(modules))
+
+    def set_modules_to_backward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        self._isoshard_unit.core.set_backward_prefetch(_cores_of(modules))
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Exchanges what has added up while synchronisation was off. With `async_op` the handle is complete."""
+        for unit in {unit.engine: unit for unit in self._units(recurse=True)}.values():
+            unit.core.exchange_kept_gradients()
+        return getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)() if async_op else None
+
+    def reset_iter_state(self) -> None:
+        """Reshards, and drops the gradients that wait for synchronisation."""
+        for unit in self._units(recurse=True):
+            unit.core.release()
+            unit.core.discard_kept_gradients()
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        if keep:
+            raise NotImplementedError("isoshard: gathered copies cannot keep one address, as CUDA graphs would need.")
+
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Changes nothing: no collective here ever scales."""
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Changes nothing: every backward finishes its own exchanges."""
 
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Changes nothing: every backward finishes its own exchanges, and `finalize_backward` may always follow."""
+
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """Changes nothing: ranks may always use different parameters."""
+
+    def set_post_optim_event(self, event: object) -> None:
+        """Changes nothing: a gather already waits for all that precedes it on the current stream."""
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Changes nothing: gathered copies always belong to the current stream."""
+
+
+def _cores_of(modules: list[fsdp.FSDPModule]) -> list[_C.Unit]:
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(
+                f"isoshard: a {type(module).__name__} is not a unit. Call isoshard.fully_shard on it first."
+            )
+    return [cast(FSDPModule, module)._isoshard_unit.core for module in modules]
+
+
+def share_comm_ctx(modules: list[fsdp.FSDPModule]) -> None:
+    """Changes nothing: units on the same ranks already share one engine."""
+    _cores_of(modules)
+
+
+_REASONS = {
+    "the order of the sum is fixed, so no collective can be replaced or followed by a hook": (
+        *("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce", "set_all_reduce_hook"),
+        "set_reduce_scatter_input_fn",
+    ),
+    "it tunes buffers, streams or groups of FSDP2's that isoshard does not have": (
+        *("set_reduce_scatter_max_input_buffers", "set_separate_reduce_scatter_group", "set_symm_mem_for_comm"),
+        *("set_allocate_memory_from_process_group_for_comm", "get_all_gather_copy_in_stream"),
+    ),
+}
+
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
+    reason = next((reason for reason, names in _REASONS.items() if name in names), "it is newer than this isoshard")
+
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"isoshard: FSDPModule.{name} is not supported. Remove the call.")
+        raise NotImplementedError(f"isoshard: FSDPModule.{name} is not supported: {reason}. Remove the call.")
 
     return refuse
 
@@ -129,7 +201,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Makes another method, such as `generate`, gather the unit as `forward` does. Unwrapped modules are left alone."""
     unit = unit_of(module)
     if unit is None:
-        fsdp.register_fsdp_forward_method(module, method_name)
+        register_stock_forward_method(module, method_name)
         return
     if not hasattr(module, method_name):
         raise ValueError(f"isoshard: {type(module).__name__} has no method '{method_name}'.")

@@ -112,16 +112,16 @@ def _clip(
     tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
 ) -> tuple[Tensor, float]:
     """The norm, and the scale that clips by it."""
-    # By the mesh that they are sharded over. A rank with no gradients still takes part.
-    groups: dict[DeviceMesh | None, list[Tensor]] = {}
+    # By the ranks that they are sharded over. A rank with no gradients still takes part.
+    groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
     for parameter in dict.fromkeys(map(stored_for, tensors)):
         gradient = parameter.grad
-        shards = groups.setdefault(_sharding_mesh(parameter if gradient is None else gradient), [])
+        shards = groups.setdefault(_sharded_over(parameter if gradient is None else gradient), [])
         if gradient is not None:
             if gradient.is_sparse:
                 raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
             shards.append(local_of(gradient))
-    engines = [(shards, None if mesh is None else engine_for(mesh)) for mesh, shards in groups.items()]
+    engines = [(shards, None if over is None else engine_for(*over)) for over, shards in groups.items()]
     norm, scale = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
 
     gradients = [gradient for shards in groups.values() for gradient in shards]
@@ -129,13 +129,11 @@ def _clip(
     return torch.tensor(norm, dtype=dtype, device=gradients[0].device if gradients else "cpu"), scale
 
 
-def _sharding_mesh(tensor: Tensor) -> DeviceMesh | None:
-    """`None` if every rank has all of the tensor."""
+def _sharded_over(tensor: Tensor) -> tuple[DeviceMesh, tuple[int, ...]] | None:
+    """A mesh and some of its dimensions, or `None` if every rank has all of the tensor."""
     if not isinstance(tensor, DTensor):
         return None
-    placements = tensor.placements
-    if len(placements) == 1 and placements[0].is_shard():
-        return tensor.device_mesh
-    if all(placement.is_replicate() for placement in placements):
-        return None
-    raise NotImplementedError(f"isoshard: clip_grad_norm_ does not support the placements {placements}. Use torch's.")
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise NotImplementedError(f"isoshard: clip_grad_norm_ cannot take {tensor.placements}. Use torch's.")
+    dims = tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
+    return (tensor.device_mesh, dims) if dims else None

@@ -13,9 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
 from ._controls import stock_fsdp_modules
-from ._engines import default_device_type, default_mesh
+from ._engines import default_device_type, default_mesh, group_of, require_supported
 from ._model import named_units
-from ._shards import rank_in
 
 Batch = TypeVar("Batch")
 
@@ -117,9 +116,9 @@ class MicroBatchSampler(Sampler[list[int]]):
         if self.steps_per_epoch == 0:
             raise ValueError(f"isoshard: {len(dataset)} samples do not make one step of {per_step}. Use more data.")
         mesh = default_mesh(default_device_type()) if mesh is None else mesh
-        if mesh.ndim != 1:
-            raise NotImplementedError(f"isoshard: the mesh has {mesh.ndim} dimensions, and only one is supported.")
-        self._rank, self._ranks = rank_in(mesh), mesh.size()
+        require_supported(mesh)
+        group = group_of(mesh)
+        self._rank, self._ranks = 0 if group is None else group.rank(), mesh.size()
         self._is_dealing_steps = False
 
         self.next_step = 0  # Counted from the start of the run.

@@ -1,40 +1,87 @@
-"""Turns whole tensors into DTensors that hold one rank's rows."""
+"""How a parameter is cut into shards, and the DTensors that hold one rank's."""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from . import _C
 from ._engines import device_of
-from ._torch_internals import make_dtensor
+from ._torch_internals import joined_mesh, local_of, make_dtensor, strided_shard
 
 
-def placement_for(tensor: Tensor) -> Placement:
-    """A scalar has no rows to cut, so every rank keeps it."""
-    return Shard(0) if tensor.ndim else Replicate()
+@dataclass(frozen=True)
+class Cut:
+    """The last dimension of `mesh` cuts, and one before it replicates."""
 
+    mesh: DeviceMesh
+    offloads: bool = False
+    pins: bool = False
+    dim: int = 0
+    # For a parameter that tensor parallelism has cut already. A unit then gathers this rank's part of it.
+    parallel_mesh: DeviceMesh | None = None
+    parallel_placements: tuple[Placement, ...] = ()
 
-def rank_in(mesh: DeviceMesh) -> int:
-    return (mesh.get_coordinate() or [0])[0]
+    @property
+    def shards(self) -> int:
+        return self.mesh.size(self.mesh.ndim - 1)
 
+    @property
+    def owner(self) -> int:
+        return (self.mesh.get_coordinate() or [0])[-1]
 
-def own_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Needs no communication: each rank cuts its rows from its own copy."""
-    rows = whole.detach()
-    if whole.ndim:
-        rows = rows.narrow(0, *_C.owned_rows(len(whole), rank_in(mesh), mesh.size()))
-    return rows.clone(memory_format=torch.contiguous_format)
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.offloads else device_of(self.mesh)
 
+    def of_parallel(self, parameter: DTensor) -> "Cut":
+        return replace(self, parallel_mesh=parameter.device_mesh, parallel_placements=parameter.placements)
 
-def distribute(local: Tensor, whole: Tensor, mesh: DeviceMesh) -> DTensor:
-    if not local.is_meta and local.device != device_of(mesh):
-        local = local.to(device_of(mesh))
-    return make_dtensor(local, mesh, placement_for(whole), whole.shape)
+    def made(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a shard that is cut in this way."""
+        return isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == self._placing(tensor)
 
+    def part_of(self, whole: Tensor) -> Tensor:
+        """What the unit gathers: all of it, but for tensor parallelism."""
+        if self.parallel_mesh is not None and not isinstance(whole, DTensor):
+            whole = distribute_tensor(whole.detach(), self.parallel_mesh, self.parallel_placements, src_data_rank=None)
+        return local_of(whole).detach()
 
-def shard(whole: Tensor, mesh: DeviceMesh) -> DTensor:
-    return distribute(own_rows(whole, mesh), whole, mesh)
+    def own_rows(self, part: Tensor) -> Tensor:
+        """Needs no communication: each rank cuts its rows from its own copy."""
+        rows = part.detach()
+        if part.ndim:
+            rows = rows.narrow(self.dim, *_C.owned_rows(part.shape[self.dim], self.owner, self.shards))
+        return rows.clone(memory_format=torch.contiguous_format)
+
+    def distribute(self, local: Tensor, whole: Tensor) -> DTensor:
+        if not local.is_meta and local.device != self.device:
+            local = local.to(self.device)
+        if self.pins and not local.is_meta:
+            local = local.pin_memory()
+        return make_dtensor(local, *self._placing(whole), whole.shape)
+
+    def shard(self, whole: Tensor) -> DTensor:
+        return self.distribute(self.own_rows(self.part_of(whole)), whole)
+
+    def as_parallel(self, part: Tensor, shape: torch.Size) -> DTensor:
+        assert self.parallel_mesh is not None
+        return make_dtensor(part, self.parallel_mesh, self.parallel_placements, shape)
+
+    def _placing(self, whole: Tensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
+        # A scalar has no rows to cut, so every rank keeps it.
+        own: Placement = Shard(self.dim) if whole.ndim else Replicate()
+        replicas = (Replicate(),) * (self.mesh.ndim - 1)
+        if self.parallel_mesh is None:
+            return self.mesh, (*replicas, own)
+        # DTensor applies placements from the left, and here the ones on the right cut first.
+        pieces = 1
+        for size, placement in zip(self.parallel_mesh.shape, self.parallel_placements, strict=True):
+            pieces *= size if placement.is_shard(self.dim) else 1
+        own = strided_shard(self.dim, pieces) if pieces > 1 else own
+        return joined_mesh(self.mesh, self.parallel_mesh), (*replicas, own, *self.parallel_placements)
 
 
 def unusual_strides(whole: Tensor) -> list[int]:

@@ -3,26 +3,28 @@
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from . import _C, _stand_ins
-from ._entries import Entry, make_entry, require_usable
+from ._entries import Entry, make_entry
+from ._placing import Placing
+from ._shards import Cut
 from ._slots import Slot, SlotKey
-from ._torch_internals import distribute_like, local_of, run_post_accumulate_hooks
+from ._torch_internals import completed, distribute_like, local_of, run_post_accumulate_hooks
 
 # Finds ties across units. It goes by `id`, since `Module.to` refuses to convert a DTensor that has a weak reference.
 _stores_by_parameter: "weakref.WeakValueDictionary[int, ModuleStore]" = weakref.WeakValueDictionary()
 
 
 class ModuleStore:
-    def __init__(self, label: str, mesh: DeviceMesh, is_replicated: bool, policy: object) -> None:
+    def __init__(self, label: str, placing: Placing, policy: object) -> None:
         self.label = label
-        self.mesh = mesh
-        self.is_replicated = is_replicated
+        self.placing = placing
         self.entries: list[Entry] = []
+        self.cuts: dict[SlotKey, Cut] = {}
         self.has_new_values = False
         self._policy = policy
         self._hidden: list[tuple[Slot, Tensor, Entry]] = []
@@ -46,8 +48,7 @@ class ModuleStore:
             self._require_untied(parameter, name, name_of)
             entry = earlier.get(group[0].key)
             if entry is None or entry.stored is not parameter:
-                require_usable(parameter, name, self.mesh, self.is_replicated)
-                entry = make_entry(group, parameter, entry, self.mesh, self.is_replicated, self._policy)
+                entry = make_entry(group, parameter, name, entry, self.placing, self._policy)
                 self.has_new_values = True
             entries.append(entry)
 
@@ -60,6 +61,7 @@ class ModuleStore:
                 _stand_ins.mark(parameter, entry.stored)
                 _stand_ins.forbid_training(parameter, f"'{entry.names[0]}' of '{self.label}'")
         self.entries = entries
+        self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
         self._is_described = False
 
     def notice_replacements(self) -> None:
@@ -98,11 +100,11 @@ class ModuleStore:
             return None
         self._is_described = False
         for entry in self.entries:
-            if (device := local_of(entry.stored).device).type != self.mesh.device_type:
+            if (device := local_of(entry.stored).device).type != entry.cut.device.type:
                 fix = "Call to_empty, then initialise or load it." if device.type == "meta" else "Move it back."
                 raise RuntimeError(
-                    f"isoshard: '{entry.names[0]}' of '{self.label}' is on {device}, and the mesh is on "
-                    f"{self.mesh.device_type}. {fix}"
+                    f"isoshard: '{entry.names[0]}' of '{self.label}' is on {device}, and belongs on "
+                    f"{entry.cut.device.type}. {fix}"
                 )
         described = [entry.describe() for entry in self.entries]
         self._is_described = True
@@ -130,6 +132,11 @@ class ModuleStore:
     def assembled(self, index: int) -> Tensor:
         entry = self.entries[index]
         return entry.stored if entry.gathered is None else entry.gathered
+
+    @torch.compiler.disable
+    def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
+        """Sequence parallelism leaves a partial sum on each tensor-parallel rank."""
+        return completed(local_of(gradient.redistribute(placements=self.entries[index].cut.parallel_placements)))
 
     @torch.compiler.disable
     def show_stored(self) -> None:

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
-from . import _shards
+from ._shards import Cut
 from ._torch_internals import as_class, inner_tensors, is_wrapper, with_inner_tensors
 
 # An inner tensor's whole shape, and this rank's rows of it.
@@ -72,15 +71,15 @@ def _runs_along_rows(inner: Tensor, outer: Tensor) -> bool:
 
 
 class Assembly(ABC):
-    def __init__(self, whole: Tensor, mesh: DeviceMesh) -> None:
+    def __init__(self, whole: Tensor, cut: Cut) -> None:
         self.shape = whole.shape
-        self.mesh = mesh
+        self.cut = cut
         self.parts: list[Tensor] = []  # Gathered.
         self.compute_dtype = whole.dtype
         self.leaf: Tensor | None = None
 
     @abstractmethod
-    def cut(self, whole: Tensor) -> Tensor:
+    def shard_of(self, whole: Tensor) -> Tensor:
         """This rank's shard, in memory of its own."""
 
     @abstractmethod
@@ -94,20 +93,20 @@ class Assembly(ABC):
         """Frees whatever `assemble` computed from the parts."""
 
 
-def assembly_for(whole: Tensor, mesh: DeviceMesh, module: Callable[[], nn.Module | None], policy: object) -> Assembly:
-    return _ByProtocol(whole, mesh, module, policy) if _has_protocol(whole) else _ByRows(whole, mesh)
+def assembly_for(whole: Tensor, cut: Cut, module: Callable[[], nn.Module | None], policy: object) -> Assembly:
+    return _ByProtocol(whole, cut, module, policy) if _has_protocol(whole) else _ByRows(whole, cut)
 
 
 class _ByRows(Assembly):
     """For a frozen wrapper. Inner tensors with a row for each of its rows are sharded, and the others are kept."""
 
-    def __init__(self, whole: Tensor, mesh: DeviceMesh) -> None:
-        super().__init__(whole, mesh)
+    def __init__(self, whole: Tensor, cut: Cut) -> None:
+        super().__init__(whole, cut)
         inner = inner_tensors(whole) or {}
         self._shapes = {name: tuple(part.shape) for name, part in inner.items() if _runs_along_rows(part, whole)}
 
-    def cut(self, whole: Any) -> Tensor:
-        rows = {name: _shards.own_rows(getattr(whole, name), self.mesh) for name in self._shapes}
+    def shard_of(self, whole: Any) -> Tensor:
+        rows = {name: self.cut.own_rows(getattr(whole, name)) for name in self._shapes}
         return with_inner_tensors(whole, rows, (len(next(iter(rows.values()))), *self.shape[1:]))
 
     def take_apart(self, shard: Any) -> list[Part]:
@@ -122,16 +121,18 @@ class _ByRows(Assembly):
 class _ByProtocol(Assembly):
     """For a wrapper with FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`."""
 
-    def __init__(self, whole: Tensor, mesh: DeviceMesh, module: Callable[[], nn.Module | None], policy: object) -> None:
-        super().__init__(whole, mesh)
+    def __init__(self, whole: Tensor, cut: Cut, module: Callable[[], nn.Module | None], policy: object) -> None:
+        super().__init__(whole, cut)
+        names = cut.mesh.mesh_dim_names
+        self._shard_mesh = cut.mesh[names[-1]] if names and cut.mesh.ndim > 1 else cut.mesh
         self._strides = whole.stride()
         self._module = module
         self._policy = policy
         self._metadata: object = None
         self._computed: list[tuple[torch.UntypedStorage, int]] = []
 
-    def cut(self, whole: Tensor) -> Tensor:
-        chunks, rank = torch.chunk(whole.detach(), self.mesh.size()), _shards.rank_in(self.mesh)
+    def shard_of(self, whole: Tensor) -> Tensor:
+        chunks, rank = torch.chunk(whole.detach(), self.cut.shards), self.cut.owner
         chunk = chunks[rank] if rank < len(chunks) else chunks[0].new_zeros((0, *whole.shape[1:]))
         inner = inner_tensors(chunk)
         if inner is None:
@@ -140,9 +141,14 @@ class _ByProtocol(Assembly):
 
     def take_apart(self, shard: Any) -> list[Part]:
         extra = (self.shape, self._strides, self._module(), self._policy) if _takes_outer_size(shard) else ()
-        inputs, self._metadata = shard.fsdp_pre_all_gather(self.mesh, *extra)
+        inputs, self._metadata = shard.fsdp_pre_all_gather(self._shard_mesh, *extra)
+        if not all(isinstance(part, Tensor) or getattr(part, "dim", None) == 0 for part in inputs):
+            raise NotImplementedError(
+                f"isoshard: {type(shard).__name__} gathers along a dimension other than 0. Pass it in ignored_params."
+            )
+        inputs = [part if isinstance(part, Tensor) else part.tensor for part in inputs]
         parts = [torch.atleast_1d(part.detach()) for part in inputs]
-        return [((len(part) * self.mesh.size(), *part.shape[1:]), part) for part in parts]
+        return [((len(part) * self.cut.shards, *part.shape[1:]), part) for part in parts]
 
     def assemble(self, shard: Any) -> Tensor:
         arguments = (tuple(self.parts), self._metadata, self.compute_dtype)

@@ -1,16 +1,20 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
-from collections.abc import Callable, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo.decorators import skip
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,10 +35,30 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def make_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, shape: torch.Size) -> DTensor:
+def make_dtensor(local: Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> DTensor:
     """Unlike `from_local`, this runs no operator on `local`, which a quantized tensor might not have."""
     meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
-    return DTensor(local, DTensorSpec(mesh, (placement,), tensor_meta=meta), requires_grad=False)
+    return DTensor(local, DTensorSpec(mesh, placements, tensor_meta=meta), requires_grad=False)
+
+
+def completed(tensor: Tensor) -> Tensor:
+    """The plain result of a functional collective."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def strided_shard(dim: int, pieces: int) -> Placement:
+    """Cuts within each of `pieces` equal parts of the dimension."""
+    return _StridedShard(dim, split_factor=pieces)
+
+
+def joined_mesh(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def as_parameter(tensor: Tensor) -> Tensor:
+    """Makes a tensor subclass pass for an `nn.Parameter`, without the operator that the constructor runs."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
 
 
 def distribute_like(local: Tensor, model: Tensor) -> Tensor:
@@ -63,17 +87,35 @@ def with_inner_tensors(wrapper: Any, replacements: dict[str, Tensor], shape: Seq
 def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
     """A frozen leaf of that class over the same storage, made without calling the class."""
     leaf: Tensor = Tensor._make_subclass(tensor_class, tensor, False)
-    if not issubclass(tensor_class, nn.Parameter):
-        leaf._is_param = True  # type: ignore[attr-defined]
-    return leaf
+    return leaf if issubclass(tensor_class, nn.Parameter) else as_parameter(leaf)
+
+
+def fsdp2_namespaces() -> list[ModuleType]:
+    names = ("fsdp", "fsdp._fully_shard", "_composable", "_composable.fsdp")
+    return [importlib.import_module(f"torch.distributed.{name}") for name in names]
+
+
+def mark_as_sharded(module: nn.Module) -> None:
+    """By this, `transformers` keeps a rank that has finished generating in step with the others.
+
+    The compiler drops its guards on such a module, so no other is marked.
+    """
+    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def no_split_classes(module: nn.Module) -> Iterable[str]:
+    """The classes of a Hugging Face model's blocks."""
+    return getattr(module, "_no_split_modules", None) or ()
+
+
+def stock_fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 def stock_fsdp_sums(module: Any) -> bool:
-    state = module._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return all(
-        group is None or (group.gradient_divide_factor == 1 and group.force_sum_reduction_for_comms) for group in groups
-    )
+    return all(g.gradient_divide_factor == 1 and g.force_sum_reduction_for_comms for g in stock_fsdp_groups(module))
 
 
 def stock_fsdp_policy(module: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from . import _C, _lookups, _shards
+from . import _C, _lookups
 from ._engines import device_of, engine_for
 from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
+from ._placing import Placing
 from ._policies import precision_of
 from ._slots import Slot, SlotKey, plain_name, slots_in, walk
 from ._store import ModuleStore
@@ -26,8 +26,7 @@ class Unit:
     def __init__(
         self,
         modules: Sequence[nn.Module],
-        mesh: DeviceMesh,
-        is_replicated: bool,
+        placing: Placing,
         policy: fsdp.MixedPrecisionPolicy,
         ignored_params: Iterable[nn.Parameter],
     ) -> None:
@@ -36,9 +35,13 @@ class Unit:
         self.reshards_if_nested = False
         label = ", ".join(type(module).__name__ for module in modules)
         self._precision = precision_of(policy)
-        self.engine = engine_for(mesh)
-        self.store = ModuleStore(label, mesh, is_replicated, policy)
-        self.core = _C.Unit(self.engine, label, self.store, is_replicated, self._precision)
+        self.engine = engine_for(placing.mesh)
+        self._device = device_of(placing.mesh)
+        self.store = ModuleStore(label, placing, policy)
+        self.core = _C.Unit(
+            self.engine, label, self.store, placing.is_replicated, self._precision, placing.replicas, self._device
+        )
+        self._still_to_run: set[nn.Module] = set()
 
         self._ignored = set(ignored_params)
         self._ignored_slots: dict[SlotKey, Slot] = {}
@@ -63,7 +66,7 @@ class Unit:
         for name, value in changes.items():
             setattr(behaviour, name, value)
         self.core.set_behaviour(behaviour)
-        if behaviour.divide_factor == 1 and not behaviour.sync_gradients:
+        if behaviour.divide_factor == 1 and not (behaviour.sync_gradients and behaviour.sync_replicas):
             _warn_of_local_accumulation()
 
     @not_traced
@@ -92,6 +95,8 @@ class Unit:
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self.model.prepare_for(self)
+        if self._device.type != "cpu" and self.model.root is self:
+            args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))
         if self.policy.cast_forward_inputs:
             args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
         self.core.before_forward()
@@ -105,7 +110,9 @@ class Unit:
         except BaseException:
             self.core.abandon_forward()
             raise
-        results = self.core.after_forward(tensors, module is not self.modules[-1])
+        # A list stays gathered until each of its modules has run.
+        self._still_to_run = (self._still_to_run or set(self.modules)) - {module}
+        results = self.core.after_forward(tensors, bool(self._still_to_run))
         if any(result is not tensor for result, tensor in zip(results, tensors, strict=True)):
             replacements = iter(results)
             output = map_tensors(lambda _: next(replacements), output)
@@ -151,10 +158,9 @@ class Unit:
         return None
 
     def _move_buffers(self, module: nn.Module) -> None:
-        device = device_of(self.store.mesh)
         for buffer in module.buffers(recurse=False):
-            if not buffer.is_meta and buffer.device != device:
-                buffer.data = buffer.data.to(device)
+            if not buffer.is_meta and buffer.device != self._device:
+                buffer.data = buffer.data.to(self._device)
 
     def _before_saving(self, *_: object) -> None:
         self.core.release()
@@ -163,10 +169,10 @@ class Unit:
         self.core.release()
         for name, parameter in parameter_slots(module).items():
             value = state.get(prefix + name)
-            if not isinstance(value, Tensor) or is_wrapper(value):
+            if not isinstance(value, Tensor) or is_wrapper(value) or not isinstance(parameter, DTensor):
                 continue
-            if isinstance(parameter, DTensor) and value.shape == parameter.shape:
-                state[prefix + name] = _shards.shard(value, parameter.device_mesh)
+            if value.shape == parameter.shape and (cut := self.store.cuts.get((id(parameter_slots(module)), name))):
+                state[prefix + name] = cut.shard(value)
 
     def _after_loading(self, *_: object) -> None:
         self.store.notice_replacements()

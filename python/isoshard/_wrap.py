@@ -8,10 +8,13 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _C
-from ._engines import default_device_type, default_mesh
+from ._engines import default_device_type, default_mesh, require_supported
 from ._model import is_wrapped, keep_replicas_in_step
 from ._modules import wrapped_class
-from ._policies import MixedPrecisionPolicy, OffloadPolicy
+from ._placing import Placing
+from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._shards import Cut
+from ._torch_internals import mark_as_sharded
 from ._unit import Unit
 
 Modules = TypeVar("Modules", bound=nn.Module | list[nn.Module])
@@ -36,23 +39,47 @@ def fully_shard(
     Wrap inner modules first, and make the optimizer afterwards: the parameters are replaced by DTensors.
 
     `reshard_after_forward=False` keeps the unit gathered from its forward to its backward (ZeRO-2). `None` means
-    that for the outermost unit, and `True` for the others.
+    that for the outermost unit, and `True` for the others. A mesh of two dimensions replicates over the first and
+    shards over the second (HSDP). docs/migrating.md compares each option with FSDP2's.
     """
-    unsupported = {
-        "shard_placement_fn": shard_placement_fn is not None,
-        "offload_policy": type(offload_policy) is not OffloadPolicy,
-        "dp_mesh_dims": dp_mesh_dims is not None,
-        "a number for reshard_after_forward": not isinstance(reshard_after_forward, bool | None),
-    }
-    for option, is_given in unsupported.items():
-        if is_given:
-            raise NotImplementedError(f"isoshard: fully_shard does not support {option}. Leave it out.")
+    if dp_mesh_dims is not None:
+        raise NotImplementedError(
+            "isoshard: fully_shard does not support dp_mesh_dims. Pass the data-parallel slice as the mesh, and place "
+            "parameters on the tensor-parallel slice alone."
+        )
     modules = _checked(module)
     mesh = default_mesh(default_device_type()) if mesh is None else mesh
-    unit = _wrap(modules, mesh, False, mp_policy, ignored_params)
+    cut = _cut_for(mesh, offload_policy)
+    team = _team_for(reshard_after_forward, cut.shards)
+    unit = _wrap(modules, Placing(cut, choose=shard_placement_fn), mp_policy, ignored_params)
     unit.reshards_if_nested = reshard_after_forward is None
-    unit.configure(reshard_after_forward=bool(reshard_after_forward))
+    reshards = bool(reshard_after_forward) and (reshard_after_forward is True or reshard_after_forward != 1)
+    unit.configure(reshard_after_forward=reshards, team_after_forward=team)
+    for member in modules:
+        if hasattr(member, "generate"):
+            mark_as_sharded(member)
     return module
+
+
+def _cut_for(mesh: DeviceMesh, offload_policy: OffloadPolicy = _NO_OFFLOAD) -> Cut:
+    require_supported(mesh)
+    if not isinstance(offload_policy, OffloadPolicy | None):
+        raise TypeError(f"isoshard: offload_policy is {offload_policy!r}. Pass a CPUOffloadPolicy, or leave it out.")
+    if not isinstance(offload_policy, CPUOffloadPolicy) or mesh.device_type == "cpu":
+        return Cut(mesh)
+    return Cut(mesh, offloads=True, pins=offload_policy.pin_memory)
+
+
+def _team_for(reshard_after_forward: object, shards: int) -> int:
+    """One rank that keeps a copy is `False`, and all of them is `True`: neither needs a team."""
+    if isinstance(reshard_after_forward, bool | None):
+        return 0
+    if not isinstance(reshard_after_forward, int) or reshard_after_forward < 1 or shards % reshard_after_forward:
+        raise ValueError(
+            f"isoshard: reshard_after_forward is {reshard_after_forward!r}. Use True, False, None, or a divisor of "
+            f"the {shards} shards."
+        )
+    return 0 if reshard_after_forward in (1, shards) else reshard_after_forward
 
 
 def replicate(
@@ -71,7 +98,7 @@ def replicate(
     if mesh is None:
         devices = (p.device.type for module in modules for p in module.parameters() if not p.is_meta)
         mesh = default_mesh(next(devices, None) or default_device_type())
-    unit = _wrap(modules, mesh, True, mp_policy, ignored_params)
+    unit = _wrap(modules, Placing(_cut_for(mesh), is_replicated=True), mp_policy, ignored_params)
     buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
     # A model on the meta device has no values yet. Its first forward does this.
     if not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]):
@@ -98,13 +125,12 @@ def _checked(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
 
 def _wrap(
     modules: list[nn.Module],
-    mesh: DeviceMesh,
-    is_replicated: bool,
+    placing: Placing,
     policy: fsdp.MixedPrecisionPolicy,
     ignored_params: Iterable[nn.Parameter] | None,
 ) -> Unit:
-    unit = Unit(modules, mesh, is_replicated, policy, ignored_params or ())
+    unit = Unit(modules, placing, policy, ignored_params or ())
     for module in modules:
         plain_class: type = type(module)
-        module.__class__ = wrapped_class(plain_class, is_replicated)
+        module.__class__ = wrapped_class(plain_class, placing.is_replicated)
     return unit

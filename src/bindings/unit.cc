@@ -33,6 +33,11 @@ class PythonStore final : public ParameterStore {
     return store_->attr("assembled")(parameter).cast<at::Tensor>();
   }
 
+  at::Tensor unwrap_gradient(std::size_t parameter, const at::Tensor& gradient) override {
+    const py::gil_scoped_acquire gil;
+    return store_->attr("unwrap_gradient")(parameter, gradient).cast<at::Tensor>();
+  }
+
   void show_gathered() override { call("show_gathered"); }
   void show_stored() override { call("show_stored"); }
   void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
@@ -67,13 +72,18 @@ void bind_unit(py::module_& module) {
 
   using Sizes = std::vector<std::int64_t>;
   py::class_<StoredParameter>(module, "StoredParameter")
-      .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool, bool>(),
+      .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool, bool, std::int64_t,
+                    bool>(),
            py::arg("names"), py::arg("shape"), py::arg("strides"), py::arg("values"), py::arg("requires_grad"),
-           py::arg("compute_dtype"), py::arg("is_written") = false, py::arg("is_assembled") = false);
+           py::arg("compute_dtype"), py::arg("is_written") = false, py::arg("is_assembled") = false,
+           py::arg("shard_dim") = 0, py::arg("is_wrapped") = false);
 
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
       .def_readwrite("reshard_after_backward", &Behaviour::reshard_after_backward)
+      .def_readwrite("team_after_forward", &Behaviour::team_after_forward)
+      .def_readwrite("gather_in_backward", &Behaviour::gather_in_backward)
+      .def_readwrite("sync_replicas", &Behaviour::sync_replicas)
       .def_readwrite("sync_gradients", &Behaviour::sync_gradients)
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
       .def_readwrite("runs_filler", &Behaviour::runs_filler)
@@ -85,9 +95,10 @@ void bind_unit(py::module_& module) {
       .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
 
   py::class_<Unit>(module, "Unit")
-      .def(py::init([](const Engine& engine, std::string name, py::object store, bool replicated, Precision precision) {
+      .def(py::init([](const Engine& engine, std::string name, py::object store, bool replicated, Precision precision,
+                       int replicas, c10::Device device) {
         return Unit(engine, std::move(name), std::make_shared<PythonStore>(std::move(store)),
-                    replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision));
+                    replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision), {replicas, device});
       }))
       .def_static("link", &Unit::link, WithoutGil())
       .def("before_forward", &Unit::before_forward, WithoutGil())
@@ -95,6 +106,10 @@ void bind_unit(py::module_& module) {
       .def("abandon_forward", &Unit::abandon_forward, WithoutGil())
       .def("gather", &Unit::gather, WithoutGil())
       .def("release", &Unit::release, WithoutGil())
+      .def("set_forward_prefetch", &Unit::set_forward_prefetch, WithoutGil())
+      .def("set_backward_prefetch", &Unit::set_backward_prefetch, WithoutGil())
+      .def("exchange_kept_gradients", &Unit::exchange_kept_gradients, WithoutGil())
+      .def("discard_kept_gradients", &Unit::discard_kept_gradients, WithoutGil())
       .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
       .def("lookup_sink", &Unit::lookup_sink, WithoutGil())
       .def("behaviour", &Unit::behaviour)

@@ -38,8 +38,8 @@ void BackwardPass::touch(const UnitRef& unit) {
 void BackwardPass::enter(const UnitRef& unit, internals::Sequence begin) {
   progress_.update();
   progress_.need_until(unit, begin);
-  for (const UnitRef& entered : progress_.take_entered_at_start()) gather(entered);
-  gather(unit);
+  for (const UnitRef& entered : progress_.take_entered_at_start()) gather(entered, /*needs_values=*/true);
+  gather(unit, unit->behaviour().gather_in_backward || begin == internals::kUnordered);
 }
 
 void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
@@ -48,7 +48,7 @@ void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
   enter(unit, internals::kUnordered);
 }
 
-void BackwardPass::gather(const UnitRef& unit) {
+void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
   touch(unit);
   unit->require_unwritten();
   Request request{.purpose = Purpose::Backward, .subject = unit->name, .offers = make_offers()};
@@ -56,17 +56,25 @@ void BackwardPass::gather(const UnitRef& unit) {
     unit->start_gather(unit->publish(coordinator_.transport()));
     unit->finish_gather();
   }
-  if (unit->residence() != Residence::Gathered) {
+  if (needs_values && unit->residence() != Residence::Gathered) {
     request.needed = wish_for(*unit);
     request.is_on_its_way = unit->residence() == Residence::Gathering;
   }
-  if (coordinator_.transport().works_in_background()) {
-    const UnitRef next = progress_.upcoming(unit.get());
-    if (next && !next->is_replicated() && next->residence() == Residence::Sharded) request.prefetch = wish_for(*next);
+  if (coordinator_.transport().works_in_background()) request.prefetch = choose_prefetch(unit);
+  if (request.needed.unit != kNoUnit || !request.prefetch.empty() || !request.offers.empty()) hold_round(request);
+  if (unit->residence() == Residence::Gathered) unit->show_gathered();
+}
+
+std::vector<Wish> BackwardPass::choose_prefetch(const UnitRef& unit) {
+  std::vector<std::weak_ptr<UnitState>> candidates = unit->schedule.backward_prefetch;
+  if (candidates.empty()) candidates.push_back(progress_.upcoming(unit.get()));
+  std::vector<Wish> wishes;
+  for (const auto& candidate : candidates) {
+    const UnitRef next = candidate.lock();
+    if (!next || next == unit || next->is_replicated() || next->residence() != Residence::Sharded) continue;
+    if (next->behaviour().gather_in_backward && !progress_.has_passed(*next)) wishes.push_back(wish_for(*next));
   }
-  if (request.needed.unit != kNoUnit || request.prefetch.unit != kNoUnit || !request.offers.empty())
-    hold_round(request);
-  unit->show_gathered();
+  return wishes;
 }
 
 std::vector<std::string> BackwardPass::share(const std::string& purpose, const std::string& message) {
@@ -90,6 +98,8 @@ void BackwardPass::finish() {
     coordinator_.carry_out(request, [&] { advance_exchanges(exchanges_.size(), /*to_the_end=*/true); });
     break;
   }
+  // Every rank served the same units, whichever of them it ran.
+  for (const UnitRef& unit : served_) unit->drop_team_copy();
   for (const UnitRef& unit : units) {
     unit->schedule.calls_to_recompute = 0;
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
@@ -168,7 +178,7 @@ Offer BackwardPass::make_offer(const UnitRef& unit) {
   std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
   for (const auto& parameter : unit->parameters()) {
     terms.push_back(parameter->take_term());
-    offer.dtypes.push_back(terms.back().defined() ? terms.back().scalar_type() : at::ScalarType::Undefined);
+    offer.dtypes.push_back(terms.back().defined() ? terms.back().scalar_type() : kUnused);
   }
   return offer;
 }
@@ -212,6 +222,7 @@ void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
   const auto serve = [&](UnitId id, bool is_wanted_here) {
     const UnitRef unit = coordinator_.unit(id);
     Transfer transfer = unit->publish(transport);
+    served_.push_back(unit);
     if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
     unit->start_gather(std::move(transfer));
     touched_.try_emplace(id, unit);
@@ -221,7 +232,7 @@ void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
     if (request.needed.unit != kNoUnit && !request.is_on_its_way) needed.insert(request.needed.unit);
   }
   for (const UnitId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
-  if (const UnitId id = agreed_prefetch(requests); id != kNoUnit) serve(id, true);
+  for (const UnitId id : agreed_prefetch(requests)) serve(id, true);
 }
 
 void BackwardPass::advance_exchanges(std::size_t count, bool to_the_end) {

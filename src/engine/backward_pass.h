@@ -46,7 +46,8 @@ class BackwardPass {
   std::vector<UnitRef> take_finished() { return std::exchange(finished_, {}); }
 
  private:
-  void gather(const UnitRef& unit);
+  void gather(const UnitRef& unit, bool needs_values);
+  std::vector<Wish> choose_prefetch(const UnitRef& unit);
   bool is_done_with(const UnitState& unit) const;
   bool is_exchanging(const UnitState& unit) const;
   void let_go(UnitState& unit) const;
@@ -71,6 +72,7 @@ class BackwardPass {
   OfferBook book_;
   std::map<UnitId, std::vector<at::Tensor>> offered_;
   std::list<Exchange> exchanges_;
+  std::vector<UnitRef> served_;
   std::vector<UnitRef> finished_;
 };
 

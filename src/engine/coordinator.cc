@@ -121,11 +121,15 @@ bool all_need_the_same(const std::vector<Request>& requests) {
                      [&](const Request& r) { return r.needed == requests[0].needed; });
 }
 
-UnitId agreed_prefetch(const std::vector<Request>& requests) {
-  const Wish& wish = requests.front().prefetch;
-  const bool agreed =
-      std::all_of(requests.begin(), requests.end(), [&](const Request& r) { return r.prefetch == wish; });
-  return agreed ? wish.unit : kNoUnit;
+std::vector<UnitId> agreed_prefetch(const std::vector<Request>& requests) {
+  std::vector<UnitId> units;
+  for (const Wish& wish : requests.front().prefetch) {
+    const auto wants = [&](const Request& r) {
+      return std::find(r.prefetch.begin(), r.prefetch.end(), wish) != r.prefetch.end();
+    };
+    if (std::all_of(requests.begin(), requests.end(), wants)) units.push_back(wish.unit);
+  }
+  return units;
 }
 
 }  // namespace isoshard

@@ -50,7 +50,7 @@ std::vector<std::string> messages_of(const std::vector<Request>& requests);
 
 bool all_need_the_same(const std::vector<Request>& requests);
 
-// The unit that every rank wants prefetched, or `kNoUnit`.
-UnitId agreed_prefetch(const std::vector<Request>& requests);
+// The units that every rank wants prefetched.
+std::vector<UnitId> agreed_prefetch(const std::vector<Request>& requests);
 
 }  // namespace isoshard

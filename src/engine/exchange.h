@@ -1,9 +1,13 @@
-// One unit's gradients on their way from every rank to `.grad`: exchange, then fold. Replicated units then also
-// gather the folded pieces, so that both strategies add the same numbers in the same order.
+// One unit's gradients on their way from every rank to `.grad`: exchange within a replica, then fold.
+//
+// Replicated units then gather the folded pieces, and HSDP relays the sum through its replicas, so that every
+// strategy adds the same numbers in the same order.
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "engine/relay.h"
 #include "engine/request.h"
 #include "engine/unit_state.h"
 #include "transport/transport.h"
@@ -22,14 +26,13 @@ class Exchange {
   void advance(Transport& transport);
 
  private:
-  enum class Stage : std::uint8_t { Exchanging, Spreading, Done };
+  enum class Stage : std::uint8_t { Exchanging, Spreading, Relaying, Done };
 
-  // By parameter, the pieces that this rank must fold, in rank order.
-  std::vector<std::vector<at::Tensor>> receive_terms(const Transport& transport);
-
-  void fold_shards(const std::vector<std::vector<at::Tensor>>& terms);
-  void fold_and_spread(const std::vector<std::vector<at::Tensor>>& terms, Transport& transport);
+  Terms receive_terms(const Transport& transport);
+  void fold_shards(const Terms& terms);
+  void fold_and_spread(const Terms& terms, Transport& transport);
   void finish_spreading();
+  void start_relay(Terms terms, Transport& transport);
 
   UnitRef unit_;
   std::vector<at::Tensor> terms_;
@@ -37,6 +40,7 @@ class Exchange {
   std::vector<Layout> layouts_;
   std::vector<bool> is_used_;
   Transfer transfer_;
+  std::optional<Relay> relay_;
   Stage stage_ = Stage::Exchanging;
 };
 

@@ -32,7 +32,7 @@ bool ForwardPass::is_fresh(const UnitState& unit) const {
          (unit.schedule.is_held || (root_ && unit.schedule.gathered_in_forward == number_));
 }
 
-void ForwardPass::gather(const UnitRef& unit) {
+void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
   unit->require_unwritten();
   if (unit->schedule.running_calls > 0) return;
   if (unit->residence() == Residence::Gathered && !is_fresh(*unit)) unit->release();
@@ -44,52 +44,66 @@ void ForwardPass::gather(const UnitRef& unit) {
     unit->start_gather(unit->publish(coordinator_.transport()));
     unit->finish_gather();
   } else {
-    gather_shards(unit);
+    gather_shards(unit, records_graph);
   }
   unit->schedule.gathered_in_forward = root_ ? number_ : 0;
 }
 
-UnitRef ForwardPass::choose_prefetch(const UnitRef& unit) {
-  if (!root_ || !coordinator_.transport().works_in_background()) return nullptr;
+std::vector<Wish> ForwardPass::choose_prefetch(const UnitRef& unit) {
+  if (!root_ || !coordinator_.transport().works_in_background()) return {};
   if (last_gathered_) last_gathered_->schedule.successor = unit;
   last_gathered_ = unit;
-
-  UnitRef next = unit->schedule.successor.lock();
-  if (!next || next == unit || next->schedule.model != root_->schedule.model || is_fresh(*next)) return nullptr;
-  next->require_unwritten();
-  next->release();
-  next->refresh();
-  return next;
+  const Schedule& schedule = unit->schedule;
+  std::vector<Wish> wishes;
+  for (const auto& weak :
+       schedule.forward_prefetch.empty() ? std::vector{schedule.successor} : schedule.forward_prefetch) {
+    const UnitRef next = weak.lock();
+    if (!next || next == unit || next->is_replicated() || next->schedule.model != root_->schedule.model) continue;
+    if (is_fresh(*next) || next->residence() == Residence::Gathering) continue;
+    next->require_unwritten();
+    next->release();
+    next->refresh();
+    wishes.push_back(wish_for(*next));
+  }
+  return wishes;
 }
 
-void ForwardPass::gather_shards(const UnitRef& unit) {
-  if (prefetched_ != unit) drop_prefetch();
-  prefetched_.reset();
-  const UnitRef next = choose_prefetch(unit);
-
+void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph) {
+  // After a wrong guess, what else was fetched is probably of no use either.
+  if (!prefetched_.contains(unit)) drop_prefetch();
+  prefetched_.insert(unit);  // So that a failed round drops it.
   const Request request{.purpose = Purpose::Gather,
                         .subject = unit->name,
                         .needed = wish_for(*unit),
                         .is_on_its_way = unit->residence() == Residence::Gathering,
-                        .prefetch = next ? wish_for(*next) : Wish{}};
-  prefetched_ = unit;  // So that a failed round drops it.
+                        .records_graph = records_graph,
+                        .prefetch = choose_prefetch(unit)};
   const std::vector<Request> requests = coordinator_.meet(request);
   if (!all_need_the_same(requests)) coordinator_.explain_mismatch(*unit, request);
   ranks_met_at_root_ = ranks_met_at_root_ || unit == root_;
 
+  Transport& transport = coordinator_.transport();
+  const auto all = [&](bool Request::*flag) {
+    return std::all_of(requests.begin(), requests.end(), std::mem_fn(flag));
+  };
+  const auto start = [&](const UnitRef& wanted) {
+    wanted->drop_team_copy();
+    wanted->start_gather(wanted->publish(transport));
+    prefetched_.insert(wanted);
+  };
   coordinator_.carry_out(request, [&] {
-    if (!std::all_of(requests.begin(), requests.end(), std::mem_fn(&Request::is_on_its_way))) {
-      unit->start_gather(unit->publish(coordinator_.transport()));
-    }
-    prefetched_ = agreed_prefetch(requests) == kNoUnit ? nullptr : next;
-    if (prefetched_) prefetched_->start_gather(prefetched_->publish(coordinator_.transport()));
-    unit->finish_gather();
+    if (!all(&Request::is_on_its_way)) start(unit);
+    for (const UnitId id : agreed_prefetch(requests)) start(coordinator_.unit(id));
+    const bool has_teams = unit->behaviour().team_after_forward > 0 && transport.works_in_background();
+    unit->finish_gather(/*keeps_team_copy=*/has_teams && all(&Request::records_graph));
+    prefetched_.erase(unit);
   });
 }
 
 void ForwardPass::drop_prefetch() {
-  const UnitRef unit = std::exchange(prefetched_, nullptr);
-  if (unit && unit->residence() == Residence::Gathering) unit->release();
+  for (const UnitRef& unit : std::exchange(prefetched_, {})) {
+    if (unit->residence() == Residence::Gathering) unit->release();
+  }
 }
 
 }  // namespace isoshard

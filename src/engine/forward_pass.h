@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <vector>
 
 #include "engine/coordinator.h"
 
@@ -17,12 +19,12 @@ class ForwardPass {
   void finish();
   void abandon();
 
-  void gather(const UnitRef& unit);
+  void gather(const UnitRef& unit, bool records_graph);
 
  private:
   bool is_fresh(const UnitState& unit) const;
-  UnitRef choose_prefetch(const UnitRef& unit);
-  void gather_shards(const UnitRef& unit);
+  std::vector<Wish> choose_prefetch(const UnitRef& unit);
+  void gather_shards(const UnitRef& unit, bool records_graph);
   void drop_prefetch();
 
   Coordinator& coordinator_;
@@ -30,7 +32,7 @@ class ForwardPass {
   UnitRef root_;
   bool ranks_met_at_root_ = false;
   UnitRef last_gathered_;
-  UnitRef prefetched_;
+  std::set<UnitRef> prefetched_;
 };
 
 }  // namespace isoshard

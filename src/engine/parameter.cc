@@ -1,5 +1,6 @@
 #include "engine/parameter.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "isoshard/error.h"
@@ -11,22 +12,40 @@ namespace isoshard {
 
 using Source = LocalGradient::Source;
 
-Parameter::Parameter(StoredParameter stored, at::ScalarType compute_dtype, bool is_replicated, int ranks,
-                     GradientGate gate)
+std::vector<std::int64_t> cut_shape_of(const StoredParameter& stored) {
+  std::vector<std::int64_t> shape = stored.shape;
+  if (!shape.empty())
+    std::rotate(shape.begin(), shape.begin() + stored.shard_dim, shape.begin() + stored.shard_dim + 1);
+  return shape;
+}
+
+Parameter::Parameter(StoredParameter stored, Setting setting)
     : stored_(std::move(stored)),
-      cut_shape_(stored_.shape.empty() && !is_replicated ? std::vector<std::int64_t>{ranks} : stored_.shape),
+      cut_shape_(stored_.shape.empty() && !setting.is_replicated ? std::vector<std::int64_t>{setting.owners}
+                                                                 : cut_shape_of(stored_)),
       stored_dtype_(stored_.values.scalar_type()),
-      device_(stored_.values.device()),
-      compute_dtype_(compute_dtype),
-      is_replicated_(is_replicated),
-      needs_copy_(!stored_.is_assembled && (!is_replicated || compute_dtype != stored_dtype_ || stored_.is_written)),
-      gate_(std::move(gate)) {}
+      stored_device_(stored_.values.device()),
+      device_(setting.compute_device),
+      compute_dtype_(setting.compute_dtype),
+      is_replicated_(setting.is_replicated),
+      needs_copy_(!stored_.is_assembled && (!is_replicated_ || compute_dtype_ != stored_dtype_ || stored_.is_written)),
+      gate_(std::move(setting.gate)),
+      unwrap_gradient_(std::move(setting.unwrap_gradient)) {}
+
+at::Tensor Parameter::rows_first(const at::Tensor& tensor) const {
+  return stored_.shard_dim == 0 ? tensor : tensor.movedim(stored_.shard_dim, 0);
+}
+
+at::Tensor Parameter::flat_rows(const at::Tensor& tensor) const {
+  return view_flat(rows_first(tensor).contiguous(), tensor.scalar_type());
+}
 
 bool Parameter::can_follow(const StoredParameter& stored) const {
-  return stored.values.scalar_type() == stored_dtype_ && stored.values.device() == device_ &&
+  return stored.values.scalar_type() == stored_dtype_ && stored.values.device() == stored_device_ &&
          stored.shape == stored_.shape && stored.strides == stored_.strides && stored.names == stored_.names &&
          stored.compute_dtype == stored_.compute_dtype && stored.is_written == stored_.is_written &&
-         stored.is_assembled == stored_.is_assembled;
+         stored.is_assembled == stored_.is_assembled && stored.shard_dim == stored_.shard_dim &&
+         stored.is_wrapped == stored_.is_wrapped;
 }
 
 void Parameter::follow(const StoredParameter& stored) {
@@ -65,11 +84,11 @@ void Parameter::attach(const at::Tensor& bytes) {
   if (!needs_copy_) return;
   const ByteRange all{0, static_cast<std::int64_t>(hollow_.nbytes())};
   at::Tensor memory = view_bytes(bytes, all);
-  if (stored_.is_written || !stored_.strides.empty()) {
+  if (stored_.is_written || !stored_.strides.empty() || stored_.shard_dim != 0) {
     memory = allocate_bytes(all.size, device_);
-    view_bytes(memory, all, compute_dtype_)
-        .as_strided(hollow_.sizes(), hollow_.strides())
-        .copy_(view_bytes(bytes, all, compute_dtype_).view(stored_.shape));
+    const at::Tensor rows =
+        rows_first(view_bytes(memory, all, compute_dtype_).as_strided(hollow_.sizes(), hollow_.strides()));
+    rows.copy_(view_bytes(bytes, all, compute_dtype_).view(rows.sizes()));
   }
   internals::fill_hollow(hollow_, memory);
   version_ = leaf_._version();
@@ -88,7 +107,7 @@ bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
 
 bool Parameter::was_written() {
   if (!needs_copy_) return false;
-  if (!leaf_.is_alias_of(hollow_)) {
+  if (!stored_.is_wrapped && !leaf_.is_alias_of(hollow_)) {
     leaf_.set_data(hollow_);
     return true;
   }
@@ -117,7 +136,8 @@ bool Parameter::awaits_gradient(const internals::GraphTask& task) const {
 
 at::Tensor Parameter::take_term() {
   const at::Tensor term = gradient_.take();
-  return term.defined() && term.dim() == 0 ? term.expand(cut_shape_).contiguous() : term;
+  if (!term.defined()) return term;
+  return (term.dim() == 0 ? term.expand(cut_shape_) : rows_first(term)).contiguous();
 }
 
 void Parameter::forget_arrivals() { gathered_tap_.has_fired = stored_tap_.has_fired = false; }
@@ -138,10 +158,11 @@ void Parameter::tap(Tap Parameter::*tap, const at::Tensor& leaf, Source source) 
 
 void Parameter::receive(Source source, const at::Tensor& gradient) {
   if (!gradient.defined()) return;
-  if (is_subclass(gradient)) {
+  const at::Tensor plain = stored_.is_wrapped ? unwrap_gradient_(gradient) : gradient;
+  if (is_subclass(plain)) {
     throw Error("the gradient of '", name(), "' is a tensor subclass. Make its backward return a plain tensor.");
   }
-  gradient_.add(source, gradient);
+  gradient_.add(source, plain);
 }
 
 }  // namespace isoshard

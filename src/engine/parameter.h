@@ -12,19 +12,40 @@
 
 namespace isoshard {
 
+// The shape with the cut dimension first.
+std::vector<std::int64_t> cut_shape_of(const StoredParameter& stored);
+
 class Parameter : public std::enable_shared_from_this<Parameter> {
  public:
   // Runs `accept` if this backward's gradients count. Autograd's threads call it.
   using GradientGate = std::function<void(const std::function<void()>& accept)>;
 
-  Parameter(StoredParameter stored, at::ScalarType compute_dtype, bool is_replicated, int ranks, GradientGate gate);
+  // What a parameter takes from its unit.
+  struct Setting {
+    at::ScalarType compute_dtype;
+    c10::Device compute_device;
+    bool is_replicated;
+    int owners;
+    GradientGate gate;
+    std::function<at::Tensor(const at::Tensor&)> unwrap_gradient;
+  };
+
+  Parameter(StoredParameter stored, Setting setting);
+
+  // This replica's sum, while it is not shared with the others.
+  at::Tensor kept_for_replicas;
 
   const StoredParameter& stored() const { return stored_; }
   const std::string& name() const { return stored_.names.front(); }
   at::ScalarType compute_dtype() const { return compute_dtype_; }
 
-  // The shape that is cut into shards. Every rank keeps a scalar, so it counts as one row for each.
+  // The shape that is cut into shards, with the cut dimension first. Every rank keeps a scalar, so it counts as one row
+  // for each.
   const std::vector<std::int64_t>& cut_shape() const { return cut_shape_; }
+
+  // A view of the parameter, its gradient or a shard of either, with the cut dimension first.
+  at::Tensor rows_first(const at::Tensor& tensor) const;
+  at::Tensor flat_rows(const at::Tensor& tensor) const;
 
   // Whether `stored` is still this parameter, perhaps with other values or newly frozen.
   bool can_follow(const StoredParameter& stored) const;
@@ -71,11 +92,13 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   StoredParameter stored_;
   std::vector<std::int64_t> cut_shape_;
   at::ScalarType stored_dtype_;
+  c10::Device stored_device_;
   c10::Device device_;
   at::ScalarType compute_dtype_;
   bool is_replicated_;
   bool needs_copy_;
   GradientGate gate_;
+  std::function<at::Tensor(const at::Tensor&)> unwrap_gradient_;
 
   at::Tensor hollow_;  // Not the leaf itself, whose `.data` a user can point elsewhere.
   at::Tensor leaf_;

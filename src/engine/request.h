@@ -31,7 +31,7 @@ inline Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature
 struct Offer {
   Wish unit;
   bool is_withheld = false;             // Synchronisation is off on this rank.
-  std::vector<c10::ScalarType> dtypes;  // By parameter; `Undefined` for one that this rank did not use.
+  std::vector<c10::ScalarType> dtypes;  // By parameter; `kUnused` for one that this rank did not use.
 
   auto fields() { return std::tie(unit, is_withheld, dtypes); }
 };
@@ -49,14 +49,17 @@ struct Request {
 
   Wish needed;
   bool is_on_its_way = false;  // `needed` was prefetched.
-  Wish prefetch;
+  bool records_graph = false;
+  std::vector<Wish> prefetch;
 
   BackwardStage stage = BackwardStage::Running;
   std::vector<Offer> offers;
 
   std::string message;
 
-  auto fields() { return std::tie(purpose, subject, needed, is_on_its_way, prefetch, stage, offers, message); }
+  auto fields() {
+    return std::tie(purpose, subject, needed, is_on_its_way, records_graph, prefetch, stage, offers, message);
+  }
 };
 
 }  // namespace isoshard

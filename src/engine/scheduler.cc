@@ -27,7 +27,7 @@ void Scheduler::before_forward(const UnitRef& unit) {
     abandon_backward();
     if (frames_.empty()) forward_.begin(unit);
     try {
-      forward_.gather(unit);
+      forward_.gather(unit, records_graph);
       unit->show_gathered();
     } catch (...) {
       if (frames_.empty()) forward_.abandon();
@@ -130,7 +130,7 @@ void Scheduler::gather(const UnitRef& unit) {
     backward().recompute(unit, /*records_graph=*/false);
     return;
   }
-  forward_.gather(unit);
+  forward_.gather(unit, /*records_graph=*/false);
   unit->show_gathered();
   unit->schedule.is_held = true;
 }

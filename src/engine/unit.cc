@@ -1,15 +1,19 @@
 #include "isoshard/unit.h"
 
+#include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 
 #include "engine/scheduler.h"
+#include "isoshard/error.h"
 
 namespace isoshard {
 
 Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
-           Precision precision)
+           Precision precision, Placement placement)
     : scheduler_(engine.scheduler_),
-      state_(std::make_shared<UnitState>(std::move(name), std::move(store), strategy, std::move(precision),
+      state_(std::make_shared<UnitState>(std::move(name), std::move(store), strategy, std::move(precision), placement,
                                          engine.rank(), engine.ranks())) {
   state_->gate = scheduler_->gate_for(state_);
   state_->schedule.model = std::make_shared<char>();
@@ -46,6 +50,44 @@ std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, boo
 void Unit::abandon_forward() const { scheduler_->abandon_forward(state_); }
 void Unit::gather() const { scheduler_->gather(state_); }
 void Unit::release() const { scheduler_->release(state_); }
+
+std::vector<std::weak_ptr<UnitState>> Unit::states_of(const std::vector<Unit>& units) const {
+  std::vector<std::weak_ptr<UnitState>> states;
+  for (const Unit& unit : units) {
+    if (unit.scheduler_ != scheduler_) {
+      throw Error("unit '", name(), "' cannot prefetch '", unit.name(), "', which is on other ranks. Leave it out.");
+    }
+    states.push_back(unit.state_);
+  }
+  return states;
+}
+
+void Unit::set_forward_prefetch(const std::vector<Unit>& units) const {
+  const Scheduler::Entry entry(*scheduler_);
+  state_->schedule.forward_prefetch = states_of(units);
+}
+
+void Unit::set_backward_prefetch(const std::vector<Unit>& units) const {
+  const Scheduler::Entry entry(*scheduler_);
+  state_->schedule.backward_prefetch = states_of(units);
+}
+
+// A backward that reaches the unit and brings nothing. Its end exchanges whatever is waiting.
+void Unit::exchange_kept_gradients() const {
+  if (state_->schedule.id == kNoUnit) return;
+  const c10::InferenceMode inference(false);
+  const at::Tensor leaf = at::zeros({}).requires_grad_();
+  leaf.register_hook([state = state_](const at::Tensor& /*gradient*/) { state->gate([] {}); });
+  leaf.backward();
+}
+
+void Unit::discard_kept_gradients() const {
+  const Scheduler::Entry entry(*scheduler_);
+  for (const auto& parameter : state_->parameters()) {
+    parameter->gradient().take();
+    parameter->kept_for_replicas.reset();
+  }
+}
 
 bool Unit::widen_lookup(const at::Tensor& rows) const {
   const Scheduler::Entry entry(*scheduler_);

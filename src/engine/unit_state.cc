@@ -1,5 +1,6 @@
 #include "engine/unit_state.h"
 
+#include <ATen/ops/empty_like.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -12,15 +13,20 @@
 namespace isoshard {
 
 UnitState::UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
-                     int rank, int ranks)
+                     Placement placement, int rank, int ranks)
     : name(std::move(name)),
       store_(std::move(store)),
       strategy_(strategy),
       precision_(std::move(precision)),
+      placement_(placement),
       rank_(rank),
       ranks_(ranks),
       layout_({}, 1) {
   precision_.validate();
+  if (replicas() < 1 || ranks % replicas() != 0 || (is_replicated() && replicas() > 1)) {
+    throw Error("unit '", this->name, "' cannot have ", replicas(), " replicas on ", ranks,
+                " ranks. Use a sharded unit, and a number that divides the ranks.");
+  }
 }
 
 void UnitState::set_behaviour(const Behaviour& behaviour) {
@@ -29,14 +35,27 @@ void UnitState::set_behaviour(const Behaviour& behaviour) {
     throw Error("the gradient divide factor is ", factor,
                 ". Use a positive number that fp32 can hold; 1 gives the sum.");
   }
-  if (behaviour.divide_factor != behaviour_.divide_factor || behaviour.widen_lookups != behaviour_.widen_lookups) {
-    signature_.reset();
+  if (const int team = behaviour.team_after_forward; team < 0 || (team > 0 && owners() % team != 0)) {
+    throw Error("reshard_after_forward is ", team, ". Use True, False, or a divisor of the ", owners(), " shards.");
   }
+  const auto shared = [](const Behaviour& b) {
+    return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
+  };
+  if (shared(behaviour) != shared(behaviour_)) signature_.reset();
   behaviour_ = behaviour;
 }
 
 c10::Device UnitState::device() const {
+  if (placement_.compute_device) return *placement_.compute_device;
   return parameters_.empty() ? c10::Device(c10::kCPU) : parameters_.front()->stored().values.device();
+}
+
+Layout UnitState::layout_for(const std::vector<at::ScalarType>& dtypes) const {
+  std::vector<Extent> extents;
+  for (std::size_t index = 0; index < dtypes.size(); ++index) {
+    extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
+  }
+  return {std::move(extents), owners()};
 }
 
 FoldRule UnitState::fold_rule() const { return {behaviour_.divide_factor.value_or(ranks_), precision_.reduce_dtype}; }
@@ -53,9 +72,14 @@ void UnitState::refresh() {
 }
 
 void UnitState::validate(const StoredParameter& stored) const {
-  const Extent extent = extent_of(stored.shape, stored.values.scalar_type());
+  const auto dimensions = static_cast<std::int64_t>(is_replicated() ? 0 : stored.shape.size());
+  if (stored.shard_dim < 0 || stored.shard_dim >= std::max<std::int64_t>(1, dimensions)) {
+    throw Error("in unit '", name, "', '", stored.names.front(), "' cannot be cut along dimension ", stored.shard_dim,
+                ". Name one that it has.");
+  }
+  const Extent extent = extent_of(cut_shape_of(stored), stored.values.scalar_type());
   const bool is_whole = is_replicated() || stored.shape.empty();
-  const std::int64_t rows = is_whole ? extent.rows : owned_rows(extent.rows, rank_, ranks_).count;
+  const std::int64_t rows = is_whole ? extent.rows : owned_rows(extent.rows, rank_ % owners(), owners()).count;
   if (static_cast<std::int64_t>(stored.values.nbytes()) != rows * extent.row_bytes) {
     throw Error("in unit '", name, "', '", stored.names.front(), "' has shape ", at::IntArrayRef(stored.shape),
                 ", so rank ", rank_, " should hold ", rows, " rows of it, but it holds ", stored.values.sizes(),
@@ -65,6 +89,7 @@ void UnitState::validate(const StoredParameter& stored) const {
 
 void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
   release();
+  drop_team_copy();
   std::vector<std::shared_ptr<Parameter>> parameters;
   std::vector<at::Tensor> gathered;
   std::vector<Extent> extents;
@@ -76,7 +101,12 @@ void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
       throw Error("reduce_dtype is float64, but in unit '", name, "', '", parameter.names.front(), "' is ",
                   dtype_name(dtype), " and is summed in float32. Leave reduce_dtype unset, or store it in float64.");
     }
-    parameters.push_back(std::make_shared<Parameter>(parameter, compute, is_replicated(), ranks_, gate));
+    const auto unwrap = [store = store_.get(), index = parameters.size()](const at::Tensor& gradient) {
+      return store->unwrap_gradient(index, gradient);
+    };
+    const c10::Device device = placement_.compute_device.value_or(parameter.values.device());
+    parameters.push_back(std::make_shared<Parameter>(
+        parameter, Parameter::Setting{compute, device, is_replicated(), owners(), gate, unwrap}));
     gathered.push_back(parameters.back()->make_gathered());
     extents.push_back(parameters.back()->gathered_extent());
   }
@@ -86,7 +116,7 @@ void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
     parameters[index]->detach(name);
   }
   parameters_ = std::move(parameters);
-  layout_ = Layout(std::move(extents), is_replicated() ? 1 : ranks_);
+  layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
   signature_.reset();
 }
 
@@ -95,13 +125,14 @@ Description UnitState::describe() const {
   const auto add = [&](const std::string& subject, std::string value) {
     facts.push_back({"In unit '" + name + "', " + subject, std::move(value)});
   };
-  add("parameters are", is_replicated() ? "replicated" : "sharded");
+  add("parameters are", is_replicated() ? "replicated" : c10::str("cut into ", owners(), " shards"));
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const Parameter& parameter = *parameters_[index];
     const StoredParameter& stored = parameter.stored();
     const std::string quoted = "'" + parameter.name() + "'";
     add(c10::str("parameter ", index, " is"), "'" + c10::Join("' tied to '", stored.names) + "'");
     add(quoted + " has shape", c10::str(at::IntArrayRef(stored.shape)));
+    add(quoted + " is cut along dimension", std::to_string(stored.shard_dim));
     add(quoted + " has dtype", dtype_name(stored.values.scalar_type()));
     add(quoted + " has compute dtype", dtype_name(parameter.compute_dtype()));
     add(quoted + " has requires_grad", stored.requires_grad ? "True" : "False");
@@ -110,6 +141,8 @@ Description UnitState::describe() const {
   add("reduce_dtype is", precision_.reduce_dtype ? dtype_name(*precision_.reduce_dtype) : "None");
   add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
   add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
+  add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
+  add("requires_all_reduce is", behaviour_.sync_replicas ? "True" : "False");
   return facts;
 }
 
@@ -121,11 +154,26 @@ std::uint64_t UnitState::signature() {
 Transfer UnitState::publish(Transport& transport) {
   const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
     const Parameter& parameter = *parameters_[index];
-    cast_into(parameter.stored().values, view_flat(bytes, parameter.compute_dtype()));
+    cast_into(parameter.rows_first(parameter.stored().values), view_flat(bytes, parameter.compute_dtype()));
   };
   if (is_replicated() || parameters_.empty()) return make_solo_transport()->gather(layout_, device(), write);
   ++stats.gathers;
-  return transport.gather(layout_, device(), write);
+  if (!team_copy_.defined()) return transport.gather(layout_, device(), write);
+  const Layout layout = layout_.recut(team_);
+  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(rank_ % team_);
+  return transport.gather(layout, device(), [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
+    cast_into(view_bytes(team_copy_, pieces[index]), bytes);
+  });
+}
+
+void UnitState::keep_team_copy(const at::Tensor& whole) {
+  team_ = behaviour_.team_after_forward;
+  const Layout layout = layout_.recut(team_);
+  team_copy_ = allocate_bytes(layout.parcel_bytes(rank_ % team_), device());
+  const auto copy = [&](std::size_t index, int owner, const at::Tensor& bytes) {
+    cast_into(view_bytes(whole, layout.piece_in_whole(index, owner)), bytes);
+  };
+  write_parcel(layout, rank_ % team_, copy, team_copy_);
 }
 
 void UnitState::start_gather(Transfer transfer) {
@@ -133,13 +181,14 @@ void UnitState::start_gather(Transfer transfer) {
   residence_ = Residence::Gathering;
 }
 
-void UnitState::finish_gather() {
+void UnitState::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
   const at::Tensor whole = std::exchange(arrival_, {})().front();
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)));
   }
+  if (keeps_team_copy) keep_team_copy(whole);
   stats.gathered_bytes = whole.numel();
   residence_ = Residence::Gathered;
 }
@@ -202,8 +251,32 @@ bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals:
   return found;
 }
 
+void UnitState::store_gradients(const std::function<bool(std::size_t)>& has, const GradientWriter& write) {
+  std::vector<at::Tensor> totals = store_->gradients();
+  for (std::size_t index = 0; index < totals.size(); ++index) {
+    const Parameter& parameter = *parameters_[index];
+    at::Tensor& total = totals[index];
+    if (!has(index)) {
+      total.reset();
+      continue;
+    }
+    // As in autograd, a gradient that is there changes in place. A new one gets new memory, since the user may still
+    // hold the last step's.
+    const bool existed = total.defined();
+    if (existed) total.unsafeGetTensorImpl()->bump_version();
+    if (!existed) total = at::empty_like(parameter.stored().values);
+    const at::Tensor flat = parameter.flat_rows(total);
+    write(index, existed ? flat : at::Tensor(), flat);
+    const at::Tensor rows = parameter.rows_first(total);
+    if (!rows.is_contiguous()) rows.copy_(flat.view(rows.sizes()));
+  }
+  store_->set_gradients(totals);
+}
+
 bool UnitState::has_gradients() const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return !p->gradient().is_empty(); });
+  return std::any_of(parameters_.begin(), parameters_.end(), [&](const auto& parameter) {
+    return !parameter->gradient().is_empty() || (behaviour_.sync_replicas && parameter->kept_for_replicas.defined());
+  });
 }
 
 bool UnitState::awaits_gradients(const internals::GraphTask& task) const {

@@ -21,6 +21,9 @@ enum class Residence : std::uint8_t { Sharded, Gathering, Gathered };
 using UnitId = std::int64_t;
 inline constexpr UnitId kNoUnit = -1;
 
+// In a list of dtypes by parameter, one that has no gradient.
+inline constexpr at::ScalarType kUnused = at::ScalarType::Undefined;
+
 class UnitState;
 using UnitRef = std::shared_ptr<UnitState>;
 
@@ -34,6 +37,9 @@ struct Schedule {
 
   // The unit that was gathered next, the last time.
   std::weak_ptr<UnitState> successor;
+  // What the user asked to have prefetched.
+  std::vector<std::weak_ptr<UnitState>> forward_prefetch;
+  std::vector<std::weak_ptr<UnitState>> backward_prefetch;
 
   // A gathered copy is trusted within the outermost forward that made it, or when the user asked to hold it.
   // Otherwise the shards may have changed, and no version counter can tell: `.data` writes bypass it.
@@ -48,8 +54,8 @@ struct Schedule {
 
 class UnitState {
  public:
-  UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision, int rank,
-            int ranks);
+  UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
+            Placement placement, int rank, int ranks);
 
   std::string name;
   Schedule schedule;
@@ -65,6 +71,11 @@ class UnitState {
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   c10::Device device() const;
   FoldRule fold_rule() const;
+  int replicas() const { return placement_.replicas; }
+  // How many neighbouring ranks divide a gradient between them.
+  int owners() const { return ranks_ / replicas(); }
+  // How gradients of these dtypes are cut.
+  Layout layout_for(const std::vector<at::ScalarType>& dtypes) const;
 
   // Catches up with the store. If the parameters changed in kind, the unit is released first.
   void refresh();
@@ -77,8 +88,10 @@ class UnitState {
   Transfer publish(Transport& transport);
 
   void start_gather(Transfer transfer);
-  void finish_gather();
+  // All ranks must keep a team copy, and drop it, at the same point. In between, `publish` gathers from it.
+  void finish_gather(bool keeps_team_copy = false);
   void release();
+  void drop_team_copy() { team_copy_.reset(); }
 
   // A replicated unit shows its stored parameters between forward and backward, while it stays gathered.
   void show_gathered();
@@ -91,16 +104,21 @@ class UnitState {
   // Returns whether there were any in this unit's tables.
   bool widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since);
 
+  // Sets `.grad` where `has` says so. `write` fills this rank's flat rows, given those already there, if any.
+  using GradientWriter = std::function<void(std::size_t index, const at::Tensor& previous, const at::Tensor& total)>;
+  void store_gradients(const std::function<bool(std::size_t)>& has, const GradientWriter& write);
   bool has_gradients() const;
   bool awaits_gradients(const internals::GraphTask& task) const;
 
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
+  void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
 
   std::shared_ptr<ParameterStore> store_;
   Strategy strategy_;
   Precision precision_;
+  Placement placement_;
   Behaviour behaviour_;
   int rank_;
   int ranks_;
@@ -111,6 +129,8 @@ class UnitState {
 
   Residence residence_ = Residence::Sharded;
   Transfer arrival_;
+  at::Tensor team_copy_;  // This rank's parcel of it.
+  int team_ = 0;
   bool shows_gathered_ = false;
 };
 

@@ -36,6 +36,9 @@ class Layout {
 
   std::size_t parameters() const { return extents_.size(); }
 
+  int ranks() const { return ranks_; }
+  // The same whole, cut for another number of ranks.
+  Layout recut(int ranks) const { return {extents_, ranks}; }
   std::int64_t whole_bytes() const { return starts_.back(); }
   ByteRange in_whole(std::size_t parameter) const;
   ByteRange piece_in_whole(std::size_t parameter, int owner) const;

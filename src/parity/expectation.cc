@@ -17,6 +17,7 @@ constexpr double kForEachChoice = 3.5;
 constexpr double kWithinExpert = 6;
 // How many times the typical error one parameter may have.
 constexpr double kSpread = 12;
+constexpr std::int64_t kFewElements = 512;
 constexpr double kMeasuredSpread = 4;
 // In fp32 a choice seldom flips, but one flip among 40,000 does this much.
 constexpr double kOneFlip = 5e-3;
@@ -70,7 +71,9 @@ double rounding_of(at::ScalarType dtype) {
 Expectation::Expectation(const Evidence& evidence) {
   choose_dtype(evidence);
   survey_errors(evidence);
-  limit_ = modelled_limit(evidence);
+  set_limit(evidence);
+  // Unrelated gradients have some ratio too.
+  if (typical_error_ > limit_ + 1e-6) common_factor_.reset();
 }
 
 void Expectation::choose_dtype(const Evidence& evidence) {
@@ -129,10 +132,10 @@ void Expectation::survey_errors(const Evidence& evidence) {
   if (factor < 0 || std::abs(std::log(factor)) > noise) common_factor_ = factor;
 }
 
-double Expectation::modelled_limit(const Evidence& evidence) const {
+void Expectation::set_limit(const Evidence& evidence) {
   const double root = std::sqrt(rounding());
-  const double smooth = std::clamp(kSpread * typical_error_, kSmoothLeast * root, kSmoothMost * root);
-  if (evidence.runs[0].holds_weights || evidence.runs[1].holds_weights) return smooth;
+  limit_ = std::clamp(kSpread * typical_error_, kSmoothLeast * root, kSmoothMost * root);
+  if (evidence.runs[0].holds_weights || evidence.runs[1].holds_weights) return;
   const auto count = [&](const auto& is_one) {
     return static_cast<double>(std::count_if(evidence.pairs.begin(), evidence.pairs.end(), is_one));
   };
@@ -142,8 +145,9 @@ double Expectation::modelled_limit(const Evidence& evidence) const {
   if (has_kinks || count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0) {
     choices = std::max(choices, 1.0);
   }
-  if (choices == 0) return smooth;
-  return std::clamp(kForEachChoice * root * std::sqrt(choices), dtype_ == at::kFloat ? kOneFlip : 0, kWidest);
+  has_choices_ = choices > 0;
+  if (has_choices_)
+    limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices), dtype_ == at::kFloat ? kOneFlip : 0, kWidest);
 }
 
 bool Expectation::is_narrow_norm(const Pair& pair) const {
@@ -176,7 +180,9 @@ ErrorRange Expectation::range_for(const Pair& pair) const {
   const double norm = pair.distance->norms[0];
   // The norm layers' own allowance is already for a sum of large terms.
   const double cancelling = norm == 0 ? 0 : std::min(limit, limit_) * norm_of_neighbours(pair) / norm;
-  return {rounding() / 4, std::max(limit, cancelling)};
+  // A narrow layer, such as a gate, sees so few choices that one flip can change it wholly.
+  const bool is_narrow = has_choices_ && pair.elements <= kFewElements && typical_error_ <= limit_;
+  return {rounding() / 4, std::max({limit, cancelling, is_narrow ? kSpread * typical_error_ : 0})};
 }
 
 double Expectation::negligible_norm(const Pair& pair) const {

@@ -40,7 +40,7 @@ class Expectation {
  private:
   void choose_dtype(const Evidence& evidence);
   void survey_errors(const Evidence& evidence);
-  double modelled_limit(const Evidence& evidence) const;
+  void set_limit(const Evidence& evidence);
   double norm_of_neighbours(const Pair& pair) const;
 
   at::ScalarType dtype_ = at::kDouble;
@@ -50,6 +50,7 @@ class Expectation {
   double typical_size_ = 0;
   std::map<std::string, double> sizes_by_module_;
   double limit_ = 0;
+  bool has_choices_ = false;
   std::optional<double> common_factor_;
 };
 

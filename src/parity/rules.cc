@@ -172,7 +172,7 @@ class Rules {
     }
     const double limit = expectation_.usual_limit(pair_);
     const double left = distance.error_after_factor();
-    const bool is_parallel = pair_.elements >= 8 && left <= limit + kFromCosine && 4 * left < error();
+    const bool is_parallel = pair_.elements >= 8 && left <= std::min(limit, 0.2) + kFromCosine && 4 * left < error();
     return is_parallel && error() > limit && limit > 0 && blame_factor(distance.factor());
   }
 
@@ -267,7 +267,7 @@ class Rules {
   void accept() {
     std::string explanation;
     if (error() > expectation_.usual_limit(pair_)) {
-      explanation = "Its terms nearly cancel, so little is left but their rounding.";
+      explanation = "It is a small sum, or one whose terms nearly cancel, so rounding weighs more in it.";
     } else if (expectation_.is_narrow_norm(pair_) && error() > 12 * expectation_.rounding() &&
                error() > 12 * expectation_.typical_error()) {
       explanation = "LayerNorm's CPU kernel sums in its input's dtype, so this grows with the number of tokens.";

@@ -17,13 +17,14 @@ void fold_with_operators(const std::vector<at::Tensor>& terms, const at::Tensor&
   for (const at::Tensor& term : terms) wide = c10::promoteTypes(wide, term.scalar_type());
   const bool divides = rule.divisor != 1;
 
-  at::Tensor sum = terms.front().to(wide, /*non_blocking=*/false, /*copy=*/true);
-  if (previous.defined() && !divides) sum.add_(previous);
-  for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(terms[term]);
+  // Under offload, what is already there is on the CPU, and the last term never is.
+  at::Tensor sum = terms.front().to(terms.back().device(), wide, /*non_blocking=*/false, /*copy=*/true);
+  if (previous.defined() && !divides) sum.add_(previous.to(sum.device()));
+  for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(terms[term].to(sum.device()));
   if (divides) {
     // Given a plain number, CUDA would multiply by its rounded reciprocal.
     sum.div_(at::full({}, rule.divisor, sum.options()));
-    if (previous.defined()) sum.add_(previous);
+    if (previous.defined()) sum.add_(previous.to(sum.device()));
   }
   total.copy_(rule.reduce_dtype && !sum.is_complex() ? sum.to(*rule.reduce_dtype) : sum);
 }
@@ -60,6 +61,7 @@ void scale_in_place(const at::Tensor& values, double factor) {
 
 void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
                const at::Tensor& total) {
+  if (total.numel() == 0) return;
   if (!suits_kernels(total) || !std::all_of(terms.begin(), terms.end(), suits_kernels)) {
     fold_with_operators(terms, previous, rule, total);
     return;

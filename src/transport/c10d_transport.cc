@@ -53,14 +53,29 @@ class C10dTransport final : public Transport {
   }
 
   Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
-    return device.is_cpu() ? gather_by_all_to_all(layout, write) : gather_by_all_gather(layout, device, write);
+    const bool suits_all_gather = !device.is_cpu() && layout.ranks() == ranks();
+    return suits_all_gather ? gather_by_all_gather(layout, device, write) : gather_by_all_to_all(layout, device, write);
   }
 
-  Transfer exchange(const std::vector<Layout>& by_sender, c10::Device device, const PieceWriter& write) override {
-    const Layout& mine = by_sender[rank()];
-    return send_parcels(
-        mine, device, [&](int peer) { return peer; }, [&](int peer) { return by_sender[peer].parcel_bytes(rank()); },
-        write);
+  Transfer send(const ParcelSizes& bytes, c10::Device device, const ParcelWriter& write) override {
+    std::vector<std::int64_t> send_sizes(ranks());
+    std::vector<std::int64_t> receive_sizes(ranks());
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (peer == rank()) continue;
+      send_sizes[peer] = bytes(rank(), peer);
+      receive_sizes[peer] = bytes(peer, rank());
+    }
+    const at::Tensor outgoing = allocate_bytes(total(send_sizes), device);
+    const at::Tensor incoming = allocate_bytes(total(receive_sizes), device);
+    const std::vector<at::Tensor> parcels = split(outgoing, send_sizes);
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (send_sizes[peer] > 0) write(peer, parcels[peer]);
+    }
+    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, timeout_),
+            incoming, outgoing, receive_sizes] {
+      wait();
+      return split(incoming, receive_sizes);
+    };
   }
 
  private:
@@ -86,43 +101,23 @@ class C10dTransport final : public Transport {
     return longest;
   }
 
-  // Sends each peer the parcel of `owner_for(peer)`, and receives `bytes_from(peer)` from it.
-  Transfer send_parcels(const Layout& layout, c10::Device device, const std::function<int(int)>& owner_for,
-                        const std::function<std::int64_t(int)>& bytes_from, const PieceWriter& write) {
-    std::vector<std::int64_t> send_sizes(ranks());
-    std::vector<std::int64_t> receive_sizes(ranks());
-    for (int peer = 0; peer < ranks(); ++peer) {
-      if (peer == rank()) continue;
-      send_sizes[peer] = layout.parcel_bytes(owner_for(peer));
-      receive_sizes[peer] = bytes_from(peer);
-    }
-    const at::Tensor outgoing = allocate_bytes(total(send_sizes), device);
-    const at::Tensor incoming = allocate_bytes(total(receive_sizes), device);
-    const std::vector<at::Tensor> parcels = split(outgoing, send_sizes);
-    for (int peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank()) write_parcel(layout, owner_for(peer), write, parcels[peer]);
-    }
-    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, timeout_),
-            incoming, outgoing, receive_sizes] {
-      wait();
-      return split(incoming, receive_sizes);
-    };
-  }
-
-  // Gloo's all-gather copies all the data twice more than its all-to-all does.
-  Transfer gather_by_all_to_all(const Layout& layout, const PieceWriter& write) {
-    const at::Tensor whole = allocate_bytes(layout.whole_bytes(), c10::kCPU);
-    write_into_whole(layout, rank(), write, whole);
+  // Gloo's all-gather copies all the data twice more than its all-to-all does, and no all-gather knows of teams.
+  Transfer gather_by_all_to_all(const Layout& layout, c10::Device device, const PieceWriter& write) {
+    const int team = layout.ranks();
+    const int me = rank() % team;
+    const at::Tensor whole = allocate_bytes(layout.whole_bytes(), device);
+    write_into_whole(layout, me, write, whole);
     const auto copy = [&](std::size_t parameter, int owner, const at::Tensor& bytes) {
       cast_into(view_bytes(whole, layout.piece_in_whole(parameter, owner)), bytes);
     };
-    Transfer parcels = send_parcels(
-        layout, c10::kCPU, [&](int /*peer*/) { return rank(); }, [&](int peer) { return layout.parcel_bytes(peer); },
-        copy);
-    return [parcels = std::move(parcels), layout, whole, rank = rank()] {
+    Transfer parcels =
+        send([&](int sender,
+                 int receiver) { return sender / team == receiver / team ? layout.parcel_bytes(sender % team) : 0; },
+             device, [&](int /*receiver*/, const at::Tensor& parcel) { write_parcel(layout, me, copy, parcel); });
+    return [parcels = std::move(parcels), layout, whole, me, first = rank() - me] {
       const std::vector<at::Tensor> received = parcels();
-      for (int owner = 0; owner < static_cast<int>(received.size()); ++owner) {
-        if (owner != rank) unpack(layout, owner, received[owner], whole);
+      for (int owner = 0; owner < layout.ranks(); ++owner) {
+        if (owner != me) unpack(layout, owner, received[first + owner], whole);
       }
       return std::vector{whole};
     };

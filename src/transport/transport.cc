@@ -19,13 +19,23 @@ class SoloTransport final : public Transport {
     return [whole] { return std::vector{whole}; };
   }
 
-  Transfer exchange(const std::vector<Layout>& /*by_sender*/, c10::Device /*device*/,
-                    const PieceWriter& /*write*/) override {
+  Transfer send(const ParcelSizes& /*bytes*/, c10::Device /*device*/, const ParcelWriter& /*write*/) override {
     return [] { return std::vector<at::Tensor>(1); };
   }
 };
 
 }  // namespace
+
+Transfer exchange(Transport& transport, const std::vector<Layout>& by_sender, c10::Device device,
+                  const PieceWriter& write) {
+  const int team = by_sender.front().ranks();
+  const auto bytes = [&](int sender, int receiver) {
+    return sender / team == receiver / team ? by_sender[sender].parcel_bytes(receiver % team) : 0;
+  };
+  return transport.send(bytes, device, [&](int receiver, const at::Tensor& parcel) {
+    write_parcel(by_sender[transport.rank()], receiver % team, write, parcel);
+  });
+}
 
 void write_into_whole(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& whole) {
   for (std::size_t parameter = 0; parameter < layout.parameters(); ++parameter) {

@@ -30,6 +30,11 @@ using Transfer = std::function<std::vector<at::Tensor>()>;
 // It is called once for each piece that is not empty, before the call that it was given to returns.
 using PieceWriter = std::function<void(std::size_t parameter, int owner, const at::Tensor& bytes)>;
 
+// How many bytes one rank sends another. Every rank can answer for any two.
+using ParcelSizes = std::function<std::int64_t(int sender, int receiver)>;
+// Fills a parcel that is not empty.
+using ParcelWriter = std::function<void(int receiver, const at::Tensor& parcel)>;
+
 class Transport {
  public:
   Transport(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
@@ -47,12 +52,12 @@ class Transport {
   // Returns every rank's message, by rank. Sizes may differ. It blocks, and stays on the CPU.
   virtual std::vector<std::string> share(const std::string& message) = 0;
 
-  // Each rank writes its own pieces. The result is one buffer, arranged as the layout's whole.
+  // Ranks form teams of `layout.ranks()` neighbours, in which each writes its own pieces. The result is one buffer,
+  // arranged as the layout's whole.
   virtual Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) = 0;
 
-  // Each rank writes a parcel for every other, in its own layout. The result is the parcels for this rank, by
-  // sender. A rank sends itself nothing.
-  virtual Transfer exchange(const std::vector<Layout>& by_sender, c10::Device device, const PieceWriter& write) = 0;
+  // The result is the parcels for this rank, by sender. A rank sends itself nothing.
+  virtual Transfer send(const ParcelSizes& bytes, c10::Device device, const ParcelWriter& write) = 0;
 
   // Tells the others, if there is a way, that this rank cannot finish what they are waiting for.
   virtual void give_up() noexcept {}
@@ -61,6 +66,10 @@ class Transport {
   int rank_;
   int ranks_;
 };
+
+// Each rank sends every other in its team that owner's pieces, in the sender's own layout.
+Transfer exchange(Transport& transport, const std::vector<Layout>& by_sender, c10::Device device,
+                  const PieceWriter& write);
 
 // Write into buffers that are arranged as a layout says.
 void write_into_whole(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& whole);

@@ -94,7 +94,7 @@ TEST_F(SharedMemory, NoBufferIsReadEarlyOrReusedWhileARankHoldsIt) {
       const Layout layout({{std::int64_t(common() % 8), std::int64_t(common() % 5000)}}, kRanks);
       transport.share("");
       const at::Tensor whole = transport.gather(layout, c10::kCPU, write)().front();
-      const std::vector<at::Tensor> parcels = transport.exchange({layout, layout, layout}, c10::kCPU, write)();
+      const std::vector<at::Tensor> parcels = exchange(transport, {layout, layout, layout}, c10::kCPU, write)();
       for (int peer = 0; peer < kRanks; ++peer) {
         held.emplace_back(view_bytes(whole, layout.piece_in_whole(0, peer)), mark(round, peer, peer));
         if (peer == rank) continue;

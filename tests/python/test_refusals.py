@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.tensor import Shard
 
 import isoshard
 from checks import run_backwards, wrap
@@ -37,14 +38,15 @@ def test_bad_settings(monkeypatch, name, value):
 @pytest.mark.parametrize(
     "options",
     [
-        {"shard_placement_fn": lambda parameter: None},
-        {"offload_policy": isoshard.CPUOffloadPolicy()},
+        {"shard_placement_fn": lambda parameter: Shard(1)},
+        {"offload_policy": True},
         {"reshard_after_forward": 2},
+        {"dp_mesh_dims": "dp"},
     ],
 )
-def test_unsupported_options_leave_the_module_as_it_was(options):
+def test_bad_options_leave_the_module_as_it_was(options):
     layer = nn.Linear(2, 2)
-    with pytest.raises(NotImplementedError, match=next(iter(options))):
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=next(iter(options))):
         isoshard.fully_shard(layer, **options)
     assert type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
 

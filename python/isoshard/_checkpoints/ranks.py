@@ -27,7 +27,7 @@ class Ranks:
     def holding(cls, model: nn.Module) -> "Ranks":
         if not dist.is_initialized():
             return cls()
-        meshes = [unit.store.mesh for unit in named_units(model)]
+        meshes = [unit.store.placing.mesh for unit in named_units(model)]
         meshes += [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
         return cls(group_of(max(meshes, key=DeviceMesh.size)) if meshes else dist.group.WORLD)
 

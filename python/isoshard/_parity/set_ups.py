@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed import fsdp
+from torch.distributed.fsdp import fully_shard as stock_fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from .._blocks import find_blocks
+from .._auto import units_of
 from .._controls import set_embedding_accumulation
 from .._engines import default_mesh
 from .._lookups import is_table
@@ -34,7 +34,7 @@ def named_set_ups(dtype: torch.dtype) -> dict[str, SetUp]:
     policy = MixedPrecisionPolicy(dtype, torch.promote_types(dtype, torch.float32))
     return {
         "ddp": SetUp(functools.partial(DistributedDataParallel, find_unused_parameters=True), autocast=True),
-        "fsdp2": SetUp(functools.partial(_shard, fsdp.fully_shard, policy)),
+        "fsdp2": SetUp(functools.partial(_shard, stock_fully_shard, policy)),
         "isoshard": SetUp(functools.partial(_shard, fully_shard, policy)),
     }
 
@@ -46,9 +46,7 @@ def device_type_of(model: nn.Module) -> str:
 def _shard(shard: Callable[..., Any], policy: MixedPrecisionPolicy, model: nn.Module) -> nn.Module:
     mesh = default_mesh(device_type_of(model))
     _cast_running_statistics(model, policy.param_dtype)
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    has_ties = len(names) > len(list(model.parameters()))
-    for module in [*([] if has_ties else find_blocks(model)), model]:
+    for module in [*units_of(model), model]:
         shard(module, mesh=mesh, mp_policy=policy)
     return model
 

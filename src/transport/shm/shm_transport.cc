@@ -73,19 +73,21 @@ class SharedMemoryTransport final : public Transport {
   }
 
   Transfer gather(const Layout& layout, c10::Device /*device*/, const PieceWriter& write) override {
-    const at::Tensor whole = allocate(layout.whole_bytes());
-    write_into_whole(layout, rank(), write, whole);
+    const int team = layout.ranks();
+    const std::int64_t bytes = layout.whole_bytes();
+    const at::Tensor whole = view_bytes(allocate(bytes * (ranks() / team)), {bytes * (rank() / team), bytes});
+    write_into_whole(layout, rank() % team, write, whole);
     return publish({whole});
   }
 
-  Transfer exchange(const std::vector<Layout>& by_sender, c10::Device /*device*/, const PieceWriter& write) override {
+  Transfer send(const ParcelSizes& bytes, c10::Device /*device*/, const ParcelWriter& write) override {
     std::vector<ByteRange> outgoing(ranks());
     std::vector<ByteRange> incoming(ranks());
     ByteRange parcel;
     for (int sender = 0; sender < ranks(); ++sender) {
       for (int owner = 0; owner < ranks(); ++owner) {
         if (owner == sender) continue;
-        parcel = {parcel.end(), by_sender[sender].parcel_bytes(owner)};
+        parcel = {parcel.end(), bytes(sender, owner)};
         if (sender == rank()) outgoing[owner] = parcel;
         if (owner == rank()) incoming[sender] = parcel;
       }
@@ -93,7 +95,7 @@ class SharedMemoryTransport final : public Transport {
     const at::Tensor buffer = allocate(parcel.end());
     std::vector<at::Tensor> parcels;
     for (int peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank()) write_parcel(by_sender[rank()], peer, write, view_bytes(buffer, outgoing[peer]));
+      if (outgoing[peer].size > 0) write(peer, view_bytes(buffer, outgoing[peer]));
       parcels.push_back(view_bytes(buffer, incoming[peer]));
     }
     return publish(std::move(parcels));
