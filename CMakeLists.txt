@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(isoshard VERSION 0.1.0 LANGUAGES CXX)
 
-option(ISOSHARD_PYTHON "Build the Python extension" ON)
+option(ISOSHARD_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
 option(ISOSHARD_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -11,7 +11,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-if(NOT CMAKE_BUILD_TYPE)
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
@@ -23,32 +23,39 @@ endif()
 # A fused multiply-add rounds once where the contract rounds twice, and only some CPUs have one.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 
+# A parent project's build type must not leave the kernels unoptimised.
+add_compile_options($<$<CONFIG:>:-O2>)
+
 include(cmake/Torch.cmake)
 include(cmake/Kernels.cmake)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER engine_sources EXCLUDE REGEX "/src/bindings/[^/]*$|/variant\\.cc$")
-add_library(isoshard STATIC ${engine_sources})
-add_library(isoshard::isoshard ALIAS isoshard)
-target_include_directories(isoshard PUBLIC include PRIVATE src)
-target_compile_features(isoshard PUBLIC cxx_std_20)
-target_link_libraries(isoshard PUBLIC isoshard::torch)
-target_precompile_headers(isoshard PRIVATE <ATen/core/Tensor.h>)
+list(FILTER engine_sources EXCLUDE REGEX "/src/(bindings|modules)/[^/]*$|/variant\\.cc$")
+add_library(isoshard_engine STATIC ${engine_sources})
+target_include_directories(isoshard_engine
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include> PRIVATE src)
+target_compile_features(isoshard_engine PUBLIC cxx_std_20)
+target_link_libraries(isoshard_engine PUBLIC isoshard::torch)
+target_precompile_headers(isoshard_engine PRIVATE <ATen/core/Tensor.h>)
 
 # at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP. The runtime is
 # the one that torch has already loaded.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_compile_options(isoshard PRIVATE -fopenmp)
-  target_link_libraries(isoshard PRIVATE gomp)
+  target_compile_options(isoshard_engine PRIVATE -fopenmp)
+  target_link_libraries(isoshard_engine PRIVATE gomp)
 endif()
 
-isoshard_add_kernel_variant(isoshard portable 4)
+isoshard_add_kernel_variant(isoshard_engine portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  isoshard_add_kernel_variant(isoshard avx2 8 -mavx2 -mf16c -mfma)
+  isoshard_add_kernel_variant(isoshard_engine avx2 8 -mavx2 -mf16c -mfma)
   # GCC 12 warns about its own AVX-512 header.
-  isoshard_add_kernel_variant(isoshard avx512 16 -mavx512f -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  isoshard_add_kernel_variant(isoshard_engine avx512 16 -mavx512f -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
+if(NOT SKBUILD)
+  add_subdirectory(src/modules)
+  include(cmake/Package.cmake)
+endif()
 if(ISOSHARD_PYTHON)
   add_subdirectory(src/bindings)
 endif()

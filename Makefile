@@ -7,12 +7,12 @@ JOBS ?= 2
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 BUILD := build/release
-CPP_FILES = $(shell find include src tests -name '*.h' -o -name '*.cc')
+CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc')
 
 export OMP_NUM_THREADS ?= 1
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-cpp test-python lint format clean
+.PHONY: build demo test cpp-tests test-cpp test-python test-sanitizers lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS) --log-level=WARNING
@@ -38,15 +38,28 @@ demo: build
 
 test: test-cpp test-python
 
-test-cpp lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
-test: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
+test test-cpp test-python lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
 
-test-cpp: build
-	cmake --build $(BUILD) -j $(JOBS) --target isoshard_tests
+cpp-tests: build
+	cmake --build $(BUILD) -j $(JOBS)
+
+test-cpp: cpp-tests
 	$(BUILD)/tests/cpp/isoshard_tests --gtest_brief=1
+	$(BUILD)/tests/cpp/isoshard_rank_tests --gtest_brief=1
+	setarch -R $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
 
-test-python: build $(VENV)/.test
+test-python: cpp-tests $(VENV)/.test
 	$(BIN)/pytest -q $(ARGS)
+
+# Leaks are not looked for: torch keeps its registries until the process ends.
+SANITIZED := build/sanitized
+test-sanitizers: export ASAN_OPTIONS = detect_leaks=0
+test-sanitizers: $(VENV)/.test
+	cmake -S . -B $(SANITIZED) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DISOSHARD_PYTHON=OFF -DISOSHARD_TESTS=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
+	cmake --build $(SANITIZED) -j $(JOBS)
+	$(SANITIZED)/tests/cpp/isoshard_tests --gtest_brief=1
+	ISOSHARD_BUILD=$(SANITIZED) $(BIN)/pytest -q tests/python/test_cpp.py -k front_end
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

@@ -33,7 +33,7 @@ class Architecture:
         torch.manual_seed(seed)
         model = model_class(config).train()
         for norm in model.modules():
-            if isinstance(norm, nn.LayerNorm):
+            if type(norm) is nn.LayerNorm:
                 norm.__class__ = _WideLayerNorm
         return model
 
@@ -78,14 +78,15 @@ SETS = {
         "RegNet": Architecture(
             "convolutional", "RegNetForImageClassification", _image(embedding_size=16, groups_width=8)
         ),
+        "BiT": Architecture(
+            "convolutional", "BitForImageClassification", _image(embedding_size=16, num_groups=4, hidden_sizes=[32, 64])
+        ),
         "Mixtral": Architecture("experts", "MixtralForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
     },
     "held-out": {
         "Llama": Architecture("decoder", "LlamaForCausalLM", _text(**_LLAMA)),
         "BERT": Architecture("encoder", "BertForMaskedLM", _text(**_BERT)),
-        "BiT": Architecture(
-            "convolutional", "BitForImageClassification", _image(embedding_size=16, num_groups=4, hidden_sizes=[32, 64])
-        ),
+        "ConvNeXt": Architecture("convolutional", "ConvNextForImageClassification", _image(num_stages=2)),
         "OLMoE": Architecture("experts", "OlmoeForCausalLM", _text(**_EXPERTS, num_experts=6)),
     },
 }

@@ -15,6 +15,8 @@ struct Gradients {
 
   // The ranks that hold the other shards. Unset for gradients of which every rank has the whole.
   std::optional<Engine> sharded_over;
+  // Scaled, but not counted: another of those ranks counts the same values.
+  std::vector<at::Tensor> copies;
 };
 
 struct ClipOptions {

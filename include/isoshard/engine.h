@@ -35,6 +35,9 @@ class Engine {
   // Collective. Overwrites the tensors with rank 0's.
   void broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const;
 
+  // Collective. The whole of a tensor of `shape`, whose rows each run of `shards` neighbouring ranks holds.
+  at::Tensor gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const;
+
  private:
   friend class Unit;
 

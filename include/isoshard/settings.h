@@ -14,6 +14,9 @@ enum class TransportKind : std::uint8_t {
   ProcessGroup,
 };
 
+// For ranks that have no process group with a timeout of its own.
+inline constexpr std::chrono::minutes kDefaultTimeout{30};
+
 struct Settings {
   TransportKind transport = TransportKind::Auto;
 

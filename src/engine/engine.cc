@@ -2,6 +2,8 @@
 
 #include "engine/broadcast.h"
 #include "engine/scheduler.h"
+#include "isoshard/error.h"
+#include "tensor/bytes.h"
 #include "transport/connect.h"
 
 namespace isoshard {
@@ -22,6 +24,28 @@ std::vector<std::string> Engine::share(const std::string& purpose, const std::st
 void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
   const Scheduler::Entry entry(*scheduler_);
   isoshard::broadcast(scheduler_->coordinator(), purpose, tensors);
+}
+
+at::Tensor Engine::gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const {
+  const Scheduler::Entry entry(*scheduler_);
+  Coordinator& coordinator = scheduler_->coordinator();
+  const Layout layout({extent_of(shape, rows.scalar_type())}, shards);
+  const bool fits = static_cast<std::int64_t>(rows.nbytes()) == layout.piece_in_whole(0, rank() % shards).size;
+  const Request request{.purpose = Purpose::Share, .subject = "the gathering of a whole tensor"};
+  coordinator.agree_on({{"A tensor to be gathered is", c10::str(dtype_name(rows.scalar_type()), shape)},
+                        {"Its shard is", fits ? "cut as by torch.chunk" : "of another size"}},
+                       request);
+  if (!fits)
+    throw Error("a tensor of shape ", rows.sizes(), " is no shard of ", shape, ". Pass one that is cut alike.");
+  at::Tensor whole;
+  coordinator.carry_out(request, [&] {
+    const auto write = [&](std::size_t /*parameter*/, int /*owner*/, const at::Tensor& bytes) {
+      cast_into(rows, view_flat(bytes, rows.scalar_type()));
+    };
+    const at::Tensor bytes = coordinator.transport().gather(layout, rows.device(), write)().front();
+    whole = view_bytes(bytes, layout.in_whole(0), rows.scalar_type()).view(shape).clone();
+  });
+  return whole;
 }
 
 }  // namespace isoshard

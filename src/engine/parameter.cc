@@ -96,9 +96,10 @@ void Parameter::attach(const at::Tensor& bytes) {
 
 void Parameter::detach(const std::string& unit_name) {
   if (!needs_copy_) return;
-  internals::empty_hollow(hollow_, "isoshard: '" + name() + "' of unit '" + unit_name +
-                                       "' was used after its gathered copy was released. Use it only inside the unit's "
-                                       "forward, clone what you keep, or set reshard_after_forward=False.");
+  internals::empty_hollow(hollow_,
+                          "isoshard: '" + name() + "' of unit '" + unit_name +
+                              "' was used after its gathered copy was released. Run the module through its wrapper, "
+                              "clone what you keep of a parameter, or set reshard_after_forward=False.");
 }
 
 bool Parameter::shares_memory_with(const at::Tensor& tensor) const {

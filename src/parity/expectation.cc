@@ -44,14 +44,11 @@ bool has_layer(const Evidence& evidence, const char* part) {
   });
 }
 
-bool mostly_has_short_values(const Evidence& evidence, std::size_t side) {
-  int balance = 0;
-  for (const Pair& pair : evidence.pairs) {
-    const std::optional<bool> is_short = pair.sides.at(side).has_short_values;
-    // Autocast leaves tables and norms in fp32.
-    if (is_short && !pair.is_table()) balance += *is_short ? 2 : (pair.dimensions() > 1 ? -1 : 0);
-  }
-  return balance > 0;
+// One layer that shows it is enough: where other arithmetic follows, as after a weight norm, the digits fill up.
+bool any_has_short_values(const Evidence& evidence, std::size_t side) {
+  return std::any_of(evidence.pairs.begin(), evidence.pairs.end(), [&](const Pair& pair) {
+    return pair.sides.at(side).has_short_values.value_or(false) && !pair.is_table();
+  });
 }
 
 }  // namespace
@@ -98,7 +95,7 @@ void Expectation::choose_dtype(const Evidence& evidence) {
   if (is_narrow && (is_recorded[0] || is_recorded[1])) return;
   std::string reason = "it is the narrowest dtype in the files";
   for (std::size_t index = 0; index < 2 && !is_narrow; ++index) {
-    if (!mostly_has_short_values(evidence, index)) continue;
+    if (!any_has_short_values(evidence, index)) continue;
     dtype_ = at::kBFloat16;
     reason = "the values in " + evidence.runs.at(index).name + " have as few digits as 16-bit arithmetic leaves";
   }

@@ -11,6 +11,7 @@
 
 #include "isoshard/error.h"
 #include "isoshard/precision.h"
+#include "kernels/hash.h"
 #include "parity/json.h"
 
 namespace isoshard {
@@ -47,7 +48,7 @@ std::map<std::string, std::string> weight_hashes(const at::Tensor& weight) {
       const at::Tensor part =
           values.slice(0, first, first + kHashedAtOnce).to(at::kFloat).to(dtype).to(at::kCPU, at::kFloat).contiguous();
       for (const float value : at::ArrayRef(part.const_data_ptr<float>(), part.numel())) {
-        hash = std::rotl((hash ^ std::bit_cast<std::uint32_t>(value)) * 0x9e3779b97f4a7c15, 29);
+        hash = mix_into(hash, std::bit_cast<std::uint32_t>(value));
       }
     }
     hashes[dtype_name(dtype)] = c10::str(std::hex, hash);

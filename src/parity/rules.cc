@@ -154,7 +154,10 @@ class Rules {
     if (!pair_.moved || error() <= limit || pair_.distance->difference <= expectation_.negligible_norm(pair_))
       return false;
     // Where everything differs, a few numbers can match roughly by chance.
-    if (pair_.moved->error_there > limit && expectation_.typical_error() > limit) return false;
+    const bool is_rough = pair_.moved->error_there > std::min(limit, 0.1);
+    const bool is_small = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 16;
+    if (is_rough && (expectation_.typical_error() > limit || (is_small && expectation_.typical_error() > 0.1)))
+      return false;
     return find(Cause::MisplacedShard, Confidence::Likely,
                 str("In one run, ", rows_of(pair_.moved->shard), " hold what the other has from row ",
                     pair_.moved->from_row, " on."),
@@ -222,9 +225,10 @@ class Rules {
     if (!grows && !is_flat) return false;
     verdict_.expected.high = std::min(verdict_.expected.high, std::max(3 * expectation_.rounding(), 2 * typical));
     return find(
-        Cause::LowPrecisionAccumulation, Confidence::Likely,
+        Cause::LowPrecisionAccumulation, grows ? Confidence::Likely : Confidence::Unknown,
         str("The rows with the largest gradients are off by ", percent(rows.heaviest_error), " and the median row by ",
-            percent(rows.median_error), ", which shows that ", one_is_short ? run(*first ? 0 : 1) : "one run",
+            percent(rows.median_error), grows ? ", which shows that " : ", and it may be that ",
+            one_is_short ? run(*first ? 0 : 1) : "one run",
             " sums the embedding's gradient in low precision, as FSDP2 does with 16-bit parameters."),
         "Call isoshard.set_embedding_accumulation(model, torch.float32) on that model. It works on stock "
         "FSDP2 and DDP.");

@@ -47,6 +47,7 @@ Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipO
   for (auto group = gradients.rbegin(); group != gradients.rend(); ++group) {
     for (auto tensor = group->tensors.rbegin(); tensor != group->tensors.rend(); ++tensor)
       scale_in_place(*tensor, scale);
+    for (const at::Tensor& copy : group->copies) scale_in_place(copy, scale);
   }
   return {norm, scale};
 }

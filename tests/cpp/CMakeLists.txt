@@ -8,10 +8,28 @@ FetchContent_MakeAvailable(GTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
 add_executable(isoshard_tests ${test_sources})
 target_include_directories(isoshard_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(isoshard_tests PRIVATE isoshard GTest::gtest_main)
+target_link_libraries(isoshard_tests PRIVATE isoshard_engine GTest::gtest_main)
 target_precompile_headers(isoshard_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
 
 # AVX-512's vector width in instructions that any CPU has, so that most of that variant is tested everywhere.
 isoshard_add_kernel_variant(isoshard_tests portable_wide 16)
 
 add_test(NAME isoshard_tests COMMAND isoshard_tests)
+
+# tests/python/test_cpp.py starts this one on several ranks.
+add_executable(isoshard_rank_tests ranks/job_test.cc)
+target_link_libraries(isoshard_rank_tests PRIVATE isoshard GTest::gtest_main)
+target_compile_definitions(isoshard_rank_tests PRIVATE ISOSHARD_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_options(isoshard_rank_tests PRIVATE -O0)
+add_test(NAME isoshard_rank_tests COMMAND isoshard_rank_tests)
+
+# ThreadSanitizer cannot be combined with the others, so it gets its own copy of the few files that it checks.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  set(protocol layout/arena layout/layout tensor/bytes transport/transport transport/shm/board transport/shm/shm_transport)
+  list(TRANSFORM protocol REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cc")
+  add_executable(isoshard_thread_tests threads/protocol_test.cc threads/segment_for_threads.cc ${protocol})
+  target_include_directories(isoshard_thread_tests PRIVATE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
+  target_link_libraries(isoshard_thread_tests PRIVATE isoshard::torch GTest::gtest_main)
+  target_compile_options(isoshard_thread_tests PRIVATE -fsanitize=thread -g1 -O1)
+  target_link_options(isoshard_thread_tests PRIVATE -fsanitize=thread)
+endif()

@@ -81,7 +81,12 @@ def test_ranks_generate_texts_of_different_lengths_between_steps(name):
     batch, prompt = (0, token_batches()[rank()]), token_batches()[rank()][:1]
     for mode in (torch.no_grad, torch.inference_mode):
         loss_of(model, batch).backward()
-        options = {"max_new_tokens": 2 + 3 * rank(), "min_new_tokens": 2 + 3 * rank(), "do_sample": False}
+        options = {
+            "max_new_tokens": 2 + 3 * rank(),
+            "min_new_tokens": 2 + 3 * rank(),
+            "do_sample": False,
+            "use_cache": True,
+        }
         with mode():
             assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
 

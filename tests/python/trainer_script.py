@@ -1,6 +1,6 @@
 """Accelerate, then `transformers.Trainer`, both configured for FSDP2. Nothing here knows of isoshard.
 
-Accelerate turns FSDP off for CPU ranks. The one line marked below turns it back on, and the rest is as on GPUs.
+Accelerate turns FSDP off for CPU ranks. `allow_fsdp_on_cpu` turns it back on, and the rest is as on GPUs.
 """
 
 import sys
@@ -21,7 +21,8 @@ def allow_fsdp_on_cpu(start=AcceleratorState.__init__):
     def init(state, *arguments, fsdp_plugin=None, **options):
         start(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin  # This one.
+            state.distributed_type = accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
 
     AcceleratorState.__init__ = init
 

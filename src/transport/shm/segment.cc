@@ -38,6 +38,8 @@ Segment::Segment(Descriptor file, int rank)
 
 Segment::~Segment() { ::munmap(data_, capacity_); }
 
+char* Segment::data() const { return data_; }
+
 void Segment::reserve(std::int64_t bytes) {
   if (bytes <= reserved_) return;
   int error = ENOMEM;

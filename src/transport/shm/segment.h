@@ -17,7 +17,7 @@ class Segment {
   Segment& operator=(const Segment&) = delete;
   ~Segment();
 
-  char* data() const { return data_; }
+  char* data() const;
 
   // Backs the first `bytes` with memory, so that a shortage is an error here and not a SIGBUS later.
   void reserve(std::int64_t bytes);

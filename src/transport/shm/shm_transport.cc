@@ -15,8 +15,6 @@
 namespace isoshard::shm {
 namespace {
 
-constexpr auto kDefaultTimeout = std::chrono::minutes(30);
-
 // Memory that no buffer has touched for this many messages goes back to the system. It is several steps of a
 // large model, so that a steady job never pays for the same pages twice.
 constexpr int kShrinkInterval = 4096;

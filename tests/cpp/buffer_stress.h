@@ -1,0 +1,49 @@
+// Ranks dawdle at random, keep buffers for different lengths of time, and check that none changes while held.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "tensor/bytes.h"
+#include "transport/transport.h"
+
+namespace isoshard {
+
+inline constexpr int kStressRanks = 3;
+
+inline bool is_filled_with(const at::Tensor& bytes, int value) {
+  const auto* data = static_cast<const std::uint8_t*>(bytes.const_data_ptr());
+  return std::all_of(data, data + bytes.numel(), [&](std::uint8_t byte) { return byte == value; });
+}
+
+inline int mark(int round, int sender, int owner) { return (round * 9 + sender * 3 + owner) % 251; }
+
+inline void stress_buffers(Transport& transport, int rounds) {
+  const int rank = transport.rank();
+  std::mt19937 common(1);
+  std::mt19937 own(rank);
+  std::deque<std::pair<at::Tensor, int>> held;
+  for (int round = 0; round < rounds; ++round) {
+    const auto write = [&](std::size_t /*parameter*/, int owner, const at::Tensor& bytes) {
+      if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 3000));
+      std::memset(bytes.mutable_data_ptr(), mark(round, rank, owner), bytes.numel());
+    };
+    const Layout layout({{std::int64_t(common() % 8), std::int64_t(common() % 5000)}}, kStressRanks);
+    transport.share("");
+    const at::Tensor whole = transport.gather(layout, c10::kCPU, write)().front();
+    const std::vector<at::Tensor> parcels = exchange(transport, {layout, layout, layout}, c10::kCPU, write)();
+    for (int peer = 0; peer < kStressRanks; ++peer) {
+      held.emplace_back(view_bytes(whole, layout.piece_in_whole(0, peer)), mark(round, peer, peer));
+      if (peer == rank) continue;
+      held.emplace_back(view_bytes(parcels[peer], layout.pieces_in_parcel(rank).front()), mark(round, peer, rank));
+    }
+    for (const auto& [bytes, value] : held) ASSERT_TRUE(is_filled_with(bytes, value)) << "in round " << round;
+    for (const std::size_t keep = own() % 20; held.size() > keep;) held.pop_front();
+  }
+}
+
+}  // namespace isoshard

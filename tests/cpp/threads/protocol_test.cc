@@ -1,0 +1,24 @@
+// The shared-memory protocol between threads, under ThreadSanitizer.
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "../buffer_stress.h"
+#include "transport/shm/shm_transport.h"
+
+namespace isoshard {
+namespace {
+
+// Without poison, whose extra barrier would hide a missing one.
+TEST(SharedMemoryProtocol, HasNoRaceUnderSeededDelaysAtEveryStep) {
+  std::vector<std::jthread> ranks;
+  for (int rank = 0; rank < kStressRanks; ++rank) {
+    ranks.emplace_back([rank] {
+      const auto segment = std::make_shared<shm::Segment>(shm::Descriptor(), rank);
+      stress_buffers(*shm::make_transport(segment, rank, kStressRanks, {.timeout = std::chrono::seconds(60)}), 300);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace isoshard
