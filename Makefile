@@ -12,7 +12,7 @@ CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -n
 export OMP_NUM_THREADS ?= 1
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test cpp-tests test-cpp test-python test-sanitizers lint format clean
+.PHONY: build demo test cpp-tests test-cpp test-python test-sanitizers bench lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS) --log-level=WARNING
@@ -38,7 +38,7 @@ demo: build
 
 test: test-cpp test-python
 
-test test-cpp test-python lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
+test test-cpp test-python bench lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
 
 cpp-tests: build
 	cmake --build $(BUILD) -j $(JOBS)
@@ -60,6 +60,21 @@ test-sanitizers: $(VENV)/.test
 	cmake --build $(SANITIZED) -j $(JOBS)
 	$(SANITIZED)/tests/cpp/isoshard_tests --gtest_brief=1
 	ISOSHARD_BUILD=$(SANITIZED) $(BIN)/pytest -q tests/python/test_cpp.py -k front_end
+
+RESULTS := build/results
+STEPS = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps
+bench: build $(VENV)/.test
+	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
+	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
+	$(BUILD)/benchmarks/isoshard_kernel_benchmarks --benchmark_repetitions=5 --benchmark_min_time=0.2 \
+	  --benchmark_enable_random_interleaving=true --benchmark_format=json > $(RESULTS)/kernels
+	$(STEPS) --rounds 11
+	$(STEPS) --dtype bfloat16 --rounds 7 --workloads 'small layers' 'large layers'
+	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
+	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
+	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
+	$(BIN)/python benchmarks/memory.py > $(RESULTS)/memory
+	$(BIN)/python benchmarks/report.py $(RESULTS)
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

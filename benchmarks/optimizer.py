@@ -16,15 +16,15 @@ from workloads import WORKLOADS, Workload, print_row, summary, time_in_turns
 
 
 def measure(workload: Workload) -> dict[str, list[float]]:
-    model, mesh = workload.build(), init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in [*list(model)[1:-1], model]:
+    (model, blocks), mesh = workload.build(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in [*blocks, model]:
         isoshard.fully_shard(module, mesh=mesh)
     parameters = list(model.parameters())
     ours, stock = isoshard.AdamW(parameters, lr=1e-5), torch.optim.AdamW(parameters, lr=1e-5, fused=True)
 
     def fresh_gradients(_: str) -> None:
         model.zero_grad()
-        model(workload.batch()).square().sum().backward()
+        (1000 * workload.loss(model)).backward()
 
     steps = {
         "step(max_norm=1)": lambda: ours.step(max_norm=1.0),

@@ -1,57 +1,63 @@
-"""Milliseconds for a training step, beside stock FSDP2 and DDP, all with stock fused AdamW.
+"""Milliseconds for a training step, beside the floor and stock FSDP2 and DDP, and the bytes that each sends.
 
 OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 benchmarks/step.py
 """
 
 import argparse
-import statistics
-from collections.abc import Callable
+import json
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
 
+import contenders
 import isoshard
-from workloads import WORKLOADS, Workload, print_row, summary, time_in_turns
+from workloads import DISTILGPT2, WORKLOADS, print_row, summary, time_in_turns
+
+ALL_WORKLOADS = WORKLOADS | {"distilgpt2": DISTILGPT2}
 
 
-def make_step(contender: str, workload: Workload, dtype: torch.dtype) -> Callable[[], None]:
-    layers, tokens = workload.build(), workload.batch()
-    model: nn.Module = layers
-    if contender == "DDP":
-        model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)
-    else:
-        library = fsdp if contender == "FSDP2" else isoshard
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for module in [*list(layers)[1:-1], layers]:
-            library.fully_shard(module, mesh=mesh, mp_policy=library.MixedPrecisionPolicy(dtype, torch.float32))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+def loopback_bytes() -> int:
+    dist.barrier()
+    line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:"))
+    return int(line.split(":")[1].split()[0])
 
-    def step() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=contender == "DDP" and dtype == torch.bfloat16):
-            logits = model(tokens)
-        nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens.flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
-    return step
+def traffic_of(name: str, contender: contenders.Contender) -> dict[str, int]:
+    """For one step of one rank. FSDP2's gradient bytes are what it hands to its reduce-scatter for other ranks."""
+    is_ours, ranks = name.startswith("isoshard"), dist.get_world_size()
+    before = loopback_bytes(), isoshard.stats(contender.model).exchange_bytes if is_ours else 0
+    contender.step()
+    traffic = {"socket_bytes": (loopback_bytes() - before[0]) // ranks}
+    if is_ours:
+        traffic["gradient_bytes"] = isoshard.stats(contender.model).exchange_bytes - before[1]
+    elif name == contenders.FSDP2:
+        traffic["gradient_bytes"] = 4 * sum(p.numel() for p in contender.model.parameters()) * (ranks - 1) // ranks
+    return traffic
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--workloads", nargs="+", choices=list(ALL_WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=contenders.CONTENDERS, default=contenders.CONTENDERS)
+    parser.add_argument("--json", type=Path, help="a file to append the results to, one on each line")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    contenders = ["isoshard", "FSDP2", "DDP"]
-    print_row("Workload", *contenders, "isoshard / FSDP2", "isoshard / DDP")
-    for name, workload in WORKLOADS.items():
-        steps = {contender: make_step(contender, workload, getattr(torch, arguments.dtype)) for contender in contenders}
-        times = time_in_turns(dict(steps), arguments.rounds)
-        ours, *peers = map(statistics.median, times.values())
-        print_row(name, *map(summary, times.values()), *(f"{ours / peer:.2f}" for peer in peers))
+    print_row("Workload", *arguments.contenders)
+    for workload in arguments.workloads:
+        dtype = getattr(torch, arguments.dtype)
+        made = {name: contenders.make(name, ALL_WORKLOADS[workload], dtype) for name in arguments.contenders}
+        times = time_in_turns({name: contender.step for name, contender in made.items()}, arguments.rounds)
+        print_row(workload, *map(summary, times.values()))
+        for name in made if arguments.json else ():
+            result = {"workload": workload, "dtype": arguments.dtype, "contender": name, "ms": times[name]}
+            result |= traffic_of(name, made[name])
+            if dist.get_rank() == 0:
+                with arguments.json.open("a") as file:
+                    print(json.dumps(result), file=file)
+        del made
     dist.destroy_process_group()
 
 

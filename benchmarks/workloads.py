@@ -7,7 +7,21 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attend, self.mix = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.attend(self.attention_norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.mix(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
 @dataclass(frozen=True)
@@ -15,25 +29,34 @@ class Workload:
     width: int
     layers: int
     tokens: int
+    vocabulary: int = 2048
+    pretrained: str = ""
 
-    def build(self) -> nn.Sequential:
+    def build(self) -> tuple[nn.Module, list[nn.Module]]:
+        """The model and its blocks."""
         torch.manual_seed(0)
-        layers = [
-            nn.TransformerEncoderLayer(self.width, 4, 4 * self.width, dropout=0, batch_first=True, bias=False)
-            for _ in range(self.layers)
-        ]
-        return nn.Sequential(nn.Embedding(2048, self.width), *layers, nn.Linear(self.width, 2048, bias=False))
+        if self.pretrained:
+            import transformers
 
-    def batch(self) -> Tensor:
-        tokens = torch.randint(2048, (self.tokens,), generator=torch.Generator().manual_seed(dist.get_rank()))
-        return tokens.view(-1, min(self.tokens, 128))
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.pretrained).train()
+            return model, list(model.transformer.h)
+        blocks: list[nn.Module] = [Block(self.width) for _ in range(self.layers)]
+        ends = nn.Embedding(self.vocabulary, self.width), nn.Linear(self.width, self.vocabulary, bias=False)
+        return nn.Sequential(ends[0], *blocks, ends[1]), blocks
+
+    def loss(self, model: nn.Module) -> Tensor:
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        tokens = torch.randint(self.vocabulary, (self.tokens,), generator=generator).view(-1, min(self.tokens, 128))
+        logits = model(tokens).logits if self.pretrained else model(tokens)
+        return F.cross_entropy(logits.float().flatten(0, 1), tokens.flatten())
 
 
 WORKLOADS = {
-    "small layers": Workload(width=128, layers=24, tokens=32),
-    "large layers": Workload(width=512, layers=6, tokens=16),
+    "small layers": Workload(width=128, layers=24, tokens=32, vocabulary=1024),
+    "large layers": Workload(width=512, layers=6, tokens=16, vocabulary=4096),
     "compute-bound": Workload(width=256, layers=4, tokens=512),
 }
+DISTILGPT2 = Workload(width=768, layers=6, tokens=64, vocabulary=50257, pretrained="distilbert/distilgpt2")
 
 
 def time_in_turns(
@@ -54,8 +77,9 @@ def time_in_turns(
 
 def summary(times: list[float]) -> str:
     """The median, and the quartiles."""
-    low, middle, high = statistics.quantiles(times, n=4)
-    return f"{middle:.1f} ({low:.1f}-{high:.1f})"
+    low, middle, high = statistics.quantiles(times, n=4, method="inclusive")
+    digits = 1 if middle < 50 else 0
+    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
 def print_row(*cells: str) -> None:

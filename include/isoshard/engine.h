@@ -12,6 +12,7 @@
 
 #include "isoshard/process_group.h"
 #include "isoshard/settings.h"
+#include "isoshard/traffic.h"
 
 namespace isoshard {
 
@@ -28,6 +29,7 @@ class Engine {
 
   // "shm", "c10d", or "solo" for one rank.
   std::string transport() const;
+  Traffic traffic() const;
 
   // Collective. Returns every rank's message, by rank. `purpose` names the caller, and must be the same everywhere.
   std::vector<std::string> share(const std::string& purpose, const std::string& message) const;

@@ -72,7 +72,7 @@ class Job {
   at::Tensor whole(const at::Tensor& parameter, const at::Tensor& cut_alike = {}) const;
   void dump_gradients(const std::filesystem::path& path, const torch::nn::Module& model) const;
 
-  // One archive, which `torch::load` and Python's `torch.jit.load` read as the unwrapped model. Rank 0 holds all of
+  // One archive, which `torch::pickle_load` and Python's `torch.load` read. Rank 0 holds all of
   // it in memory, and writes it. Whatever stops the save, the path has the old checkpoint or the new one.
   void save(const std::filesystem::path& path, const torch::nn::Module& model,
             const torch::optim::Optimizer* optimizer = nullptr, const c10::IValue& extra = {}) const;

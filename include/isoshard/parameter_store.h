@@ -56,6 +56,9 @@ class ParameterStore {
   virtual void show_gathered() = 0;
   virtual void show_stored() = 0;
 
+  // Whether a forward that runs outside the unit would still find the gathered copies, and should be told why not.
+  virtual bool exposes_released_copies() const { return false; }
+
   // The leaf that `show_gathered` has built for an assembled parameter. `adopt` learnt its compute dtype.
   virtual at::Tensor assembled(std::size_t /*parameter*/) { return {}; }
 

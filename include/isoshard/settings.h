@@ -28,6 +28,8 @@ struct Settings {
 
   // Called now and then during a wait on shared memory. It may throw to end the wait.
   std::function<void()> check_interrupt;
+  // The back end sums gradients by its own reduce-scatter, in fp32. That opts out of the fixed order.
+  bool native_reduction = false;
 
   // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION and ISOSHARD_POISON.
   static Settings from_environment();

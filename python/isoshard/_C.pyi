@@ -8,10 +8,28 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+MOST_PLANNED_RANKS: int
+
 def owned_rows(rows: int, rank: int, ranks: int, /) -> tuple[int, int]: ...
 def require_match(pattern: str, names: Sequence[str], /) -> None: ...
 
+class Traffic:
+    rounds: int
+    transfers: int
+    gather_bytes: int
+    exchange_bytes: int
+    seconds_waiting: float
+    peak_buffer_bytes: int
+
+class PlannedParameter:
+    def __init__(self, shape: Sequence[int], stored: torch.dtype, compute: torch.dtype, is_table: bool, /) -> None: ...
+
+def plan(
+    units: Sequence[Sequence[PlannedParameter]], ranks: int, shards: int, /
+) -> list[tuple[str, int, int, int, int]]: ...
+
 class Engine:
+    def traffic(self) -> Traffic: ...
     def __init__(
         self,
         data: ProcessGroup | None,

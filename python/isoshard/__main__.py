@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 
+from . import _C
 from ._checkpoints import export
 from ._doctor import examine
 from ._parity import compare, html_of, printable
+from ._plan import model_for, plan_for
 from ._switch import run_script
 
 FINDING, BAD_INPUT = 1, 2
@@ -81,6 +83,19 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return FINDING if wrong else 0
 
 
+def _rank_count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= _C.MOST_PLANNED_RANKS:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {_C.MOST_PLANNED_RANKS}")
+    return int(text)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    dtypes = _DTYPES[arguments.stored_dtype], _DTYPES[arguments.dtype]
+    plan = plan_for(model_for(arguments.model), arguments.ranks, arguments.shards, *dtypes)
+    print(json.dumps(asdict(plan)) if arguments.json else plan)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isoshard", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -98,6 +113,14 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("doctor", help="check the installation and its collectives, alone or under torchrun")
     command.add_argument("--backend", help="the process group's back end (the device's usual one)")
     command.set_defaults(run=_doctor)
+
+    command = commands.add_parser("plan", help="show the memory and traffic of each strategy for a Hugging Face model")
+    command.add_argument("model", help="a config.json, its folder, or a model's name on the hub")
+    command.add_argument("--ranks", type=_rank_count, default=8, help="how many ranks train it (8)")
+    command.add_argument("--shards", type=_rank_count, help="ranks in each HSDP replica (8, or what divides the ranks)")
+    command.add_argument("--dtype", choices=list(_DTYPES), default="bfloat16", help="the compute dtype (bfloat16)")
+    command.add_argument("--stored-dtype", choices=list(_DTYPES), default="float32", help="of the shards (float32)")
+    command.set_defaults(run=_plan)
 
     command = commands.add_parser("export", help="write a checkpoint's model as safetensors that transformers loads")
     command.add_argument("checkpoint", type=Path, help="a folder from isoshard.save or torch.distributed.checkpoint")

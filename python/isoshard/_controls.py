@@ -58,6 +58,13 @@ class Stats:
     gathers: int  # Since wrapping.
     exchanges: int
     gathered_bytes: int  # Held now.
+    # The rest count everything on these ranks, other models too. See include/isoshard/traffic.h.
+    rounds: int = 0
+    transfers: int = 0
+    gather_bytes: int = 0
+    exchange_bytes: int = 0
+    seconds_waiting: float = 0
+    peak_buffer_bytes: int = 0
 
 
 def stats(model: nn.Module) -> Stats:
@@ -65,9 +72,16 @@ def stats(model: nn.Module) -> Stats:
     if not units:
         raise ValueError(f"isoshard: stats found no unit in this {type(model).__name__}. Wrap it with isoshard first.")
     each = [unit.core.stats() for unit in units]
+    traffic = [engine.traffic() for engine in {unit.engine for unit in units}]
     return Stats(
         transport=units[0].engine.transport,
         gathers=sum(unit.gathers for unit in each),
         exchanges=sum(unit.exchanges for unit in each),
         gathered_bytes=sum(unit.gathered_bytes for unit in each),
+        rounds=sum(engine.rounds for engine in traffic),
+        transfers=sum(engine.transfers for engine in traffic),
+        gather_bytes=sum(engine.gather_bytes for engine in traffic),
+        exchange_bytes=sum(engine.exchange_bytes for engine in traffic),
+        seconds_waiting=sum(engine.seconds_waiting for engine in traffic),
+        peak_buffer_bytes=sum(engine.peak_buffer_bytes for engine in traffic),
     )

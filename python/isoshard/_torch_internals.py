@@ -63,7 +63,8 @@ def as_parameter(tensor: Tensor) -> Tensor:
 
 def distribute_like(local: Tensor, model: Tensor) -> Tensor:
     """`local` as a part of a tensor that has `model`'s shape, dtype and placement."""
-    return DTensor(local, model._spec, requires_grad=False) if isinstance(model, DTensor) else local
+    # `__init__` does nothing, slowly, and this runs for every gradient of every step.
+    return DTensor.__new__(DTensor, local, model._spec, requires_grad=False) if isinstance(model, DTensor) else local
 
 
 def is_wrapper(tensor: Tensor) -> bool:

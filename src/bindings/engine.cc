@@ -33,7 +33,15 @@ Engine connect(const py::object& data, const py::object& control, c10::Device de
 }  // namespace
 
 void bind_engine(py::module_& module) {
+  py::class_<Traffic>(module, "Traffic")
+      .def_readonly("rounds", &Traffic::rounds)
+      .def_readonly("transfers", &Traffic::transfers)
+      .def_readonly("gather_bytes", &Traffic::gather_bytes)
+      .def_readonly("exchange_bytes", &Traffic::exchange_bytes)
+      .def_readonly("seconds_waiting", &Traffic::seconds_waiting)
+      .def_readonly("peak_buffer_bytes", &Traffic::peak_buffer_bytes);
   py::class_<Engine>(module, "Engine")
+      .def("traffic", &Engine::traffic)
       .def(py::init(&connect))
       .def_property_readonly("transport", &Engine::transport)
       .def("broadcast", &Engine::broadcast, WithoutGil());

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/lookahead.h"
+#include "engine/touched_rows.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
@@ -51,29 +53,36 @@ void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
 void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
   touch(unit);
   unit->require_unwritten();
-  Request request{.purpose = Purpose::Backward, .subject = unit->name, .offers = make_offers()};
-  if (unit->is_replicated() && unit->residence() == Residence::Sharded) {
+  make_offers();
+  Request request{.purpose = Purpose::Backward, .subject = unit->name, .prefetch = choose_prefetch(unit)};
+  if (unit->residence() == Residence::Sharded && unit->is_replicated()) {
     unit->start_gather(unit->publish(coordinator_.transport()));
-    unit->finish_gather();
-  }
-  if (needs_values && unit->residence() != Residence::Gathered) {
+  } else if (unit->residence() == Residence::Sharded && needs_values) {
     request.needed = wish_for(*unit);
-    request.is_on_its_way = unit->residence() == Residence::Gathering;
   }
-  if (coordinator_.transport().works_in_background()) request.prefetch = choose_prefetch(unit);
-  if (request.needed.unit != kNoUnit || !request.prefetch.empty() || !request.offers.empty()) hold_round(request);
+  if (request.needed.unit != kNoUnit || !request.prefetch.empty() || unsent_bytes_ >= kBytesInRound)
+    hold_round(request);
+  coordinator_.carry_out(request, [&] { unit->finish_gather(); });
   if (unit->residence() == Residence::Gathered) unit->show_gathered();
 }
 
 std::vector<Wish> BackwardPass::choose_prefetch(const UnitRef& unit) {
-  std::vector<std::weak_ptr<UnitState>> candidates = unit->schedule.backward_prefetch;
-  if (candidates.empty()) candidates.push_back(progress_.upcoming(unit.get()));
   std::vector<Wish> wishes;
-  for (const auto& candidate : candidates) {
-    const UnitRef next = candidate.lock();
-    if (!next || next == unit || next->is_replicated() || next->residence() != Residence::Sharded) continue;
-    if (next->behaviour().gather_in_backward && !progress_.has_passed(*next)) wishes.push_back(wish_for(*next));
-  }
+  const auto wish = [&](const UnitRef& next) {
+    if (!next || next == unit || next->is_replicated() || next->residence() != Residence::Sharded) return;
+    const bool is_wished = std::find(wishes.begin(), wishes.end(), wish_for(*next)) != wishes.end();
+    if (!is_wished && next->behaviour().gather_in_backward && !progress_.has_passed(*next))
+      wishes.push_back(wish_for(*next));
+  };
+  for (const auto& named : unit->schedule.backward_prefetch) wish(named.lock());
+  if (!unit->schedule.backward_prefetch.empty()) return wishes;
+  Lookahead lookahead(coordinator_.transport());
+  progress_.look_ahead(unit.get(), [&](const UnitRef& next) {
+    // The last batch has not run out.
+    if (next->residence() == Residence::Gathering || !lookahead.takes(*next)) return false;
+    wish(next);
+    return true;
+  });
   return wishes;
 }
 
@@ -91,7 +100,8 @@ void BackwardPass::finish() {
   const std::vector<UnitRef> units = units_of_touched_models();
   for (const UnitRef& unit : units) open_.try_emplace(unit->schedule.id, unit);
   while (true) {
-    Request request{.purpose = Purpose::Backward, .offers = make_offers()};
+    make_offers();
+    Request request{.purpose = Purpose::Backward};
     request.stage = open_.empty() ? BackwardStage::Done : BackwardStage::Draining;
     const std::vector<Request> requests = hold_round(request);
     if (!all_at(requests, BackwardStage::Done) || !book_.is_empty()) continue;
@@ -150,15 +160,16 @@ void BackwardPass::let_go(UnitState& unit) const {
   }
 }
 
-std::vector<Offer> BackwardPass::make_offers() {
-  std::vector<Offer> offers;
+void BackwardPass::make_offers() {
   std::erase_if(open_, [&](const auto& entry) {
     UnitState& unit = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
     if (!is_done_with(unit)) return false;
-    if (!unit.behaviour().sync_gradients || !unit.has_gradients()) return true;
-    if (is_exchanging(unit)) return false;
-    offers.push_back(make_offer(entry.second));
+    if (!unit.behaviour().sync_gradients) return true;
+    if (unit.has_gradients() && is_exchanging(unit)) return false;
+    // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same units.
+    unsent_bytes_ += unit.is_trained() ? unit.compute_bytes() : 0;
+    if (unit.has_gradients()) make_offer(entry.second);
     return true;
   });
   for (const UnitId id : book_.awaiting(coordinator_.transport().rank())) {
@@ -168,22 +179,30 @@ std::vector<Offer> BackwardPass::make_offers() {
     if (unit->is_replicated() && unit->residence() == Residence::Sharded) unit->refresh();
     touched_.try_emplace(id, unit);
     let_go(*unit);
-    offers.push_back(make_offer(unit));
+    make_offer(unit);
   }
-  return offers;
 }
 
-Offer BackwardPass::make_offer(const UnitRef& unit) {
+void BackwardPass::make_offer(const UnitRef& unit) {
+  const Transport& transport = coordinator_.transport();
+  // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
+  const bool packs = transport.works_in_background() && !transport.sums() && unit->device().is_cpu();
   Offer offer{.unit = wish_for(*unit), .is_withheld = !unit->behaviour().sync_gradients};
   std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
   for (const auto& parameter : unit->parameters()) {
-    terms.push_back(parameter->take_term());
-    offer.dtypes.push_back(terms.back().defined() ? terms.back().scalar_type() : kUnused);
+    const bool may_pack = packs && parameter->gradient().is_from_lookups_alone();
+    const at::Tensor& term = terms.emplace_back(parameter->take_term());
+    if (const std::int64_t room = may_pack ? room_for_touched_rows(term, unit->owners()) : 0; room > 0) {
+      offer.packed.push_back({static_cast<std::uint32_t>(offer.dtypes.size()), room});
+    }
+    offer.dtypes.push_back(term.defined() ? term.scalar_type() : kUnused);
   }
-  return offer;
+  unsent_.push_back(std::move(offer));
 }
 
-std::vector<Request> BackwardPass::hold_round(const Request& request) {
+std::vector<Request> BackwardPass::hold_round(Request request) {
+  request.offers = std::exchange(unsent_, {});
+  unsent_bytes_ = 0;
   std::vector<Request> requests = coordinator_.meet(request);
   std::map<UnitId, std::vector<Offer>> complete = book_.enter(requests);
   require_agreement(complete, request);
@@ -200,7 +219,6 @@ std::vector<Request> BackwardPass::hold_round(const Request& request) {
     // Where transfers run in the background, each stage has until the next round. Elsewhere waiting gains nothing.
     const bool overlaps = transport.works_in_background();
     advance_exchanges(overlaps ? earlier : exchanges_.size(), /*to_the_end=*/!overlaps);
-    if (request.needed.unit != kNoUnit) coordinator_.unit(request.needed.unit)->finish_gather();
   });
   return requests;
 }
@@ -229,7 +247,7 @@ void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
   };
   std::set<UnitId> needed;
   for (const Request& request : requests) {
-    if (request.needed.unit != kNoUnit && !request.is_on_its_way) needed.insert(request.needed.unit);
+    if (request.needed.unit != kNoUnit) needed.insert(request.needed.unit);
   }
   for (const UnitId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
   for (const UnitId id : agreed_prefetch(requests)) serve(id, true);

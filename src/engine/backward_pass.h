@@ -53,10 +53,10 @@ class BackwardPass {
   void let_go(UnitState& unit) const;
   std::vector<UnitRef> units_of_touched_models() const;
 
-  std::vector<Offer> make_offers();
-  Offer make_offer(const UnitRef& unit);
+  void make_offers();
+  void make_offer(const UnitRef& unit);
 
-  std::vector<Request> hold_round(const Request& request);
+  std::vector<Request> hold_round(Request request);
   void require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request);
   void serve_gathers(const std::vector<Request>& requests);
   void advance_exchanges(std::size_t count, bool to_the_end);
@@ -69,6 +69,8 @@ class BackwardPass {
   std::map<UnitId, UnitRef> touched_;
   std::map<UnitId, UnitRef> open_;  // Touched, and not yet released and offered.
 
+  std::vector<Offer> unsent_;  // They go with the next round.
+  std::int64_t unsent_bytes_ = 0;
   OfferBook book_;
   std::map<UnitId, std::vector<at::Tensor>> offered_;
   std::list<Exchange> exchanges_;

@@ -49,11 +49,12 @@ bool BackwardProgress::has_passed(const UnitState& unit) const {
   return (entry == needed_until_.end() || position_ < entry->second) && !unit.awaits_gradients(task_);
 }
 
-UnitRef BackwardProgress::upcoming(const UnitState* current) {
+void BackwardProgress::look_ahead(const UnitState* current, const std::function<bool(const UnitRef&)>& visit) {
   while (!visits_.empty() && (visits_.back().first_node > position_ || visits_.back().unit.get() == current)) {
     visits_.pop_back();
   }
-  return visits_.empty() ? nullptr : visits_.back().unit;
+  auto next = visits_.rbegin();
+  while (next != visits_.rend() && visit(next->unit)) ++next;
 }
 
 }  // namespace isoshard

@@ -32,8 +32,8 @@ class BackwardProgress {
   // Units whose calls the backward was already inside when this object was made.
   std::vector<UnitRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
 
-  // The unit that the backward will reach next, other than `current`, or null.
-  UnitRef upcoming(const UnitState* current);
+  // Visits the units that the backward will reach after `current`, in order, for as long as `visit` returns true.
+  void look_ahead(const UnitState* current, const std::function<bool(const UnitRef&)>& visit);
 
  private:
   struct Visit {

@@ -30,13 +30,24 @@ bool go_together(const Request& a, const Request& b) {
 
 }  // namespace
 
-std::vector<Request> Coordinator::meet(const Request& request) {
+// A request stands for the uses that came before it, and then for itself.
+Request Coordinator::step_of(const Request& request, std::size_t index) const {
+  if (index == request.used_before.size()) return request;
+  const UnitId id = request.used_before[index];
+  return {.purpose = Purpose::Gather, .subject = unit(id)->name, .needed = {id}};
+}
+
+std::vector<Request> Coordinator::meet(Request request) {
+  request.used_before = std::exchange(used_since_round_, {});
   std::vector<Request> requests;
   carry_out(request, [&] { requests = wire::decode_each<Request>(transport_->share(wire::encode(request))); });
+  const std::vector<UnitId>& first = requests.front().used_before;
   for (std::size_t rank = 1; rank < requests.size(); ++rank) {
-    if (go_together(requests.front(), requests[rank])) continue;
-    throw Error("ranks are out of step. Rank 0 is ", activity_of(requests.front()), ", and rank ", rank, " is ",
-                activity_of(requests[rank]),
+    const std::vector<UnitId>& other = requests[rank].used_before;
+    if (first == other && go_together(requests.front(), requests[rank])) continue;
+    const auto index = std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin();
+    throw Error("ranks are out of step. Rank 0 is ", activity_of(step_of(requests.front(), index)), ", and rank ", rank,
+                " is ", activity_of(step_of(requests[rank], index)),
                 ". Every rank must run the same sharded units in the same order, and the same number of backwards. "
                 "Put a part that only some ranks run inside a unit that all of them run.");
   }

@@ -8,18 +8,24 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "transport/transport.h"
+#include "transport/metered_transport.h"
 
 namespace isoshard {
 
 class Coordinator {
  public:
-  explicit Coordinator(std::unique_ptr<Transport> transport) : transport_(std::move(transport)) {}
+  explicit Coordinator(std::unique_ptr<Transport> transport)
+      : transport_(std::make_unique<MeteredTransport>(std::move(transport))) {}
 
   Transport& transport() const { return *transport_; }
+  Traffic traffic() const { return transport_->traffic(); }
+
+  // This rank has used a prefetched unit with no round of its own. The next round checks that all ranks did.
+  void note_use(UnitId id) { used_since_round_.push_back(id); }
+  void forget_uses() { used_since_round_.clear(); }
 
   // Returns every rank's request. Throws on all ranks if the requests cannot be served together.
-  std::vector<Request> meet(const Request& request);
+  std::vector<Request> meet(Request request);
 
   // Runs the transfers that a round decided on. If that throws, this rank is out of step for good, and says so.
   void carry_out(const Request& request, const std::function<void()>& transfers);
@@ -40,7 +46,10 @@ class Coordinator {
  private:
   void compare(const Description& description, const Request& request);
 
-  std::unique_ptr<Transport> transport_;
+  Request step_of(const Request& request, std::size_t index) const;
+
+  std::unique_ptr<MeteredTransport> transport_;
+  std::vector<UnitId> used_since_round_;
   std::map<UnitId, std::weak_ptr<UnitState>> units_;
   UnitId next_id_ = 0;
   std::string failure_;

@@ -17,6 +17,8 @@ int Engine::rank() const { return scheduler_->coordinator().transport().rank(); 
 int Engine::ranks() const { return scheduler_->coordinator().transport().ranks(); }
 std::string Engine::transport() const { return scheduler_->coordinator().transport().name(); }
 
+Traffic Engine::traffic() const { return scheduler_->coordinator().traffic(); }
+
 std::vector<std::string> Engine::share(const std::string& purpose, const std::string& message) const {
   return scheduler_->share(purpose, message);
 }

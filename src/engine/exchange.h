@@ -28,6 +28,9 @@ class Exchange {
  private:
   enum class Stage : std::uint8_t { Exchanging, Spreading, Relaying, Done };
 
+  std::int64_t row_bytes(std::size_t parameter, at::ScalarType dtype) const;
+  Transfer start_exchange(Transport& transport);
+  Transfer start_native_sum(Transport& transport);
   Terms receive_terms(const Transport& transport);
   void fold_shards(const Terms& terms);
   void fold_and_spread(const Terms& terms, Transport& transport);
@@ -39,6 +42,7 @@ class Exchange {
   std::vector<Offer> offers_;
   std::vector<Layout> layouts_;
   std::vector<bool> is_used_;
+  std::vector<at::ScalarType> native_dtypes_;
   Transfer transfer_;
   std::optional<Relay> relay_;
   Stage stage_ = Stage::Exchanging;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/lookahead.h"
+
 namespace isoshard {
 
 void ForwardPass::begin(const UnitRef& root) {
@@ -14,7 +16,7 @@ void ForwardPass::begin(const UnitRef& root) {
 void ForwardPass::finish() {
   const UnitRef root = root_;
   if (last_gathered_) last_gathered_->schedule.successor.reset();
-  abandon();
+  end();
   // Without this round, a rank that skipped the last unit would leave the others waiting for it.
   if (ranks_met_at_root_ && root->schedule.has_nested_units) {
     coordinator_.meet({.purpose = Purpose::EndForward, .subject = root->name, .needed = {root->schedule.id}});
@@ -22,6 +24,11 @@ void ForwardPass::finish() {
 }
 
 void ForwardPass::abandon() {
+  coordinator_.forget_uses();
+  end();
+}
+
+void ForwardPass::end() {
   drop_prefetch();
   root_.reset();
   last_gathered_.reset();
@@ -50,28 +57,46 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
 }
 
 std::vector<Wish> ForwardPass::choose_prefetch(const UnitRef& unit) {
-  if (!root_ || !coordinator_.transport().works_in_background()) return {};
-  if (last_gathered_) last_gathered_->schedule.successor = unit;
-  last_gathered_ = unit;
-  const Schedule& schedule = unit->schedule;
   std::vector<Wish> wishes;
-  for (const auto& weak :
-       schedule.forward_prefetch.empty() ? std::vector{schedule.successor} : schedule.forward_prefetch) {
-    const UnitRef next = weak.lock();
-    if (!next || next == unit || next->is_replicated() || next->schedule.model != root_->schedule.model) continue;
-    if (is_fresh(*next) || next->residence() == Residence::Gathering) continue;
+  const auto wish = [&](const UnitRef& next) {
+    if (!next || next == unit || next->is_replicated() || next->schedule.model != root_->schedule.model) return false;
+    if (is_fresh(*next) || next->residence() == Residence::Gathering) return false;
+    if (std::any_of(wishes.begin(), wishes.end(), [&](const Wish& w) { return w.unit == next->schedule.id; }))
+      return false;
     next->require_unwritten();
     next->release();
     next->refresh();
     wishes.push_back(wish_for(*next));
-  }
+    return true;
+  };
+  if (!root_) return {};
+  const Schedule& schedule = unit->schedule;
+  for (const auto& named : schedule.forward_prefetch) wish(named.lock());
+  Lookahead lookahead(coordinator_.transport());
+  UnitRef next = schedule.forward_prefetch.empty() ? schedule.successor.lock() : nullptr;
+  while (next && lookahead.takes(*next) && wish(next)) next = next->schedule.successor.lock();
   return wishes;
 }
 
+// The ranks agreed on the unit when they prefetched it. A later round is sure to come, and checks the order.
+bool ForwardPass::needs_no_round(const UnitRef& unit) const {
+  const bool is_plain = unit->schedule.forward_prefetch.empty() && unit->behaviour().team_after_forward == 0;
+  const bool more_are_fetched = prefetched_.size() > 1;
+  return ranks_met_at_root_ && is_plain && more_are_fetched && unit->residence() == Residence::Gathering;
+}
+
 void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph) {
+  if (root_ && last_gathered_) last_gathered_->schedule.successor = unit;
+  if (root_) last_gathered_ = unit;
   // After a wrong guess, what else was fetched is probably of no use either.
   if (!prefetched_.contains(unit)) drop_prefetch();
   prefetched_.insert(unit);  // So that a failed round drops it.
+  if (needs_no_round(unit)) {
+    coordinator_.note_use(unit->schedule.id);
+    coordinator_.carry_out({.purpose = Purpose::Gather, .subject = unit->name}, [&] { unit->finish_gather(); });
+    prefetched_.erase(unit);
+    return;
+  }
   const Request request{.purpose = Purpose::Gather,
                         .subject = unit->name,
                         .needed = wish_for(*unit),

@@ -25,7 +25,9 @@ class ForwardPass {
   bool is_fresh(const UnitState& unit) const;
   std::vector<Wish> choose_prefetch(const UnitRef& unit);
   void gather_shards(const UnitRef& unit, bool records_graph);
+  bool needs_no_round(const UnitRef& unit) const;
   void drop_prefetch();
+  void end();
 
   Coordinator& coordinator_;
   std::uint64_t number_ = 0;

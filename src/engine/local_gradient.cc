@@ -30,6 +30,10 @@ bool LocalGradient::is_empty() const {
   return !kept_.defined() && std::none_of(parts_.begin(), parts_.end(), std::mem_fn(&at::Tensor::defined));
 }
 
+bool LocalGradient::is_from_lookups_alone() const {
+  return !kept_.defined() && parts_[0].defined() && !parts_[1].defined() && !parts_[2].defined();
+}
+
 void LocalGradient::keep() {
   const bool is_first = !kept_.defined();
   const at::Tensor total = take();

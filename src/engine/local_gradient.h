@@ -18,6 +18,7 @@ class LocalGradient {
 
   void add(Source source, const at::Tensor& gradient);
   bool is_empty() const;
+  bool is_from_lookups_alone() const;
 
   // Carries this backward's gradient over to a later exchange.
   void keep();

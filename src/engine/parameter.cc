@@ -94,9 +94,9 @@ void Parameter::attach(const at::Tensor& bytes) {
   version_ = leaf_._version();
 }
 
-void Parameter::detach(const std::string& unit_name) {
+void Parameter::detach(const std::string& unit_name, bool keeps_size) {
   if (!needs_copy_) return;
-  internals::empty_hollow(hollow_,
+  internals::empty_hollow(hollow_, keeps_size,
                           "isoshard: '" + name() + "' of unit '" + unit_name +
                               "' was used after its gathered copy was released. Run the module through its wrapper, "
                               "clone what you keep of a parameter, or set reshard_after_forward=False.");

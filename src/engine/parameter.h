@@ -59,7 +59,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // No bytes if the forward can use the stored parameter as it is.
   Extent gathered_extent() const;
   void attach(const at::Tensor& bytes);
-  void detach(const std::string& unit_name);
+  void detach(const std::string& unit_name, bool keeps_size);
 
   bool shares_memory_with(const at::Tensor& tensor) const;
 

@@ -27,13 +27,32 @@ struct Wish {
 
 inline Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
 
+// A table whose gradient travels as in touched_rows.h.
+struct PackedTable {
+  std::uint32_t parameter = 0;
+  std::int64_t room = 0;
+
+  bool operator==(const PackedTable&) const = default;
+  auto fields() { return std::tie(parameter, room); }
+};
+
 // "I am done with this unit in this backward, and these are my gradients."
 struct Offer {
   Wish unit;
   bool is_withheld = false;             // Synchronisation is off on this rank.
   std::vector<c10::ScalarType> dtypes;  // By parameter; `kUnused` for one that this rank did not use.
 
-  auto fields() { return std::tie(unit, is_withheld, dtypes); }
+  std::vector<PackedTable> packed;
+
+  // Zero for a gradient that travels whole.
+  std::int64_t room_for(std::size_t parameter) const {
+    for (const PackedTable& table : packed) {
+      if (table.parameter == parameter) return table.room;
+    }
+    return 0;
+  }
+
+  auto fields() { return std::tie(unit, is_withheld, dtypes, packed); }
 };
 
 enum class BackwardStage : std::uint8_t {
@@ -56,9 +75,11 @@ struct Request {
   std::vector<Offer> offers;
 
   std::string message;
+  std::vector<UnitId> used_before;
 
   auto fields() {
-    return std::tie(purpose, subject, needed, is_on_its_way, records_graph, prefetch, stage, offers, message);
+    return std::tie(purpose, subject, needed, is_on_its_way, records_graph, prefetch, stage, offers, message,
+                    used_before);
   }
 };
 

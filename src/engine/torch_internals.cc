@@ -210,10 +210,10 @@ void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory) {
   storage.set_nbytes(memory.nbytes());
 }
 
-void empty_hollow(const at::Tensor& hollow, const std::string& complaint) {
+void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint) {
   c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap(at::DataPtr(nullptr, hollow.device()));
-  storage.set_nbytes(0);
+  storage.set_nbytes(keeps_size ? hollow.nbytes() : 0);
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint);
 }
 

@@ -89,7 +89,8 @@ at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::Tenso
 void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory);
 
 // Reading the tensor, or any view of it, then throws `complaint` where it would have crashed.
-void empty_hollow(const at::Tensor& hollow, const std::string& complaint);
+// With `keeps_size`, views can still be made, so that they do not fail first with an error about bounds.
+void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint);
 
 // Hides the engine's own operators from autograd, inference mode and dispatch modes. Selective checkpointing, for
 // one, counts operators, and the engine runs different ones in a forward and in its recomputation.

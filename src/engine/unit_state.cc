@@ -9,6 +9,7 @@
 
 #include "isoshard/error.h"
 #include "tensor/bytes.h"
+#include "tensor/trace.h"
 
 namespace isoshard {
 
@@ -50,12 +51,16 @@ c10::Device UnitState::device() const {
   return parameters_.empty() ? c10::Device(c10::kCPU) : parameters_.front()->stored().values.device();
 }
 
-Layout UnitState::layout_for(const std::vector<at::ScalarType>& dtypes) const {
+bool UnitState::is_trained() const {
+  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
+}
+
+std::vector<Extent> UnitState::extents_for(const std::vector<at::ScalarType>& dtypes) const {
   std::vector<Extent> extents;
   for (std::size_t index = 0; index < dtypes.size(); ++index) {
     extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
   }
-  return {std::move(extents), owners()};
+  return extents;
 }
 
 FoldRule UnitState::fold_rule() const { return {behaviour_.divide_factor.value_or(ranks_), precision_.reduce_dtype}; }
@@ -113,9 +118,14 @@ void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
   const std::vector<at::Tensor> leaves = store_->adopt(gathered);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     parameters[index]->set_leaf(leaves.at(index));
-    parameters[index]->detach(name);
+    parameters[index]->detach(name, store_->exposes_released_copies());
   }
   parameters_ = std::move(parameters);
+  compute_bytes_ = 0;
+  for (const auto& parameter : parameters_) {
+    const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
+    compute_bytes_ += extent.rows * extent.row_bytes;
+  }
   layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
   signature_.reset();
 }
@@ -152,6 +162,7 @@ std::uint64_t UnitState::signature() {
 }
 
 Transfer UnitState::publish(Transport& transport) {
+  const TraceRange range("gather", name);
   const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
     const Parameter& parameter = *parameters_[index];
     cast_into(parameter.rows_first(parameter.stored().values), view_flat(bytes, parameter.compute_dtype()));
@@ -195,7 +206,7 @@ void UnitState::finish_gather(bool keeps_team_copy) {
 
 void UnitState::release() {
   if (residence_ == Residence::Gathered) {
-    for (const auto& parameter : parameters_) parameter->detach(name);
+    for (const auto& parameter : parameters_) parameter->detach(name, store_->exposes_released_copies());
   }
   arrival_ = {};
   stats.gathered_bytes = 0;

@@ -71,11 +71,15 @@ class UnitState {
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   c10::Device device() const;
   FoldRule fold_rule() const;
+  // Of all its parameters, whole, in their compute dtypes.
+  std::int64_t compute_bytes() const { return compute_bytes_; }
+  bool is_trained() const;
   int replicas() const { return placement_.replicas; }
   // How many neighbouring ranks divide a gradient between them.
   int owners() const { return ranks_ / replicas(); }
   // How gradients of these dtypes are cut.
-  Layout layout_for(const std::vector<at::ScalarType>& dtypes) const;
+  std::vector<Extent> extents_for(const std::vector<at::ScalarType>& dtypes) const;
+  Layout layout_for(const std::vector<at::ScalarType>& dtypes) const { return {extents_for(dtypes), owners()}; }
 
   // Catches up with the store. If the parameters changed in kind, the unit is released first.
   void refresh();
@@ -125,6 +129,7 @@ class UnitState {
 
   std::vector<std::shared_ptr<Parameter>> parameters_;
   Layout layout_;
+  std::int64_t compute_bytes_ = 0;
   std::optional<std::uint64_t> signature_;
 
   Residence residence_ = Residence::Sharded;

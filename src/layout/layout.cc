@@ -26,7 +26,10 @@ ByteRange Layout::piece_in_whole(std::size_t parameter, int owner) const {
 }
 
 std::int64_t Layout::parcel_bytes(int owner) const {
-  return extents_.empty() ? 0 : aligned(pieces_in_parcel(owner).back().end());
+  std::int64_t bytes = 0;
+  for (std::size_t parameter = 0; parameter < parameters(); ++parameter)
+    bytes += aligned(piece_in_whole(parameter, owner).size);
+  return bytes;
 }
 
 std::vector<ByteRange> Layout::pieces_in_parcel(int owner) const {

@@ -46,6 +46,8 @@ class Layout {
   // Rank 0's parcel is never smaller than another's.
   std::int64_t parcel_bytes(int owner) const;
   std::vector<ByteRange> pieces_in_parcel(int owner) const;
+  // What an owner gives the others in a gather.
+  std::int64_t gather_bytes(int owner) const { return parcel_bytes(owner) * (ranks_ - 1); }
 
  private:
   std::vector<Extent> extents_;

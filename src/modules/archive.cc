@@ -1,8 +1,11 @@
 #include "modules/archive.h"
 
+#include <caffe2/serialize/inline_container.h>
 #include <fcntl.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/csrc/jit/serialization/import_read.h>
+#include <torch/csrc/jit/serialization/pickler.h>
 
 #include <fstream>
 #include <sstream>
@@ -22,20 +25,14 @@ Archive tree_of(const torch::jit::Module& module) {
     if (attribute.value.isModule()) {
       archive.folders[attribute.name] = tree_of(attribute.value.toModule());
     } else if (attribute.name != "training" && attribute.name != "_is_full_backward_hook") {
-      archive.values[attribute.name] = {attribute.value};
+      archive.values[attribute.name] = attribute.value;
     }
   }
   return archive;
 }
 
 void fill(const Archive& archive, OutputArchive& output) {
-  for (const auto& [key, entry] : archive.values) {
-    if (entry.role == Archive::Role::Other) {
-      output.write(key, entry.value);
-    } else {
-      output.write(key, entry.value.toTensor(), /*is_buffer=*/entry.role == Archive::Role::Buffer);
-    }
-  }
+  for (const auto& [key, value] : archive.values) output.write(key, value);
   for (const auto& [key, folder] : archive.folders) {
     OutputArchive nested(output.compilation_unit());
     fill(folder, nested);
@@ -43,18 +40,59 @@ void fill(const Archive& archive, OutputArchive& output) {
   }
 }
 
-void write_to(const Archive& archive, std::ostream& stream) {
-  OutputArchive output;
-  fill(archive, output);
-  // Torch's writer aborts the process if a write fails in its destructor, so the stream alone keeps the failure.
-  output.save_to([&](const void* data, std::size_t size) {
-    if (data == nullptr) {
-      stream.seekp(static_cast<std::streamoff>(size), std::ios::cur);
+Archive tree_of(const c10::impl::GenericDict& dictionary) {
+  Archive archive;
+  for (const auto& item : dictionary) {
+    const std::string& key = item.key().toStringRef();
+    if (item.value().isGenericDict() && key != kExtra) {
+      archive.folders[key] = tree_of(item.value().toGenericDict());
     } else {
-      stream.write(static_cast<const char*>(data), static_cast<std::streamsize>(size));
+      archive.values[key] = item.value();
     }
+  }
+  return archive;
+}
+
+c10::IValue dictionary_of(const Archive& archive) {
+  c10::impl::GenericDict dictionary(c10::StringType::get(), c10::AnyType::get());
+  for (const auto& [key, value] : archive.values) dictionary.insert(key, value);
+  for (const auto& [key, folder] : archive.folders) dictionary.insert(key, dictionary_of(folder));
+  return dictionary;
+}
+
+// `torch::pickle_save` would copy every tensor, and add type tags that `weights_only` refuses.
+void pickle_to(const Archive& archive, std::ostream& stream) {
+  std::string pickled;
+  torch::jit::Pickler pickler([&](const char* data, std::size_t size) { pickled.append(data, size); }, nullptr, nullptr,
+                              nullptr, nullptr, /*tag_aggregates=*/false);
+  pickler.protocol();
+  pickler.pushIValue(dictionary_of(archive));
+  pickler.stop();
+  // Torch's writer may abort the process when a write fails, so the stream alone keeps the failure.
+  caffe2::serialize::PyTorchStreamWriter writer([&](const void* data, std::size_t size) {
+    stream.write(static_cast<const char*>(data), static_cast<std::streamsize>(size));
     return size;
   });
+  writer.writeRecord("data.pkl", pickled.data(), pickled.size());
+  std::size_t number = 0;
+  for (const at::Tensor& tensor : pickler.tensorData()) {
+    const torch::jit::WriteableTensorData data = torch::jit::getWriteableTensorData(tensor);
+    writer.writeRecord("data/" + std::to_string(number++), data.data(), data.sizeInBytes());
+  }
+  writer.writeEndOfFile();
+}
+
+Archive read_file(const std::string& path) {
+  caffe2::serialize::PyTorchStreamReader reader(path);
+  if (!reader.hasRecord("constants.pkl")) {
+    const c10::IValue saved = torch::jit::readArchiveAndTensors("data", "", "", {}, {}, c10::Device(c10::kCPU), reader);
+    return tree_of(saved.toGenericDict());
+  }
+  Archive archive;
+  tree_of(torch::jit::load(path, c10::Device(c10::kCPU)))
+      .for_each(
+          [&](const std::string& name, const c10::IValue& value) { archive.folders[kModel].values[name] = value; });
+  return archive;
 }
 
 void flush_to_disk(const std::filesystem::path& path) {
@@ -72,7 +110,7 @@ Archive Archive::from_bytes(const std::string& bytes) {
 Archive Archive::from_file(const std::filesystem::path& path) {
   if (!is_regular_file(path)) throw Error("there is no checkpoint at ", path, ". Give the file that was saved.");
   try {
-    return tree_of(torch::jit::load(path.string(), c10::Device(c10::kCPU)));
+    return read_file(path.string());
   } catch (const std::exception& error) {
     const std::string reason = error.what();
     throw Error("", path, " is damaged, or is not a LibTorch archive (", reason.substr(0, reason.find('\n')),
@@ -81,8 +119,10 @@ Archive Archive::from_file(const std::filesystem::path& path) {
 }
 
 std::string Archive::to_bytes() const {
+  OutputArchive output;
+  fill(*this, output);
   std::ostringstream stream;
-  write_to(*this, stream);
+  output.save_to(stream);
   return stream.str();
 }
 
@@ -92,7 +132,7 @@ void Archive::to_file(const std::filesystem::path& path) const {
   create_directories(folder);
   try {
     std::ofstream stream(partial, std::ios::binary);
-    write_to(*this, stream);
+    pickle_to(*this, stream);
     stream.close();
     if (!stream) throw Error("could not write ", path, ": ", std::strerror(errno), ". The old checkpoint is intact.");
     flush_to_disk(partial);
@@ -106,7 +146,7 @@ void Archive::to_file(const std::filesystem::path& path) const {
 }
 
 void Archive::for_each(const std::function<void(const std::string&, c10::IValue&)>& visit, const std::string& prefix) {
-  for (auto& [key, entry] : values) visit(prefix + key, entry.value);
+  for (auto& [key, value] : values) visit(prefix + key, value);
   for (auto& [key, folder] : folders) folder.for_each(visit, prefix + key + '.');
 }
 

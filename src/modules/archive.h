@@ -10,22 +10,21 @@
 
 namespace isoshard {
 
+inline constexpr const char* kModel = "model";
+// It stays one value, even if it is a dictionary.
+inline constexpr const char* kExtra = "extra";
+
 struct Archive {
-  // Python's `state_dict` shows parameters and buffers, and no other value.
-  enum class Role : std::uint8_t { Other, Parameter, Buffer };
-
-  struct Value {
-    c10::IValue value;
-    Role role = Role::Other;
-  };
-
-  std::map<std::string, Value> values;
+  std::map<std::string, c10::IValue> values;
   std::map<std::string, Archive> folders;
 
+  // As `torch::serialize` has it, which optimizers read and write.
   static Archive from_bytes(const std::string& bytes);
-  static Archive from_file(const std::filesystem::path& path);
   std::string to_bytes() const;
-  // The old file stays until the new one is on disk.
+
+  // As `torch::pickle_save` has it, which Python's `torch.load` reads: newer Pythons cannot read the other.
+  // A file from `torch::save` becomes the folder `kModel`. The old file stays until the new one is on disk.
+  static Archive from_file(const std::filesystem::path& path);
   void to_file(const std::filesystem::path& path) const;
 
   // In an order that depends on the names alone. Their parts are joined by dots.

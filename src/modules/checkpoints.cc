@@ -16,22 +16,21 @@ using Parameters = std::vector<ModelParameter>;
 constexpr std::int64_t kCheckpointVersion = 1;
 constexpr const char* kVersion = "isoshard_version";
 constexpr const char* kChecksum = "isoshard_checksum";
-constexpr const char* kExtra = "isoshard_extra";
-constexpr const char* kOptimizer = "isoshard_optimizer";
+constexpr const char* kOptimizer = "optimizer";
 
-// Laid out as `torch::save` lays out the unwrapped model, but holding this rank's shards.
+// Under the unwrapped model's names, but holding this rank's shards.
 Archive archive_of(const Module& model, const Registry& registry) {
-  const Module& module = unwrapped(model);
   Archive archive;
-  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
-    archive.values[item.key()] = {registry.describe(item.value()).values, Archive::Role::Parameter};
-  }
-  for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-    archive.values[item.key()] = {item.value(), Archive::Role::Buffer};
-  }
-  for (const auto& child : module.named_children()) {
-    if (child.value()->is_serializable()) archive.folders[child.key()] = archive_of(*child.value(), registry);
-  }
+  auto& values = archive.folders[kModel].values;
+  const auto add = [&](const std::string& prefix, const Module& module) {
+    for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+      values[prefix + item.key()] = registry.describe(item.value()).values;
+    }
+    for (const auto& item : module.named_buffers(/*recurse=*/false)) values[prefix + item.key()] = item.value();
+    return true;
+  };
+  add("", model);
+  walk(model, [&](const std::string& prefix, const std::shared_ptr<Module>& module) { return add(prefix, *module); });
   return archive;
 }
 
@@ -69,7 +68,8 @@ class Cuts {
  public:
   explicit Cuts(const Parameters& parameters) {
     for (std::size_t index = 0; index < parameters.size(); ++index) {
-      for (const std::string& name : parameters[index].names) by_name_[name] = &parameters[index];
+      for (const std::string& name : parameters[index].names)
+        by_name_[c10::str(kModel, ".", name)] = &parameters[index];
       by_name_[c10::str(kOptimizer, ".state.", index + 1)] = &parameters[index];
     }
   }
@@ -89,11 +89,11 @@ bool is_tensor(const c10::IValue& value) { return value.isTensor() && value.toTe
 Archive read_verified(const std::filesystem::path& path) {
   Archive archive = Archive::from_file(path);
   if (!archive.values.contains(kVersion)) return archive;
-  if (const c10::IValue version = archive.values.extract(kVersion).mapped().value; version != kCheckpointVersion) {
+  if (const c10::IValue version = archive.values.extract(kVersion).mapped(); version != kCheckpointVersion) {
     throw Error("", path, " has format version ", version, ". Upgrade isoshard.");
   }
   const auto checksum = archive.values.extract(kChecksum);
-  if (!checksum || checksum.mapped().value != archive.checksum()) {
+  if (!checksum || checksum.mapped() != archive.checksum()) {
     throw Error("", path, " is damaged: its tensors do not match their checksum. Load another checkpoint.");
   }
   return archive;
@@ -103,7 +103,7 @@ Archive read_verified(const std::filesystem::path& path) {
 std::map<std::string, std::string> outline_of(Archive& archive, const Cuts* cuts) {
   std::map<std::string, std::string> outline;
   archive.for_each([&](const std::string& name, const c10::IValue& value) {
-    if (name.starts_with(kExtra) || name.starts_with(c10::str(kOptimizer, ".state."))) return;
+    if (name == kExtra || name.starts_with(c10::str(kOptimizer, ".state."))) return;
     if (is_tensor(value)) {
       const ModelParameter* cut = cuts == nullptr ? nullptr : cuts->of(name, value.toTensor().dim());
       outline[name] = c10::str("of shape ", cut == nullptr ? value.toTensor().sizes() : at::IntArrayRef(cut->shape));
@@ -160,10 +160,10 @@ void Job::save(const std::filesystem::path& path, const Module& model, const Opt
   });
   registry_->together("the save", [&] {
     if (rank() != 0) return;
-    if (!extra.isNone()) archive.values[kExtra] = {extra.isTensor() ? extra.toTensor().cpu() : extra};
+    if (!extra.isNone()) archive.values[kExtra] = extra.isTensor() ? extra.toTensor().cpu() : extra;
     const std::int64_t checksum = archive.checksum();
-    archive.values[kChecksum] = {checksum};
-    archive.values[kVersion] = {kCheckpointVersion};
+    archive.values[kChecksum] = checksum;
+    archive.values[kVersion] = kCheckpointVersion;
     archive.to_file(path);
   });
 }
@@ -208,7 +208,7 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
   }
   // A copy that stayed gathered is of the old weights.
   for (const auto& entry : registry_->units_under(model)) entry.second.release();
-  return loaded.values[kExtra].value;
+  return loaded.values[kExtra];
 }
 
 }  // namespace isoshard

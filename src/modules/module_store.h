@@ -37,6 +37,7 @@ class ModuleStore final : public ParameterStore {
   std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) override;
   void show_gathered() override { show(/*members=*/true); }
   void show_stored() override { show(/*members=*/false); }
+  bool exposes_released_copies() const override { return true; }
   std::vector<at::Tensor> gradients() override;
   void set_gradients(const std::vector<at::Tensor>& gradients) override;
 

@@ -32,6 +32,15 @@ auto start_all_to_all(Group& group, Arguments&&... arguments) {
   }
 }
 
+template <typename Group, typename... Arguments>
+auto start_reduce_scatter(Group& group, Arguments&&... arguments) {
+  if constexpr (requires { group.reduce_scatter_single(arguments...); }) {
+    return group.reduce_scatter_single(arguments...);
+  } else {
+    return group._reduce_scatter_base(arguments...);
+  }
+}
+
 Completion completion_of(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] {
     try {
@@ -51,6 +60,10 @@ int ranks(const c10d::ProcessGroup& group) { return group.getSize(); }
 
 Completion all_gather(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, Timeout timeout) {
   return completion_of(start_all_gather(group, output, input, options_with<c10d::AllgatherOptions>(timeout)));
+}
+
+Completion reduce_scatter(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, Timeout timeout) {
+  return completion_of(start_reduce_scatter(group, output, input, options_with<c10d::ReduceScatterOptions>(timeout)));
 }
 
 Completion all_to_all(c10d::ProcessGroup& group, at::Tensor output, std::vector<std::int64_t> output_sizes,

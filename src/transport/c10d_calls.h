@@ -23,6 +23,9 @@ int ranks(const c10d::ProcessGroup& group);
 
 Completion all_gather(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, Timeout timeout);
 
+// A plain sum: no back end is asked to scale.
+Completion reduce_scatter(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, Timeout timeout);
+
 Completion all_to_all(c10d::ProcessGroup& group, at::Tensor output, std::vector<std::int64_t> output_sizes,
                       at::Tensor input, std::vector<std::int64_t> input_sizes, Timeout timeout);
 

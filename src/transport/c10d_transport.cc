@@ -6,12 +6,13 @@
 
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
+#include "transport/buffer_pool.h"
 
 namespace isoshard {
 namespace {
 
 // Nearly every control message fits in this, and so takes one collective. A longer one takes two.
-constexpr std::size_t kShortMessage = 248;
+constexpr std::size_t kShortMessage = 504;
 
 std::vector<at::Tensor> split(const at::Tensor& buffer, const std::vector<std::int64_t>& sizes) {
   std::vector<at::Tensor> parts;
@@ -37,13 +38,16 @@ void unpack(const Layout& layout, int owner, const at::Tensor& parcel, const at:
 
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(ProcessGroups groups, c10d_calls::Timeout timeout)
+  C10dTransport(ProcessGroups groups, const Settings& settings)
       : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data)),
         groups_(std::move(groups)),
-        timeout_(timeout) {}
+        timeout_(settings.timeout),
+        sums_(settings.native_reduction) {}
 
   const char* name() const override { return "c10d"; }
   bool works_in_background() const override { return true; }
+  bool sums() const override { return sums_; }
+  std::int64_t peak_buffer_bytes() const override { return pool_.peak_bytes(); }
 
   std::vector<std::string> share(const std::string& message) override {
     std::vector<std::string> messages(ranks());
@@ -65,8 +69,8 @@ class C10dTransport final : public Transport {
       send_sizes[peer] = bytes(rank(), peer);
       receive_sizes[peer] = bytes(peer, rank());
     }
-    const at::Tensor outgoing = allocate_bytes(total(send_sizes), device);
-    const at::Tensor incoming = allocate_bytes(total(receive_sizes), device);
+    const at::Tensor outgoing = pool_.take(total(send_sizes), device);
+    const at::Tensor incoming = pool_.take(total(receive_sizes), device);
     const std::vector<at::Tensor> parcels = split(outgoing, send_sizes);
     for (int peer = 0; peer < ranks(); ++peer) {
       if (send_sizes[peer] > 0) write(peer, parcels[peer]);
@@ -75,6 +79,15 @@ class C10dTransport final : public Transport {
             incoming, outgoing, receive_sizes] {
       wait();
       return split(incoming, receive_sizes);
+    };
+  }
+
+  Transfer reduce_scatter(const at::Tensor& parts) override {
+    const at::Tensor sum = pool_.take(static_cast<std::int64_t>(parts.nbytes()) / ranks(), parts.device());
+    return [wait = c10d_calls::reduce_scatter(*groups_.data, view_flat(sum, parts.scalar_type()), parts, timeout_), sum,
+            parts] {
+      wait();
+      return std::vector{sum};
     };
   }
 
@@ -105,7 +118,7 @@ class C10dTransport final : public Transport {
   Transfer gather_by_all_to_all(const Layout& layout, c10::Device device, const PieceWriter& write) {
     const int team = layout.ranks();
     const int me = rank() % team;
-    const at::Tensor whole = allocate_bytes(layout.whole_bytes(), device);
+    const at::Tensor whole = pool_.take(layout.whole_bytes(), device);
     write_into_whole(layout, me, write, whole);
     const auto copy = [&](std::size_t parameter, int owner, const at::Tensor& bytes) {
       cast_into(view_bytes(whole, layout.piece_in_whole(parameter, owner)), bytes);
@@ -125,7 +138,7 @@ class C10dTransport final : public Transport {
 
   Transfer gather_by_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) {
     const std::int64_t stride = layout.parcel_bytes(0);
-    const at::Tensor all = allocate_bytes(stride * ranks(), device);
+    const at::Tensor all = pool_.take(stride * ranks(), device);
     const at::Tensor mine = view_bytes(all, {stride * rank(), stride});
     write_parcel(layout, rank(), write, mine);
     return [wait = c10d_calls::all_gather(*groups_.data, all, mine, timeout_), layout, all, stride, ranks = ranks()] {
@@ -139,12 +152,14 @@ class C10dTransport final : public Transport {
 
   ProcessGroups groups_;
   c10d_calls::Timeout timeout_;
+  bool sums_;
+  BufferPool pool_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, c10d_calls::Timeout timeout) {
-  return std::make_unique<C10dTransport>(std::move(groups), timeout);
+std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, const Settings& settings) {
+  return std::make_unique<C10dTransport>(std::move(groups), settings);
 }
 
 }  // namespace isoshard

@@ -3,11 +3,12 @@
 
 #include <memory>
 
+#include "isoshard/settings.h"
 #include "transport/c10d_calls.h"
 #include "transport/transport.h"
 
 namespace isoshard {
 
-std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, c10d_calls::Timeout timeout);
+std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, const Settings& settings);
 
 }  // namespace isoshard

@@ -14,17 +14,21 @@ namespace {
 struct Wish {
   TransportKind transport = TransportKind::Auto;
   bool poison = false;
+  bool native_reduction = false;
 
-  auto fields() { return std::tie(transport, poison); }
+  auto fields() { return std::tie(transport, poison, native_reduction); }
 };
 
 // A rank that names a transport decides for those that say `auto`.
 Settings agree_on(Settings settings, Transport& network) {
-  const auto wishes =
-      wire::decode_each<Wish>(network.share(wire::encode(Wish{settings.transport, settings.poison_released_memory})));
+  const auto wishes = wire::decode_each<Wish>(network.share(
+      wire::encode(Wish{settings.transport, settings.poison_released_memory, settings.native_reduction})));
   std::optional<std::size_t> decider;
   for (std::size_t rank = 0; rank < wishes.size(); ++rank) {
     settings.poison_released_memory = settings.poison_released_memory || wishes[rank].poison;
+    if (wishes[rank].native_reduction != wishes[0].native_reduction) {
+      throw Error("ISOSHARD_REDUCTION differs between rank 0 and rank ", rank, ". Set it alike on every rank.");
+    }
     if (wishes[rank].transport == TransportKind::Auto) continue;
     if (decider && wishes[rank].transport != settings.transport) {
       const auto name = [&](std::size_t r) {
@@ -92,9 +96,13 @@ Attempt try_shared_memory(Transport& network, const Settings& settings) {
 
 std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings) {
   if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return make_solo_transport();
-  std::unique_ptr<Transport> network = make_c10d_transport(groups, settings.timeout);
+  std::unique_ptr<Transport> network = make_c10d_transport(groups, settings);
   const Settings agreed = agree_on(settings, *network);
-  if (agreed.transport == TransportKind::ProcessGroup) return network;
+  if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
+    throw Error(
+        "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
+  }
+  if (agreed.transport == TransportKind::ProcessGroup || agreed.native_reduction) return network;
 
   Attempt attempt = groups.device.is_cpu() ? try_shared_memory(*network, agreed)
                                            : Attempt{nullptr, "the ranks compute on " + groups.device.str()};

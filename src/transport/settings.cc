@@ -34,10 +34,11 @@ std::chrono::milliseconds parse_timeout(const std::string& text) {
 }  // namespace
 
 Settings Settings::from_environment() {
-  if (const std::string reduction = variable("ISOSHARD_REDUCTION", "ordered"); reduction != "ordered") {
-    throw Error("ISOSHARD_REDUCTION is '", reduction, "', but this version supports only 'ordered'. Unset it.");
+  const std::string reduction = variable("ISOSHARD_REDUCTION", "ordered");
+  if (reduction != "ordered" && reduction != "native") {
+    throw Error("ISOSHARD_REDUCTION is '", reduction, "'. Set it to ordered or native.");
   }
-  Settings settings;
+  Settings settings{.native_reduction = reduction == "native"};
   settings.transport = parse_transport(variable("ISOSHARD_TRANSPORT", "auto"));
   if (const std::string timeout = variable("ISOSHARD_TIMEOUT", ""); !timeout.empty()) {
     settings.timeout = parse_timeout(timeout);

@@ -1,4 +1,4 @@
-// Moves bytes between ranks. A transport never does arithmetic, so it cannot change a bit of the result.
+// Moves bytes between ranks. Unless the user asks for that, a transport does no arithmetic, so it changes no bit.
 //
 // Threading: one thread at a time. Every rank makes the same calls, with the same layouts, in the same order.
 // Only waiting for a transfer, and letting go of its buffers, are up to each rank.
@@ -58,6 +58,13 @@ class Transport {
 
   // The result is the parcels for this rank, by sender. A rank sends itself nothing.
   virtual Transfer send(const ParcelSizes& bytes, c10::Device device, const ParcelWriter& write) = 0;
+
+  // Whether the user has asked for the back end's own sum. Only then may `reduce_scatter` be called.
+  virtual bool sums() const { return false; }
+  // `parts` has an equal part for each rank. The result is the sum of all ranks' parts for this one, as bytes.
+  virtual Transfer reduce_scatter(const at::Tensor& /*parts*/) { return {}; }
+
+  virtual std::int64_t peak_buffer_bytes() const { return 0; }
 
   // Tells the others, if there is a way, that this rank cannot finish what they are waiting for.
   virtual void give_up() noexcept {}

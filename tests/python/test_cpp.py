@@ -1,4 +1,4 @@
-"""The C++ front end on several ranks, and the example as a user builds it: outside the tree, from the installed package."""
+"""The C++ front end on several ranks, and the example built outside the tree from the installed package."""
 
 import os
 import re
@@ -33,8 +33,6 @@ LAUNCHERS = {
         "SLURM_STEP_NODELIST": "127.0.0.[1-3,9],other",
     },
 }
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
 def free_port():
@@ -119,7 +117,7 @@ def test_python_reads_the_checkpoint_and_gets_the_same_gradients(gpt, tmp_path):
     checkpoint = ["--checkpoint", tmp_path / "state.pt"]
     launch([gpt, TEXT, "--steps", "1", *checkpoint], 2)
     model = Gpt()
-    model.load_state_dict(torch.jit.load(tmp_path / "state.pt").state_dict())
+    model.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True)["model"])
     launch([gpt, TEXT, "--steps", "2", *checkpoint, "--dump", tmp_path / "cpp"], 3)
 
     torch.set_num_threads(1)

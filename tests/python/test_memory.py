@@ -14,8 +14,12 @@ WIDTH, LAYERS = 384, 12
 UNIT_BYTES = WIDTH * WIDTH * 4
 
 
-def build():
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+# Units of this width are too large to share a round.
+LARGE = 1040
+
+
+def build(width=WIDTH):
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
 
 
 def bytes_in(tensors):
@@ -59,16 +63,17 @@ def test_only_the_running_unit_is_gathered(frozen):
 
 
 @pytest.mark.ranks(3, transports=["shm"])
-def test_the_host_holds_a_few_units_in_shared_memory_however_long_it_runs():
+@pytest.mark.parametrize(("width", "units"), [(LARGE, 1), (WIDTH, 8)])
+def test_the_host_holds_a_few_units_in_shared_memory_however_long_it_runs(width, units):
     earlier = shared_memory_files()
-    model = build()
+    model = build(width)
     wrap(model, dtype=None, units=list(model))
     sizes = []
     for _ in range(6):
-        model(torch.ones(1, WIDTH)).sum().backward()
+        model(torch.ones(1, width)).sum().backward()
         sizes += [size for file, size in shared_memory_files().items() if file not in earlier]
-    # One gathered unit, the gradients that other ranks own, and the mailboxes.
-    assert len(sizes) == 6 and sizes[0] == sizes[-1] <= (1 + ranks() - 1) * UNIT_BYTES + 100_000, sizes
+    # The units of one round, their gradients that other ranks own, and the mailboxes.
+    assert len(sizes) == 6 and sizes[1] == sizes[-1] <= (1 + ranks() - 1) * units * width * width * 4 + 100_000, sizes
 
 
 @pytest.mark.ranks(2)
@@ -83,9 +88,9 @@ def test_reading_a_released_copy_raises():
 
 @pytest.mark.ranks(2, transports=["c10d"])
 def test_the_next_unit_is_prefetched_in_forward_and_backward():
-    model, started = build(), []
+    model, started = build(LARGE), []
     wrap(model, units=list(model))
-    model(torch.ones(1, WIDTH)).sum().backward()
+    model(torch.ones(1, LARGE)).sum().backward()
     before = isoshard.stats(model).gathers
 
     def watch(layer, inputs):
@@ -93,6 +98,18 @@ def test_the_next_unit_is_prefetched_in_forward_and_backward():
         inputs[0].register_hook(lambda _: started.append(isoshard.stats(model).gathers - before))
 
     model[3].register_forward_pre_hook(watch)
-    model(torch.ones(1, WIDTH)).sum().backward()
+    model(torch.ones(1, LARGE)).sum().backward()
     assert started == [4 + 1, LAYERS + (LAYERS - 3) + 1]
     assert isoshard.stats(model).gathers - before == 2 * LAYERS
+
+
+@pytest.mark.ranks(2, transports=["c10d"])
+def test_explicit_prefetch_starts_the_units_that_it_names():
+    model, started = build(LARGE), []
+    wrap(model, units=list(model))
+    model[0].set_modules_to_forward_prefetch(list(model[1:4]))
+    model[-1].set_modules_to_backward_prefetch(list(model[-3:-1]))
+    model[0].register_forward_pre_hook(lambda *_: started.append(isoshard.stats(model).gathers))
+    loss = model(torch.ones(1, LARGE)).sum()
+    loss.backward()
+    assert started == [1 + 3] and isoshard.stats(model).gathers == 2 * LAYERS

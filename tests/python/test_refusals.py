@@ -27,7 +27,7 @@ def test_a_launcher_without_a_process_group_is_not_taken_for_one_rank(monkeypatc
 
 
 @pytest.mark.parametrize(
-    "name, value", [("ISOSHARD_TIMEOUT", "soon"), ("ISOSHARD_TIMEOUT", "-1"), ("ISOSHARD_REDUCTION", "native")]
+    "name, value", [("ISOSHARD_TIMEOUT", "soon"), ("ISOSHARD_TIMEOUT", "-1"), ("ISOSHARD_REDUCTION", "fast")]
 )
 def test_bad_settings(monkeypatch, name, value):
     monkeypatch.setenv(name, value)

@@ -57,6 +57,7 @@ class SharedMemoryTransport final : public Transport {
 
   const char* name() const override { return "shm"; }
   bool works_in_background() const override { return false; }
+  std::int64_t peak_buffer_bytes() const override { return peak_top_; }
   void give_up() noexcept override { board_->give_up(); }
 
   std::vector<std::string> share(const std::string& text) override {
@@ -105,6 +106,7 @@ class SharedMemoryTransport final : public Transport {
   at::Tensor allocate(std::int64_t bytes) {
     const ByteRange range = arena_.allocate(bytes);
     recent_top_ = std::max(recent_top_, range.end());
+    peak_top_ = std::max(peak_top_, range.end());
     try {
       segment_->reserve(board_->bytes() + range.end());
     } catch (const std::system_error& error) {
@@ -146,6 +148,7 @@ class SharedMemoryTransport final : public Transport {
   Arena arena_;
   std::map<std::int64_t, int> release_counts_;
   std::int64_t recent_top_ = 0;
+  std::int64_t peak_top_ = 0;
   int messages_since_shrink_ = 0;
 };
 

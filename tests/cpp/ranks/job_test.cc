@@ -160,16 +160,13 @@ TEST_F(Ranks, OurAdamWFollowsTorchs) {
   }
 }
 
-TEST_F(Ranks, ACheckpointResumesInAnotherStrategyAndOpensInPlainLibTorch) {
+TEST_F(Ranks, ACheckpointResumesInAnotherStrategy) {
   const auto sgd = torch::optim::SGDOptions(0x1p-6).momentum(0.5);
   auto model = make_net(wrapper(Strategy::Shard));
   torch::optim::SGD optimizer(model->parameters(), sgd);
   step(model, optimizer, 0);
   const auto path = file();
   job->save(path, *model, &optimizer, "after one step");
-  auto plain = make_net(kPlain, 1);
-  torch::load(plain, path.string());
-  expect_equal(*model, *plain, /*gradients=*/false);
 
   auto resumed = make_net(wrapper(Strategy::Replicate), 2);
   torch::optim::SGD resumed_optimizer(resumed->parameters(), 1.0);
@@ -177,6 +174,15 @@ TEST_F(Ranks, ACheckpointResumesInAnotherStrategyAndOpensInPlainLibTorch) {
   step(model, optimizer, 1);
   step(resumed, resumed_optimizer, 1);
   expect_equal(*model, *resumed, /*gradients=*/false);
+}
+
+TEST_F(Ranks, WeightsFromTorchSaveLoadIntoShards) {
+  const auto plain = make_net(kPlain, 1);
+  const auto path = file();
+  if (job->rank() == 0) torch::save(plain, path.string());
+  auto model = make_net(wrapper(Strategy::Shard));
+  EXPECT_TRUE(job->load(path, *model).isNone());
+  expect_equal(*model, *plain, /*gradients=*/false);
 }
 
 TEST_F(Ranks, ACheckpointThatDoesNotFitIsRefusedOnEveryRankAndChangesNothing) {
@@ -189,7 +195,7 @@ TEST_F(Ranks, ACheckpointThatDoesNotFitIsRefusedOnEveryRankAndChangesNothing) {
   auto other = make_net(wrapper(Strategy::Shard), 1);
   torch::optim::Adam adam(other->parameters());
   expect_error("as they were when it was saved", [&] { job->load(path, *other, &adam); });
-  expect_error("'bias' is of shape [2] here and absent", [&] { job->load(path, *job->shard(nn::Linear(2, 2))); });
+  expect_error("'model.bias' is of shape [2] here and absent", [&] { job->load(path, *job->shard(nn::Linear(2, 2))); });
   if (job->rank() == 0) {
     std::fstream stream(path, std::ios::in | std::ios::out | std::ios::binary);
     const std::string bytes(std::istreambuf_iterator<char>(stream), {});

@@ -1,0 +1,6 @@
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(isoshard_kernel_benchmarks EXCLUDE_FROM_ALL kernels.cc)
+  target_include_directories(isoshard_kernel_benchmarks PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(isoshard_kernel_benchmarks PRIVATE isoshard_engine benchmark::benchmark)
+endif()
