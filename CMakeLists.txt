@@ -36,7 +36,8 @@ target_include_directories(isoshard_engine
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include> PRIVATE src)
 target_compile_features(isoshard_engine PUBLIC cxx_std_20)
 target_link_libraries(isoshard_engine PUBLIC isoshard::torch)
-target_precompile_headers(isoshard_engine PRIVATE <ATen/core/Tensor.h>)
+# Torch's headers take most of the time, so files are compiled together.
+set_target_properties(isoshard_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 
 # at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP. The runtime is
 # the one that torch has already loaded.

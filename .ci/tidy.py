@@ -1,6 +1,6 @@
 """Runs clang-tidy on every source file of a build. Usage: tidy.py BUILD_FOLDER JOBS
 
-Torch's headers take most of the time, so the files of a folder are checked as one translation unit.
+Torch's headers take most of the time, so all of src/ is checked as one translation unit, and the tests as another.
 """
 
 import json
@@ -14,23 +14,37 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # Not GCC's precompiled headers, warnings and OpenMP, which clang does not understand.
-KEPT_FLAGS = re.compile(r"-(I|D|std=|m|isystem)|/")
+KEPT_FLAGS = re.compile(r"-(I|D|std=|m|isystem)")
 
 
-def batches_of(build: Path) -> dict[tuple[str, ...], list[str]]:
-    """Files by their compiler flags."""
-    batches = defaultdict(list)
+# It is a project of its own, so it is not in the build.
+EXAMPLE = ROOT / "examples/cpp/train.cc"
+
+
+def batches_of(build: Path) -> list[tuple[list[str], list[str]]]:
+    """Files, and the flags of all of them together."""
+    files: dict[str, dict[str, None]] = defaultdict(dict)
+    flags: dict[str, dict[str, None]] = defaultdict(dict)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if not Path(entry["file"]).is_relative_to(build):
-            command = re.sub(r" -(include|o|c) \S+", "", entry["command"])
-            flags = [flag for flag in shlex.split(command)[1:] if KEPT_FLAGS.match(flag)]
-            batches[(str(Path(entry["file"]).parent), *flags)].append(entry["file"])
-    return batches
+        source, command = Path(entry["file"]), re.sub(r" -(include|o|c) \S+", "", entry["command"])
+        # A unity build's file includes the real ones.
+        sources = (
+            re.findall(r'#include "(.+\.cc)"', source.read_text()) if source.is_relative_to(build) else [str(source)]
+        )
+        for file in sources:
+            batch = (
+                command if file.endswith("/variant.cc") else "src" if Path(file).is_relative_to(ROOT / "src") else ""
+            )
+            files[batch][file] = None
+            own = shlex.split(command.replace("-isystem ", "-isystem"))[1:]
+            flags[batch] |= dict.fromkeys(flag for flag in own if KEPT_FLAGS.match(flag))
+    files["src"][str(EXAMPLE)] = None
+    return sorted(((list(files[batch]), list(flags[batch])) for batch in files), key=lambda batch: -len(batch[0]))
 
 
-def check(source: Path, files: list[str], flags: tuple[str, ...]) -> bool:
+def check(source: Path, files: list[str], flags: list[str]) -> bool:
     source.write_text("".join(f'#include "{file}"  // NOLINT(bugprone-suspicious-include)\n' for file in files))
-    own_files = f"--header-filter=^{re.escape(str(ROOT))}/(include|src|tests|benchmarks)/"
+    own_files = f"--header-filter=^{re.escape(str(ROOT))}/(include|src|tests|benchmarks|examples)/"
     command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", own_files, str(source), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
@@ -42,8 +56,8 @@ def main() -> None:
     build = Path(sys.argv[1]).resolve()
     with ThreadPoolExecutor(int(sys.argv[2])) as pool:
         checks = [
-            pool.submit(check, build / f"tidy_{index}.cc", files, key[1:])
-            for index, (key, files) in enumerate(batches_of(build).items())
+            pool.submit(check, build / f"tidy_{index}.cc", files, flags)
+            for index, (files, flags) in enumerate(batches_of(build))
         ]
     failed = sum(not done.result() for done in checks)
     print(f"clang-tidy: {failed} of {len(checks)} batches have findings")

@@ -30,9 +30,9 @@ class Steps:
         return statistics.median(self.rows[(*case, name)]["ms"])
 
     def overhead(self, case: tuple[str, str], name: str) -> float:
-        """As a share of that of the faster FSDP2."""
+        """As a share of that of FSDP2 with the same setting."""
         floor = self.ms(case, FLOOR)
-        return (self.ms(case, name) - floor) / (min(self.ms(case, FSDP2), self.ms(case, FSDP2_KEPT)) - floor)
+        return (self.ms(case, name) - floor) / (self.ms(case, FSDP2) - floor)
 
     def table(self, key: str, dtype: str) -> Table:
         cases = [case for case in self.cases if case[1] == dtype]

@@ -4,8 +4,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 # The engine's private headers are not on this target's path: it is a user of the public API like any other.
 target_link_libraries(_C PRIVATE isoshard_engine "${TORCH_ROOT}/lib/libtorch_python.so")
-target_precompile_headers(_C PRIVATE bindings.h)
-set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON)
 
 # LibTorch has no stable ABI, so the package records the torch that it was built for and checks it at import.
 execute_process(

@@ -19,13 +19,11 @@ int owner_of(std::int64_t row, std::int64_t rows, int ranks) {
 }  // namespace
 
 std::vector<int> likely_rank_counts(int first_ranks, int second_ranks) {
-  std::set<int> counts{first_ranks, second_ranks};
-  const bool are_known = !counts.contains(0) && *counts.rbegin() > 1;
-  for (const int usual : {2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64}) {
-    // Under HSDP, shards are cut for a divisor of the rank count.
-    if (!are_known || first_ranks % usual == 0 || second_ranks % usual == 0) counts.insert(usual);
+  std::vector<int> counts;
+  for (const int ranks : {first_ranks, second_ranks, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64}) {
+    if (ranks > 1 && std::find(counts.begin(), counts.end(), ranks) == counts.end()) counts.push_back(ranks);
   }
-  return {counts.upper_bound(1), counts.end()};
+  return counts;
 }
 
 std::optional<LostShard> find_lost_shard(Span zeros, const at::Tensor& other, std::int64_t rows,

@@ -19,7 +19,9 @@ TRANSPORTS = ("shm", "c10d")
 
 # Forking from a server that has already imported torch makes a new rank cheap.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["torch", "torch.distributed.checkpoint", "isoshard", "pytest"])
+processes.set_forkserver_preload(
+    ["torch", "torch.distributed.checkpoint", "isoshard", "pytest", "transformers.modeling_utils"]
+)
 
 
 class Died:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from torch.distributed import fsdp
 
 import isoshard
 from checks import assert_same_bits
+from cluster import TRANSPORTS
 from fsdp2_cases import CASES, JUDGED_BY_PLAIN
 
 
@@ -44,17 +46,21 @@ def _assert_same(actual, expected, where="the result"):
         assert not isinstance(actual, torch.Tensor) and actual == expected, f"{where}: {actual} for {expected}"
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("name", CASES)
 def test_isoshard_does_what_fsdp2_does(name, tmp_path):
     def run(library):
-        return CASES[name](SimpleNamespace(**vars(library), folder=tmp_path, name=library.__name__))
+        return CASES[name](
+            SimpleNamespace(**vars(library), folder=tmp_path, name=library.__name__ + os.environ["ISOSHARD_TRANSPORT"])
+        )
 
     if name in JUDGED_BY_PLAIN:
         expected = _averaged(CASES[name](SimpleNamespace(fully_shard=lambda *_, **__: None)))
     else:
         expected = run(fsdp)
-    _assert_same(run(isoshard), expected)
+    for transport in TRANSPORTS:
+        os.environ["ISOSHARD_TRANSPORT"] = transport
+        _assert_same(run(isoshard), expected)
 
 
 def _public_surface():

@@ -16,6 +16,7 @@ from torch import nn
 
 import isoshard
 from checks import assert_same_bits, gradients_of
+from hosts import ADDRESSES, two_hosts
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("ISOSHARD_BUILD", "build/release")
@@ -40,14 +41,16 @@ def free_port():
         return server.getsockname()[1]
 
 
-def launch(command, ranks, launcher="by hand", transport="auto"):
+def launch(command, ranks, launcher="by hand", transport="auto", hosts=([],)):
     """Starts ranks with the variables that a launcher sets, and returns what the first one printed."""
     common = os.environ | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "ISOSHARD_TIMEOUT": "60"}
     common |= {"ISOSHARD_TRANSPORT": transport}
     processes = []
     for rank in range(ranks):
         own = {name: value.format(rank=rank, ranks=ranks) for name, value in LAUNCHERS[launcher].items()}
-        processes.append(subprocess.Popen(command, env=common | own, stdout=subprocess.PIPE, text=True))
+        processes.append(
+            subprocess.Popen([*hosts[rank % len(hosts)], *command], env=common | own, stdout=subprocess.PIPE, text=True)
+        )
     outputs = [process.communicate()[0] for process in processes]
     assert [process.returncode for process in processes] == [0] * ranks, "\n".join(outputs)
     return outputs[0]
@@ -89,6 +92,13 @@ def test_the_example_ends_with_one_hash_however_it_is_run_or_resumed(gpt, tmp_pa
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
     hashes.append(launch([*torchrun, "--nproc-per-node=2", gpt, TEXT, "--steps", "4"], 1).splitlines()[-1])
     assert len(set(hashes)) == 1 and hashes[0].startswith("weights ") and halfway != hashes[0]
+
+
+def test_the_example_gives_that_hash_on_two_hosts(gpt):
+    command = [gpt, TEXT, "--steps", "2"]
+    with two_hosts() as hosts:
+        hosts = [[*host, f"MASTER_ADDR={ADDRESSES[0]}"] for host in hosts]
+        assert launch(command, 3, hosts=hosts) == launch(command, 1)
 
 
 class Block(nn.Module):

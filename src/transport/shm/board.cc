@@ -27,11 +27,6 @@ constexpr timespec kNap{0, 50'000'000};
 // A longer message goes in several letters.
 constexpr std::size_t kLetterBytes = 8192;
 
-struct Letter {
-  std::uint64_t message_bytes;
-  std::array<char, kLetterBytes> text;
-};
-
 void futex(std::atomic<Board::Step>& word, int operation, std::uint32_t value, const timespec* timeout) {
   ::syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
 }
@@ -39,6 +34,11 @@ void futex(std::atomic<Board::Step>& word, int operation, std::uint32_t value, c
 bool has_reached(Board::Step progress, Board::Step step) { return static_cast<std::int32_t>(progress - step) >= 0; }
 
 }  // namespace
+
+struct Letter {
+  std::uint64_t message_bytes;
+  std::array<char, kLetterBytes> text;
+};
 
 // Fresh shared memory is zero, which is every member's starting value.
 struct alignas(kAlignment) Board::Post {

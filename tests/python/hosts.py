@@ -1,0 +1,33 @@
+"""Two hosts on one machine: network namespaces with one link between them, and none to anywhere else."""
+
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+LINK = "wire"
+
+
+def _ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
+
+
+@contextmanager
+def two_hosts():
+    """Gives each host's prefix for a command."""
+    names = [f"isoshard-{os.getpid()}-{index}" for index in range(2)]
+    with ExitStack() as cleanup:
+        try:
+            for name in names:
+                _ip("netns", "add", name)
+                cleanup.callback(_ip, "netns", "delete", name)
+            _ip("link", "add", LINK, "netns", names[0], "type", "veth", "peer", "name", LINK, "netns", names[1])
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made here: {getattr(error, 'stderr', error)}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            _ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
+            for link in ("lo", LINK):
+                _ip("-n", name, "link", "set", link, "up")
+        yield [["ip", "netns", "exec", name, "env", f"GLOO_SOCKET_IFNAME={LINK}"] for name in names]
