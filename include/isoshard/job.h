@@ -66,6 +66,7 @@ class Job {
 
   StepLoss step_loss(const torch::nn::Module& model, std::vector<at::Tensor> weights) const;
   // Returns the norm before clipping.
+  // NOLINTNEXTLINE(readability-identifier-naming): it is torch's name.
   double clip_grad_norm_(const torch::nn::Module& model, double max_norm, double norm_type = 2) const;
 
   // All of a parameter, or of a tensor that is cut like it, such as its gradient.

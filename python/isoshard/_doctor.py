@@ -13,7 +13,7 @@ from datetime import timedelta
 from importlib import metadata
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -96,7 +96,7 @@ def _local_rank(backend: str | None, rank: int, count: int, folder: str) -> None
 
 def _examine_group() -> list[Check]:
     # The group under test may be what is broken, so the results travel over one of their own.
-    trusted = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    trusted = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
     ranks = Ranks(trusted)
     device = device_of(default_mesh("cpu" if dist.get_backend() == "gloo" else default_device_type()))
     checks = _check_installation(ranks, device)

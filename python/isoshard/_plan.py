@@ -87,7 +87,7 @@ def model_for(source: str) -> nn.Module:
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         with torch.device("meta"):
-            model_class = next(filter(None, named), None) or causal.get(type(config), None)
+            model_class: Any = next(filter(None, named), None) or causal.get(type(config), None)
             return model_class(config) if model_class else transformers.AutoModel.from_config(config)
     except Exception as error:  # Each model checks its configuration in its own way.
         reason = (str(error).strip() or repr(error)).splitlines()[0][:300].rstrip(".")

@@ -41,7 +41,13 @@ inline Halves to_bfloat16(Floats x) {
   const Words raw = bits(x);
   const Words nearest_even = (raw + 0x7fff + ((raw >> 16) & 1)) >> 16;
   // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
-  return __builtin_convertvector(x != x ? Words{} + 0x7fc0 : nearest_even, Halves);
+  const Words rounded = x != x ? Words{} + 0x7fc0 : nearest_even;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto wide = __builtin_bit_cast(__m256i, rounded);
+  return __builtin_bit_cast(Halves, _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+  return __builtin_convertvector(rounded, Halves);
+#endif
 }
 
 inline Floats from_float16(Halves x) {

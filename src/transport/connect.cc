@@ -11,7 +11,7 @@
 namespace isoshard {
 namespace {
 
-struct Wish {
+struct Preference {
   TransportKind transport = TransportKind::Auto;
   bool poison = false;
   bool native_reduction = false;
@@ -21,24 +21,24 @@ struct Wish {
 
 // A rank that names a transport decides for those that say `auto`.
 Settings agree_on(Settings settings, Transport& network) {
-  const auto wishes = wire::decode_each<Wish>(network.share(
-      wire::encode(Wish{settings.transport, settings.poison_released_memory, settings.native_reduction})));
+  const auto preferences = wire::decode_each<Preference>(network.share(
+      wire::encode(Preference{settings.transport, settings.poison_released_memory, settings.native_reduction})));
   std::optional<std::size_t> decider;
-  for (std::size_t rank = 0; rank < wishes.size(); ++rank) {
-    settings.poison_released_memory = settings.poison_released_memory || wishes[rank].poison;
-    if (wishes[rank].native_reduction != wishes[0].native_reduction) {
+  for (std::size_t rank = 0; rank < preferences.size(); ++rank) {
+    settings.poison_released_memory = settings.poison_released_memory || preferences[rank].poison;
+    if (preferences[rank].native_reduction != preferences[0].native_reduction) {
       throw Error("ISOSHARD_REDUCTION differs between rank 0 and rank ", rank, ". Set it alike on every rank.");
     }
-    if (wishes[rank].transport == TransportKind::Auto) continue;
-    if (decider && wishes[rank].transport != settings.transport) {
+    if (preferences[rank].transport == TransportKind::Auto) continue;
+    if (decider && preferences[rank].transport != settings.transport) {
       const auto name = [&](std::size_t r) {
-        return wishes[r].transport == TransportKind::SharedMemory ? "shm" : "c10d";
+        return preferences[r].transport == TransportKind::SharedMemory ? "shm" : "c10d";
       };
       throw Error("ISOSHARD_TRANSPORT is ", name(*decider), " on rank ", *decider, " and ", name(rank), " on rank ",
                   rank, ". Set it to the same value on every rank.");
     }
     decider = rank;
-    settings.transport = wishes[rank].transport;
+    settings.transport = preferences[rank].transport;
   }
   return settings;
 }

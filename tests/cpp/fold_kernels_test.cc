@@ -87,6 +87,18 @@ TEST_P(FoldKernels, FoldsMatchALoopOfATenAdditions) {
   }
 }
 
+TEST_P(FoldKernels, ResultsThatBypassTheCacheAreTheSame) {
+  const at::Tensor values = at::randn({(1 << 22) + 5});
+  const at::Tensor narrow = at::empty_like(values, at::kBFloat16);
+  kernels().cast(input_from(values, 0), output_from(narrow, 0), values.numel());
+  EXPECT_TRUE(narrow.equal(values.to(at::kBFloat16)));
+
+  const at::Tensor total = at::empty_like(values);
+  const std::array terms{input_from(values, 0), input_from(narrow, 0)};
+  kernels().fold({.terms = terms.data(), .term_count = terms.size(), .total = output_from(total, 0)}, values.numel());
+  EXPECT_TRUE(total.equal(values + narrow));
+}
+
 INSTANTIATE_TEST_SUITE_P(Variants, FoldKernels, every_variant(), variant_name);
 
 }  // namespace

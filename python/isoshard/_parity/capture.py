@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,7 @@ def whole(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor):
         if tensor.device_mesh.size() == 1:
             return local_of(tensor)
-        return tensor.to(tensor.device_mesh.device_type).full_tensor()
+        return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 

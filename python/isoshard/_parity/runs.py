@@ -52,9 +52,9 @@ class Run:
         if not 0 < self.ranks < 2**31:
             raise ValueError(f"it records {self.ranks} ranks")
         for entry in facts["parameters"]:
-            dtypes = (_dtype_named(entry[kind]) for kind in ("stored_dtype", "compute_dtype"))
+            stored, compute = (_dtype_named(entry[kind]) for kind in ("stored_dtype", "compute_dtype"))
             known = ParameterFacts(
-                str(entry["layer"]), *dtypes, {str(k): str(v) for k, v in entry["weight_hashes"].items()}
+                str(entry["layer"]), stored, compute, {str(k): str(v) for k, v in entry["weight_hashes"].items()}
             )
             names = list(map(str, entry["names"]))
             self.parameters |= dict.fromkeys(names, known)
