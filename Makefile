@@ -38,7 +38,7 @@ demo: build
 
 test: test-cpp test-python
 
-test test-cpp test-python bench lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
+cpp-tests bench lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
 
 cpp-tests: build
 	cmake --build $(BUILD) -j $(JOBS)

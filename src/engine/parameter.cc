@@ -136,7 +136,7 @@ bool Parameter::awaits_gradient(const internals::GraphTask& task) const {
 }
 
 at::Tensor Parameter::take_term() {
-  const at::Tensor term = gradient_.take();
+  at::Tensor term = gradient_.take();
   if (!term.defined()) return term;
   return (term.dim() == 0 ? term.expand(cut_shape_) : rows_first(term)).contiguous();
 }

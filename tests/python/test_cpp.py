@@ -101,11 +101,18 @@ def test_the_example_gives_that_hash_on_two_hosts(gpt):
         assert launch(command, 3, hosts=hosts) == launch(command, 1)
 
 
+class Linear(nn.Linear):
+    """As LibTorch's: for a batch of sequences, it rounds the product before it adds the bias."""
+
+    def forward(self, x):
+        return x @ self.weight.t() + self.bias
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.attend, self.mix = nn.Linear(48, 144), nn.Linear(48, 48)
-        self.up, self.down = nn.Linear(48, 192), nn.Linear(192, 48)
+        self.attend, self.mix = Linear(48, 144), Linear(48, 48)
+        self.up, self.down = Linear(48, 192), Linear(192, 48)
 
     def forward(self, x):
         heads = self.attend(F.rms_norm(x, [48])).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4).unbind()
@@ -117,7 +124,7 @@ class Gpt(nn.Module):
     def __init__(self):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(256, 48), nn.Parameter(torch.empty(32, 48))
-        self.blocks, self.output = nn.Sequential(Block(), Block()), nn.Linear(48, 256)
+        self.blocks, self.output = nn.Sequential(Block(), Block()), Linear(48, 256)
 
     def forward(self, text):
         return self.output(F.rms_norm(self.blocks(self.tokens(text) + self.positions), [48]))

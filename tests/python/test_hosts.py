@@ -1,5 +1,7 @@
 """Two hosts of two ranks each, under torchrun. This file is also the script that the ranks run."""
 
+import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -29,8 +31,12 @@ def test_two_hosts_give_the_bits_of_one_process_and_report_a_cut_link():
             lines = [agent.stdout.readline() for agent in agents for _ in range(2)]
         finally:
             for agent in agents:
-                agent.terminate()
-                agent.communicate()
+                agent.terminate()  # It passes that on to its ranks, and then waits in vain for the other host.
+            for agent in agents:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    agent.wait(2)
+                agent.kill()
+                agent.wait()
     assert sorted(lines) == [f"rank {index} passed\n" for index in range(4)]
 
 
@@ -60,6 +66,7 @@ def main():
         run_backwards(model)
     sys.stdout.write(f"rank {rank()} passed\n")
     sys.stdout.flush()
+    os._exit(0)  # An orderly exit would wait on the cut link.
 
 
 if __name__ == "__main__":

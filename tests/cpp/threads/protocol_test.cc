@@ -12,6 +12,7 @@ namespace {
 // Without poison, whose extra barrier would hide a missing one.
 TEST(SharedMemoryProtocol, HasNoRaceUnderSeededDelaysAtEveryStep) {
   std::vector<std::jthread> ranks;
+  ranks.reserve(kStressRanks);
   for (int rank = 0; rank < kStressRanks; ++rank) {
     ranks.emplace_back([rank] {
       const auto segment = std::make_shared<shm::Segment>(shm::Descriptor(), rank);
