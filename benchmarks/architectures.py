@@ -86,7 +86,10 @@ SETS = {
     "held-out": {
         "Llama": Architecture("decoder", "LlamaForCausalLM", _text(**_LLAMA)),
         "BERT": Architecture("encoder", "BertForMaskedLM", _text(**_BERT)),
-        "ConvNeXt": Architecture("convolutional", "ConvNextForImageClassification", _image(num_stages=2)),
+        # With its usual layer scale of 1e-6, fp16 gradients really do underflow to zero.
+        "ConvNeXt": Architecture(
+            "convolutional", "ConvNextForImageClassification", _image(num_stages=2, layer_scale_init_value=0.1)
+        ),
         "OLMoE": Architecture("experts", "OlmoeForCausalLM", _text(**_EXPERTS, num_experts=6)),
     },
 }

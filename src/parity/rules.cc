@@ -115,7 +115,8 @@ class Rules {
                 holds_weights_ ? "Check that it was initialised or loaded."
                                : "After set_gradient_divide_factor, NCCL's PreMulSum can return zeros in bfloat16: "
                                  "call isoshard.set_gradient_reduce_sum(model) in its place, and run `isoshard "
-                                 "doctor`. Otherwise, dump before zero_grad, and look for a detach.");
+                                 "doctor`. Otherwise, dump before zero_grad, and look for a detach. In float16, tiny "
+                                 "gradients underflow: use a loss scale.");
   }
 
   bool blame_weights(const char* explanation, Confidence confidence) {
@@ -138,7 +139,8 @@ class Rules {
       if (is_small && !is_out_of_range()) continue;
       // Other data touches other rows of a table.
       const double rest = std::sqrt(std::max(0.0, std::pow(error(), 2) - std::pow(share_of(*lost), 2)));
-      if (rest > verdict_.expected.high + 1e-6 && expectation_.typical_error() > expectation_.usual_limit(pair_)) {
+      if (rest > verdict_.expected.high + 1e-6 && (expectation_.typical_error() > expectation_.usual_limit(pair_) ||
+                                                   (pair_.is_table() && 2 * share_of(*lost) < rest))) {
         continue;
       }
       return find(Cause::MissingShard, Confidence::Likely,
@@ -153,8 +155,11 @@ class Rules {
     const double limit = expectation_.usual_limit(pair_);
     if (!pair_.moved || error() <= limit || pair_.distance->difference <= expectation_.negligible_norm(pair_))
       return false;
+    // Rows that resemble each other also match by chance, when all are off by a factor.
+    if (pair_.distance->error_after_factor() < pair_.moved->error_there) return false;
     // Where everything differs, a few numbers can match roughly by chance.
     const bool is_rough = pair_.moved->error_there > std::min(limit, 0.1);
+    if (is_rough && (pair_.moved->shard.rows.count < 4 || side(0).lost || side(1).lost)) return false;
     const bool is_small = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 16;
     if (is_rough && (expectation_.typical_error() > limit || (is_small && expectation_.typical_error() > 0.1)))
       return false;

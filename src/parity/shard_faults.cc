@@ -19,8 +19,11 @@ int owner_of(std::int64_t row, std::int64_t rows, int ranks) {
 }  // namespace
 
 std::vector<int> likely_rank_counts(int first_ranks, int second_ranks) {
+  const bool are_known = std::min(first_ranks, second_ranks) > 0 && std::max(first_ranks, second_ranks) > 1;
   std::vector<int> counts;
   for (const int ranks : {first_ranks, second_ranks, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64}) {
+    // Under HSDP, shards are cut for a divisor of the rank count.
+    if (are_known && ranks > 0 && first_ranks % ranks != 0 && second_ranks % ranks != 0) continue;
     if (ranks > 1 && std::find(counts.begin(), counts.end(), ranks) == counts.end()) counts.push_back(ranks);
   }
   return counts;

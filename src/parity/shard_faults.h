@@ -15,7 +15,7 @@ struct Shard {
   Rows rows;
 };
 
-// The rank counts to try: those that are known, then the usual ones, since HSDP cuts for fewer.
+// The rank counts to try: those that are known, or else the usual ones.
 std::vector<int> likely_rank_counts(int first_ranks, int second_ranks);
 
 struct LostShard {

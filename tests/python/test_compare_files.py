@@ -155,4 +155,6 @@ def test_memory_stays_near_two_of_the_largest_tensor(tmp_path):
         WRITERS[kind](tensors, tmp_path / kind)
     command = [sys.executable, "-c", MEASURE, *(tmp_path / name for name in ["small", *kinds])]
     peaks = list(map(int, subprocess.check_output(command).split()))
-    assert len(peaks) == len(kinds) and max(peaks) < 4 * tensors["layer0.weight"].nbytes, peaks
+    # Torch's checkpoint reader makes copies of its own.
+    limits = [count * tensors["layer0.weight"].nbytes for count in (3, 3, 3, 7)]
+    assert all(peak < limit for peak, limit in zip(peaks, limits, strict=True)), peaks
