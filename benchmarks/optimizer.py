@@ -31,7 +31,7 @@ def measure(workload: Workload) -> dict[str, list[float]]:
         "clip_grad_norm_, then step": lambda: (isoshard.clip_grad_norm_(parameters, 1.0), ours.step()),
         "stock": lambda: (torch.nn.utils.clip_grad_norm_(parameters, 1.0), stock.step()),
     }
-    return time_in_turns(dict(steps), rounds=21, prepare=fresh_gradients)
+    return time_in_turns(dict(steps), rounds=11, prepare=fresh_gradients)
 
 
 def main() -> None:
