@@ -146,7 +146,9 @@ def main() -> None:
     }
     page = PAGE.read_text()
     for name, tables in sections.items():
-        page = re.sub(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", markdown(tables) + "\n", page, flags=re.DOTALL)
+        page = re.sub(
+            f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", markdown(tables) + "\n", page, count=1, flags=re.DOTALL
+        )
     PAGE.write_text(page)
     plot(steps)
     print(markdown(sections["targets"]))
