@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(isoshard VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS python/isoshard/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(isoshard VERSION ${version} LANGUAGES CXX)
 
 option(ISOSHARD_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
 option(ISOSHARD_TESTS "Build the C++ tests and benchmarks" OFF)
@@ -53,7 +55,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   isoshard_add_kernel_variant(isoshard_engine avx512 16 -mavx512f -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
-if(NOT SKBUILD)
+if(SKBUILD)
+  # Each compiler process needs about 2 GiB for torch's headers, and pip would start one on every core.
+  cmake_host_system_information(RESULT mebibytes QUERY TOTAL_PHYSICAL_MEMORY)
+  math(EXPR compilers "${mebibytes} / 3000 + 1")
+  set_property(GLOBAL PROPERTY JOB_POOLS "compilers=${compilers}")
+  set_target_properties(isoshard_engine PROPERTIES JOB_POOL_COMPILE compilers)
+else()
   add_subdirectory(src/modules)
   include(cmake/Package.cmake)
 endif()

@@ -3,38 +3,46 @@
 PYTHON ?= python3
 # Each compiler process needs about 2 GiB for torch's headers.
 JOBS ?= 2
+# A release such as 2.10, or `installed` for the one that $(PYTHON) has. Each gets its own environment and build.
+TORCH ?= $(if $(filter test-gpu,$(MAKECMDGOALS)),installed)
 
-VENV := .venv
-BIN := $(abspath $(VENV))/bin
-BUILD := build/release
+VENV := .venv$(if $(TORCH),-$(TORCH))
+BUILD := build/$(if $(TORCH),torch-$(TORCH),release)
+BIN := $(CURDIR)/$(VENV)/bin
 CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc')
 
 export OMP_NUM_THREADS ?= 1
 export PATH := $(BIN):$(PATH)
+export ISOSHARD_BUILD := $(BUILD)
 
-.PHONY: build demo test cpp-tests test-cpp test-python test-sanitizers bench lint format clean
+.PHONY: build demo test cpp-tests test-cpp test-python test-gpu test-simulated test-sanitizers test-installs soak \
+  bench lint format clean
 
 build: $(VENV)/.core
-	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS) --log-level=WARNING
+	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
 	cmake --build $(BUILD) -j $(JOBS) --target _C
 
+PIP = "$(BIN)/python" -m pip install --quiet $(if $(filter-out installed,$(TORCH)),'torch==$(TORCH).*')
 # The package is installed in place. CMake, not pip, builds the extension, so that rebuilds are incremental.
-INSTALL = $(BIN)/pip install --quiet --no-build-isolation --config-settings=wheel.cmake=false --editable
+INSTALL = $(PIP) --no-build-isolation --config-settings=wheel.cmake=false --editable
 
 $(VENV)/.core: pyproject.toml
-	@command -v $(CXX) >/dev/null || { echo "isoshard needs a C++20 compiler. Install g++ 12 or later."; exit 1; }
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@echo "Installing torch and the build tools into $(VENV). The first time takes a few minutes."
-	$(BIN)/pip install --quiet cmake ninja scikit-build-core
-	$(INSTALL) '.[examples]'
+	@command -v $(PYTHON) >/dev/null || { echo "isoshard needs Python 3.10 or later. Name one with PYTHON=."; exit 1; }
+	@PATH="$(subst $(BIN):,,$(PATH))" $(PYTHON) build_support/environment.py $(VENV) '$(CXX)' \
+	  $(if $(filter installed,$(TORCH)),--reuse-packages)
+	@echo "Installing what is missing into $(VENV). The first time takes a few minutes."
+	$(PIP) cmake ninja 'scikit-build-core>=0.11'
+	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.test-gpu $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) '.[$*]'
 	@touch $@
 
 demo: build
-	$(BIN)/python examples/demo.py $(ARGS)
+	"$(BIN)/isoshard" demo $(ARGS)
+
+PYTEST = "$(BIN)/python" -m pytest
 
 test: test-cpp test-python
 
@@ -49,20 +57,20 @@ test-cpp: cpp-tests
 	setarch -R $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
 
 test-python: cpp-tests $(VENV)/.test
-	$(BIN)/pytest -q $(ARGS)
+	$(PYTEST) -q $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized
 test-sanitizers: export ASAN_OPTIONS = detect_leaks=0
 test-sanitizers: $(VENV)/.test
-	cmake -S . -B $(SANITIZED) -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DISOSHARD_PYTHON=OFF -DISOSHARD_TESTS=ON \
+	cmake -S . -B $(SANITIZED) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DISOSHARD_PYTHON=OFF -DISOSHARD_TESTS=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
 	cmake --build $(SANITIZED) -j $(JOBS)
 	$(SANITIZED)/tests/cpp/isoshard_tests --gtest_brief=1
-	ISOSHARD_BUILD=$(SANITIZED) $(BIN)/pytest -q tests/python/test_cpp.py -k front_end
+	ISOSHARD_BUILD=$(SANITIZED) $(PYTEST) -q tests/python/test_cpp.py -k front_end
 
 RESULTS := build/results
-STEPS = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps
+STEPS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps
 bench: build $(VENV)/.test
 	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
 	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
@@ -73,20 +81,20 @@ bench: build $(VENV)/.test
 	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
 	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
-	$(BIN)/python benchmarks/memory.py > $(RESULTS)/memory
-	$(BIN)/python benchmarks/report.py $(RESULTS)
+	"$(BIN)/python" benchmarks/memory.py > $(RESULTS)/memory
+	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)
-	$(BIN)/ruff format --check .
-	$(BIN)/ruff check .
-	$(BIN)/mypy
-	$(BIN)/python .ci/tidy.py $(BUILD) $(JOBS)
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/ruff" check .
+	"$(BIN)/mypy"
+	"$(BIN)/python" .ci/tidy.py $(BUILD) $(JOBS)
 
 format: $(VENV)/.lint
 	clang-format -i $(CPP_FILES)
-	$(BIN)/ruff check --fix-only --quiet .
-	$(BIN)/ruff format .
+	"$(BIN)/ruff" check --fix-only --quiet .
+	"$(BIN)/ruff" format .
 
 clean:
-	rm -rf build python/isoshard/_C.*.so python/isoshard/_built_for_torch.txt
+	rm -rf build python/isoshard/_builds

@@ -21,7 +21,7 @@ def hash_after(title: str, command: list[str]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="isoshard demo", description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file to train on (default: the Python manual)")
     parser.add_argument("--steps", type=int)
     arguments = parser.parse_args()

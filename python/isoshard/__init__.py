@@ -1,9 +1,10 @@
 """Sharded data-parallel training whose gradients do not depend on the strategy or the number of ranks."""
 
-# isort: off
-from . import _build_check  # noqa: F401  (must come before the extension is loaded)
+from ._build_check import extension_folder as _extension_folder
 
-# isort: on
+__path__.append(_extension_folder())
+
+# ruff: noqa: E402
 from torch.distributed.fsdp import UnshardHandle
 
 from ._auto import auto_shard
@@ -17,6 +18,8 @@ from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from ._sampler import MicroBatchSampler, Step
 from ._switch import replace_fsdp2
 from ._wrap import fully_shard, replicate
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AdamW",

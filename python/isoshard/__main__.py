@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import _C
+from . import _C, __version__
 from ._checkpoints import export
 from ._doctor import examine
 from ._parity import compare, html_of, printable
@@ -96,8 +97,16 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _demo(arguments: list[str]) -> int:
+    package = Path(__file__).parent
+    # A wheel carries the examples. A checkout has them beside python/.
+    examples = package / "examples" if (package / "examples").is_dir() else package.parents[1] / "examples"
+    return subprocess.run([sys.executable, examples / "demo.py", *arguments]).returncode
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isoshard", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"isoshard {__version__}, torch {torch.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     command = commands.add_parser("compare", help="say whether two runs' gradients or weights differ by a bug")
@@ -132,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
 
+    commands.add_parser("demo", help="train a small model on two ranks and on one, and compare the weights")
     command = commands.add_parser("run", help="run a script with isoshard in the place of FSDP2")
     command.add_argument("script", type=Path)
     command.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -139,6 +149,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["demo"]:
+        return _demo(argv[1:])
     parser = _parser()
     arguments = parser.parse_args(argv)
     if "script" in arguments:

@@ -1,13 +1,22 @@
-"""Refuses to load an extension that was built for another torch: LibTorch has no stable C++ ABI."""
+"""Finds the extension that was built for this torch. LibTorch has no stable C++ ABI, so no other is ever loaded."""
 
 from pathlib import Path
 
 import torch
 
-_FIX = "Run `make` in the isoshard checkout, or `pip install --no-build-isolation --force-reinstall --no-deps .` there."
-_record = Path(__file__).with_name("_built_for_torch.txt")
+_PACKAGE = Path(__file__).parent
 
-if not _record.exists():
-    raise ImportError(f"isoshard: its C++ extension has not been built. {_FIX}")
-if (_built_for := _record.read_text().strip()) != str(torch.__version__):
-    raise ImportError(f"isoshard: it was built for torch {_built_for}, and this is torch {torch.__version__}. {_FIX}")
+
+def extension_folder() -> str:
+    built = {file.parent.name: file.parent for file in sorted(_PACKAGE.glob("_builds/*/_C.*.so"))}
+    if (version := str(torch.__version__)) in built:
+        return str(built[version])
+    problem = f"it was built for torch {' and '.join(built)}, and this is {version}" if built else "it is not built"
+    if (_PACKAGE.parents[1] / "Makefile").exists():
+        fix = f"Run `make` in {_PACKAGE.parents[1]}, with TORCH=installed to build for this Python's torch."
+    else:
+        fix = (
+            "Build it for this torch with `pip install --force-reinstall --no-deps --no-cache-dir SOURCE`, where "
+            "SOURCE is its folder, source distribution or git address, not a wheel."
+        )
+    raise ImportError(f"isoshard: {problem}. {fix}")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from importlib import metadata
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -19,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import _C
+from . import _C, __version__
 from ._checkpoints.ranks import Ranks
 from ._controls import set_gradient_reduce_sum
 from ._engines import default_device_type, default_mesh, device_of
@@ -118,7 +117,7 @@ def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
     facts = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "isoshard": f"{metadata.version('isoshard')}, built for this torch",
+        "isoshard": f"{__version__}, built for this torch",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "torch's CPU kernels": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),

@@ -6,19 +6,19 @@ Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_C PRIVATE isoshard_engine "${TORCH_ROOT}/lib/libtorch_python.so")
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON)
 
-# LibTorch has no stable ABI, so the package records the torch that it was built for and checks it at import.
+# LibTorch has no stable ABI, so the extension lies in a folder that is named for the torch that it was built for.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import runpy; print(runpy.run_path('${TORCH_ROOT}/version.py')['__version__'])"
+  COMMAND "${Python_EXECUTABLE}" -c "import runpy, sys; print(runpy.run_path(sys.argv[1])['__version__'])"
+          "${TORCH_ROOT}/version.py"
   OUTPUT_VARIABLE torch_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${TORCH_ROOT}/version.py")
+set(extension_folder "isoshard/_builds/${torch_version}")
 
 if(SKBUILD)
-  set(package_folder "${CMAKE_CURRENT_BINARY_DIR}")
-  install(TARGETS _C DESTINATION isoshard)
-  install(FILES "${package_folder}/_built_for_torch.txt" DESTINATION isoshard)
+  install(TARGETS _C DESTINATION "${extension_folder}")
+  # For `isoshard demo`.
+  install(DIRECTORY "${PROJECT_SOURCE_DIR}/examples" DESTINATION isoshard FILES_MATCHING PATTERN "*.py" PATTERN cpp EXCLUDE
+          PATTERN __pycache__ EXCLUDE)
 else()
-  set(package_folder "${PROJECT_SOURCE_DIR}/python/isoshard")
-  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package_folder}")
+  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/${extension_folder}")
 endif()
-add_custom_command(TARGET _C POST_BUILD
-  COMMAND "${CMAKE_COMMAND}" -E echo "${torch_version}" > "${package_folder}/_built_for_torch.txt")

@@ -2,7 +2,8 @@ include(FetchContent)
 set(INSTALL_GTEST OFF)
 # An installed GoogleTest is used if there is one, so that the tests can build offline.
 FetchContent_Declare(GTest
-  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON FIND_PACKAGE_ARGS)
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  URL_HASH SHA256=7b42b4d6ed48810c5362c265a17faebe90dc2373c885e5216439d37927f02926 FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
