@@ -59,6 +59,19 @@ test-cpp: cpp-tests
 test-python: cpp-tests $(VENV)/.test
 	$(PYTEST) -q $(ARGS)
 
+# The tests that run on ranks, on GPUs: over NCCL, then over Gloo with the ranks sharing one. It needs no network if
+# $(PYTHON) has torch, pytest, hypothesis and the build tools.
+test-gpu: build $(VENV)/.test-gpu
+	@"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU, and torch finds none.')"
+	status=0; for backend in nccl gloo; do $(PYTEST) -q --device cuda --backend $$backend $(ARGS) || status=1; done; exit $$status
+
+# The same tests, on the accelerator of tests/simulator/. `make test` runs only those that are about streams there.
+test-simulated: cpp-tests $(VENV)/.test
+	$(PYTEST) -q --device simulated $(ARGS)
+
+soak: build $(VENV)/.test
+	$(PYTEST) -q --soak tests/python/test_faults.py tests/python/test_endurance.py $(ARGS)
+
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized
 test-sanitizers: export ASAN_OPTIONS = detect_leaks=0

@@ -2,6 +2,7 @@
 
 torchrun --nproc-per-node 4 examples/train.py --checkpoint run --stop-after 50
 torchrun --nproc-per-node 3 examples/train.py --checkpoint run --resume
+torchrun --nproc-per-node 4 --max-restarts 3 examples/train.py --checkpoint run --resume
 """
 
 import argparse
@@ -19,7 +20,6 @@ from decoder import Decoder, continue_text, token_losses
 from ranks import cpu_mesh, is_first, say, weights_hash
 
 CONTEXT = 48
-SAVE_EVERY = 25
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,14 +27,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="a text file to train on (default: the Python manual)")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--strategy", choices=["shard", "replicate"], default="shard")
-    parser.add_argument("--checkpoint", type=Path, help=f"a folder to save to, every {SAVE_EVERY} steps and at the end")
-    parser.add_argument("--resume", action="store_true", help="go on from --checkpoint")
+    parser.add_argument("--checkpoint", type=Path, help="a folder to save to, now and then and at the end")
+    parser.add_argument("--save-every", type=int, default=25, metavar="STEPS")
+    parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, if a save has finished there")
     parser.add_argument("--stop-after", type=int, help="stop early, after this many of the steps")
     arguments = parser.parse_args()
     if arguments.resume and arguments.checkpoint is None:
         parser.error("--resume needs --checkpoint")
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(arguments.steps, arguments.save_every) < 1:
+        parser.error("--steps and --save-every must be at least 1")
     return arguments
 
 
@@ -56,10 +57,14 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
     model = build_model(arguments.strategy, mesh)
     optimizer = isoshard.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1.05 - n / arguments.steps))
-    if arguments.resume:
+    # A restarted job has the same command line as the first, which had nothing to resume from.
+    if arguments.resume and not (arguments.checkpoint / ".metadata").exists():
+        say(f"There is no checkpoint in {arguments.checkpoint} yet, so this run starts from the beginning.")
+    elif arguments.resume:
         extra = isoshard.load(arguments.checkpoint, model, optimizer)
         sampler.load_state_dict(extra["sampler"])
         schedule.load_state_dict(extra["schedule"])
+        say(f"Resuming at step {sampler.next_step} on {mesh.size()} ranks.")
 
     end = min(arguments.steps, arguments.steps if arguments.stop_after is None else arguments.stop_after)
     progress = tqdm(total=end, initial=sampler.next_step, unit="step", mininterval=1, disable=not is_first())
@@ -78,7 +83,7 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
         speed = tokens / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
         progress.update()
-        if arguments.checkpoint and (sampler.next_step % SAVE_EVERY == 0 or sampler.next_step == end):
+        if arguments.checkpoint and (sampler.next_step % arguments.save_every == 0 or sampler.next_step == end):
             extra = {"sampler": sampler.state_dict(), "schedule": schedule.state_dict()}
             isoshard.save(arguments.checkpoint, model, optimizer, extra)
     progress.close()

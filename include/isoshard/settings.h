@@ -26,8 +26,9 @@ struct Settings {
   // Fills shared memory with NaN once every rank has released it, so that a late reader shows. Slow.
   bool poison_released_memory = false;
 
-  // Called now and then during a wait on shared memory. It may throw to end the wait.
+  // Called now and then while this rank waits on the CPU. It may throw to end the wait.
   std::function<void()> check_interrupt;
+
   // The back end sums gradients by its own reduce-scatter, in fp32. That opts out of the fixed order.
   bool native_reduction = false;
 

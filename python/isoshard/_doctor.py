@@ -19,10 +19,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import _C, __version__
-from ._checkpoints.ranks import Ranks
 from ._controls import set_gradient_reduce_sum
 from ._engines import default_device_type, default_mesh, device_of
 from ._policies import MixedPrecisionPolicy
+from ._ranks import Ranks
 from ._torch_internals import local_of, premultiplied_sum
 from ._wrap import fully_shard
 

@@ -126,7 +126,9 @@ def _clip(
 
     gradients = [gradient for shards in groups.values() for gradient in shards]
     dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-    return torch.tensor(norm, dtype=dtype, device=gradients[0].device if gradients else "cpu"), scale
+    # Filled on the device: a copy would make the host wait. `full` refuses a norm that overflows its dtype.
+    wide = torch.full((), norm, dtype=torch.float64, device=gradients[0].device if gradients else "cpu")
+    return wide.to(dtype), scale
 
 
 def _sharded_over(tensor: Tensor) -> tuple[DeviceMesh, tuple[int, ...]] | None:

@@ -30,6 +30,15 @@ Engine connect(const py::object& data, const py::object& control, c10::Device de
   return Engine(groups, settings);
 }
 
+std::vector<py::bytes> share_bytes(const Engine& engine, const std::string& purpose, const std::string& message) {
+  std::vector<std::string> messages;
+  {
+    const py::gil_scoped_release no_gil;
+    messages = engine.share(purpose, message);
+  }
+  return {messages.begin(), messages.end()};
+}
+
 }  // namespace
 
 void bind_engine(py::module_& module) {
@@ -44,6 +53,7 @@ void bind_engine(py::module_& module) {
       .def("traffic", &Engine::traffic)
       .def(py::init(&connect))
       .def_property_readonly("transport", &Engine::transport)
+      .def("share", &share_bytes)
       .def("broadcast", &Engine::broadcast, WithoutGil());
 
   module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {

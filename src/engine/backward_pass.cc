@@ -56,7 +56,7 @@ void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
   make_offers();
   Request request{.purpose = Purpose::Backward, .subject = unit->name, .prefetch = choose_prefetch(unit)};
   if (unit->residence() == Residence::Sharded && unit->is_replicated()) {
-    unit->start_gather(unit->publish(coordinator_.transport()));
+    unit->start_gather(coordinator_.publish(*unit));
   } else if (unit->residence() == Residence::Sharded && needs_values) {
     request.needed = wish_for(*unit);
   }
@@ -113,8 +113,7 @@ void BackwardPass::finish() {
   for (const UnitRef& unit : units) {
     unit->schedule.calls_to_recompute = 0;
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
-    const Behaviour& behaviour = unit->behaviour();
-    unit->schedule.is_held = !behaviour.reshard_after_backward && !behaviour.sync_gradients;
+    unit->schedule.is_held = !unit->behaviour().reshard_after_backward && !synchronises(*unit);
     for (const auto& parameter : unit->parameters()) {
       parameter->forget_arrivals();
       parameter->gradient().keep();
@@ -141,6 +140,12 @@ std::vector<UnitRef> BackwardPass::units_of_touched_models() const {
   return units;
 }
 
+// The back end's own sum spans all replicas, so while they are to be left apart, each rank keeps its gradients.
+bool BackwardPass::synchronises(const UnitState& unit) const {
+  const bool replicas_wait = unit.replicas() > 1 && !unit.behaviour().sync_replicas;
+  return unit.behaviour().sync_gradients && !(replicas_wait && coordinator_.transport().sums());
+}
+
 bool BackwardPass::is_done_with(const UnitState& unit) const {
   return autograd_is_done_ || (unit.schedule.calls_to_recompute == 0 && progress_.has_passed(unit));
 }
@@ -155,7 +160,7 @@ void BackwardPass::let_go(UnitState& unit) const {
   const bool stays = keeps_gathered_ || !unit.behaviour().reshard_after_backward;
   if (!stays || unit.residence() == Residence::Gathering) {
     unit.release();
-  } else if (unit.is_replicated() || unit.behaviour().sync_gradients) {
+  } else if (unit.is_replicated() || synchronises(unit)) {
     unit.show_stored();  // Their gradients are about to be looked for.
   }
 }
@@ -165,7 +170,7 @@ void BackwardPass::make_offers() {
     UnitState& unit = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
     if (!is_done_with(unit)) return false;
-    if (!unit.behaviour().sync_gradients) return true;
+    if (!synchronises(unit)) return true;
     if (unit.has_gradients() && is_exchanging(unit)) return false;
     // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same units.
     unsent_bytes_ += unit.is_trained() ? unit.compute_bytes() : 0;
@@ -187,7 +192,7 @@ void BackwardPass::make_offer(const UnitRef& unit) {
   const Transport& transport = coordinator_.transport();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
   const bool packs = transport.works_in_background() && !transport.sums() && unit->device().is_cpu();
-  Offer offer{.unit = wish_for(*unit), .is_withheld = !unit->behaviour().sync_gradients};
+  Offer offer{.unit = wish_for(*unit), .is_withheld = !synchronises(*unit)};
   std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
   for (const auto& parameter : unit->parameters()) {
     const bool may_pack = packs && parameter->gradient().is_from_lookups_alone();
@@ -212,8 +217,8 @@ std::vector<Request> BackwardPass::hold_round(Request request) {
   coordinator_.carry_out(request, [&] {
     const std::size_t earlier = exchanges_.size();
     for (auto& [id, offers] : complete) {
-      exchanges_.emplace_back(coordinator_.unit(id), std::move(offered_.extract(id).mapped()), std::move(offers),
-                              transport);
+      exchanges_.emplace_back(coordinator_.unit(id), offered_.extract(id).mapped(), std::move(offers), transport,
+                              coordinator_.exchange_stream());
     }
     serve_gathers(requests);
     // Where transfers run in the background, each stage has until the next round. Elsewhere waiting gains nothing.
@@ -239,7 +244,7 @@ void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
   Transport& transport = coordinator_.transport();
   const auto serve = [&](UnitId id, bool is_wanted_here) {
     const UnitRef unit = coordinator_.unit(id);
-    Transfer transfer = unit->publish(transport);
+    Transfer transfer = coordinator_.publish(*unit);
     served_.push_back(unit);
     if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
     unit->start_gather(std::move(transfer));
@@ -257,7 +262,7 @@ void BackwardPass::advance_exchanges(std::size_t count, bool to_the_end) {
   auto exchange = exchanges_.begin();
   for (; count > 0; --count) {
     do {
-      exchange->advance(coordinator_.transport());
+      exchange->advance();
     } while (to_the_end && !exchange->is_done());
     if (exchange->is_done()) finished_.push_back(exchange->unit());
     exchange = exchange->is_done() ? exchanges_.erase(exchange) : std::next(exchange);

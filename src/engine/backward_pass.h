@@ -48,6 +48,7 @@ class BackwardPass {
  private:
   void gather(const UnitRef& unit, bool needs_values);
   std::vector<Wish> choose_prefetch(const UnitRef& unit);
+  bool synchronises(const UnitState& unit) const;
   bool is_done_with(const UnitState& unit) const;
   bool is_exchanging(const UnitState& unit) const;
   void let_go(UnitState& unit) const;

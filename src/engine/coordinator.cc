@@ -64,7 +64,7 @@ void Coordinator::carry_out(const Request& request, const std::function<void()>&
     transfers();
   } catch (const TransportFailure& failure) {
     fail(failure.what());
-    throw Error("", failure_, ". Look for the first error on the other ranks, then restart the job.");
+    throw Error("", failure_, ". ", kAfterFailure);
   } catch (const std::exception& error) {
     fail(error.what());
     throw;

@@ -15,9 +15,13 @@ namespace isoshard {
 class Coordinator {
  public:
   explicit Coordinator(std::unique_ptr<Transport> transport)
-      : transport_(std::make_unique<MeteredTransport>(std::move(transport))) {}
+      : transport_(std::make_unique<MeteredTransport>(std::move(transport))),
+        gather_stream_(transport_->works_in_background()),
+        exchange_stream_(transport_->works_in_background()) {}
 
   Transport& transport() const { return *transport_; }
+  Transfer publish(UnitState& unit) { return unit.publish(*transport_, gather_stream_); }
+  SideStream& exchange_stream() { return exchange_stream_; }
   Traffic traffic() const { return transport_->traffic(); }
 
   // This rank has used a prefetched unit with no round of its own. The next round checks that all ranks did.
@@ -49,6 +53,8 @@ class Coordinator {
   Request step_of(const Request& request, std::size_t index) const;
 
   std::unique_ptr<MeteredTransport> transport_;
+  SideStream gather_stream_;
+  SideStream exchange_stream_;
   std::vector<UnitId> used_since_round_;
   std::map<UnitId, std::weak_ptr<UnitState>> units_;
   UnitId next_id_ = 0;

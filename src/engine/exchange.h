@@ -9,43 +9,44 @@
 
 #include "engine/relay.h"
 #include "engine/request.h"
+#include "engine/terms.h"
 #include "engine/unit_state.h"
+#include "tensor/side_stream.h"
 #include "transport/transport.h"
 
 namespace isoshard {
 
 class Exchange {
  public:
-  // Collective. `terms` are this rank's gradients by parameter, and `offers` say what each rank has.
-  Exchange(UnitRef unit, std::vector<at::Tensor> terms, std::vector<Offer> offers, Transport& transport);
+  // Collective. `gradients` are this rank's by parameter, and `offers` say what each rank has.
+  Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::vector<Offer> offers, Transport& transport,
+           SideStream& stream);
 
   const UnitRef& unit() const { return unit_; }
-  bool is_done() const { return stage_ == Stage::Done; }
+  bool is_done() const { return stage_ == Stage::Stored && !stored_.is_pending(); }
 
-  // Collective. Waits for the transfer that is under way, and takes the next stage.
-  void advance(Transport& transport);
+  // Collective. Waits for what is under way, and takes the next stage.
+  void advance();
 
  private:
-  enum class Stage : std::uint8_t { Exchanging, Spreading, Relaying, Done };
+  enum class Stage : std::uint8_t { Exchanging, Spreading, Relaying, Stored };
 
-  std::int64_t row_bytes(std::size_t parameter, at::ScalarType dtype) const;
-  Transfer start_exchange(Transport& transport);
-  Transfer start_native_sum(Transport& transport);
-  Terms receive_terms(const Transport& transport);
+  void take_stage();
   void fold_shards(const Terms& terms);
-  void fold_and_spread(const Terms& terms, Transport& transport);
+  void fold_and_spread(const Terms& terms);
   void finish_spreading();
-  void start_relay(Terms terms, Transport& transport);
+  void start_relay(Terms terms);
 
   UnitRef unit_;
-  std::vector<at::Tensor> terms_;
   std::vector<Offer> offers_;
-  std::vector<Layout> layouts_;
+  Transport& transport_;
+  SideStream& stream_;
   std::vector<bool> is_used_;
-  std::vector<at::ScalarType> native_dtypes_;
-  Transfer transfer_;
+  ArrivingTerms terms_;
+  Transfer spread_;
   std::optional<Relay> relay_;
   Stage stage_ = Stage::Exchanging;
+  Fence stored_;
 };
 
 }  // namespace isoshard

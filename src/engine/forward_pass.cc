@@ -48,7 +48,7 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
 
   if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
   if (unit->is_replicated()) {
-    unit->start_gather(unit->publish(coordinator_.transport()));
+    unit->start_gather(coordinator_.publish(*unit));
     unit->finish_gather();
   } else {
     gather_shards(unit, records_graph);
@@ -113,7 +113,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph) {
   };
   const auto start = [&](const UnitRef& wanted) {
     wanted->drop_team_copy();
-    wanted->start_gather(wanted->publish(transport));
+    wanted->start_gather(coordinator_.publish(*wanted));
     prefetched_.insert(wanted);
   };
   coordinator_.carry_out(request, [&] {

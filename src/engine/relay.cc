@@ -16,6 +16,9 @@ at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elemen
 
 Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, Transport& transport)
     : unit_(std::move(unit)), terms_(std::move(terms)), sum_dtypes_(std::move(sum_dtypes)), rank_(transport.rank()) {
+  std::vector<bool> is_used;
+  for (const at::ScalarType dtype : sum_dtypes_) is_used.push_back(dtype != kUnused);
+  stored_dtypes_ = unit_->stored_dtypes(is_used);
   // A sum goes on from the gradient that is there. A mean is added to it at the end.
   if (replica() == 0 && unit_->fold_rule().divisor == 1) {
     const std::vector<at::Tensor> existing = unit_->store().gradients();
@@ -25,14 +28,6 @@ Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, 
     }
   }
   hand_on(transport);
-}
-
-std::vector<at::ScalarType> Relay::stored_dtypes() const {
-  std::vector<at::ScalarType> dtypes = sum_dtypes_;
-  for (std::size_t index = 0; index < dtypes.size(); ++index) {
-    if (dtypes[index] != kUnused) dtypes[index] = unit_->parameters()[index]->stored().values.scalar_type();
-  }
-  return dtypes;
 }
 
 void Relay::hand_on(Transport& transport) {
@@ -54,7 +49,7 @@ void Relay::hand_on(Transport& transport) {
 
 void Relay::share_result(Transport& transport) {
   const int owners = unit_->owners();
-  const std::vector<at::ScalarType> dtypes = stored_dtypes();
+  const std::vector<at::ScalarType>& dtypes = stored_dtypes_;
   const Layout layout = unit_->layout_for(dtypes);
   if (replica() == holder_) {
     const FoldRule rule = unit_->fold_rule();
@@ -94,10 +89,10 @@ bool Relay::advance(Transport& transport) {
   };
   const int last = unit_->replicas() - 1;
   if (holder_ == last) {
-    if (replica() != last) results_ = pieces_in_parcel(stored_dtypes());
+    if (replica() != last) results_ = pieces_in_parcel(stored_dtypes_);
     unit_->store_gradients([&](std::size_t index) { return results_[index].defined(); },
                            [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
-                             total.copy_(results_[index]);
+                             queue_copy(results_[index], total);
                            });
     return true;
   }

@@ -4,13 +4,11 @@
 
 #include <vector>
 
+#include "engine/terms.h"
 #include "engine/unit_state.h"
 #include "transport/transport.h"
 
 namespace isoshard {
-
-// By parameter, the flat pieces that this rank must fold, in rank order.
-using Terms = std::vector<std::vector<at::Tensor>>;
 
 // The sum of no terms is -0, which changes no number that it is added to.
 at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elements, at::TensorOptions options);
@@ -26,12 +24,12 @@ class Relay {
  private:
   void hand_on(Transport& transport);
   void share_result(Transport& transport);
-  std::vector<at::ScalarType> stored_dtypes() const;
   int replica() const { return rank_ / unit_->owners(); }
 
   UnitRef unit_;
   Terms terms_;
   std::vector<at::ScalarType> sum_dtypes_;
+  std::vector<at::ScalarType> stored_dtypes_;
   int rank_;
   int holder_ = 0;  // The replica whose turn it is.
   Transfer transfer_;

@@ -51,6 +51,18 @@ c10::Device UnitState::device() const {
   return parameters_.empty() ? c10::Device(c10::kCPU) : parameters_.front()->stored().values.device();
 }
 
+bool UnitState::is_offloaded() const {
+  return !parameters_.empty() && parameters_.front()->stored().values.device() != device();
+}
+
+std::vector<at::ScalarType> UnitState::stored_dtypes(const std::vector<bool>& is_used) const {
+  std::vector<at::ScalarType> dtypes;
+  for (std::size_t index = 0; index < is_used.size(); ++index) {
+    dtypes.push_back(is_used[index] ? parameters_[index]->stored().values.scalar_type() : kUnused);
+  }
+  return dtypes;
+}
+
 bool UnitState::is_trained() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
 }
@@ -161,14 +173,26 @@ std::uint64_t UnitState::signature() {
   return *signature_;
 }
 
-Transfer UnitState::publish(Transport& transport) {
+Transfer UnitState::publish(Transport& transport, SideStream& stream) {
   const TraceRange range("gather", name);
+  if (is_replicated() || parameters_.empty()) return publish_shards(*make_solo_transport());
+  ++stats.gathers;
+  Transfer transfer;
+  Fence published = stream.run(device(), waiter(), [&] { transfer = publish_shards(transport); });
+  if (!published.is_pending()) return transfer;
+  // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.
+  return [published = std::move(published), transfer = std::move(transfer)]() mutable {
+    published.pass();
+    return transfer();
+  };
+}
+
+Transfer UnitState::publish_shards(Transport& transport) const {
   const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
     const Parameter& parameter = *parameters_[index];
-    cast_into(parameter.rows_first(parameter.stored().values), view_flat(bytes, parameter.compute_dtype()));
+    cast_into(parameter.rows_first(fetched_to(bytes.device(), parameter.stored().values)),
+              view_flat(bytes, parameter.compute_dtype()));
   };
-  if (is_replicated() || parameters_.empty()) return make_solo_transport()->gather(layout_, device(), write);
-  ++stats.gathers;
   if (!team_copy_.defined()) return transport.gather(layout_, device(), write);
   const Layout layout = layout_.recut(team_);
   const std::vector<ByteRange> pieces = layout.pieces_in_parcel(rank_ % team_);
@@ -275,7 +299,8 @@ void UnitState::store_gradients(const std::function<bool(std::size_t)>& has, con
     // hold the last step's.
     const bool existed = total.defined();
     if (existed) total.unsafeGetTensorImpl()->bump_version();
-    if (!existed) total = at::empty_like(parameter.stored().values);
+    const at::Tensor& values = parameter.stored().values;
+    if (!existed) total = at::empty_like(values, values.options().pinned_memory(is_offloaded() && values.is_pinned()));
     const at::Tensor flat = parameter.flat_rows(total);
     write(index, existed ? flat : at::Tensor(), flat);
     const at::Tensor rows = parameter.rows_first(total);

@@ -11,6 +11,7 @@
 #include "engine/parameter.h"
 #include "isoshard/unit.h"
 #include "tensor/fold.h"
+#include "tensor/side_stream.h"
 #include "transport/transport.h"
 
 namespace isoshard {
@@ -70,6 +71,8 @@ class UnitState {
   ParameterStore& store() const { return *store_; }
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   c10::Device device() const;
+  bool is_offloaded() const;
+  Waiter waiter() const { return is_offloaded() ? Waiter::Host : Waiter::Stream; }
   FoldRule fold_rule() const;
   // Of all its parameters, whole, in their compute dtypes.
   std::int64_t compute_bytes() const { return compute_bytes_; }
@@ -77,6 +80,7 @@ class UnitState {
   int replicas() const { return placement_.replicas; }
   // How many neighbouring ranks divide a gradient between them.
   int owners() const { return ranks_ / replicas(); }
+  std::vector<at::ScalarType> stored_dtypes(const std::vector<bool>& is_used) const;
   // How gradients of these dtypes are cut.
   std::vector<Extent> extents_for(const std::vector<at::ScalarType>& dtypes) const;
   Layout layout_for(const std::vector<at::ScalarType>& dtypes) const { return {extents_for(dtypes), owners()}; }
@@ -89,7 +93,7 @@ class UnitState {
   std::uint64_t signature();
 
   // Collective unless the unit is replicated. The unit's state does not change.
-  Transfer publish(Transport& transport);
+  Transfer publish(Transport& transport, SideStream& stream);
 
   void start_gather(Transfer transfer);
   // All ranks must keep a team copy, and drop it, at the same point. In between, `publish` gathers from it.
@@ -116,6 +120,7 @@ class UnitState {
 
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
+  Transfer publish_shards(Transport& transport) const;
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
 

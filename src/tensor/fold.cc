@@ -17,19 +17,33 @@ void fold_with_operators(const std::vector<at::Tensor>& terms, const at::Tensor&
   for (const at::Tensor& term : terms) wide = c10::promoteTypes(wide, term.scalar_type());
   const bool divides = rule.divisor != 1;
 
-  // Under offload, what is already there is on the CPU, and the last term never is.
-  at::Tensor sum = terms.front().to(terms.back().device(), wide, /*non_blocking=*/false, /*copy=*/true);
-  if (previous.defined() && !divides) sum.add_(previous.to(sum.device()));
-  for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(terms[term].to(sum.device()));
+  // Under offload, `total` and what is already there are on the CPU.
+  const c10::Device device = (total.is_cpu() ? terms.back() : total).device();
+  const at::Tensor sum = fetched_to(device, terms.front()).to(wide, /*non_blocking=*/false, /*copy=*/true);
+  if (previous.defined() && !divides) sum.add_(fetched_to(device, previous));
+  for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(fetched_to(device, terms[term]));
   if (divides) {
     // Given a plain number, CUDA would multiply by its rounded reciprocal.
     sum.div_(at::full({}, rule.divisor, sum.options()));
-    if (previous.defined()) sum.add_(previous.to(sum.device()));
+    if (previous.defined()) sum.add_(fetched_to(device, previous));
   }
-  total.copy_(rule.reduce_dtype && !sum.is_complex() ? sum.to(*rule.reduce_dtype) : sum);
+  queue_copy(rule.reduce_dtype && !sum.is_complex() ? sum.to(*rule.reduce_dtype) : sum, total);
 }
 
 }  // namespace
+
+at::Tensor fetched_to(c10::Device device, const at::Tensor& tensor) {
+  return tensor.device() == device ? tensor : tensor.to(device, /*non_blocking=*/tensor.is_cpu());
+}
+
+void queue_copy(const at::Tensor& from, const at::Tensor& to) {
+  if (from.device() == to.device()) {
+    to.copy_(from);
+  } else {
+    // A conversion on the way would be made on the host, after a wait.
+    to.copy_(from.to(to.scalar_type()), /*non_blocking=*/to.is_pinned());
+  }
+}
 
 void cast_into(const at::Tensor& from, const at::Tensor& to) {
   if (from.numel() == 0) return;

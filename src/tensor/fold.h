@@ -12,6 +12,11 @@ namespace isoshard {
 // `to` is contiguous, and has as many elements as `from`.
 void cast_into(const at::Tensor& from, const at::Tensor& to);
 
+// Copies between the host and a device that do not wait for pinned memory. The host must pass a `Fence` before it
+// touches that memory again.
+at::Tensor fetched_to(c10::Device device, const at::Tensor& tensor);
+void queue_copy(const at::Tensor& from, const at::Tensor& to);
+
 // fp32, or the dtype itself if that is wider.
 at::ScalarType widened(at::ScalarType dtype);
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <mutex>
+#include <unordered_map>
 
 #include "kernels/dispatch.h"
 #include "tensor/formats.h"
@@ -13,35 +14,54 @@
 namespace isoshard {
 namespace {
 
-// Bounds the fp64 temporaries of the operator path, and keeps each of its integer bins below 2^53.
+// Bounds the fp64 temporaries of the operator path.
 constexpr std::int64_t kSlice = 1 << 22;
 
 // Sorts significands into one bin for each sign and exponent. Integer additions are exact in any order, so this
-// gives the same result on a GPU, and only the bins cross to the host.
-void add_doubles(kernels::ExactSum& sum, const at::Tensor& doubles) {
-  constexpr std::int64_t kBins = 1 << 12;
-  constexpr int kLowBits = 26;
-  const at::Tensor bits = doubles.contiguous().view(at::kLong);
-  const at::Tensor bin = bits.bitwise_right_shift(52).bitwise_and_(kBins - 1);
-  const at::Tensor leading_one = bin.bitwise_and(0x7ff).ne(0).to(at::kLong).bitwise_left_shift_(52);
-  const at::Tensor significand = bits.bitwise_and((std::int64_t{1} << 52) - 1).bitwise_or_(leading_one);
-  const at::Tensor bins = at::zeros({2, kBins}, bits.options());
-  bins[0].index_add_(0, bin, significand.bitwise_and((1 << kLowBits) - 1));
-  bins[1].index_add_(0, bin, significand.bitwise_right_shift(kLowBits));
-
-  const at::Tensor host = bins.cpu();
-  const auto* counts = host.const_data_ptr<std::int64_t>();
-  for (std::int64_t index = 0; index < 2 * kBins; ++index) {
-    const int exponent = static_cast<int>(index & 0x7ff);
-    if (counts[index] == 0) continue;
-    if (exponent == 0x7ff) {
-      sum.add(doubles.masked_select(doubles.isfinite().logical_not()).sum().item<double>());
-      continue;
-    }
-    const int shift = std::max(exponent, 1) - 1075 + (index >= kBins ? kLowBits : 0);
-    sum.add(std::ldexp(static_cast<double>((index & 0x800) != 0 ? -counts[index] : counts[index]), shift));
+// gives the same result on a GPU, and the host waits once, for the bins. They hold 2^36 elements.
+class Bins {
+ public:
+  void add(const at::Tensor& doubles) {
+    const at::Tensor bits = doubles.contiguous().view(at::kLong);
+    const at::Tensor bin = bits.bitwise_right_shift(52).bitwise_and_(kNanBin - 1);
+    const at::Tensor leading_one = bin.bitwise_and(kInfinite).ne(0).to(at::kLong).bitwise_left_shift_(52);
+    const at::Tensor significand = bits.bitwise_and((std::int64_t{1} << 52) - 1).bitwise_or_(leading_one);
+    bin.masked_fill_(doubles.isnan(), kNanBin);
+    at::Tensor& bins = by_device_[bits.device()];
+    if (!bins.defined()) bins = at::zeros({2, kNanBin + 1}, bits.options());
+    bins[0].index_add_(0, bin, significand.bitwise_and((1 << kLowBits) - 1));
+    bins[1].index_add_(0, bin, significand.bitwise_right_shift(kLowBits));
   }
-}
+
+  void add_to(kernels::ExactSum& sum) const {
+    for (const auto& [device, bins] : by_device_) {
+      const at::Tensor host = bins.cpu();
+      const auto* counts = host.const_data_ptr<std::int64_t>();
+      for (int bin = 0; bin <= kNanBin; ++bin) {
+        add_bin(sum, bin, counts[bin], 0);
+        add_bin(sum, bin, counts[kNanBin + 1 + bin], kLowBits);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kNanBin = 1 << 12;
+  static constexpr int kInfinite = 0x7ff;
+  static constexpr int kLowBits = 26;
+
+  static void add_bin(kernels::ExactSum& sum, int bin, std::int64_t count, int shift) {
+    if (count == 0) return;
+    if (bin == kNanBin) return sum.add(NAN);
+    const double sign = bin > kInfinite ? -1 : 1;
+    if ((bin & kInfinite) == kInfinite) return sum.add(sign * INFINITY);
+    shift += std::max(bin & kInfinite, 1) - 1075;
+    // In halves, which a double holds exactly.
+    sum.add(std::ldexp(sign * static_cast<double>(count & 0xffffffff), shift));
+    sum.add(std::ldexp(sign * static_cast<double>(count >> 32), shift + 32));
+  }
+
+  std::unordered_map<c10::Device, at::Tensor> by_device_;
+};
 
 // Products, where they will do, because a vectorised `pow` may round differently at the end of a tensor.
 at::Tensor raised(const at::Tensor& magnitudes, double power) {
@@ -59,13 +79,25 @@ at::Tensor raised(const at::Tensor& magnitudes, double power) {
 
 }  // namespace
 
-void add_elements(kernels::ExactSum& sum, const at::Tensor& values) {
-  for (const at::Tensor& slice : values.flatten().split(kSlice)) add_doubles(sum, slice.to(at::kDouble));
+void add_elements(kernels::ExactSum& sum, const std::vector<at::Tensor>& tensors) {
+  Bins bins;
+  for (const at::Tensor& values : tensors) {
+    for (const at::Tensor& slice : values.flatten().split(kSlice)) bins.add(slice.to(at::kDouble));
+  }
+  bins.add_to(sum);
 }
 
-void PowerSum::add(const at::Tensor& values) {
-  if (values.numel() == 0) return;
-  if (!suits_kernels(values) || (power_ != 1 && power_ != 2 && !std::isinf(power_))) return add_with_operators(values);
+void PowerSum::add(const std::vector<at::Tensor>& tensors) {
+  const bool has_kernel = power_ == 1 || power_ == 2 || std::isinf(power_);
+  std::vector<at::Tensor> others;
+  for (const at::Tensor& values : tensors) {
+    if (values.numel() == 0) continue;
+    has_kernel&& suits_kernels(values) ? add_on_threads(values) : others.push_back(values);
+  }
+  add_with_operators(others);
+}
+
+void PowerSum::add_on_threads(const at::Tensor& values) {
   if (at::get_num_threads() == 1) return add_with_kernels(values, 0, values.numel());
   std::mutex mutex;
   for_each_chunk(values.numel(), [&](std::int64_t first, std::size_t count) {
@@ -100,15 +132,22 @@ void PowerSum::add_with_kernels(const at::Tensor& values, std::int64_t first, st
   }
 }
 
-void PowerSum::add_with_operators(const at::Tensor& values) {
-  for (const at::Tensor& slice : values.flatten().split(kSlice)) {
-    const at::Tensor magnitudes = slice.to(c10::promoteTypes(slice.scalar_type(), at::kDouble)).abs();
-    if (std::isinf(power_)) {
-      note(magnitudes.max().item<double>());
-    } else {
-      add_doubles(sum_, raised(magnitudes, power_));
+void PowerSum::add_with_operators(const std::vector<at::Tensor>& tensors) {
+  Bins bins;
+  std::unordered_map<c10::Device, at::Tensor> largest;
+  for (const at::Tensor& values : tensors) {
+    for (const at::Tensor& slice : values.flatten().split(kSlice)) {
+      const at::Tensor magnitudes = slice.to(c10::promoteTypes(slice.scalar_type(), at::kDouble)).abs();
+      if (std::isinf(power_)) {
+        at::Tensor& so_far = largest[slice.device()];
+        so_far = so_far.defined() ? so_far.maximum(magnitudes.max()) : magnitudes.max();
+      } else {
+        bins.add(raised(magnitudes, power_));
+      }
     }
   }
+  bins.add_to(sum_);
+  for (const auto& [device, magnitude] : largest) note(magnitude.item<double>());
 }
 
 void PowerSum::note(double magnitude) {

@@ -16,7 +16,7 @@ double norm_of(const std::vector<Gradients>& gradients, double norm_type) {
   PowerSum total(norm_type);
   for (const Gradients& group : gradients) {
     PowerSum mine(norm_type);
-    for (const at::Tensor& tensor : group.tensors) mine.add(tensor);
+    mine.add(group.tensors);
     if (!group.sharded_over) {
       total.add(mine);
       continue;

@@ -48,8 +48,9 @@ StepLoss::StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tenso
   }
   for (at::Tensor& tensor : weights_) {
     tensor = tensor.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-    add_elements(mine.sum, tensor);
-    if (!(tensor.isfinite() & tensor.ge(0)).all().item<bool>()) {
+    const at::Tensor host = tensor.cpu();
+    add_elements(mine.sum, {host});
+    if (!(host.isfinite() & host.ge(0)).all().item<bool>()) {
       mine.mistake = "a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.";
     }
   }
@@ -75,7 +76,7 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
     throw Error("the losses of micro-batch ", micro_batch, " have shape ", losses.sizes(), " and its weights ",
                 weights.sizes(), ". Give one loss for each weight, as reduction='none' does.");
   }
-  weights = weights.to(losses.device()).reshape(losses.sizes());
+  weights = fetched_to(losses.device(), weights).reshape(losses.sizes());
   // Not a product with zero: the loss of padding may be NaN.
   const at::Tensor counted = wide.masked_fill(weights == 0, 0);
   // Checkpointing may run this again in the backward.
@@ -85,13 +86,15 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
 
 double StepLoss::value() const {
   Contribution mine;
+  std::vector<at::Tensor> losses;
   for (std::size_t micro_batch = 0; micro_batch < weighted_losses_.size(); ++micro_batch) {
-    for (const at::Tensor& losses : weighted_losses_[micro_batch]) add_elements(mine.sum, losses);
+    losses.insert(losses.end(), weighted_losses_[micro_batch].begin(), weighted_losses_[micro_batch].end());
     if (weighted_losses_[micro_batch].empty()) {
       mine.mistake =
           c10::str("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
     }
   }
+  add_elements(mine.sum, losses);
   const double sum = sum_over_ranks(engine_, "the reading of a step's loss", mine);
   return total_weight_ > 0 ? sum / total_weight_ : 0;
 }

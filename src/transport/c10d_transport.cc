@@ -1,5 +1,8 @@
 #include "transport/c10d_transport.h"
 
+#include <ATen/ops/_foreach_copy.h>
+#include <c10/util/StringUtil.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -13,6 +16,9 @@ namespace {
 
 // Nearly every control message fits in this, and so takes one collective. A longer one takes two.
 constexpr std::size_t kShortMessage = 504;
+
+// Fills a record until it arrives. No size has it in its top byte.
+constexpr std::uint8_t kSilence = 0xff;
 
 std::vector<at::Tensor> split(const at::Tensor& buffer, const std::vector<std::int64_t>& sizes) {
   std::vector<at::Tensor> parts;
@@ -28,12 +34,24 @@ std::int64_t total(const std::vector<std::int64_t>& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
 }
 
-void unpack(const Layout& layout, int owner, const at::Tensor& parcel, const at::Tensor& whole) {
-  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(owner);
-  const auto copy = [&](std::size_t parameter, int /*owner*/, const at::Tensor& bytes) {
-    cast_into(view_bytes(parcel, pieces[parameter]), bytes);
-  };
-  write_into_whole(layout, owner, copy, whole);
+// `parcels` are by owner. An undefined one is in place already.
+void unpack(const Layout& layout, const std::vector<at::Tensor>& parcels, const at::Tensor& whole) {
+  std::vector<at::Tensor> sources;
+  std::vector<at::Tensor> targets;
+  for (int owner = 0; owner < layout.ranks(); ++owner) {
+    if (!parcels[owner].defined()) continue;
+    const std::vector<ByteRange> pieces = layout.pieces_in_parcel(owner);
+    const auto note = [&](std::size_t parameter, int /*owner*/, const at::Tensor& bytes) {
+      sources.push_back(view_bytes(parcels[owner], pieces[parameter]));
+      targets.push_back(bytes);
+    };
+    write_into_whole(layout, owner, note, whole);
+  }
+  if (whole.is_cpu() || targets.empty()) {
+    for (std::size_t piece = 0; piece < targets.size(); ++piece) cast_into(sources[piece], targets[piece]);
+  } else {
+    at::_foreach_copy_(targets, sources);  // A few kernels, not one for each piece.
+  }
 }
 
 class C10dTransport final : public Transport {
@@ -41,13 +59,13 @@ class C10dTransport final : public Transport {
   C10dTransport(ProcessGroups groups, const Settings& settings)
       : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data)),
         groups_(std::move(groups)),
-        timeout_(settings.timeout),
-        sums_(settings.native_reduction) {}
+        settings_(settings) {}
 
   const char* name() const override { return "c10d"; }
   bool works_in_background() const override { return true; }
-  bool sums() const override { return sums_; }
+  bool sums() const override { return settings_.native_reduction; }
   std::int64_t peak_buffer_bytes() const override { return pool_.peak_bytes(); }
+  void give_up() noexcept override { c10d_calls::hang_up(*groups_.control); }
 
   std::vector<std::string> share(const std::string& message) override {
     std::vector<std::string> messages(ranks());
@@ -75,7 +93,7 @@ class C10dTransport final : public Transport {
     for (int peer = 0; peer < ranks(); ++peer) {
       if (send_sizes[peer] > 0) write(peer, parcels[peer]);
     }
-    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, timeout_),
+    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, settings_),
             incoming, outgoing, receive_sizes] {
       wait();
       return split(incoming, receive_sizes);
@@ -84,8 +102,8 @@ class C10dTransport final : public Transport {
 
   Transfer reduce_scatter(const at::Tensor& parts) override {
     const at::Tensor sum = pool_.take(static_cast<std::int64_t>(parts.nbytes()) / ranks(), parts.device());
-    return [wait = c10d_calls::reduce_scatter(*groups_.data, view_flat(sum, parts.scalar_type()), parts, timeout_), sum,
-            parts] {
+    return [wait = c10d_calls::reduce_scatter(*groups_.data, view_flat(sum, parts.scalar_type()), parts, settings_),
+            sum, parts] {
       wait();
       return std::vector{sum};
     };
@@ -95,14 +113,23 @@ class C10dTransport final : public Transport {
   // Fills in the messages that fit in `capacity`, and returns the size of the longest of all.
   std::size_t share_up_to(std::size_t capacity, const std::string& message, std::vector<std::string>& messages) {
     const auto record = static_cast<std::int64_t>(sizeof(std::size_t) + capacity);
-    const at::Tensor mine = allocate_bytes(record, c10::kCPU);
-    const at::Tensor all = allocate_bytes(record * ranks(), c10::kCPU);
+    const at::Tensor all = allocate_bytes(record * ranks(), c10::kCPU).fill_(kSilence);
+    // All-to-all takes one hop where Gloo's ring takes one for each rank, and shows who is missing. Long messages
+    // follow a short round that has just found all ranks there.
+    const bool is_direct = capacity == kShortMessage;
+    const at::Tensor mine = allocate_bytes(is_direct ? all.numel() : record, c10::kCPU).zero_();
     std::size_t size = message.size();
-    auto* outgoing = static_cast<char*>(mine.mutable_data_ptr());
-    std::memset(outgoing, 0, record);
-    std::memcpy(outgoing, &size, sizeof(size));
-    message.copy(outgoing + sizeof(size), capacity);
-    c10d_calls::all_gather(*groups_.control, all, mine, timeout_)();
+    for (std::int64_t offset = 0; offset < mine.numel(); offset += record) {
+      char* outgoing = static_cast<char*>(mine.mutable_data_ptr()) + offset;
+      std::memcpy(outgoing, &size, sizeof(size));
+      message.copy(outgoing + sizeof(size), capacity);
+    }
+    try {
+      (is_direct ? c10d_calls::all_to_all(*groups_.control, all, {}, mine, {}, settings_)
+                 : c10d_calls::all_gather(*groups_.control, all, mine, settings_))();
+    } catch (const TransportFailure& failure) {
+      throw TransportFailure(missing_ranks(all) + failure.what());
+    }
 
     std::size_t longest = 0;
     for (int peer = 0; peer < ranks(); ++peer) {
@@ -112,6 +139,18 @@ class C10dTransport final : public Transport {
       longest = std::max(longest, size);
     }
     return longest;
+  }
+
+  // A timeout closes every connection, and then the records that did arrive tell more.
+  std::string missing_ranks(const at::Tensor& records) {
+    std::vector<int> missing = c10d_calls::hang_up(*groups_.control);
+    const auto is_everyone = [&] { return ranks() > 2 && std::ssize(missing) == ranks() - 1; };
+    if (is_everyone()) {
+      const auto* first = records.const_data_ptr<std::uint8_t>() + sizeof(std::size_t) - 1;
+      std::erase_if(missing, [&](int peer) { return first[records.numel() / ranks() * peer] != kSilence; });
+    }
+    if (missing.empty() || is_everyone()) return {};
+    return c10::str(missing.size() == 1 ? "rank " : "ranks ", c10::Join(", ", missing), " did not answer, and ");
   }
 
   // Gloo's all-gather copies all the data twice more than its all-to-all does, and no all-gather knows of teams.
@@ -128,10 +167,10 @@ class C10dTransport final : public Transport {
                  int receiver) { return sender / team == receiver / team ? layout.parcel_bytes(sender % team) : 0; },
              device, [&](int /*receiver*/, const at::Tensor& parcel) { write_parcel(layout, me, copy, parcel); });
     return [parcels = std::move(parcels), layout, whole, me, first = rank() - me] {
-      const std::vector<at::Tensor> received = parcels();
-      for (int owner = 0; owner < layout.ranks(); ++owner) {
-        if (owner != me) unpack(layout, owner, received[first + owner], whole);
-      }
+      std::vector<at::Tensor> received = parcels();
+      received.erase(received.begin(), received.begin() + first);
+      received[me].reset();
+      unpack(layout, received, whole);
       return std::vector{whole};
     };
   }
@@ -141,18 +180,16 @@ class C10dTransport final : public Transport {
     const at::Tensor all = pool_.take(stride * ranks(), device);
     const at::Tensor mine = view_bytes(all, {stride * rank(), stride});
     write_parcel(layout, rank(), write, mine);
-    return [wait = c10d_calls::all_gather(*groups_.data, all, mine, timeout_), layout, all, stride, ranks = ranks()] {
+    return [wait = c10d_calls::all_gather(*groups_.data, all, mine, settings_), layout, all, stride, ranks = ranks()] {
       wait();
       const at::Tensor whole = allocate_bytes(layout.whole_bytes(), all.device());
-      for (int owner = 0; owner < ranks; ++owner)
-        unpack(layout, owner, view_bytes(all, {stride * owner, stride}), whole);
+      unpack(layout, split(all, std::vector(ranks, stride)), whole);
       return std::vector{whole};
     };
   }
 
   ProcessGroups groups_;
-  c10d_calls::Timeout timeout_;
-  bool sums_;
+  Settings settings_;
   BufferPool pool_;
 };
 

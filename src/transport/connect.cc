@@ -92,24 +92,39 @@ Attempt try_shared_memory(Transport& network, const Settings& settings) {
   return {std::move(transport), {}};
 }
 
+// Null if the network itself is the choice.
+std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const Settings& settings) {
+  const Settings agreed = agree_on(settings, network);
+  if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
+    throw Error(
+        "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
+  }
+  if (agreed.transport == TransportKind::ProcessGroup || agreed.native_reduction) return nullptr;
+
+  Attempt attempt =
+      device.is_cpu() ? try_shared_memory(network, agreed) : Attempt{nullptr, "the ranks compute on " + device.str()};
+  if (attempt.transport) return std::move(attempt.transport);
+  if (agreed.transport == TransportKind::Auto) return nullptr;
+  throw Error("ISOSHARD_TRANSPORT is shm, which needs CPU ranks on one host, but ", attempt.obstacle,
+              ". Set it to auto or c10d.");
+}
+
 }  // namespace
 
 std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings) {
   if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return make_solo_transport();
   std::unique_ptr<Transport> network = make_c10d_transport(groups, settings);
-  const Settings agreed = agree_on(settings, *network);
-  if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
-    throw Error(
-        "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
+  try {
+    std::unique_ptr<Transport> better = choose(*network, groups.device, settings);
+    return better ? std::move(better) : std::move(network);
+  } catch (const Error&) {
+    throw;  // Every rank has it, and the group is sound.
+  } catch (const TransportFailure& failure) {
+    throw Error("while rank ", network->rank(), " was connecting to the others: ", failure.what(), ". ", kAfterFailure);
+  } catch (...) {
+    network->give_up();
+    throw;
   }
-  if (agreed.transport == TransportKind::ProcessGroup || agreed.native_reduction) return network;
-
-  Attempt attempt = groups.device.is_cpu() ? try_shared_memory(*network, agreed)
-                                           : Attempt{nullptr, "the ranks compute on " + groups.device.str()};
-  if (attempt.transport) return std::move(attempt.transport);
-  if (agreed.transport == TransportKind::Auto) return network;
-  throw Error("ISOSHARD_TRANSPORT is shm, which needs CPU ranks on one host, but ", attempt.obstacle,
-              ". Set it to auto or c10d.");
 }
 
 }  // namespace isoshard

@@ -22,6 +22,8 @@ class TransportFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+inline constexpr const char* kAfterFailure = "Look for the first error on the other ranks, then restart the job.";
+
 // Bytes on their way. Calling it waits, and returns read-only buffers that are valid while they are held.
 // Call it once, or drop the transfer to do without the result.
 using Transfer = std::function<std::vector<at::Tensor>()>;

@@ -50,7 +50,7 @@ TEST(ExactSum, TermsAndTensorsAgreeWithIntegerArithmetic) {
       term = std::ldexp(static_cast<double>(significand), scale + shift);
     }
     ExactSum from_tensor;
-    add_elements(from_tensor, at::tensor(terms, at::kDouble));
+    add_elements(from_tensor, {at::tensor(terms, at::kDouble)});
     EXPECT_EQ(exact_sum_of(terms), std::ldexp(static_cast<double>(expected), scale));
     EXPECT_EQ(from_tensor.value(), std::ldexp(static_cast<double>(expected), scale));
   }

@@ -21,6 +21,10 @@ def ranks():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def device():
+    return torch.get_default_device().type
+
+
 def wrap(model, strategy="full", dtype=torch.bfloat16, units=None, mean=False, **policy):
     policy = isoshard.MixedPrecisionPolicy(param_dtype=dtype, **policy)
     for module in [*(getattr(model, "blocks", []) if units is None else units), model]:
@@ -34,7 +38,8 @@ def wrap(model, strategy="full", dtype=torch.bfloat16, units=None, mean=False, *
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """An offloaded shard goes back to its mesh's device first."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _by_plain_name(model):
@@ -60,7 +65,7 @@ def _bytes_of(tensor):
     """All NaNs count as one value, and the two zeros as two."""
     if tensor.is_floating_point() and tensor.element_size() > 1:
         tensor = torch.where(tensor.isnan(), torch.nan, tensor)
-    return tensor.detach().flatten().contiguous().view(torch.uint8)
+    return tensor.detach().flatten().contiguous().view(torch.uint8).cpu()
 
 
 def assert_same_bits(actual, expected):
@@ -74,6 +79,7 @@ def assert_same_bits(actual, expected):
 
 
 def relative_error(actual, expected):
+    actual, expected = actual.cpu(), expected.cpu()
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 

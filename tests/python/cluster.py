@@ -10,11 +10,14 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
-MOST_RANKS = 4
+import simulator
+
 TRANSPORTS = ("shm", "c10d")
 
 # Forking from a server that has already imported torch makes a new rank cheap.
@@ -25,11 +28,24 @@ processes.set_forkserver_preload(
 
 
 class Died:
-    """The result of a rank whose process ended."""
+    """The result of a rank whose process ended or was stopped."""
 
 
-def _serve(pipe):
+def _take_device(device, backend, rank):
+    """Tensors are made on it unless a test says otherwise."""
+    if device == simulator.DEVICE:
+        simulator.load()
+    elif device == "cuda":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.cuda.set_device(rank if backend == "nccl" else 0)
+    if device != "cpu":
+        torch.set_default_device(device)
+
+
+def _serve(pipe, device, backend, place):
     torch.set_num_threads(1)
+    _take_device(device, backend, place)
     baseline = dict(os.environ)
     while (job := pipe.recv()) is not None:
         module, name, arguments, rank, ranks, rendezvous, environment = job
@@ -39,9 +55,10 @@ def _serve(pipe):
             if ranks:
                 store = dist.FileStore(rendezvous, ranks)
                 dist.init_process_group(
-                    "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120)
+                    backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120)
                 )
             result = (None, getattr(importlib.import_module(module), name)(**arguments))
+            assert device != simulator.DEVICE or (races := simulator.take_report().races) == [], races
         except BaseException:
             result = (traceback.format_exc(), None)
         pipe.send(result)
@@ -51,19 +68,32 @@ def _serve(pipe):
         gc.collect(1)
 
 
+def _is_running(process):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] not in "TZ"
+    return False
+
+
 class Cluster:
-    def __init__(self):
-        self._workers = []
+    def __init__(self, device="cpu", backend=None):
+        self.device = device
+        self.backend = backend or {"cpu": "gloo", "cuda": "nccl", simulator.DEVICE: f"{simulator.DEVICE}:gloo"}[device]
+        self._workers = {}
+
+    def _worker(self, rank):
+        if rank not in self._workers:
+            ours, theirs = processes.Pipe()
+            process = processes.Process(target=_serve, args=(theirs, self.device, self.backend, rank))
+            process.start()
+            theirs.close()
+            self._workers[rank] = (process, ours)
+        return self._workers[rank]
 
     def run(self, function, ranks, transport="auto", environment=None, may_die=False, timeout=300, **arguments):
         """Calls a module-level function on each rank, and returns the results. With 0 ranks there is no group."""
-        while len(self._workers) < max(ranks, 1):
-            ours, theirs = processes.Pipe()
-            process = processes.Process(target=_serve, args=(theirs,))
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
-        workers = self._workers[: max(ranks, 1)]
+        if self.backend == "nccl" and ranks > torch.cuda.device_count():
+            pytest.skip(f"NCCL needs a GPU for each of {ranks} ranks")
+        workers = [self._worker(rank) for rank in range(max(ranks, 1))]
         settings = {"ISOSHARD_TRANSPORT": transport, "ISOSHARD_POISON": "1", "GLOO_SOCKET_IFNAME": "lo"}
         with tempfile.TemporaryDirectory() as folder:
             try:
@@ -74,10 +104,9 @@ class Cluster:
             except BaseException:
                 self.stop()
                 raise
-            if Died in results:
-                self.stop()
-            else:
-                for _, pipe in workers:
+            self.stop([rank for rank, result in enumerate(results) if result is Died])
+            for (_, pipe), result in zip(workers, results, strict=True):
+                if result is not Died:
                     pipe.send("leave")
         return results
 
@@ -91,7 +120,7 @@ class Cluster:
             ready = wait(list(pending), 0.2)
             assert time.monotonic() < deadline, f"ranks {sorted(pending.values())} hang"
             for pipe, rank in list(pending.items()):
-                if pipe not in ready and (workers[rank][0].is_alive() or pipe.poll()):
+                if pipe not in ready and (_is_running(workers[rank][0]) or pipe.poll()):
                     continue
                 failure, results[rank] = None, Died
                 with contextlib.suppress(EOFError, ConnectionError):
@@ -102,8 +131,8 @@ class Cluster:
                 del pending[pipe]
         return results
 
-    def stop(self):
-        for process, _ in self._workers:
+    def stop(self, ranks=None):
+        for rank in list(self._workers) if ranks is None else ranks:
+            process, _ = self._workers.pop(rank)
             process.kill()
             process.join()
-        self._workers = []

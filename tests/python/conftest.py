@@ -1,30 +1,65 @@
 """`@pytest.mark.ranks(2, 3)` runs a test's body on that many real ranks, once on each transport."""
 
+import functools
 import inspect
 
 import pytest
 
+import simulator
 from cluster import TRANSPORTS, Cluster
 
-_cluster = Cluster()
+_started = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda", simulator.DEVICE], help="what ranks compute on")
+    parser.addoption("--backend", help="gloo makes ranks share one GPU")
+    parser.addoption("--soak", action="store_true", help="run the fault and endurance tests at full length")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts, transports): run the test on that many rank processes")
+    config.addinivalue_line("markers", "devices(*names): the devices that the test is for, the usual one first")
+
+
+@functools.cache
+def _cluster_on(device, backend):
+    _started.append(Cluster(device, backend))
+    return _started[-1]
+
+
+def _device_for(node):
+    """`None` if the test is not for this run's device."""
+    wanted = node.config.getoption("device")
+    if marker := node.get_closest_marker("devices"):
+        usual = marker.args[0] if wanted == "cpu" and marker.args[0] != "cuda" else None
+        return wanted if wanted in marker.args else usual
+    return wanted if wanted == "cpu" or node.get_closest_marker("ranks") else None
+
+
+def _cluster_for(node):
+    return _cluster_on(_device_for(node), node.config.getoption("backend"))
 
 
 def pytest_unconfigure():
-    _cluster.stop()
+    for cluster in _started:
+        cluster.stop()
 
 
-@pytest.fixture(scope="session")
-def cluster():
-    return _cluster
+@pytest.fixture
+def cluster(request):
+    return _cluster_for(request.node)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if _device_for(item) is None])
+    items[:] = [item for item in items if _device_for(item) is not None]
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        transports = marker.kwargs.get("transports", TRANSPORTS)
+        is_on_cpu = _device_for(metafunc.definition) == "cpu"
+        transports = marker.kwargs.get("transports", TRANSPORTS) if is_on_cpu else ["c10d"]
         worlds = [(count, name) for count in marker.args for name in (transports if count > 1 else ["auto"])]
         metafunc.fixturenames.append("world")
         metafunc.parametrize("world", worlds, ids=[f"{count}-{name}" for count, name in worlds])
@@ -34,5 +69,5 @@ def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    _cluster.run(pyfuncitem.obj, *pyfuncitem.callspec.params["world"], **arguments)
+    _cluster_for(pyfuncitem).run(pyfuncitem.obj, *pyfuncitem.callspec.params["world"], **arguments)
     return True

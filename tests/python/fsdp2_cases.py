@@ -41,7 +41,7 @@ def case(function=None, *, plain=False, **variants):
 
 def sharded(library, model=None, units=None, **options):
     model = LanguageModel() if model is None else model
-    options.setdefault("mesh", init_device_mesh("cpu", (2,)))
+    options.setdefault("mesh", init_device_mesh(device(), (2,)))
     for unit in [*(model.blocks if units is None else units), model]:
         library.fully_shard(unit, **options)
     return model
@@ -424,7 +424,7 @@ def no_wrapped_root_and_a_unit_without_parameters(library):
     torch.manual_seed(0)
     model = nn.Sequential(Layer(), nn.Tanh(), Layer())
     for module in model:
-        library.fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        library.fully_shard(module, mesh=init_device_mesh(device(), (2,)))
     model(features()).sum().backward()
     return gradients_of(model)
 
@@ -500,7 +500,7 @@ def a_chunked_loss_with_synchronisation_off_for_the_output_layer(library):
 @case
 def the_wrapped_class_and_what_is_refused(library):
     model = sharded(library)
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(device(), (2,))
     for module in (model, nn.ModuleList([Layer()]), nn.ModuleDict({"a": Layer()})):
         with pytest.raises((AssertionError, ValueError)):
             library.fully_shard(module, mesh=mesh)

@@ -46,8 +46,8 @@ class LanguageModel(nn.Module):
 
 def token_batches(count=12, rows=2, length=9):
     """A few tokens are very frequent, as in text."""
-    uniform = torch.rand(count, rows, length + 1, generator=torch.Generator().manual_seed(7))
-    return list((uniform**4 * VOCABULARY).long())
+    uniform = torch.rand(count, rows, length + 1, generator=torch.Generator().manual_seed(7), device="cpu")
+    return list((uniform**4 * VOCABULARY).long().to(torch.get_default_device()))
 
 
 def next_token_loss(model, tokens):

@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,9 +16,8 @@ from torch import nn
 import isoshard
 from checks import assert_same_bits, gradients_of
 from hosts import ADDRESSES, two_hosts
+from places import BUILD, ROOT
 
-ROOT = Path(__file__).parents[2]
-BUILD = ROOT / os.environ.get("ISOSHARD_BUILD", "build/release")
 TEXT = ROOT / "docs/numerics.md"
 LAUNCHERS = {
     "by hand": {"WORLD_SIZE": "{ranks}", "RANK": "{rank}", "MASTER_ADDR": "127.0.0.1"},

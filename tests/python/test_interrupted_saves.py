@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import sys
 
 import pytest
 import torch
@@ -15,9 +14,7 @@ from torch import nn
 import isoshard
 from checks import rank, weights_of, wrap
 from cluster import Died
-
-FILE_OPERATIONS = {"open", "write", "write_bytes", "flush", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir"}
-FILE_OPERATIONS |= {"write_record", "write_storage", "write_end_of_file", "dump"}
+from faults import before_file_operation
 
 
 def model_of(version):
@@ -28,21 +25,18 @@ def model_of(version):
     return model
 
 
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def save_version(folder, version, killed_at=None, victim=0):
     """The victim kills itself just before its file operation with that number. Returns how many it made."""
-    model, operations = model_of(version), itertools.count()
-
-    def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in FILE_OPERATIONS and next(operations) == killed_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.setprofile(watch if rank() == victim else None)
-    try:
-        isoshard.save(folder, model, extra=version)
-    except RuntimeError:
-        assert killed_at is not None and rank() != victim
-    finally:
-        sys.setprofile(None)
+    model = model_of(version)
+    with before_file_operation(killed_at if rank() == victim else None, kill) as operations:
+        try:
+            isoshard.save(folder, model, extra=version)
+        except RuntimeError:
+            assert killed_at is not None and rank() != victim
     return next(operations)
 
 

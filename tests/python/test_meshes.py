@@ -1,6 +1,7 @@
 """HSDP, sub-meshes, tensor parallelism, and cuts other than by rows."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import isoshard
 import reference
-from checks import assert_same_bits, gradients_of, rank, relative_error, run_backwards, weights_of
+from checks import assert_same_bits, device, gradients_of, rank, relative_error, run_backwards, weights_of
 from models import LanguageModel, next_token_loss, token_batches
 
 BF16 = isoshard.MixedPrecisionPolicy(torch.bfloat16)
@@ -48,7 +49,7 @@ def awkward_loss(model, batch):
 def test_hsdp_meets_the_contract_as_full_sharding_does(shape, divisor):
     model, batches = awkward_model(), list(enumerate(token_batches(8)))
     expected = reference.gradients(model, awkward_loss, batches, 4, divisor, dtype=torch.bfloat16)
-    shard(model, mesh=init_device_mesh("cpu", shape), mp_policy=BF16)
+    shard(model, mesh=init_device_mesh(device(), shape), mp_policy=BF16)
     if divisor == 1:
         isoshard.set_gradient_reduce_sum(model)
     assert model.embed.weight.placements == (Replicate(), Shard(0))
@@ -70,18 +71,21 @@ def test_hsdp_trains_saves_and_resumes_as_full_sharding_does(tmp_path):
         isoshard.save(tmp_path, model, optimizer)
         return weights_of(model)
 
-    flat, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    flat, square = init_device_mesh(device(), (4,)), init_device_mesh(device(), (2, 2))
     expected = train(flat, range(3))
     train(square, range(2))
     assert_same_bits(train(square, [2], resume=True), expected)
 
 
 @pytest.mark.ranks(4)
-def test_replicas_can_add_up_alone_until_the_last_backward():
+@pytest.mark.parametrize("reduction", ["ordered", "native"])
+def test_replicas_can_add_up_alone_until_the_last_backward(reduction):
+    if reduction == "native":
+        os.environ.update(ISOSHARD_REDUCTION="native", ISOSHARD_TRANSPORT="c10d")
     model, batches = awkward_model(), list(enumerate(token_batches()))
     model.float()
     expected = reference.gradients(model, awkward_loss, batches, 4, 4)
-    shard(model, mesh=init_device_mesh("cpu", (2, 2)))
+    shard(model, mesh=init_device_mesh(device(), (2, 2)))
     for step in range(3):
         assert all(parameter.grad is None for parameter in model.parameters())
         model.set_requires_all_reduce(step == 2)
@@ -111,7 +115,7 @@ def test_a_number_for_reshard_after_forward_gathers_from_the_forwards_copy():
 
 @pytest.mark.ranks(4)
 def test_two_sub_meshes_train_their_own_models_at_once():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("job", "data"))
+    mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("job", "data"))
     model, batches = LanguageModel(seed=rank() // 2), token_batches(2)
     expected = reference.gradients(model, next_token_loss, batches, 2, 2)
     next_token_loss(shard(model, mesh=mesh["data"]), batches[rank() % 2]).backward()
@@ -159,7 +163,7 @@ class Parallel(nn.Module):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("start", ["cpu", "meta"])
 def test_tensor_parallel_parameters_are_stored_and_trained_as_in_fsdp2(start, tmp_path):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("dp", "tp"))
     stock = shard(Parallel(mesh["tp"]), fsdp, mesh=mesh["dp"])
     with torch.device(start):
         ours = Parallel(mesh["tp"])

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import isoshard
 import reference
-from checks import assert_same_bits, rank, ranks, run_backwards, wrap
+from checks import assert_same_bits, device, rank, ranks, run_backwards, wrap
 from decoder import Decoder
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
@@ -27,7 +27,7 @@ from test_compare import causes
 def stock_fsdp2(model, dtype=torch.bfloat16):
     policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32)
     for module in [*model.blocks, model]:
-        fsdp.fully_shard(module, mesh=init_device_mesh("cpu", (ranks(),)), mp_policy=policy)
+        fsdp.fully_shard(module, mesh=init_device_mesh(device(), (ranks(),)), mp_policy=policy)
     return model
 
 

@@ -13,6 +13,7 @@ from checks import (
     STRATEGIES,
     assert_meets_contract,
     assert_same_bits,
+    device,
     rank,
     ranks,
     relative_error,
@@ -44,7 +45,10 @@ def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
         for parameter in model.parameters():
             nn.init.zeros_(parameter)
         shape = (ranks() // plan.shards, plan.shards) if planned.strategy == "hsdp" else (ranks(),)
-        options = {"mesh": init_device_mesh("cpu", shape), "mp_policy": isoshard.MixedPrecisionPolicy(torch.bfloat16)}
+        options = {
+            "mesh": init_device_mesh(device(), shape),
+            "mp_policy": isoshard.MixedPrecisionPolicy(torch.bfloat16),
+        }
         if planned.strategy == "replicate":
             for module in [*model.model.layers, model]:
                 isoshard.replicate(module, **options)
@@ -126,7 +130,7 @@ def _sum_natively(strategy):
     model.blocks[0].up.float()
     expected = reference.gradients(model, awkward_loss, batches, ranks(), ranks(), dtype=torch.bfloat16)
     if strategy == "hsdp":
-        shard(model, mesh=init_device_mesh("cpu", (2, 2)), mp_policy=isoshard.MixedPrecisionPolicy(torch.bfloat16))
+        shard(model, mesh=init_device_mesh(device(), (2, 2)), mp_policy=isoshard.MixedPrecisionPolicy(torch.bfloat16))
     else:
         wrap(model, strategy, mean=True)
     gradients = run_backwards(model, awkward_loss, batches)

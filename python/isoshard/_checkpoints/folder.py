@@ -80,7 +80,6 @@ def commit(folder: Path, checksums: Manifest) -> None:
             if file.name not in contents:
                 file.unlink()
         _flush(folder.parent)
-    discard_staged(folder)
 
 
 def _write_durably(file: Path, content: bytes) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._ranks import Ranks
 from .._slots import plain_name
 from .._torch_internals import local_of
 from . import names
-from .ranks import Ranks
 from .reader import KeyPath, Reader
 
 # They say how this process computes the update, not what it is.
@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.
     those that you trust.
     """
     model = names.unwrapped(model)
-    ranks = Ranks.holding(model)
+    ranks = Ranks.holding(model, "a load")
     reader = Reader(Path(path), ranks)
     plans: list[_Plan] = []
     ranks.each(lambda: plans.append(_Plan(reader, model, optimizer)))

@@ -10,10 +10,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from .._ranks import Ranks
 from .._slots import plain_name
 from .._torch_internals import data_file_sizes
 from . import folder, manifest
-from .ranks import Ranks
 
 KeyPath = tuple[str | int, ...]
 
@@ -79,8 +79,17 @@ class Reader:
 
     def read(self, values: dict[str, Any]) -> dict[str, Any]:
         """Collective. Fills the tensors in place, and replaces the other values."""
-        self._ranks.run_dcp(dcp.load, values, storage_reader=self._storage)
+        self._ranks.each(lambda: self._read_own(values))
         return values
+
+    def _read_own(self, values: dict[str, Any]) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is")
+                dcp.load(values, storage_reader=self._storage, no_dist=True)
+        except dcp.CheckpointException as error:  # It is not an `Exception`, so a caller's handler would miss it.
+            ((cause, _),) = error.failures.values()
+            raise RuntimeError(f"{type(cause).__name__}: {cause}") from error
 
     def under(self, section: KeyPath) -> dict[KeyPath, str]:
         """The keys in a section, by their paths within it."""

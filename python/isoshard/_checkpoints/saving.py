@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from .._optim import initial_adam_state
+from .._ranks import Ranks
 from .._slots import plain_name
 from . import folder, names
 from .manifest import Checksum, Manifest
-from .ranks import Ranks
+from .writing import write
 
 
 def save(
@@ -25,7 +25,7 @@ def save(
     whole. `extra` is any value that can be pickled, such as a step count; rank 0's is kept.
     """
     model = names.unwrapped(model)
-    ranks, target = Ranks.holding(model), Path(path)
+    ranks, target = Ranks.holding(model, "a save"), Path(path)
     state: dict[str, Any] = {}
 
     def prepare() -> str:
@@ -37,16 +37,16 @@ def save(
     try:
         staging = ranks.first(lambda: folder.begin(target))
         ranks.each(lambda: _require_shared(staging))
-        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-        ranks.run_dcp(dcp.save, state, storage_writer=dcp.FileSystemWriter(staging), planner=planner)
+        write(state, staging, ranks)
 
         files = ranks.first(lambda: folder.staged_data_files(target))
         parts: list[Manifest] = ranks.each(lambda: {f.name: Checksum.of(f) for f in files[ranks.rank :: ranks.count]})
         ranks.first(lambda: folder.commit(target, {name: part[name] for part in parts for name in part}))
     except RuntimeError as error:
+        raise RuntimeError(f"{error}\nThe save to {target} failed. A checkpoint that was there still loads.") from error
+    finally:
         if ranks.rank == 0:
             folder.discard_staged(target)
-        raise RuntimeError(f"{error}\nThe save to {target} failed. A checkpoint that was there still loads.") from error
 
 
 def _require_shared(staging: Path) -> None:

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _C
 from .._checkpoints.names import unwrapped
-from .._checkpoints.ranks import Ranks
 from .._controls import stock_fsdp_modules
 from .._model import named_units
+from .._ranks import Ranks
 from .._slots import plain_name
 from .._stand_ins import stored_for
 from .._torch_internals import is_wrapper, local_of, stock_fsdp_policy
@@ -102,7 +102,7 @@ def dump_gradients(model: nn.Module, path: str | os.PathLike[str], *, compute_dt
     """
     parameters = parameters_of(model, compute_dtype)
     is_sharded = any(isinstance(parameter.stored, DTensor) for parameter in parameters)
-    ranks = Ranks.holding(model) if is_sharded else Ranks()
+    ranks = Ranks.holding(model, "a dump of gradients") if is_sharded else Ranks()
     for other in (having := ranks.each(lambda: {p.names[0] for p in parameters if p.stored.grad is not None})):
         if other != having[0]:
             raise RuntimeError(

@@ -20,8 +20,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from .._checkpoints import folder as checkpoint_folder
-from .._checkpoints.ranks import Ranks
 from .._checkpoints.reader import Reader
+from .._ranks import Ranks
 from .._torch_internals import is_state_dict, is_wrapper, local_of
 from .runs import Read, Run
 

@@ -39,6 +39,7 @@ class Board {
 
   Post& post_of(int rank) const;
   void await_peer(int peer, Step step) const;
+  void require_hope(Step step, bool is_late) const;
 
   std::shared_ptr<Segment> segment_;
   int rank_;

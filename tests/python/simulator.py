@@ -1,0 +1,65 @@
+"""Loads the accelerator of tests/simulator/ into this process, for good, as the device `simulated`."""
+
+import contextlib
+import ctypes
+import functools
+import json
+import types
+from dataclasses import dataclass
+
+import torch
+
+from places import BUILD
+
+DEVICE = "simulated"
+
+
+@dataclass
+class Report:
+    races: list[str]
+    host_waits: int
+    peak_bytes: int
+    operators: dict[int, int]  # By stream. The default stream is 0.
+    overlapped: dict[int, int]  # How many of the default stream's could run beside each other stream's.
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before = torch.accelerator.current_stream()
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(before)
+
+
+def _device_module():
+    module = types.ModuleType(DEVICE)
+    constants = {"is_available": True, "is_initialized": True, "_is_in_bad_fork": False, "device_count": 1}
+    constants |= {"current_device": 0, "set_device": None, "manual_seed": None, "manual_seed_all": None}
+    constants |= {"get_amp_supported_dtype": [torch.bfloat16, torch.float16], "_lazy_init": None}
+    for name, value in constants.items():
+        setattr(module, name, lambda *_, value=value: value)
+    # Its operators draw from the CPU's generator.
+    module.get_rng_state = lambda *_: torch.get_rng_state()
+    module.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+    module.device = lambda _: contextlib.nullcontext()
+    module.Stream, module.Event, module.stream = torch.Stream, torch.Event, _on_stream
+    module.current_stream, module.synchronize = torch.accelerator.current_stream, torch.accelerator.synchronize
+    return module
+
+
+@functools.cache
+def load():
+    library = ctypes.CDLL(str(BUILD / "tests/simulator/libisoshard_simulator.so"))
+    library.simulator_take_report.restype = ctypes.c_char_p
+    torch.utils.rename_privateuse1_backend(DEVICE)
+    torch._register_device_module(DEVICE, _device_module())
+    return library
+
+
+def take_report():
+    """What happened since the last call."""
+    figures, *races = load().simulator_take_report().decode().splitlines()
+    host_waits, peak_bytes, operators, overlapped = json.loads(figures)
+    return Report(races, host_waits, peak_bytes, dict(operators), dict(overlapped))

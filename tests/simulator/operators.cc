@@ -1,0 +1,144 @@
+// The simulator's operators. Nearly all copy their arguments to the CPU and back, so only copies touch its memory.
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "timeline.h"
+
+namespace simulator {
+namespace {
+
+// The operator whose arguments are being copied, if any.
+thread_local const std::string* running = nullptr;
+
+// Pinned memory that the device is still to read. The device's own later write to it is in order.
+std::map<const void*, std::shared_ptr<bool>> being_read;
+
+at::Tensor bits_of(const at::Tensor& tensor) {
+  return tensor.clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte);
+}
+
+void download_later(const at::Tensor& values, const at::Tensor& host) {
+  if (auto entry = being_read.extract(host.const_data_ptr())) *entry.mapped() = false;
+  const at::Tensor alias = host.variable_data();
+  timeline().when_reached(current_stream(), [alias, values = values.clone()] { alias.copy_(values); });
+  alias.is_floating_point() ? alias.fill_(NAN) : alias.zero_();
+}
+
+void watch_upload(const at::Tensor& host) {
+  const auto is_watched = being_read[host.const_data_ptr()] = std::make_shared<bool>(true);
+  timeline().when_reached(current_stream(), [is_watched, alias = host.variable_data(), before = bits_of(host)] {
+    if (*is_watched && !bits_of(alias).equal(before)) timeline().complain("the host wrote to memory being copied");
+  });
+}
+
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  if (to.numel() == 0) return to;
+  const std::string what = running != nullptr ? *running : "a copy";
+  timeline().use(current_stream(), from, /*writes=*/false, what);
+  timeline().use(current_stream(), to, /*writes=*/true, what);
+  const bool crosses = running == nullptr && from.is_cpu() != to.is_cpu();
+  const bool is_queued = crosses && non_blocking && (from.is_cpu() || to.is_pinned());
+  if (crosses && !is_queued) timeline().wait_on_host(timeline().record(current_stream()));
+  if (is_queued && to.is_cpu()) {
+    download_later(on_host(from), to);
+    return to;
+  }
+  if (is_queued && from.is_pinned()) watch_upload(from);
+  on_host(to).variable_data().copy_(on_host(from));
+  return to;
+}
+
+void make_room(const at::Tensor& tensor) {
+  const std::size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size(),
+                                                             tensor.storage_offset());
+  if (tensor.numel() == 0 || bytes <= tensor.storage().nbytes()) return;
+  at::detail::getPrivateUse1Hooks().resizePrivateUse1Bytes(tensor.storage(), bytes);
+}
+
+const at::Tensor& resize_tensor(const at::Tensor& tensor, at::IntArrayRef shape,
+                                std::optional<at::MemoryFormat> /*format*/) {
+  if (tensor.sizes() == shape) return tensor;
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  make_room(tensor);
+  return tensor;
+}
+
+at::Tensor& set_storage(at::Tensor& tensor, at::Storage storage, std::int64_t offset, at::IntArrayRef shape,
+                        at::IntArrayRef strides) {
+  c10::TensorImpl& inner = *tensor.unsafeGetTensorImpl();
+  inner.set_storage_keep_dtype(std::move(storage));
+  inner.set_storage_offset(offset);
+  strides.empty() ? inner.set_sizes_contiguous(shape) : inner.set_sizes_and_strides(shape, strides);
+  return tensor;
+}
+
+at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
+  return copy_from(from, to.is_cpu() ? to.resize_(from.sizes()) : resize_tensor(to, from.sizes(), {}), false);
+}
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+at::Tensor empty(at::IntArrayRef shape, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
+                 std::optional<at::Device> /*device*/, std::optional<bool> /*pins*/,
+                 std::optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(shape, c10::GetAllocator(kType), kKeys, c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<bool> /*pins*/) {
+  return at::detail::empty_strided_generic(shape, strides, c10::GetAllocator(kType), kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+void record_stream(at::Tensor& tensor, c10::Stream stream) { timeline().lend(tensor.const_data_ptr(), stream.id()); }
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  // On a GPU, these make the host wait for a value or a size.
+  static const std::set<std::string> kWaiting{"aten::_local_scalar_dense", "aten::equal",    "aten::nonzero",
+                                              "aten::masked_select",       "aten::_unique2", "aten::bincount"};
+  const std::string* outer = std::exchange(running, &op.schema().name());
+  const std::shared_ptr<void> restore(nullptr, [outer](void* /*nothing*/) { running = outer; });
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  if (kWaiting.contains(*running)) timeline().wait_on_host(timeline().record(current_stream()));
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("_copy_from", copy_from);
+  library.impl("_copy_from_and_resize", copy_and_resize);
+  library.impl("resize_", resize_tensor);
+  library.impl("record_stream", record_stream);
+  library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(at::native::set_));
+  library.impl("set_.source_Tensor", at::native::set_tensor_);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("unfold", at::native::unfold);
+  library.impl("view_as_real", at::native::view_as_real);
+  library.impl("view_as_complex", at::native::view_as_complex);
+  // Their default kernels ask each device for one of its own.
+  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
+  }
+}
+
+}  // namespace
+}  // namespace simulator
