@@ -54,7 +54,8 @@ cpp-tests: build
 test-cpp: cpp-tests
 	$(BUILD)/tests/cpp/isoshard_tests --gtest_brief=1
 	$(BUILD)/tests/cpp/isoshard_rank_tests --gtest_brief=1
-	setarch -R $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
+	@# Older sanitizer runtimes cannot start at a random address. Containers may forbid turning that off.
+	$$(setarch -R true 2>/dev/null && echo setarch -R) $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
 
 test-python: cpp-tests $(VENV)/.test
 	$(PYTEST) -q $(ARGS)
@@ -63,11 +64,15 @@ test-python: cpp-tests $(VENV)/.test
 # $(PYTHON) has torch, pytest, hypothesis and the build tools.
 test-gpu: build $(VENV)/.test-gpu
 	@"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU, and torch finds none.')"
-	status=0; for backend in nccl gloo; do $(PYTEST) -q --device cuda --backend $$backend $(ARGS) || status=1; done; exit $$status
+	status=0; for backend in nccl gloo; do $(PYTEST) -q --device=cuda --backend=$$backend $(ARGS) || status=1; done; exit $$status
 
 # The same tests, on the accelerator of tests/simulator/. `make test` runs only those that are about streams there.
 test-simulated: cpp-tests $(VENV)/.test
-	$(PYTEST) -q --device simulated $(ARGS)
+	$(PYTEST) -q --device=simulated $(ARGS)
+
+# A wheel, the source distribution and git, each into a new environment.
+test-installs: $(VENV)/.test-gpu
+	$(PYTEST) -q tests/installs $(ARGS)
 
 soak: build $(VENV)/.test
 	$(PYTEST) -q --soak tests/python/test_faults.py tests/python/test_endurance.py $(ARGS)
@@ -101,6 +106,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/ruff" check .
+	"$(BIN)/python" .ci/layers.py
 	"$(BIN)/mypy"
 	"$(BIN)/python" .ci/tidy.py $(BUILD) $(JOBS)
 

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
-from checks import gradients_of, rank, weights_of, whole
+from checks import device, gradients_of, rank, weights_of, whole
 from models import LanguageModel, Layer, next_token_loss, token_batches
 
 CASES = {}

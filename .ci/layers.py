@@ -1,0 +1,80 @@
+"""Fails unless dependencies point one way. Usage: layers.py [ROOT]"""
+
+import ast
+import graphlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Each layer, with the public headers that belong to it. A layer may use those before it.
+LAYERS = {
+    "kernels": "",
+    "layout": "rows",
+    "tensor": "error precision",
+    "transport": "process_group settings traffic",
+    "engine": "engine parameter_store unit",
+    "training": "adamw clipping expert_losses plan step_loss",
+    "parity": "comparison gradient_dump",
+    "modules": "isoshard job launch optimizer wrapped",
+    "bindings": "",
+}
+FORBIDDEN = {"parity": {"transport", "engine", "training"}, "bindings": {"modules"}}
+WITHOUT_TORCH = {"kernels", "layout"}
+HEADER_LAYERS = {f"{name}.h": layer for layer, names in LAYERS.items() for name in names.split()}
+
+
+def layer_of(path: str) -> str | None:
+    """For a path as it is written in an include."""
+    folder, _, rest = path.partition("/")
+    return HEADER_LAYERS.get(rest) if folder == "isoshard" else folder if folder in LAYERS else None
+
+
+def cpp_faults(root: Path) -> Iterator[str]:
+    order = list(LAYERS)
+    for top in (root / "src", root / "include"):
+        for file in sorted([*top.rglob("*.h"), *top.rglob("*.cc")]):
+            name, text = file.relative_to(root), file.read_text()
+            if (layer := layer_of(file.relative_to(top).as_posix())) is None:
+                yield f"{name} is in no layer. Give it one in .ci/layers.py."
+                continue
+            if layer in WITHOUT_TORCH and re.search(r"#include <(ATen|c10|torch)/", text):
+                yield f"{name} includes torch, which {layer} must do without."
+            for included in re.findall(r'#include "(.+/.+)"', text):
+                used = layer_of(included)
+                if used is None or order.index(used) > order.index(layer) or used in FORBIDDEN.get(layer, ()):
+                    yield f"{name} includes {included}, which {layer} must not use."
+                elif (top.name == "include" or layer == "bindings") and not included.startswith("isoshard/"):
+                    yield f"{name} includes {included}, which is not public."
+
+
+def imports_in(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
+    """Those that run."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_in(child)
+
+
+def python_faults(root: Path) -> Iterator[str]:
+    uses: dict[Path, set[Path]] = {}
+    for file in sorted((root / "python").rglob("*.py")):
+        text, name = file.read_text(), file.relative_to(root)
+        if file.name != "_torch_internals.py" and (private := re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*", text)):
+            yield f"{name} uses {private[0]}. Private torch names belong in _torch_internals.py."
+        uses[name] = set()
+        for node in imports_in(ast.parse(text)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = name.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                for module in [base] if node.module else [base / alias.name for alias in node.names]:
+                    uses[name].add(module / "__init__.py" if (root / module).is_dir() else module.with_suffix(".py"))
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+    except graphlib.CycleError as cycle:
+        yield f"These import each other in a ring: {', '.join(map(str, cycle.args[1]))}."
+
+
+if __name__ == "__main__":
+    tree = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).resolve().parents[1]
+    sys.exit("\n".join([*cpp_faults(tree), *python_faults(tree)]) or None)

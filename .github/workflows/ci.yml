@@ -1,0 +1,29 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-22.04 # Its clang-format and clang-tidy are version 14.
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test TORCH=2.10, make test TORCH=2.11, make test-installs]
+    env:
+      CXX: g++-12
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for torch's CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: ${{ matrix.command }}
