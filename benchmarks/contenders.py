@@ -34,7 +34,7 @@ def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
     model, blocks = workload.build()
     if name in DEEPSPEED:
         return _with_deepspeed(model, workload, dtype, DEEPSPEED[name])
-    shares = []
+    shares, device = [], torch.get_default_device().type
     if name == FLOOR:
         for parameter in model.parameters():
             shares.append(torch.zeros(-(-parameter.numel() // dist.get_world_size()), requires_grad=True))
@@ -43,9 +43,9 @@ def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
     elif name == DDP:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     else:
-        os.environ["ISOSHARD_TRANSPORT"] = "c10d" if name == OURS_GLOO else "shm"
+        os.environ["ISOSHARD_TRANSPORT"] = "c10d" if name == OURS_GLOO else "auto"
         library = fsdp if name in (FSDP2, FSDP2_KEPT) else isoshard
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
         policy = library.MixedPrecisionPolicy(dtype, torch.float32)
         for block in blocks:
             library.fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=name != FSDP2_KEPT)
@@ -55,11 +55,12 @@ def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
     )
 
     def step() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=name == DDP and dtype == torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=name == DDP and dtype == torch.bfloat16):
             loss = workload.loss(model)
         loss.backward()
         optimizer.step()
         model.zero_grad()
+        torch.get_device_module(device).synchronize()
 
     return Contender(model, step)
 

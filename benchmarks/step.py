@@ -5,6 +5,7 @@ OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 benchmarks/step.py
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -39,12 +40,17 @@ def traffic_of(name: str, contender: contenders.Contender) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--workloads", nargs="+", choices=list(ALL_WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=contenders.CONTENDERS, default=contenders.CONTENDERS)
     parser.add_argument("--json", type=Path, help="a file to append the results to, one on each line")
     arguments = parser.parse_args()
-    dist.init_process_group("gloo")
+    if arguments.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
+        arguments.contenders = [name for name in arguments.contenders if name != contenders.OURS_GLOO]
+    dist.init_process_group("gloo" if arguments.device == "cpu" else "nccl")
     print_row("Workload", *arguments.contenders)
     for workload in arguments.workloads:
         dtype = getattr(torch, arguments.dtype)

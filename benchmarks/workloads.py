@@ -45,7 +45,7 @@ class Workload:
         return nn.Sequential(ends[0], *blocks, ends[1]), blocks
 
     def loss(self, model: nn.Module) -> Tensor:
-        generator = torch.Generator().manual_seed(dist.get_rank())
+        generator = torch.Generator(torch.get_default_device()).manual_seed(dist.get_rank())
         tokens = torch.randint(self.vocabulary, (self.tokens,), generator=generator).view(-1, min(self.tokens, 128))
         logits = model(tokens).logits if self.pretrained else model(tokens)
         return F.cross_entropy(logits.float().flatten(0, 1), tokens.flatten())

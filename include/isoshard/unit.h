@@ -90,7 +90,7 @@ class Unit {
   void release() const;
 
   // Names the units to start gathering when this one's forward, or its backward, begins. With none, the engine
-  // takes the next one. A transport that does not work in the background has nothing to prefetch.
+  // takes the next one.
   void set_forward_prefetch(const std::vector<Unit>& units) const;
   void set_backward_prefetch(const std::vector<Unit>& units) const;
 

@@ -1,0 +1,122 @@
+"""Runs the code in the manual, and checks its links and its API reference. test_cpp.py has the C++."""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch.distributed import run as torchrun
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.utils.data import DataLoader
+
+import isoshard
+from checks import gradients_of, wrap
+from isoshard.__main__ import main
+from models import LanguageModel, next_token_loss, token_batches
+from places import ROOT
+
+PAGES = {page.relative_to(ROOT).as_posix(): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def blocks_in(language):
+    found = {page: re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL) for page, text in sorted(PAGES.items())}
+    return {f"{page}:{index}": block for page in found for index, block in enumerate(found[page])}
+
+
+def what_a_reader_has(code):
+    """The names that the pages take for granted."""
+    model, batches = LanguageModel(layers=1, width=8), token_batches(2)
+    if "fully_shard(" not in code:
+        wrap(model, mean=True)
+        next_token_loss(model, batches[0]).backward()
+    dataset = [(row[:-1], row[1:]) for batch in token_batches(16) for row in batch]
+    names = {"model": model, "dataset": dataset, "batches": batches, "loss_fn": next_token_loss}
+    names |= {"optimizer": isoshard.AdamW(model.parameters()), "sampler": isoshard.MicroBatchSampler(dataset, 2, 2)}
+    names |= {"build_model": lambda: LanguageModel(layers=1, width=8), "DataLoader": DataLoader}
+    names |= {"fully_shard": isoshard.fully_shard, "MixedPrecisionPolicy": isoshard.MixedPrecisionPolicy}
+    names |= {"get_state_dict": get_state_dict, "set_state_dict": set_state_dict}
+    return names | {"torch": torch, "isoshard": isoshard, "F": F, "dcp": dcp}
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["auto"])
+@pytest.mark.parametrize("name", blocks_in("python"))
+def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path):
+    code = blocks_in("python")[name].replace("until=1000", "until=2")
+    names = what_a_reader_has(code)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        if "dcp.load" in code:
+            isoshard.save("run/latest", names["model"], names["optimizer"])
+        exec(code, names)
+    next_token_loss(names["model"], names["batches"][0]).backward()
+    assert all(gradient.isfinite().all() for gradient in gradients_of(names["model"]).values())
+
+
+def commands():
+    lines = "".join(blocks_in("sh").values()).replace("\\\n", " ").splitlines()
+    return [re.sub(r"^OMP_NUM_THREADS=1 |[][]", "", line) for line in lines]
+
+
+def prepare_files():
+    import transformers
+
+    model = wrap(LanguageModel(layers=1, width=8))
+    next_token_loss(model, token_batches(1)[0]).backward()
+    isoshard.save("run/latest", model)
+    for name in ("ddp", "fsdp2"):
+        isoshard.dump_gradients(model, f"{name}.safetensors")
+    transformers.GPT2Config(n_layer=2).save_pretrained(".")
+
+
+@pytest.mark.parametrize("line", commands())
+def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypatch):
+    """What needs a cluster, a GPU or a download is only parsed. Other tests run the demo and the doctor."""
+    monkeypatch.chdir(tmp_path)
+    words = shlex.split(line, comments=True)
+    if "torchrun" in words:
+        arguments = torchrun.parse_args(words[words.index("torchrun") + 1 :])
+        assert arguments.training_script in ("train.py", "isoshard") or (ROOT / arguments.training_script).is_file()
+    elif words[0] == "make":
+        subprocess.run([*words, "--dry-run"], cwd=ROOT, env={"PATH": os.environ["PATH"]}, check=True)
+    elif words[:2] in (["isoshard", "doctor"], ["isoshard", "demo"]):
+        assert len(words) == 2
+    elif words[0] == "isoshard":
+        prepare_files()
+        assert main(words[1:]) == 0
+    else:
+        assert words[0].startswith(("pip", "cmake", "accelerate", "first=", "mpirun", "srun", "build/")), "test it here"
+        subprocess.run(["bash", "-n", "-c", line], check=True)
+
+
+def anchors_of(text):
+    headings = re.findall(r"^#+ (.+)", re.sub(r"```.*?```", "", text, flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            file = (ROOT / page).parent / target if target else ROOT / page
+            assert file.exists() and (not anchor or anchor in anchors_of(file.read_text())), (
+                f"{page}: {target}#{anchor}"
+            )
+        assert page == "README.md" or f"]({page})" in PAGES["README.md"].partition("## Manual")[2]
+
+
+def test_the_api_reference_has_every_name_with_its_arguments():
+    cells = " ".join(row.split("|")[1] for row in PAGES["docs/api.md"].splitlines() if row.startswith("|"))
+    listed = dict(re.findall(r"`(\w+)(?:\((.*?)\))?`", cells))
+    assert sorted(listed) == sorted(isoshard.__all__)
+    for name, arguments in listed.items():
+        value, written = getattr(isoshard, name), re.findall(r"\w+", arguments)
+        real = list(inspect.signature(value).parameters) if written or inspect.isfunction(value) else []
+        if name == "MixedPrecisionPolicy":  # Torch adds fields to it.
+            assert set(written) <= set(real)
+        else:
+            assert written == real, name
