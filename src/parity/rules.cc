@@ -180,7 +180,9 @@ class Rules {
     }
     const double limit = expectation_.usual_limit(pair_);
     const double left = distance.error_after_factor();
-    const bool is_parallel = pair_.elements >= 8 && left <= std::min(limit, 0.2) + kFromCosine && 4 * left < error();
+    // A layer that was measured to be noisier than the others is as noisy under a factor.
+    const double noise = !pair_.healthy_errors.empty() && is_out_of_range() ? verdict_.expected.high : limit;
+    const bool is_parallel = pair_.elements >= 8 && left <= std::min(noise, 0.2) + kFromCosine && 4 * left < error();
     return is_parallel && error() > limit && limit > 0 && blame_factor(distance.factor());
   }
 

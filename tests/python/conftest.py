@@ -46,7 +46,7 @@ def pytest_unconfigure():
         cluster.stop()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster(request):
     return _cluster_for(request.node)
 

@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 
 import isoshard
 from isoshard.__main__ import main
+from isoshard._parity.comparing import diagnose
+from isoshard._parity.files import open_run
 
 SHAPES = {"embed.weight": (60, 16), "up.weight": (37, 16), "up.bias": (37,), "down.weight": (16, 37), "gain": ()}
 
@@ -206,3 +208,13 @@ def test_the_command_writes_strict_json_and_keeps_names_as_text(tmp_path, capsys
     table = capsys.readouterr().out
     assert "\x1b" not in table and "constant factor" in table
     assert main([*command, "--html", str(tmp_path / "a")]) == 2
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(0.5, {"up.weight": "constant_factor"}), (1, {})])
+def test_a_factor_is_named_in_a_layer_that_was_measured_to_be_noisy(tmp_path, factor, expected):
+    first, second = gradients(), noisy(gradients(), 2e-3)
+    second["up.weight"] = noisy(first, 0.05)["up.weight"] * factor
+    compared(tmp_path, first, second)
+    measured = {name: [0.025 if name == "up.weight" else 2e-3] for name in SHAPES}
+    diagnosis = diagnose(open_run(tmp_path / "a"), open_run(tmp_path / "b"), torch.bfloat16, measured)
+    assert causes(isoshard.Report.of(diagnosis, ["a", "b"])) == expected

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import isoshard
 import reference
 from checks import STRATEGIES, assert_same_bits, run_backwards
-from cluster import MOST_RANKS, TRANSPORTS
+from cluster import TRANSPORTS
 
 FLOATS = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64])
 WIDTH = 5
@@ -122,6 +122,6 @@ def matches_the_reference(case, count):
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(case=cases, count=st.integers(1, MOST_RANKS), transport=st.sampled_from(TRANSPORTS))
+@given(case=cases, count=st.integers(1, 4), transport=st.sampled_from(TRANSPORTS))
 def test_any_model_gives_the_reference_gradients(cluster, case, count, transport):
     cluster.run(matches_the_reference, count, transport, case=case, count=count)

@@ -81,7 +81,8 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
     words = shlex.split(line, comments=True)
     if "torchrun" in words:
         arguments = torchrun.parse_args(words[words.index("torchrun") + 1 :])
-        assert arguments.training_script in ("train.py", "isoshard") or (ROOT / arguments.training_script).is_file()
+        readers_own = ("train.py", "isoshard", "build/gpt/gpt")
+        assert arguments.training_script in readers_own or (ROOT / arguments.training_script).is_file()
     elif words[0] == "make":
         subprocess.run([*words, "--dry-run"], cwd=ROOT, env={"PATH": os.environ["PATH"]}, check=True)
     elif words[:2] in (["isoshard", "doctor"], ["isoshard", "demo"]):
@@ -94,14 +95,18 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
         subprocess.run(["bash", "-n", "-c", line], check=True)
 
 
+def prose_of(text):
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+
+
 def anchors_of(text):
-    headings = re.findall(r"^#+ (.+)", re.sub(r"```.*?```", "", text, flags=re.DOTALL), re.MULTILINE)
+    headings = re.findall(r"^#+ (.+)", prose_of(text), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(text)):
             file = (ROOT / page).parent / target if target else ROOT / page
             assert file.exists() and (not anchor or anchor in anchors_of(file.read_text())), (
                 f"{page}: {target}#{anchor}"

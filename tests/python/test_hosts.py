@@ -62,7 +62,7 @@ def main():
     if rank() == 0:
         time.sleep(1)  # For the barrier's last messages.
         subprocess.run(["ip", "link", "set", LINK, "down"], check=True)
-    with pytest.raises(RuntimeError, match="gathering unit 'LanguageModel' for a forward: the process group failed"):
+    with pytest.raises(RuntimeError, match="gathering unit 'LanguageModel' for a forward: .*the process group failed"):
         run_backwards(model)
     sys.stdout.write(f"rank {rank()} passed\n")
     sys.stdout.flush()

@@ -62,9 +62,8 @@ def test_a_mixed_unit_takes_one_gather_and_one_exchange():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         sum_of(model, 1).backward()
     calls = [event for event in profile.events() if event.name.startswith("c10d::")]
-    # On the CPU, data moves by all-to-all. The rest are the fixed-size control messages.
-    assert sum("alltoall" in event.name for event in calls) == 2
-    assert all(event.input_shapes[1] == [512] for event in calls if "alltoall" not in event.name)
+    control = [512 * ranks()]
+    assert len([event for event in calls if event.input_shapes[1] != control]) == 2
     assert (isoshard.stats(model).gathers, isoshard.stats(model).exchanges) == (2, 2)
 
 

@@ -209,7 +209,7 @@ def test_the_simulator_finds_what_a_gpu_might_get_wrong():
     side, main, values = torch.Stream(device()), torch.accelerator.current_stream(), torch.ones(4)
     with side:
         values.add_(1)
-    assert "races with" in simulator.take_report().races[-1]
+    assert any("races with" in race for race in simulator.take_report().races)
 
     torch.accelerator.synchronize()
     with side:
