@@ -1,10 +1,8 @@
 """Wraps a model, runs this rank's micro-batches, and compares with the reference."""
 
-import copy
-
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 import isoshard
 import reference
@@ -42,17 +40,40 @@ def whole(tensor):
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def _is_cut_by_rows(tensor):
+    is_plain_shard = ranks() > 1 and isinstance(tensor, DTensor) and type(tensor.to_local()) is torch.Tensor
+    return is_plain_shard and (tensor.placements, tensor.device_mesh.mesh.tolist()) == ((Shard(0),), [*range(ranks())])
+
+
+def _whole_copies(named):
+    """Tensors that are cut by rows share one collective, since one for each would take most of a test's time."""
+    cut = {name: tensor for name, tensor in named.items() if _is_cut_by_rows(tensor) and tensor.numel()}
+    copies = {name: None if t is None or name in cut else whole(t).clone() for name, t in named.items()}
+    if not cut:
+        return copies
+    sizes = [-(-len(tensor) // ranks()) * tensor.nbytes // len(tensor) for tensor in cut.values()]
+    mine = torch.zeros(sum(sizes), dtype=torch.uint8)
+    for tensor, place in zip(cut.values(), mine.split(sizes), strict=True):
+        place[: tensor.to_local().nbytes] = tensor.to_local().flatten().contiguous().view(torch.uint8)
+    dist.all_gather(everyone := [torch.empty_like(mine) for _ in range(ranks())], mine)
+    for (name, tensor), rows in zip(cut.items(), torch.stack(everyone).split(sizes, 1), strict=True):
+        copies[name] = rows.flatten()[: tensor.nbytes].clone().view(tensor.dtype).view(tensor.shape)
+    return copies
+
+
 def _by_plain_name(model):
     named = model.named_parameters()
     return {name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): p for name, p in named}
 
 
+@torch.no_grad()
 def gradients_of(model):
-    return {name: None if p.grad is None else whole(p.grad).clone() for name, p in _by_plain_name(model).items()}
+    return _whole_copies({name: parameter.grad for name, parameter in _by_plain_name(model).items()})
 
 
+@torch.no_grad()
 def weights_of(model):
-    return {name: whole(parameter.detach()).clone() for name, parameter in _by_plain_name(model).items()}
+    return _whole_copies({name: parameter.detach() for name, parameter in _by_plain_name(model).items()})
 
 
 def run_backwards(model, loss_of=next_token_loss, batches=None):
@@ -86,6 +107,6 @@ def relative_error(actual, expected):
 def assert_meets_contract(model, strategy, loss_of=next_token_loss, batches=None, dtype=torch.bfloat16, units=None):
     """For fp32 parameters in SUM mode, so the reference is not told how many ranks there are. Returns the model."""
     batches = token_batches() if batches is None else batches
-    expected = reference.gradients(copy.deepcopy(model), loss_of, batches, dtype=dtype)
+    expected = reference.gradients(model, loss_of, batches, dtype=dtype)
     assert_same_bits(run_backwards(wrap(model, strategy, dtype, units), loss_of, batches), expected)
     return model

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+from collections import defaultdict
 
 import pytest
 
@@ -14,6 +16,7 @@ _started = []
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", simulator.DEVICE], help="what ranks compute on")
     parser.addoption("--backend", help="gloo makes ranks share one GPU")
+    parser.addoption("--exhaustive", action="store_true", help="run every combination on both transports")
     parser.addoption("--soak", action="store_true", help="run the fault and endurance tests at full length")
 
 
@@ -51,9 +54,29 @@ def cluster(request):
     return _cluster_for(request.node)
 
 
+def _repeats(items):
+    """Half of each matrix of tests, as on a chessboard. Every value of every argument still meets both transports."""
+    by_function = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("ranks"):
+            by_function[item.function].append(item)
+    for cases in by_function.values():
+        settings = [dict(case.callspec.params) for case in cases]
+        for setting in settings:
+            setting["count"], setting["transport"] = setting.pop("world")
+        values = {name: list(dict.fromkeys(repr(setting[name]) for setting in settings)) for name in settings[0]}
+        # Arguments that vary together count as one.
+        axes = {tuple(values[name].index(repr(setting[name])) for setting in settings) for name in values}
+        sizes = [max(axis) + 1 for axis in axes if any(axis)]
+        if len(values["transport"]) == 2 and len(sizes) > 2 and math.prod(sizes) == len(cases):
+            yield from (case for case, *places in zip(cases, *axes, strict=True) if sum(places) % 2)
+
+
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if _device_for(item) is None])
-    items[:] = [item for item in items if _device_for(item) is not None]
+    left_out = {item for item in items if _device_for(item) is None}
+    left_out |= set() if config.getoption("exhaustive") else set(_repeats(items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_generate_tests(metafunc):

@@ -49,12 +49,11 @@ def _sum(terms, dtype):
     return functools.reduce(torch.add, [term.to(wide) for term in terms])
 
 
-def local_gradients(model, loss_of, batch, dtype=None, overrides=None, wide_lookups=True, prepare=None):
-    """Rule 1. `prepare` changes the copy that runs, to compile it for instance."""
-    twin = in_compute_dtypes(model, dtype, overrides)
-    parameters = dict(twin.named_parameters())
-    if prepare:
-        prepare(twin)
+def _local_gradients(twin, parameters, loss_of, batch, wide_lookups):
+    """Rule 1. What the forward writes to a parameter does not last."""
+    before = {parameter: parameter.detach().clone() for parameter in parameters.values() if parameter.requires_grad}
+    for parameter in before:
+        parameter.grad = None
     tables = _Fp32Tables(twin)
     if wide_lookups:
         with tables:
@@ -62,16 +61,25 @@ def local_gradients(model, loss_of, batch, dtype=None, overrides=None, wide_look
     else:
         loss = loss_of(twin, batch)
     loss.backward()
+    for parameter, values in before.items():
+        parameter.data.copy_(values)
     return {
         n: _sum([tables.wide[p].grad if p in tables.wide else None, p.grad], p.dtype) for n, p in parameters.items()
     }
 
 
-def gradients(model, loss_of, batches, ranks=1, divisor=1, reduce_dtype=None, **precision):
-    """Rules 2 to 4: `.grad` after `ranks` ranks have worked through the batches."""
+def gradients(model, loss_of, batches, ranks=1, divisor=1, reduce_dtype=None, wide_lookups=True, prepare=None, **casts):
+    """Rules 2 to 4: `.grad` after `ranks` ranks have worked through the batches.
+
+    `prepare` changes the copy that runs, to compile it for instance.
+    """
     totals = dict.fromkeys(dict(model.named_parameters()))
+    twin = in_compute_dtypes(model, **casts)
+    parameters = dict(twin.named_parameters())
+    if prepare:
+        prepare(twin)
     for first in range(0, len(batches), ranks):
-        terms = [local_gradients(model, loss_of, batch, **precision) for batch in batches[first : first + ranks]]
+        terms = [_local_gradients(twin, parameters, loss_of, b, wide_lookups) for b in batches[first : first + ranks]]
         for name, parameter in model.named_parameters():
             mine = [term[name] for term in terms]
             if all(term is None for term in mine):

@@ -1,6 +1,5 @@
 """Random models, dtypes, wrappings, strategies and rank counts all match the plain loop bit for bit."""
 
-import copy
 import functools
 
 import torch
@@ -95,7 +94,7 @@ def matches_the_reference(case, count):
     model = Network(case)
     batches = list(range(1, count * case["backwards"] + 1))
     expected = reference.gradients(
-        copy.deepcopy(model),
+        model,
         loss_of,
         batches,
         count,

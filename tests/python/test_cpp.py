@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -17,6 +16,7 @@ import isoshard
 from checks import assert_same_bits, gradients_of
 from hosts import ADDRESSES, two_hosts
 from places import BUILD, ROOT
+from scripts import free_port
 
 TEXT = ROOT / "docs/numerics.md"
 LAUNCHERS = {
@@ -32,11 +32,6 @@ LAUNCHERS = {
         "SLURM_STEP_NODELIST": "127.0.0.[1-3,9],other",
     },
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def launch(command, ranks, launcher="by hand", transport="auto", hosts=([],)):

@@ -10,25 +10,18 @@ import torch
 from torch import nn
 
 import corpus
+from scripts import output_of
 
 EXAMPLES = Path(corpus.__file__).parent
 
 
-def output_of(script, *options, ranks=None):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(launcher if ranks else []), EXAMPLES / script, *options]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
-
-
 def test_the_demo_and_a_run_resumed_on_three_ranks_end_with_one_hash(tmp_path):
-    demo = output_of("demo.py", "--steps=12")
+    demo = subprocess.check_output([sys.executable, "-m", "isoshard", "demo", "--steps=10"], cwd=tmp_path, text=True)
     first, last = map(float, re.search(r"Loss: (\S+) -> (\S+),", demo).groups())
     assert last < first - 1 and "identical, bit for bit" in demo
-    options = ["--steps=12", f"--checkpoint={tmp_path}"]
-    output_of("train.py", *options, "--stop-after=5")
-    resumed = output_of("train.py", *options, "--resume", ranks=3)
+    options = ["--steps=10", f"--checkpoint={tmp_path}"]
+    output_of(EXAMPLES / "train.py", *options, "--stop-after=5")
+    resumed = output_of(EXAMPLES / "train.py", *options, "--resume", ranks=3)
     assert len(set(re.findall(r"Weights: (\w+)", demo + resumed))) == 1
 
 
@@ -46,14 +39,14 @@ def test_text_that_cannot_be_used_is_refused(tmp_path, content, cause):
 
 
 def test_the_mixture_of_experts_learns_with_idle_experts():
-    output = output_of("train_moe.py", "--steps=21", ranks=3)
+    output = output_of(EXAMPLES / "train_moe.py", "--steps=21", ranks=3)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] - 1
     assert int(re.search(r"no token in a micro-batch (\d+) times", output)[1]) > 0
 
 
 def test_the_embedding_mismatch_shows_and_is_cured():
-    output = output_of("embedding_mismatch.py", "--modes", "eager", ranks=2)
+    output = output_of(EXAMPLES / "embedding_mismatch.py", "--modes", "eager", ranks=2)
     times_ddp = {name: float(ratio) for name, ratio in re.findall(r"^(.+?) +\S+e-\d+ +([\d.]+) ", output, re.MULTILINE)}
     assert times_ddp["stock FSDP2, bf16"] > 5 and times_ddp["stock DDP, accumulating in bf16"] > 5
     assert times_ddp["stock FSDP2, accumulating in fp32"] < 2

@@ -5,15 +5,15 @@ import os
 import random
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 from places import ROOT
+from scripts import free_port, output_of
 
-TRAIN = [str(ROOT / "examples/train.py"), "--steps=40"]
+TRAIN = [str(ROOT / "examples/train.py"), "--steps=24"]
 
 
 def children_of(process):
@@ -21,8 +21,7 @@ def children_of(process):
 
 
 def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    port, undisturbed = free_port(), output_of(*TRAIN)
     log, checkpoint, chance = tmp_path / "log", tmp_path / "checkpoint", random.Random(0)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ISOSHARD_TIMEOUT": "60"}
 
@@ -50,7 +49,6 @@ def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed
         await_a_save_by_three_ranks(restarts=1)
         for pid in [*children_of(agents[1]), agents[1].pid][::-1]:
             os.kill(pid, signal.SIGKILL)
-        undisturbed = subprocess.run([sys.executable, *TRAIN], capture_output=True, text=True, check=True).stdout
         assert agents[0].wait(300) == 0, log.read_text()[-3000:]
     finally:
         for agent in agents:
@@ -59,5 +57,6 @@ def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed
                     os.kill(pid, signal.SIGKILL)
             agent.wait()
     output = log.read_text()
+    assert "connectFullMesh" not in output
     assert re.findall(r"Resuming at step \d+ on (\d) ranks", output)[-2:] == ["3", "1"]
     assert re.findall(r"Weights: (\w+)", output) == re.findall(r"Weights: (\w+)", undisturbed) != []
