@@ -106,9 +106,14 @@ def require_supported(mesh: DeviceMesh) -> None:
 def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine:
     if group is None:
         return _C.Engine(None, None, device, None)
+    if not _torch_internals.carries(group, device.type):
+        raise ValueError(
+            f"isoshard: the mesh is on {device.type}, and its process group has no back end for that. Pass a mesh on "
+            "the group's device, or start the group with both, as in init_process_group('cpu:gloo,cuda:nccl')."
+        )
     timeout = _torch_internals.timeout_of(group, device)
     control = group
-    if not _torch_internals.carries_cpu_tensors(group):
+    if not _torch_internals.carries(group, "cpu"):
         ranks = dist.get_process_group_ranks(group)
         is_subgroup = len(ranks) < dist.get_world_size()
         created = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)

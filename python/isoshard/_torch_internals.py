@@ -140,8 +140,8 @@ def mesh_without_process_group(device_type: str) -> DeviceMesh:
     return DeviceMesh(device_type, [0], _init_backend=False, _rank=0)
 
 
-def carries_cpu_tensors(group: dist.ProcessGroup) -> bool:
-    return any(device.type == "cpu" for device in group._device_types)
+def carries(group: dist.ProcessGroup, device_type: str) -> bool:
+    return any(device.type == device_type for device in group._device_types)
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:

@@ -19,6 +19,7 @@ void Scheduler::before_forward(const UnitRef& unit) {
   const bool records_graph = at::GradMode::is_enabled();
   const bool is_checkpointed = internals::in_custom_forward();
   const bool is_in_backward = internals::in_backward();
+  if (!unit->device().is_cpu()) internals::keep_backwards_on_this_thread();
   const Entry entry(*this);
   if (is_in_backward) {
     backward().recompute(unit, records_graph);

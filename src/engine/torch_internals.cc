@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
@@ -77,6 +78,8 @@ bool in_custom_forward() {
 }
 
 bool in_backward() { return autograd::get_current_graph_task_id() != -1; }
+
+void keep_backwards_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
 
 GraphTask::GraphTask()
     : id_(autograd::get_current_graph_task_id()),

@@ -29,6 +29,10 @@ bool in_custom_forward();
 
 bool in_backward();
 
+// A device's own thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad`
+// while the modules still show their gathered parameters.
+void keep_backwards_on_this_thread();
+
 // The backward that this thread is running. It must not outlive that backward.
 class GraphTask {
  public:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import simulator
 
 TRANSPORTS = ("shm", "c10d")
+OPTIONAL_ON_GPUS = ("torchao", "bitsandbytes")
 
 # Forking from a server that has already imported torch makes a new rank cheap.
 processes = multiprocessing.get_context("forkserver")
@@ -29,6 +30,10 @@ processes.set_forkserver_preload(
 
 class Died:
     """The result of a rank whose process ended or was stopped."""
+
+
+class Skipped(str):
+    """The result of a rank that skipped the test: the reason."""
 
 
 def _take_device(device, backend, rank):
@@ -59,8 +64,11 @@ def _serve(pipe, device, backend, place):
                 )
             result = (None, getattr(importlib.import_module(module), name)(**arguments))
             assert device != simulator.DEVICE or (races := simulator.take_report().races) == [], races
-        except BaseException:
-            result = (traceback.format_exc(), None)
+        except pytest.skip.Exception as skipped:
+            result = (None, Skipped(skipped.msg))
+        except BaseException as error:
+            is_optional = device == "cuda" and isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL_ON_GPUS
+            result = (None, Skipped(error)) if is_optional else (traceback.format_exc(), None)
         pipe.send(result)
         pipe.recv()  # No rank leaves the group while another may still be talking to it.
         if dist.is_initialized():
@@ -108,6 +116,9 @@ class Cluster:
             for (_, pipe), result in zip(workers, results, strict=True):
                 if result is not Died:
                     pipe.send("leave")
+        if all(isinstance(result, Skipped) for result in results):
+            pytest.skip(results[0])
+        assert not any(isinstance(result, Skipped) for result in results), "only some ranks skipped"
         return results
 
     @staticmethod

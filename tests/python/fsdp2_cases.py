@@ -235,7 +235,7 @@ def built_on_the_meta_device(library, how):
         model = LanguageModel()
     sharded(library, model)
     if not how.startswith("assign"):
-        model.to_empty(device="cpu")
+        model.to_empty(device=device())
     if how == "initialise":
         for name, parameter in model.named_parameters():
             parameter.detach().copy_(state[name])

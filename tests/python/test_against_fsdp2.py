@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import fsdp
 
 import isoshard
-from checks import assert_same_bits
+from checks import assert_same_bits, device
 from cluster import TRANSPORTS
 from fsdp2_cases import CASES, JUDGED_BY_PLAIN
 
@@ -58,7 +58,7 @@ def test_isoshard_does_what_fsdp2_does(name, tmp_path):
         expected = _averaged(CASES[name](SimpleNamespace(fully_shard=lambda *_, **__: None)))
     else:
         expected = run(fsdp)
-    for transport in TRANSPORTS:
+    for transport in TRANSPORTS if device() == "cpu" else ["c10d"]:
         os.environ["ISOSHARD_TRANSPORT"] = transport
         _assert_same(run(isoshard), expected)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import isoshard
 import reference
-from checks import STRATEGIES, assert_same_bits, rank, run_backwards, weights_of, wrap
+from checks import STRATEGIES, assert_same_bits, device, rank, run_backwards, weights_of, wrap
 from models import VOCABULARY, LanguageModel, next_token_loss, token_batches
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -139,7 +139,7 @@ def test_a_model_from_the_meta_device_keeps_its_ties(strategy, assign):
     with pytest.raises(RuntimeError, match="on meta.*to_empty"):
         model(token_batches()[0])
     if not assign:
-        model.to_empty(device="cpu")
+        model.to_empty(device=device())
     source = wrap(LanguageModel(tied=True, seed=5), strategy)
     model.load_state_dict(source.state_dict(), assign=assign)
     assert model.head.weight is model.embed.weight
@@ -150,7 +150,7 @@ def test_a_model_from_the_meta_device_keeps_its_ties(strategy, assign):
 def test_replicas_initialised_after_wrapping_start_from_rank_0():
     with torch.device("meta"):
         model = LanguageModel()
-    wrap(model, "replicate").to_empty(device="cpu").load_state_dict(LanguageModel(seed=rank()).state_dict())
+    wrap(model, "replicate").to_empty(device=device()).load_state_dict(LanguageModel(seed=rank()).state_dict())
     assert_trains_like(model, LanguageModel(seed=0))
 
 

@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 import reference
-from checks import STRATEGIES, assert_meets_contract, assert_same_bits, ranks, relative_error, run_backwards, wrap
+from checks import (
+    STRATEGIES,
+    assert_meets_contract,
+    assert_same_bits,
+    device,
+    ranks,
+    relative_error,
+    run_backwards,
+    wrap,
+)
 from models import VOCABULARY, LanguageModel, next_token_loss, token_batches
 
 BF16 = torch.bfloat16
@@ -142,7 +151,7 @@ def bigram():
 
 def table_gradient(model, autocast=False, compiled=False):
     def loss_of(_, tokens):
-        with torch.autocast("cpu", BF16, enabled=autocast):
+        with torch.autocast(device(), BF16, enabled=autocast):
             return next_token_loss(run, tokens)
 
     torch.compiler.reset()
@@ -150,6 +159,7 @@ def table_gradient(model, autocast=False, compiled=False):
     return next(iter(run_backwards(model, loss_of, token_batches(ranks(), 32, 128)).values()))
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_table_is_as_accurate_as_under_stock_ddp(compiled):
@@ -164,7 +174,7 @@ def test_the_table_is_as_accurate_as_under_stock_ddp(compiled):
     cured = stock_fsdp2(bigram())
     isoshard.set_embedding_accumulation(cured, torch.float32)
     assert error(cured) <= 2 * ddp  # Stock FSDP2 still rounds the finished gradient to bf16.
-    assert compiled or error(stock_fsdp2(bigram())) > 10 * ddp
+    assert compiled or device() != "cpu" or error(stock_fsdp2(bigram())) > 10 * ddp
 
 
 def test_a_compiled_table_is_not_rounded_to_bf16():
@@ -176,6 +186,7 @@ def test_a_compiled_table_is_not_rounded_to_bf16():
     assert gradient != gradient.bfloat16() and abs(gradient / 1001 - 4.7) < 2**-6
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_stock_ddp_can_accumulate_as_fsdp2_does(compiled):

@@ -65,6 +65,7 @@ class Int8Linear(nn.Module):
         return x @ (self.codes * self.scale) + self.bias
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("base_dtype", [torch.bfloat16, torch.int8])
 def test_lora_learns_and_its_adapter_loads_in_stock_peft(tmp_path, base_dtype):

@@ -45,6 +45,7 @@ class LateGroup(dist.ProcessGroup):
     all_to_all_single = alltoall_base
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(4, transports=["c10d"])
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "hsdp"])
 def test_no_buffer_is_read_or_reused_before_its_transfer_is_waited_for(strategy, tmp_path):

@@ -62,6 +62,7 @@ def test_only_the_running_unit_is_gathered(frozen):
     assert bytes_in(gathered.values()) == 0
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(3, transports=["shm"])
 @pytest.mark.parametrize(("width", "units"), [(LARGE, 1), (WIDTH, 8)])
 def test_the_host_holds_a_few_units_in_shared_memory_however_long_it_runs(width, units):

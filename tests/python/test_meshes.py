@@ -169,7 +169,7 @@ def test_tensor_parallel_parameters_are_stored_and_trained_as_in_fsdp2(start, tm
         ours = Parallel(mesh["tp"])
     shard(ours, mesh=mesh["dp"])
     if start == "meta":
-        ours.to_empty(device="cpu").load_state_dict(weights_of(stock))
+        ours.to_empty(device=device()).load_state_dict(weights_of(stock))
     for theirs, parameter in zip(stock.parameters(), ours.parameters(), strict=True):
         assert parameter.placements == theirs.placements and torch.equal(parameter.to_local(), theirs.to_local())
     for model in (stock, ours):

@@ -67,6 +67,7 @@ def test_a_mixed_unit_takes_one_gather_and_one_exchange():
     assert (isoshard.stats(model).gathers, isoshard.stats(model).exchanges) == (2, 2)
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2)
 @every_strategy
 def test_fp32_norms_that_plain_pytorch_can_run_keep_its_bits(strategy):
@@ -90,7 +91,8 @@ class Routed(nn.Module):
     def forward(self, x):
         tokens = x.flatten(0, 1)
         if self.casts:
-            normed = F.layer_norm(tokens, (22,), self.norm.weight, self.norm.bias.float()) * self.gain
+            taken = tokens if tokens.is_cpu else tokens.float()  # Only the CPU's kernel takes two dtypes.
+            normed = F.layer_norm(taken, (22,), self.norm.weight, self.norm.bias.float()).bfloat16() * self.gain
         else:
             normed = self.norm(tokens) * self.gain
         gates = self.router(normed).softmax(-1)

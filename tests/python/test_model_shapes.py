@@ -339,6 +339,7 @@ def compile_blocks(model):
         block.compile(fullgraph=True)
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 def test_compiled_blocks_match_compiled_plain_pytorch_and_compile_once(strategy):

@@ -44,6 +44,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_dump_holds_whole_gradients_under_plain_names(tmp_path, wrapper):
@@ -84,6 +85,7 @@ def dump(path, model, autocast=False):
     return path
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["shm"])
 def test_stock_fsdp2_against_stock_ddp_flags_the_embedding_until_it_is_fixed(tmp_path):
     ddp = dump(tmp_path / "ddp", DistributedDataParallel(decoder()), autocast=True)
@@ -99,6 +101,7 @@ def test_stock_fsdp2_against_stock_ddp_flags_the_embedding_until_it_is_fixed(tmp
     assert "number of ranks" in isoshard.compare(ddp, dump(tmp_path / "sum", summed)).summary[0]
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["shm"])
 def test_a_compiled_table_that_is_only_rounded_is_normal(tmp_path):
     model = decoder()
@@ -108,6 +111,7 @@ def test_a_compiled_table_that_is_only_rounded_is_normal(tmp_path):
     assert report.ok and "The largest absolute difference" in report.summary[1]
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(3, transports=["shm"])
 def test_autocast_is_inferred_from_a_mean_over_three_ranks(tmp_path):
     for name in ("float32", "bfloat16"):
@@ -129,6 +133,7 @@ def test_layer_norm_that_sums_in_bf16_is_suspected_without_confidence(tmp_path):
     assert (worst.layer, worst.cause, worst.confidence) == ("LayerNorm", "low_precision_accumulation", "unknown")
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(0, 2, transports=["shm"])
 def test_parity_measures_its_range_and_flags_stock_fsdp2_alone(tmp_path):
     had_group, random_state = dist.is_initialized(), torch.get_rng_state()
@@ -146,6 +151,7 @@ def small_cnn():
     return nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, 2, 3))
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(0)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_assert_parity_passes_healthy_set_ups_and_explains_a_faulty_one(dtype):
@@ -197,6 +203,7 @@ class Zeroing(dist.ProcessGroup):
         return self.gloo.allreduce([tensors[0].zero_()])
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["auto"])
 def test_doctor_finds_a_process_group_that_zeroes_its_results(tmp_path):
     from isoshard._doctor import examine

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 import isoshard
 import reference
-from checks import STRATEGIES, assert_same_bits, run_backwards, wrap
+import simulator
+from checks import STRATEGIES, assert_same_bits, device, run_backwards, wrap
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 WIDTH = 64
@@ -70,9 +71,11 @@ def torchao_int8_training():
 
 
 def bitsandbytes_4bit(storage=torch.uint8):
+    if device() == simulator.DEVICE:
+        pytest.skip("bitsandbytes does not know the simulator")
     from bitsandbytes.nn import Linear4bit
 
-    return Linear4bit(WIDTH, WIDTH, bias=False, quant_type="nf4", quant_storage=storage).to("cpu")
+    return Linear4bit(WIDTH, WIDTH, bias=False, quant_type="nf4", quant_storage=storage).to(device())
 
 
 def loss_of(model, x):
@@ -138,7 +141,7 @@ class Opaque(torch.Tensor):
     """A wrapper that says nothing of what it holds."""
 
     def __new__(cls, values):
-        return torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype)
+        return torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device=values.device)
 
     def __init__(self, values):
         self.values_ = values

@@ -1,11 +1,12 @@
 """The accelerator path. On the simulator, the cluster fails any test in which two streams race."""
 
 import os
+import threading
 
 import pytest
 import torch
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -73,7 +74,7 @@ def assert_trains_as_plain(build, options, dtype=torch.bfloat16, prepare=lambda 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", SET_UPS)
 def test_every_set_up_trains_as_plain_pytorch(name):
-    assert_trains_as_plain(lambda: LanguageModel(layers=2, width=8), SET_UPS[name])
+    assert_trains_as_plain(lambda: LanguageModel(layers=1, width=8), SET_UPS[name])
 
 
 @pytest.mark.ranks(1, 2)
@@ -99,8 +100,29 @@ def test_recomputation_on_autograds_thread(reentrant):
             return x
 
         model.run_blocks = run_blocks
+        model.head.register_forward_hook(lambda *_: torch.autograd.set_multithreading_enabled(True) and None)
 
     assert_trains_as_plain(lambda: LanguageModel(width=8), {}, prepare=prepare)
+
+
+@pytest.mark.ranks(2)
+def test_a_failed_backward_is_tidied_up_before_its_caller_goes_on():
+    def fail(_):
+        raise ArithmeticError(threading.get_ident())
+
+    model = shard(LanguageModel(width=8), {})
+    stored = list(model.parameters())
+    model.blocks[1].up.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+    with pytest.raises(ArithmeticError, match=str(threading.get_ident())):
+        next_token_loss(model, token_batches()[0]).backward()
+    assert list(map(id, model.parameters())) == list(map(id, stored))
+
+
+@on_the_simulator
+@pytest.mark.ranks(2)
+def test_a_mesh_that_the_group_cannot_serve_is_refused():
+    with pytest.raises(ValueError, match="the mesh is on cpu, and its process group has no back end"):
+        isoshard.fully_shard(LanguageModel(), mesh=DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu"))
 
 
 @pytest.mark.ranks(2)

@@ -41,7 +41,7 @@ def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
     plan = plan_for(model_for(str(path)), ranks(), 2 if ranks() == 4 else None, torch.float32, torch.bfloat16)
     assert len(plan.strategies) == (4 if ranks() > 2 else 3)
     for planned in plan.strategies:
-        model = model_for(str(path)).to_empty(device="cpu")
+        model = model_for(str(path)).to_empty(device=device())
         for parameter in model.parameters():
             nn.init.zeros_(parameter)
         shape = (ranks() // plan.shards, plan.shards) if planned.strategy == "hsdp" else (ranks(),)
@@ -86,6 +86,7 @@ def test_the_command_plans_a_large_model_on_the_most_ranks(tmp_path, capsys):
         assert main(["plan", str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, 3, transports=["c10d"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_large_table_sends_only_the_rows_that_were_touched(strategy):
