@@ -3,6 +3,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include <exception>
 #include <utility>
 
 namespace isoshard {
@@ -64,13 +65,15 @@ Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<voi
   }
   const c10::StreamGuard guard(overlaps_ ? *stream_ : caller);
   Fence(caller, guard.current_stream(), Waiter::Stream).pass();
+  std::exception_ptr failure;
   try {
     work();
   } catch (...) {
-    const Fence dropped(guard.current_stream(), caller, waiter);
-    throw;
+    failure = std::current_exception();
   }
-  return {guard.current_stream(), caller, waiter};
+  Fence done(guard.current_stream(), caller, waiter);  // What failed work has queued is waited for too.
+  if (failure) std::rethrow_exception(failure);
+  return done;
 }
 
 }  // namespace isoshard

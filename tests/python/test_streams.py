@@ -143,10 +143,23 @@ def test_a_hook_sees_a_finished_gradient(name):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["full", "offload"])
 def test_shards_can_change_after_a_forward_that_drops_its_prefetch(name):
-    model, tokens = shard(deep_model(), SET_UPS[name]), token_batches(1)[0]
+    def fail(*_):
+        raise ArithmeticError
+
+    model, tokens = shard(large_model(3), SET_UPS[name], dtype=None), token_batches(1)[0]
     with torch.no_grad():
         model(tokens)
-        model.run_blocks = model.blocks[0]
+        with model.blocks[0].up.register_forward_hook(fail), pytest.raises(ArithmeticError):
+            model(tokens)
+        for parameter in model.parameters():
+            parameter.zero_()
+        assert not model(tokens).any()
+
+
+@pytest.mark.ranks(2)
+def test_offloaded_shards_can_change_right_after_a_forward():
+    model, tokens = shard(LanguageModel(width=8), OFFLOAD), token_batches(1)[0]
+    with torch.no_grad():
         model(tokens)
         model.reshard()
         for parameter in model.parameters():
