@@ -22,7 +22,7 @@ def store_of_this_attempt(store: dist.Store, rank: int, ranks: int) -> dist.Stor
         for peer in range(1, ranks):
             store.set(f"{store.get(f'{mine}/{peer}').decode()}/joins", mine)
         return dist.PrefixStore(mine, store)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     while not store.check([f"{mine}/joins"]):
         if time.monotonic() > deadline:
             raise SystemExit("Rank 0 did not start in time. Look for its error.")
