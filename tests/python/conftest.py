@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 from collections import defaultdict
 
 import pytest
@@ -11,6 +12,10 @@ import simulator
 from cluster import TRANSPORTS, Cluster
 
 _started = []
+
+# Inductor would start a pool of workers, and try out each instruction set in a new interpreter, on every rank.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_addoption(parser):

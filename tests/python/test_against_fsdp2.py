@@ -94,4 +94,5 @@ def test_what_works_takes_the_arguments_that_torch_does():
     for name, arguments in _public_surface():
         ours = getattr(isoshard, name, None) or getattr(isoshard.FSDPModule, name, None)
         if inspect.isfunction(ours) and ours.__name__ != "refuse":
-            assert list(inspect.signature(ours).parameters)[-len(arguments) :][: len(arguments)] == arguments, name
+            taken = [argument for argument in inspect.signature(ours).parameters if argument != "self"]
+            assert taken[: len(arguments)] == arguments, name  # Newer releases add more.

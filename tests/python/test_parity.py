@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import isoshard
 import reference
-from checks import assert_same_bits, device, rank, ranks, run_backwards, wrap
+from checks import assert_same_bits, device, rank, ranks, relative_error, run_backwards, wrap
 from decoder import Decoder
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
@@ -108,7 +108,12 @@ def test_a_compiled_table_that_is_only_rounded_is_normal(tmp_path):
     model.tokens.compile()
     ddp = dump(tmp_path / "ddp", DistributedDataParallel(decoder()), autocast=True)
     report = isoshard.compare(ddp, dump(tmp_path / "fsdp2", stock_fsdp2(model)))
-    assert report.ok and "The largest absolute difference" in report.summary[1]
+    # Older releases sum in bf16 even when compiled.
+    tables = [load_file(tmp_path / name)["tokens.weight"] for name in ("fsdp2", "ddp")]
+    if relative_error(*tables) < 2**-7:
+        assert report.ok and "The largest absolute difference" in report.summary[1]
+    else:
+        assert torch.__version__ < "2.16" and causes(report) == {"tokens.weight": "low_precision_accumulation"}
 
 
 @pytest.mark.devices("cpu")
