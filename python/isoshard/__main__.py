@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -72,8 +74,21 @@ def _compare(arguments: argparse.Namespace) -> int:
     return 0 if report.ok else FINDING
 
 
+@contextmanager
+def _output_as_errors() -> Iterator[None]:
+    """Back ends print notes of their own, which would spoil the report."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
-    checks, shows = examine(arguments.backend)
+    with _output_as_errors():
+        checks, shows = examine(arguments.backend)
     wrong = sum(check.status == "wrong" for check in checks)
     if shows and arguments.json:
         print(json.dumps({"ok": not wrong, "checks": list(map(asdict, checks))}), flush=True)

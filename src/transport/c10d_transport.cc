@@ -54,6 +54,19 @@ void unpack(const Layout& layout, const std::vector<at::Tensor>& parcels, const 
   }
 }
 
+// A timeout closes every connection. Then a round's `records`, if there are any, show whose did not arrive.
+std::string missing_ranks(c10d::ProcessGroup& control, const at::Tensor& records) {
+  const int ranks = c10d_calls::ranks(control);
+  std::vector<int> missing = c10d_calls::hang_up(control);
+  const auto is_everyone = [&] { return ranks > 2 && std::ssize(missing) == ranks - 1; };
+  if (is_everyone() && records.defined()) {
+    const auto* first = records.const_data_ptr<std::uint8_t>() + sizeof(std::size_t) - 1;
+    std::erase_if(missing, [&](int peer) { return first[records.numel() / ranks * peer] != kSilence; });
+  }
+  if (missing.empty() || is_everyone()) return {};
+  return c10::str(missing.size() == 1 ? "rank " : "ranks ", c10::Join(", ", missing), " did not answer, and ");
+}
+
 class C10dTransport final : public Transport {
  public:
   C10dTransport(ProcessGroups groups, const Settings& settings)
@@ -93,8 +106,8 @@ class C10dTransport final : public Transport {
     for (int peer = 0; peer < ranks(); ++peer) {
       if (send_sizes[peer] > 0) write(peer, parcels[peer]);
     }
-    return [wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, settings_),
-            incoming, outgoing, receive_sizes] {
+    auto wait = c10d_calls::all_to_all(*groups_.data, incoming, receive_sizes, outgoing, send_sizes, settings_);
+    return [wait = naming_the_missing(std::move(wait)), incoming, outgoing, receive_sizes] {
       wait();
       return split(incoming, receive_sizes);
     };
@@ -102,8 +115,8 @@ class C10dTransport final : public Transport {
 
   Transfer reduce_scatter(const at::Tensor& parts) override {
     const at::Tensor sum = pool_.take(static_cast<std::int64_t>(parts.nbytes()) / ranks(), parts.device());
-    return [wait = c10d_calls::reduce_scatter(*groups_.data, view_flat(sum, parts.scalar_type()), parts, settings_),
-            sum, parts] {
+    auto wait = c10d_calls::reduce_scatter(*groups_.data, view_flat(sum, parts.scalar_type()), parts, settings_);
+    return [wait = naming_the_missing(std::move(wait)), sum, parts] {
       wait();
       return std::vector{sum};
     };
@@ -124,12 +137,9 @@ class C10dTransport final : public Transport {
       std::memcpy(outgoing, &size, sizeof(size));
       message.copy(outgoing + sizeof(size), capacity);
     }
-    try {
-      (is_direct ? c10d_calls::all_to_all(*groups_.control, all, {}, mine, {}, settings_)
-                 : c10d_calls::all_gather(*groups_.control, all, mine, settings_))();
-    } catch (const TransportFailure& failure) {
-      throw TransportFailure(missing_ranks(all) + failure.what());
-    }
+    naming_the_missing(is_direct ? c10d_calls::all_to_all(*groups_.control, all, {}, mine, {}, settings_)
+                                 : c10d_calls::all_gather(*groups_.control, all, mine, settings_),
+                       all)();
 
     std::size_t longest = 0;
     for (int peer = 0; peer < ranks(); ++peer) {
@@ -141,16 +151,14 @@ class C10dTransport final : public Transport {
     return longest;
   }
 
-  // A timeout closes every connection, and then the records that did arrive tell more.
-  std::string missing_ranks(const at::Tensor& records) {
-    std::vector<int> missing = c10d_calls::hang_up(*groups_.control);
-    const auto is_everyone = [&] { return ranks() > 2 && std::ssize(missing) == ranks() - 1; };
-    if (is_everyone()) {
-      const auto* first = records.const_data_ptr<std::uint8_t>() + sizeof(std::size_t) - 1;
-      std::erase_if(missing, [&](int peer) { return first[records.numel() / ranks() * peer] != kSilence; });
-    }
-    if (missing.empty() || is_everyone()) return {};
-    return c10::str(missing.size() == 1 ? "rank " : "ranks ", c10::Join(", ", missing), " did not answer, and ");
+  c10d_calls::Completion naming_the_missing(c10d_calls::Completion wait, at::Tensor records = {}) const {
+    return [wait = std::move(wait), control = groups_.control, records = std::move(records)] {
+      try {
+        wait();
+      } catch (const TransportFailure& failure) {
+        throw TransportFailure(missing_ranks(*control, records) + failure.what());
+      }
+    };
   }
 
   // Gloo's all-gather copies all the data twice more than its all-to-all does, and no all-gather knows of teams.
@@ -180,7 +188,8 @@ class C10dTransport final : public Transport {
     const at::Tensor all = pool_.take(stride * ranks(), device);
     const at::Tensor mine = view_bytes(all, {stride * rank(), stride});
     write_parcel(layout, rank(), write, mine);
-    return [wait = c10d_calls::all_gather(*groups_.data, all, mine, settings_), layout, all, stride, ranks = ranks()] {
+    auto wait = c10d_calls::all_gather(*groups_.data, all, mine, settings_);
+    return [wait = naming_the_missing(std::move(wait)), layout, all, stride, ranks = ranks()] {
       wait();
       const at::Tensor whole = allocate_bytes(layout.whole_bytes(), all.device());
       unpack(layout, split(all, std::vector(ranks, stride)), whole);

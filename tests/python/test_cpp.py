@@ -91,7 +91,7 @@ def test_the_example_gives_that_hash_on_two_hosts(gpt):
     command = [gpt, TEXT, "--steps", "2"]
     with two_hosts() as hosts:
         hosts = [[*host, f"MASTER_ADDR={ADDRESSES[0]}"] for host in hosts]
-        assert launch(command, 3, hosts=hosts) == launch(command, 1)
+        assert launch(command, 3, hosts=hosts).endswith(launch(command, 1))  # Gloo may print a note first.
 
 
 class Linear(nn.Linear):

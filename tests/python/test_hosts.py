@@ -28,7 +28,8 @@ def test_two_hosts_give_the_bits_of_one_process_and_report_a_cut_link():
             for index, host in enumerate(hosts)
         ]
         try:
-            lines = [agent.stdout.readline() for agent in agents for _ in range(2)]
+            said = [(line for line in agent.stdout if line.endswith("passed\n")) for agent in agents]
+            lines = [next(host, "") for host in said for _ in range(2)]
         finally:
             for agent in agents:
                 agent.terminate()  # It passes that on to its ranks, and then waits in vain for the other host.
@@ -64,7 +65,7 @@ def main():
         subprocess.run(["ip", "link", "set", LINK, "down"], check=True)
     with pytest.raises(RuntimeError, match="gathering unit 'LanguageModel' for a forward: .*the process group failed"):
         run_backwards(model)
-    sys.stdout.write(f"rank {rank()} passed\n")
+    sys.stdout.write(f"\nrank {rank()} passed\n")  # Gloo may have left a line open.
     sys.stdout.flush()
     os._exit(0)  # An orderly exit would wait on the cut link.
 

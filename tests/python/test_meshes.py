@@ -184,6 +184,7 @@ def test_tensor_parallel_parameters_are_stored_and_trained_as_in_fsdp2(start, tm
     isoshard.save(tmp_path, ours)
     isoshard.load(tmp_path, fresh := shard(Parallel(mesh["tp"]), mesh=mesh["dp"], mp_policy=BF16))
     assert_same_bits(weights_of(fresh), weights_of(stock))
-    fresh(token_batches()[0] % 20).float().square().sum().backward()
+    # A new shape, since torch 2.10's own cache confuses two tables' masks.
+    fresh(token_batches(rows=3)[0] % 20).float().square().sum().backward()
     assert not torch.equal(table := gradients_of(fresh)["embed.weight"], table.bfloat16().float())
     dist.barrier()
