@@ -11,7 +11,7 @@ from pathlib import Path
 LAYERS = {
     "kernels": "",
     "layout": "rows",
-    "tensor": "error precision",
+    "tensor": "error fingerprint precision",
     "transport": "process_group settings traffic",
     "engine": "engine parameter_store unit",
     "training": "adamw clipping expert_losses plan step_loss",

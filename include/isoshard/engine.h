@@ -1,7 +1,8 @@
 // The connection between ranks that units share.
 //
-// Threading: one thread drives an engine; autograd's threads join in during a backward. Calls marked "collective"
-// are made by every rank, in the same order. When ranks disagree, all of them get an `Error` that says how.
+// Threading: any thread may call an engine, which serves one at a time. Calls marked "collective" are made by every
+// rank, in the same order, so only one thread at a time should make them. When ranks disagree, all of them get an
+// `Error` that says how.
 #pragma once
 
 #include <ATen/core/Tensor.h>

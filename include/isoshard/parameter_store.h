@@ -38,6 +38,13 @@ struct StoredParameter {
   // The leaf that `adopt` returns is a tensor subclass around the gathered tensor, as under tensor parallelism.
   // `shape` is that of the gathered tensor.
   bool is_wrapped = false;
+  // `values` is computed anew for each forward, so a write to the gathered copy has nowhere to go.
+  bool is_derived = false;
+
+  // The dtype of `.grad`, and of the gradient that the gathered copy accepts, if the user has chosen one.
+  std::optional<at::ScalarType> grad_dtype;
+  // The user has said that any dtype will do.
+  bool takes_any_grad_dtype = false;
 };
 
 class ParameterStore {
@@ -48,11 +55,20 @@ class ParameterStore {
   // The other methods go by the positions in the latest answer.
   virtual const std::vector<StoredParameter>& parameters() = 0;
 
+  // Whether each of those requires a gradient now. A backward asks this, and looks at nothing else afresh.
+  // With no answer, nothing has changed.
+  virtual std::vector<bool> trainable() { return {}; }
+
+  // The tensor that users know as the parameter, if it is not `values`. Its hooks see this rank's whole gradient, and a
+  // backward may name it as an input.
+  virtual at::Tensor parameter(std::size_t /*parameter*/) { return {}; }
+
   // Receives the tensors that will hold the gathered parameters, and returns the leaves that the forward will use.
   // Each leaf must share its tensor's storage. An undefined tensor means that the parameter is used as it is stored.
   virtual std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) = 0;
 
-  // Makes the module compute with the gathered parameters, or show the stored ones again.
+  // Makes the module compute with the gathered parameters, or show the stored ones again. A signal's handler may throw
+  // at any point of either, and `show_stored` must then still put everything back.
   virtual void show_gathered() = 0;
   virtual void show_stored() = 0;
 
@@ -70,6 +86,11 @@ class ParameterStore {
 
   // Sets the gradients that are defined. One may be what `gradients` returned, changed in place.
   virtual void set_gradients(const std::vector<at::Tensor>& gradients) = 0;
+  virtual void clear_gradient(std::size_t /*parameter*/) {}
+
+  // Clearing a gradient that is not there leaves no trace. So while a sharded unit keeps gradients unseen, either the
+  // front end calls `Unit::note_cleared_gradients`, or it asks here for zeros in `.grad`, which the engine watches.
+  virtual bool needs_stand_in_gradients() const { return false; }
 
   // The gradients that were just set are final for this backward. This is the place to run users' hooks.
   virtual void announce_gradients() {}

@@ -18,6 +18,7 @@ struct Precision {
   std::optional<c10::ScalarType> param_dtype;   // Unset keeps each stored dtype.
   std::optional<c10::ScalarType> reduce_dtype;  // A narrow one rounds the running total after each backward.
   std::vector<Override> overrides;              // The first that matches wins.
+  std::optional<c10::ScalarType> grad_dtype;    // A cast copy accepts a gradient this wide from autograd.
 
   // Throws unless every dtype here is fp64, fp32, bf16 or fp16.
   void validate() const;

@@ -32,7 +32,11 @@ struct Settings {
   // The back end sums gradients by its own reduce-scatter, in fp32. That opts out of the fixed order.
   bool native_reduction = false;
 
-  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION and ISOSHARD_POISON.
+  // Divides every size at which the engine changes its ways, so that a tiny model takes a large one's paths. It is for
+  // tests, and changes no result.
+  std::int64_t threshold_divisor = 1;
+
+  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION, ISOSHARD_POISON and ISOSHARD_SHRINK.
   static Settings from_environment();
 };
 

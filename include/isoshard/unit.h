@@ -41,7 +41,8 @@ struct Behaviour {
   // Off for a unit whose backward does not read its parameters.
   bool gather_in_backward = true;
 
-  // Off, gradients add up on each rank until a backward with it on. That opts out of the fixed order.
+  // Off, gradients add up on each rank until a backward with it on, or until `.grad` is cleared. A replicated unit
+  // shows them in `.grad`. That opts out of the fixed order.
   bool sync_gradients = true;
 
   // Off, each replica adds up its own until a backward with it on. That opts out too.
@@ -78,6 +79,11 @@ class Unit {
   // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow.
   void before_forward() const;
 
+  // For a caller that a signal can interrupt anywhere, and so cannot know whether its forward began or ended.
+  // Abandoning does nothing unless a forward with this tag, which must not be zero, is still open.
+  void before_tagged_forward(std::uintptr_t tag) const;
+  void abandon_tagged_forward(std::uintptr_t tag) const;
+
   // Takes every tensor that the forward returns, and gives back those to return in their place.
   // With `more_follows`, another part of this unit's forward is still to run, so it stays gathered.
   std::vector<at::Tensor> after_forward(std::vector<at::Tensor> outputs, bool more_follows = false) const;
@@ -97,6 +103,19 @@ class Unit {
   // Collective. Exchanges what this unit's model has added up while synchronisation was off, as a backward would.
   void exchange_kept_gradients() const;
   void discard_kept_gradients() const;
+
+  // The parameters, by position, whose gradients wait for an exchange. In a sharded unit, `.grad` does not show them.
+  std::vector<std::size_t> kept_gradients() const;
+
+  // The user has cleared these parameters' `.grad`, so what was kept for them goes too.
+  void note_cleared_gradients(const std::vector<std::size_t>& parameters) const;
+
+  // Copies what the user has written to the gathered parameters into the stored ones. Forwards, backwards and `release`
+  // do this too.
+  void store_writes() const;
+
+  // Drops the references that autograd's nodes hold to the shards, until the next forward.
+  void let_go_of_shards() const;
 
   // Sends the gradient of an embedding lookup in one of the unit's tables to that table's fp32 sum. `after_forward`
   // does this for all the lookups that it can see. Returns false if the table is not this unit's.

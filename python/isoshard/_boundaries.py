@@ -4,7 +4,7 @@ Only operators that would raise on mixed dtypes are touched. Whatever plain PyTo
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,11 @@ class _BoundaryMode(TorchFunctionMode):
         if all(tensor.dtype == operands[0].dtype for tensor in operands):
             return func(*args, **kwargs)
 
+        if (out := kwargs.get("out")) is not None:
+            # It is no operand, and a cast of it would take the result.
+            others = {name: value for name, value in kwargs.items() if name != "out"}
+            result = self.__torch_function__(func, types, args, others)
+            return out.resize_(result.shape).copy_(result)
         if func in _NORMS:
             return _normalise(func, operands, args, kwargs)
         if func in _WRITES:
@@ -82,14 +87,24 @@ def _call_in(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     except_for: Tensor | None = None,
+    updated: Sequence[Any] = (),
 ) -> Any:
+    """`updated` are the arguments that `func` changes in place."""
+    casts = [(tensor, tensor.to(dtype)) for tensor in updated if _is_castable(tensor) and tensor.dtype != dtype]
+
     # Simple enough for the compiler to trace, which `map_tensors` is not.
     def cast(value: Any) -> Any:
         if isinstance(value, (list, tuple)) and any(_is_castable(item) for item in value):
             return [cast(item) for item in value]
+        for tensor, its_cast in casts:
+            if value is tensor:
+                return its_cast
         return value.to(dtype) if _is_castable(value) and value is not except_for else value
 
-    return func(*[cast(value) for value in args], **{name: cast(value) for name, value in kwargs.items()})
+    result = func(*[cast(value) for value in args], **{name: cast(value) for name, value in kwargs.items()})
+    for tensor, its_cast in casts:
+        tensor.copy_(its_cast)
+    return result
 
 
 def _dtype_of_product(operands: list[Tensor]) -> torch.dtype:
@@ -108,4 +123,7 @@ def _normalise(func: Callable[..., Any], operands: list[Tensor], args: tuple[Any
     keeps_input = takes_narrow_input and activation.element_size() == 2
     if not activation.is_cpu and torch.is_autocast_enabled(activation.device.type):
         return func(*args, **kwargs)
-    return _call_in(dtype, func, args, kwargs, except_for=activation if keeps_input else None).to(activation.dtype)
+    statistics = []
+    if func in (F.batch_norm, F.instance_norm):
+        statistics = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+    return _call_in(dtype, func, args, kwargs, activation if keeps_input else None, statistics).to(activation.dtype)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from . import _C, _torch_internals
 
-_SETTINGS = ("ISOSHARD_TRANSPORT", "ISOSHARD_REDUCTION", "ISOSHARD_TIMEOUT", "ISOSHARD_POISON")
+_SETTINGS = ("ISOSHARD_TRANSPORT", "ISOSHARD_REDUCTION", "ISOSHARD_TIMEOUT", "ISOSHARD_POISON", "ISOSHARD_SHRINK")
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 # Engines last as long as their process group. Left to the garbage collector, they would end at different times on

@@ -9,7 +9,7 @@ from . import _C, _stand_ins, _subclasses
 from ._placing import Placing
 from ._shards import Cut, unusual_strides
 from ._slots import Slot
-from ._torch_internals import as_parameter, is_wrapper, local_of
+from ._torch_internals import as_parameter, give_hooks, has_own_grad_dtype, is_wrapper, local_of, take_hooks
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Entry:
     values: Tensor | None = None
     shape: torch.Size | None = None
     requires_grad: bool = False
+    grad_dtype: torch.dtype | None = None
+    has_own_grad_dtype: bool = False
     part_count: int = 0
 
     @property
@@ -36,17 +38,33 @@ class Entry:
         return [name for slot in self.slots for name in slot.names]
 
     def is_as_described(self) -> bool:
-        stored = self.stored
+        stored, gathered = self.stored, self.gathered
         return (
             local_of(stored) is self.values
             and stored.requires_grad == self.requires_grad
+            and (gathered is None or gathered.requires_grad == self.requires_grad)
+            and stored.grad_dtype is self.grad_dtype
+            and has_own_grad_dtype(stored) == self.has_own_grad_dtype
             and (stored is not self.values or stored.shape == self.shape)
         )
+
+    def follow_freezing(self) -> bool:
+        """Freezing a module that shows gathered parameters reaches only those. Returns whether anything changed."""
+        gathered, stored = self.gathered, self.stored
+        if gathered is not None and gathered.requires_grad != self.requires_grad and self.shape is not None:
+            stored.requires_grad_(gathered.requires_grad)
+        if stored.requires_grad == self.requires_grad:
+            return False
+        if gathered is not None and (gathered.is_floating_point() or gathered.is_complex()):
+            gathered.requires_grad_(stored.requires_grad)
+        self.requires_grad = stored.requires_grad
+        return True
 
     def describe(self) -> tuple[_C.StoredParameter, list[_C.StoredParameter]]:
         """The parameter, and the frozen parts that a wrapper subclass travels as."""
         values = local_of(self.stored)
         self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
+        self.grad_dtype, self.has_own_grad_dtype = self.stored.grad_dtype, has_own_grad_dtype(self.stored)
         is_assembled = is_wrapper(values)
         parts = self.assembly.take_apart(values) if self.assembly else []
         self.part_count = len(parts)
@@ -64,9 +82,13 @@ class Entry:
             is_assembled=is_assembled,
             shard_dim=self.cut.dim,
             is_wrapped=self.cut.parallel_mesh is not None,
+            grad_dtype=self.grad_dtype if self.has_own_grad_dtype else None,
+            takes_any_grad_dtype=self.grad_dtype is None,
         )
         return parameter, [
-            _C.StoredParameter([f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype)
+            _C.StoredParameter(
+                [f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype, is_derived=True
+            )
             for index, (shape, part) in enumerate(parts)
         ]
 
@@ -76,10 +98,13 @@ class Entry:
             self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
         elif gathered is not None and self.values is not None:
             if self.cut.parallel_mesh is None:
-                self.gathered = _subclasses.dress_as(self.plain_class, gathered, self.stored)
+                self.set_gathered(_subclasses.dress_as(self.plain_class, gathered, self.stored))
             else:
-                self.gathered = as_parameter(self.cut.as_parallel(gathered, self.stored.shape))
-            _stand_ins.mark(self.gathered, self.stored)
+                self.set_gathered(as_parameter(self.cut.as_parallel(gathered, self.stored.shape)))
+
+    def set_gathered(self, gathered: Tensor) -> None:
+        _stand_ins.mark(gathered, self.stored)
+        self.gathered = gathered.requires_grad_(self.requires_grad)
 
 
 def _placeholder_for(wrapper: Tensor) -> Tensor:
@@ -133,5 +158,8 @@ def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
     entry.stored = nn.Parameter(cut.distribute(local, whole), whole.requires_grad)
     if not is_wrapper(whole):
         vars(entry.stored).update({key: value for key, value in vars(whole).items() if not key.startswith("_isoshard")})
+    give_hooks(entry.stored, take_hooks(whole))
+    if has_own_grad_dtype(whole):
+        entry.stored.grad_dtype = whole.grad_dtype
     if whole.grad is not None:
         entry.stored.grad = cut.shard(whole.grad)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import _C
-from ._torch_internals import is_wrapper, parameter_slots
+from ._torch_internals import in_transform, is_wrapper, parameter_slots
 
 _ATTRIBUTE = "_isoshard_lookups"
 
@@ -55,7 +55,7 @@ def connect(module: nn.Module, unit: _C.Unit) -> None:
 
 
 def _forward(forward: Callable[..., Any], lookups: Lookups, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or in_transform():
         return forward(*args, **kwargs)
     with _LookupMode(lookups):
         return forward(*args, **kwargs)

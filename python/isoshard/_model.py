@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from . import _C, _boundaries
 from ._policies import overrides_of
 from ._slots import outline_of, plain_name
+from ._store import store_of
 from ._subclasses import plain_parts
-from ._torch_internals import in_backward
+from ._torch_internals import in_backward, in_functional_call
 
 if TYPE_CHECKING:
     from ._unit import Unit
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 UNIT_ATTRIBUTE = "_isoshard_unit"
 
 _roots: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+
+# By the `id` of its store, which must not hold it: the engine holds the store, where no collector sees.
+live_units: "weakref.WeakValueDictionary[int, Unit]" = weakref.WeakValueDictionary()
+
+
+def unit_holding(parameter: Tensor) -> "Unit | None":
+    """For a stored parameter."""
+    store = store_of(parameter)
+    return None if store is None else live_units.get(id(store))
 
 
 def unit_of(module: nn.Module) -> "Unit | None":
@@ -50,6 +60,7 @@ class Model:
         self._outline: list[tuple[object, ...]] | None = None
         self._find_units()
         _roots.add(root)
+        live_units[id(root.store)] = root
 
     def prepare_for(self, unit: "Unit") -> None:
         """Runs before each forward of each unit."""
@@ -99,13 +110,16 @@ def keep_replicas_in_step(units: Sequence["Unit"]) -> None:
     replicated = [unit for unit in units if unit.store.placing.is_replicated]
     for engine, group in itertools.groupby(replicated, key=lambda unit: unit.engine):
         tensors: dict[Tensor, None] = {}
+        buffers: dict[Tensor, None] = {}
         for unit in group:
             unit.store.notice_replacements()
             if unit.store.has_new_values:
                 unit.core.release()
                 tensors |= dict.fromkeys(entry.stored for entry in unit.store.entries)
                 unit.store.has_new_values = False
-            tensors |= dict.fromkeys(b for module in unit.buffer_holders for b in module.buffers(recurse=False))
+            buffers |= dict.fromkeys(b for module in unit.buffer_holders for b in module.buffers(recurse=False))
+        # In a functional call they may be the caller's.
+        tensors |= {} if buffers and in_functional_call() else buffers
         if tensors:
             parts = [part for tensor in tensors if not isinstance(tensor, DTensor) for part in plain_parts(tensor)]
             engine.broadcast("the copying of rank 0's parameters and buffers", parts)

@@ -8,8 +8,9 @@ from typing import Any, NoReturn, cast
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import register_fsdp_forward_method as register_stock_forward_method
+from torch.nn.utils import parametrize
 
-from . import _C
+from . import _C, _buffers, _clearing
 from ._model import named_units, unit_of
 from ._torch_internals import not_traced
 from ._unit import Unit
@@ -40,22 +41,21 @@ class WrappedModule:
         self._isoshard_unit.store.notice_replacements()
         return result
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Also reaches the shards of units that are gathered at the moment."""
-        self._isoshard_plain_class.zero_grad(cast(nn.Module, self), set_to_none)
-        model = self._isoshard_unit.model
-        units = model.units if model.root is self._isoshard_unit else self._units(recurse=True)
-        if hidden := [parameter for unit in units for parameter in unit.store.hidden_parameters()]:
-            nn.ParameterList(hidden).zero_grad(set_to_none)
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        module = cast(nn.Module, self)
+        result = self._isoshard_plain_class.to_empty(module, device=device, recurse=recurse)
+        _buffers.note_emptied(module.modules() if recurse else [module])
+        return result
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divides each backward's sum over ranks by `factor`, for this unit. 1 gives the exact sum."""
         self._isoshard_unit.configure(divide_factor=float(factor))
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        """Off, gradients add up on each rank, unseen in `.grad`, until a backward with it on."""
+        """Off, gradients add up on each rank until a backward with it on. A shard's `.grad` does not show them."""
         for unit in self._units(recurse):
             unit.configure(sync_gradients=bool(requires_gradient_sync), sync_replicas=True)
+            _clearing.note_synchronisation(unit)
 
     def _units(self, recurse: bool) -> list[Unit]:
         return list(named_units(cast(nn.Module, self))) if recurse else [self._isoshard_unit]
@@ -105,6 +105,7 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
         """Off, each HSDP replica adds up its own gradients, unseen in `.grad`, until a backward with it on."""
         for unit in self._units(recurse):
             unit.configure(sync_replicas=bool(requires_all_reduce) or unit.store.placing.replicas == 1)
+            _clearing.note_synchronisation(unit)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         self._isoshard_unit.configure(gather_in_backward=bool(unshard_in_backward))
@@ -191,10 +192,21 @@ for _name, _method in vars(fsdp.FSDPModule).items():
         setattr(FSDPModule, _name, _refusal(_name))
 
 
+def give_methods(module: nn.Module, is_replicated: bool) -> None:
+    plain_class: type = parametrize.type_before_parametrizations(module)
+    wrapped = _wrapped_class(plain_class, is_replicated)
+    if parametrize.is_parametrized(module):
+        # Removing a parametrization expects its own class to be the module's, and goes back to that class's base.
+        wrapped = type(type(module).__name__, (wrapped,), dict(vars(type(module))))
+    module.__class__ = wrapped
+
+
 @functools.cache
-def wrapped_class(plain_class: type, is_replicated: bool) -> type:
-    prefix, base = ("Replicated", ReplicatedModule) if is_replicated else ("FSDP", FSDPModule)
-    return type(prefix + plain_class.__name__, (base, plain_class), {"_isoshard_plain_class": plain_class})
+def _wrapped_class(plain_class: type, is_replicated: bool) -> type:
+    """It has the plain class's names, since libraries look a model up by them, and write them into its files."""
+    members = {name: getattr(plain_class, name) for name in ("__module__", "__qualname__", "__doc__")}
+    base = ReplicatedModule if is_replicated else FSDPModule
+    return type(plain_class.__name__, (base, plain_class), members | {"_isoshard_plain_class": plain_class})
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

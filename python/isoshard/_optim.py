@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from . import _C
 from ._engines import engine_for
+from ._gradients import placed_gradient
 from ._stand_ins import stored_for
 from ._torch_internals import distribute_like, local_of
 
@@ -56,9 +57,12 @@ class AdamW(torch.optim.AdamW):
             parameters = [parameter for group in self.param_groups for parameter in group["params"]]
             self.grad_norm, scale = _clip(parameters, max_norm, 2.0, error_if_nonfinite=False, in_place=False)
         for group in self.param_groups:
-            rows = [self._tensors_of(p, g, group["amsgrad"]) for p in group["params"] if (g := p.grad) is not None]
+            pairs = [(p, gradient) for p in group["params"] if (gradient := placed_gradient(p)) is not None]
+            rows = [self._tensors_of(p, gradient, group["amsgrad"]) for p, gradient in pairs]
             lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
             _C.adamw_step(rows, lr, beta1, beta2, group["eps"], group["weight_decay"], group["maximize"], scale)
+            # The update has moved only the counters of the local tensors.
+            torch.autograd.graph.increment_version([p for p, _ in pairs if isinstance(p, DTensor)])
         return loss
 
     def _tensors_of(
@@ -66,8 +70,6 @@ class AdamW(torch.optim.AdamW):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
         state, values = self.state[parameter], local_of(parameter)
         if not state:
-            if isinstance(gradient, DTensor) and gradient.placements != getattr(parameter, "placements", None):
-                raise NotImplementedError(f"isoshard: AdamW cannot take a gradient placed as {gradient.placements}.")
             state.update(initial_adam_state(parameter, amsgrad))
         largest = local_of(state["max_exp_avg_sq"]) if amsgrad else None
         return (
@@ -115,7 +117,7 @@ def _clip(
     # By the ranks that they are sharded over. A rank with no gradients still takes part.
     groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
     for parameter in dict.fromkeys(map(stored_for, tensors)):
-        gradient = parameter.grad
+        gradient = placed_gradient(parameter)
         shards = groups.setdefault(_sharded_over(parameter if gradient is None else gradient), [])
         if gradient is not None:
             if gradient.is_sparse:

@@ -22,10 +22,12 @@ class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
     `{"*norm.weight": torch.float32}`. `None` keeps the stored dtype, and the first match wins.
 
     Gradients are summed in fp32 unless `reduce_dtype` names a narrower type, which rounds the total after each
-    backward.
+    backward. With `grad_dtype=torch.float32`, a cast parameter accepts an fp32 gradient from a backward that makes
+    one, and adds up its uses in fp32. That changes bits, and doubles the bytes that are exchanged.
     """
 
     overrides: Mapping[str, torch.dtype | None] = field(default_factory=dict, kw_only=True, hash=False)
+    grad_dtype: torch.dtype | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping) or not all(isinstance(key, str) for key in self.overrides):
@@ -44,8 +46,11 @@ def precision_of(policy: fsdp.MixedPrecisionPolicy) -> _C.Precision:
         if option.name not in _UNDERSTOOD and getattr(policy, option.name) != option.default:
             raise NotImplementedError(f"isoshard: the policy option {option.name} is not supported. Leave it unset.")
     dtypes = {name: getattr(policy, name) for name in ("param_dtype", "reduce_dtype", "output_dtype")}
+    dtypes["grad_dtype"] = policy.grad_dtype if isinstance(policy, MixedPrecisionPolicy) else None
     dtypes |= {f"the override for '{pattern}'": dtype for pattern, dtype in overrides_of(policy).items()}
     for name, dtype in dtypes.items():
         if dtype is not None and not isinstance(dtype, torch.dtype):
             raise TypeError(f"isoshard: {name} is {dtype!r}. Use a torch.dtype, such as torch.bfloat16, or None.")
-    return _C.Precision(policy.param_dtype, policy.reduce_dtype, list(overrides_of(policy).items()))
+    return _C.Precision(
+        policy.param_dtype, policy.reduce_dtype, list(overrides_of(policy).items()), dtypes["grad_dtype"]
+    )

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
 from ._controls import stock_fsdp_modules
-from ._engines import default_device_type, default_mesh, group_of, require_supported
+from ._engines import default_device_type, default_mesh, engine_for, group_of, require_supported
 from ._model import named_units
 
 Batch = TypeVar("Batch")
@@ -119,6 +120,7 @@ class MicroBatchSampler(Sampler[list[int]]):
         require_supported(mesh)
         group = group_of(mesh)
         self._rank, self._ranks = 0 if group is None else group.rank(), mesh.size()
+        self._mesh = mesh
         self._is_dealing_steps = False
 
         self.next_step = 0  # Counted from the start of the run.
@@ -128,10 +130,14 @@ class MicroBatchSampler(Sampler[list[int]]):
         return self.next_step // self.steps_per_epoch
 
     def steps(self, loader: Iterable[Batch], until: int | None = None) -> Iterator[Step[Batch]]:
-        """The rest of this epoch's steps or, through as many epochs as it takes, those numbered below `until`."""
+        """The rest of this epoch's steps or, through as many epochs as it takes, those numbered below `until`.
+
+        Iterate on every rank.
+        """
         if getattr(loader, "batch_sampler", self) is not self or not getattr(loader, "in_order", True):
             raise ValueError("isoshard: the loader must be made with batch_sampler=sampler, and keep its order.")
         end = self._rest_of_epoch().stop if until is None else until
+        self._require_same_on_all_ranks(end)
         while self.next_step < end:
             numbers = self._rest_of_epoch()
             self._is_dealing_steps = True
@@ -169,6 +175,20 @@ class MicroBatchSampler(Sampler[list[int]]):
                     "would deal other data. Use the saved value, or set next_step yourself."
                 )
         self.next_step = state["next_step"]
+
+    def _require_same_on_all_ranks(self, end: int) -> None:
+        """Otherwise some samples would be dealt twice and others never."""
+        if self._ranks == 1:
+            return
+        # A seed is mixed by its `repr`.
+        mine = {name: repr(value) for name, value in (self.state_dict() | {"until": end}).items()}
+        first, *others = map(json.loads, engine_for(self._mesh).share("the sampler", json.dumps(mine).encode()))
+        for rank, other in enumerate(others, 1):
+            if name := next((name for name in first if first[name] != other[name]), None):
+                raise RuntimeError(
+                    f"isoshard: the sampler has {name}={first[name]} on rank 0 and {name}={other[name]} on rank "
+                    f"{rank}. Give it the same dataset, seed and state on every rank: it deals each rank its own part."
+                )
 
     def _rest_of_epoch(self) -> range:
         return range(self.next_step, (self.epoch + 1) * self.steps_per_epoch)

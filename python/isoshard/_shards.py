@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from . import _C
 from ._engines import device_of
-from ._torch_internals import joined_mesh, local_of, make_dtensor, strided_shard
+from ._torch_internals import completed, distribute_like, joined_mesh, local_of, make_dtensor, strided_shard
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,17 @@ class Cut:
             pieces *= size if placement.is_shard(self.dim) else 1
         own = strided_shard(self.dim, pieces) if pieces > 1 else own
         return joined_mesh(self.mesh, self.parallel_mesh), (*replicas, own, *self.parallel_placements)
+
+
+def placed_like(tensor: Tensor, shard: DTensor) -> Tensor:
+    """A whole tensor, or a DTensor of any placement, cut like `shard`. Collective unless each rank has its part."""
+    mesh, placements = shard.device_mesh, shard.placements
+    if isinstance(tensor, DTensor) and tensor.device_mesh == mesh:
+        placed = tensor.detach().redistribute(placements=placements)
+    else:
+        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach().to_dense()
+        placed = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+    return distribute_like(completed(local_of(placed)).to(local_of(shard).device).contiguous(), shard)
 
 
 def unusual_strides(whole: Tensor) -> list[int]:

@@ -3,18 +3,15 @@
 Neither ever gets a gradient, so an optimizer that held one would silently train nothing.
 """
 
-import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _ATTRIBUTE = "_isoshard_stored"
 
 
 def mark(stand_in: Tensor, stored: Tensor) -> None:
-    _watch_optimizers()
     vars(stand_in)[_ATTRIBUTE] = stored
 
 
@@ -34,12 +31,7 @@ def forbid_training(original: Tensor, name: str) -> None:
         original.register_hook(complain)
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_swap_in_stored_parameters)
-
-
-def _swap_in_stored_parameters(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
             if _ATTRIBUTE not in vars(parameter):

@@ -10,13 +10,21 @@ from torch import Tensor, nn
 
 from . import _C, _stand_ins
 from ._entries import Entry, make_entry
+from ._gradients import local_gradient, set_local_gradient
 from ._placing import Placing
 from ._shards import Cut
 from ._slots import Slot, SlotKey
-from ._torch_internals import completed, distribute_like, local_of, run_post_accumulate_hooks
+from ._torch_internals import completed, local_of, parameter_slots, run_post_accumulate_hooks
+from ._visitors import is_visitor
 
 # Finds ties across units. It goes by `id`, since `Module.to` refuses to convert a DTensor that has a weak reference.
 _stores_by_parameter: "weakref.WeakValueDictionary[int, ModuleStore]" = weakref.WeakValueDictionary()
+
+
+def store_of(parameter: Tensor) -> "ModuleStore | None":
+    """For a stored parameter."""
+    store = _stores_by_parameter.get(id(parameter))
+    return store if store is not None and id(parameter) in store.places else None
 
 
 class ModuleStore:
@@ -24,12 +32,13 @@ class ModuleStore:
         self.label = label
         self.placing = placing
         self.entries: list[Entry] = []
+        self.places: dict[int, int] = {}  # Of the entries, by the `id` of their stored parameters.
         self.cuts: dict[SlotKey, Cut] = {}
         self.has_new_values = False
         self._policy = policy
-        self._hidden: list[tuple[Slot, Tensor, Entry]] = []
-        self._newly_set: list[Tensor] = []
-        self._is_described = False
+        self.shows_gathered = False
+        self._newly_set: dict[int, Entry] = {}
+        self._described: list[_C.StoredParameter] | None = None
 
     @property
     def slots(self) -> list[Slot]:
@@ -52,33 +61,40 @@ class ModuleStore:
                 self.has_new_values = True
             entries.append(entry)
 
+        visited = {slot.key for slot in slots if _is_visited(slot, earlier)}
         for entry, (group, parameter) in zip(entries, groups, strict=True):
             entry.slots = group
             for slot in group:
-                slot.holder[slot.attribute] = entry.stored
+                if slot.key not in visited:
+                    slot.holder[slot.attribute] = entry.stored
             _stores_by_parameter[id(entry.stored)] = self
             if parameter is not entry.stored:
                 _stand_ins.mark(parameter, entry.stored)
                 _stand_ins.forbid_training(parameter, f"'{entry.names[0]}' of '{self.label}'")
         self.entries = entries
         self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
-        self._is_described = False
+        self.places = {id(entry.stored): index for index, entry in enumerate(entries)}
+        self._described = None
 
     def notice_replacements(self) -> None:
         for entry in self.entries:
             for slot in entry.slots:
                 held = slot.holder.get(slot.attribute)
-                if held is not entry.stored and (held is not entry.gathered or held is None):
-                    was_showing = bool(self._hidden)
+                if held is not entry.stored and (
+                    held is None or not (held is entry.gathered or is_visitor(held, entry))
+                ):
+                    was_showing = self.shows_gathered
                     self.show_stored()
                     self.take([slot for slot in self.slots if slot.holder.get(slot.attribute) is not None])
                     if was_showing:
                         self.show_gathered()
                     return
 
-    def hidden_parameters(self) -> list[Tensor]:
-        """The stored parameters in whose place the module now shows gathered ones."""
-        return [stored for _, stored, _ in self._hidden]
+    def stored_behind(self, shown: Tensor) -> Tensor | None:
+        """The parameter that this is the gathered copy of, if it is one."""
+        stored = _stand_ins.stored_for(shown)
+        place = self.places.get(id(stored))
+        return stored if place is not None and self.entries[place].gathered is shown else None
 
     def _require_untied(self, parameter: Tensor, name: str, name_of: Callable[[Slot], str | None]) -> None:
         stored = _stand_ins.stored_for(parameter)
@@ -94,11 +110,12 @@ class ModuleStore:
     # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
 
     @torch.compiler.disable
-    def changed_parameters(self) -> list[_C.StoredParameter] | None:
+    def parameters(self) -> list[_C.StoredParameter]:
         self.notice_replacements()
-        if self._is_described and all(map(Entry.is_as_described, self.entries)):
-            return None
-        self._is_described = False
+        if self._described is not None and all(map(Entry.is_as_described, self.entries)):
+            return self._described
+        self._described = None
+        self._follow_freezing()
         for entry in self.entries:
             if (device := local_of(entry.stored).device).type != entry.cut.device.type:
                 fix = "Call to_empty, then initialise or load it." if device.type == "meta" else "Move it back."
@@ -107,8 +124,16 @@ class ModuleStore:
                     f"{entry.cut.device.type}. {fix}"
                 )
         described = [entry.describe() for entry in self.entries]
-        self._is_described = True
-        return [parameter for parameter, _ in described] + [part for _, parts in described for part in parts]
+        self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
+        return self._described
+
+    @torch.compiler.disable
+    def trainable(self) -> list[bool]:
+        self._follow_freezing()
+        return [entry.requires_grad for entry in self.entries] + [False] * self._part_count()
+
+    def parameter(self, index: int) -> Tensor | None:
+        return self.entries[index].stored if index < len(self.entries) else None
 
     @torch.compiler.disable
     def adopt(self, gathered: list[Tensor]) -> list[Tensor | None]:
@@ -120,14 +145,15 @@ class ModuleStore:
 
     @torch.compiler.disable
     def show_gathered(self) -> None:
+        self.shows_gathered = True
         for entry in self.entries:
             if entry.assembly:
-                entry.gathered = entry.assembly.assemble(local_of(entry.stored))
-                _stand_ins.mark(entry.gathered, entry.stored)
+                _show_stored(entry)
+                entry.set_gathered(entry.assembly.assemble(local_of(entry.stored)))
             if entry.gathered is not None:
                 for slot in entry.slots:
-                    self._hidden.append((slot, slot.holder[slot.attribute], entry))
-                    slot.holder[slot.attribute] = entry.gathered
+                    if slot.holder.get(slot.attribute) is entry.stored:
+                        slot.holder[slot.attribute] = entry.gathered
 
     def assembled(self, index: int) -> Tensor:
         entry = self.entries[index]
@@ -136,48 +162,82 @@ class ModuleStore:
     @torch.compiler.disable
     def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
         """Sequence parallelism leaves a partial sum on each tensor-parallel rank."""
-        return completed(local_of(gradient.redistribute(placements=self.entries[index].cut.parallel_placements)))
+        with torch.set_grad_enabled(gradient.requires_grad):
+            summed = gradient.redistribute(placements=self.entries[index].cut.parallel_placements)
+            return summed.to_local() if summed.requires_grad else completed(local_of(summed))
 
     @torch.compiler.disable
     def show_stored(self) -> None:
-        for slot, stored, entry in self._hidden:
-            shown = slot.holder.get(slot.attribute)
-            # Anything else there is the user's replacement.
-            if shown is entry.gathered and shown is not None:
-                slot.holder[slot.attribute] = stored
-                # Freezing a module that shows gathered parameters reaches only those.
-                if shown.requires_grad != entry.requires_grad and entry.shape is not None:
-                    stored.requires_grad_(shown.requires_grad)
+        for entry in self.entries:
+            if (gathered := entry.gathered) is not None:
+                if gathered.requires_grad != entry.requires_grad:
+                    self._follow_freezing()
+                _show_stored(entry)
             if entry.assembly:
                 entry.assembly.release()
-        self._hidden.clear()
+        self.shows_gathered = False
 
     @torch.compiler.disable
     def gradients(self) -> list[Tensor | None]:
-        gradients = [None if (grad := entry.stored.grad) is None else local_of(grad) for entry in self.entries]
-        return gradients + [None] * sum(entry.part_count for entry in self.entries)
+        return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
 
     @torch.compiler.disable
     def set_gradients(self, gradients: list[Tensor | None]) -> None:
-        for entry, gradient in zip(self.entries, gradients, strict=False):
-            # As in plain PyTorch, a parameter that was frozen after the forward gets nothing.
-            if gradient is not None and entry.stored.requires_grad:
-                if entry.stored.grad is None:
-                    entry.stored.grad = distribute_like(gradient, entry.stored)
-                self._newly_set.append(entry.stored)
+        for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
+            if gradient is not None:
+                set_local_gradient(entry.stored, gradient)
+                self._newly_set[index] = entry
+
+    def clear_gradient(self, index: int) -> None:
+        self.entries[index].stored.grad = None
 
     @torch.compiler.disable
     def announce_gradients(self) -> None:
-        parameters, self._newly_set = self._newly_set, []
-        for parameter in parameters:
-            run_post_accumulate_hooks(parameter)
+        entries, self._newly_set = self._newly_set, {}
+        for entry in entries.values():
+            if entry.stored.grad is not None:
+                run_post_accumulate_hooks(entry.stored, entry.stored)
+                if entry.gathered is not None:
+                    run_post_accumulate_hooks(entry.gathered, entry.stored)
+
+    def _part_count(self) -> int:
+        return sum(entry.part_count for entry in self.entries)
+
+    def _follow_freezing(self) -> None:
+        for entry in self.entries:
+            if entry.follow_freezing():
+                self._described = None
+
+
+def _show_stored(entry: Entry) -> None:
+    """It goes by what the slots hold, so it also finishes a call that was interrupted."""
+    for slot in entry.slots:
+        if slot.attribute not in slot.holder:
+            _follow_move(slot, entry)
+        # Anything else there is the user's.
+        if entry.gathered is not None and slot.holder.get(slot.attribute) is entry.gathered:
+            slot.holder[slot.attribute] = entry.stored
+
+
+def _follow_move(slot: Slot, entry: Entry) -> None:
+    """A parametrization that is registered during a forward moves the gathered copy into a child."""
+    module = slot.module()
+    for child in () if module is None else module.modules():
+        for attribute, held in parameter_slots(child).items():
+            if held is entry.gathered and held is not None:
+                slot.module, slot.holder, slot.attribute = weakref.ref(child), parameter_slots(child), attribute
+                return
+
+
+def _is_visited(slot: Slot, entries: dict[SlotKey, Entry]) -> bool:
+    return slot.key in entries and is_visitor(slot.holder[slot.attribute], entries[slot.key])
 
 
 def _group_ties(slots: list[Slot], earlier: dict[SlotKey, Entry]) -> list[tuple[list[Slot], nn.Parameter]]:
     """Slots that hold one parameter are tied, and slots that were tied stay so."""
 
     def parameter_in(slot: Slot) -> nn.Parameter:
-        return slot.holder[slot.attribute]
+        return earlier[slot.key].stored if _is_visited(slot, earlier) else slot.holder[slot.attribute]
 
     # `to_empty` and `load_state_dict(assign=True)` give each slot of a tie a new parameter. The first one wins.
     replacements: dict[int, nn.Parameter] = {}

@@ -1,20 +1,26 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
 import importlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo.decorators import skip
+from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.checkpoint import filesystem as dcp_filesystem
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.utils import stateless
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,6 +47,11 @@ def make_dtensor(local: Tensor, mesh: DeviceMesh, placements: tuple[Placement, .
     return DTensor(local, DTensorSpec(mesh, placements, tensor_meta=meta), requires_grad=False)
 
 
+def rebind(tensor: DTensor, other: DTensor) -> None:
+    """The part of `tensor.data = other` that torch leaves out."""
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+
+
 def completed(tensor: Tensor) -> Tensor:
     """The plain result of a functional collective."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
@@ -62,9 +73,19 @@ def as_parameter(tensor: Tensor) -> Tensor:
 
 
 def distribute_like(local: Tensor, model: Tensor) -> Tensor:
-    """`local` as a part of a tensor that has `model`'s shape, dtype and placement."""
+    """`local` as a part of a tensor that has `model`'s shape and placement."""
+    if not isinstance(model, DTensor):
+        return local
+    if local.dtype != model.dtype:
+        return make_dtensor(local, model.device_mesh, model.placements, model.shape)
     # `__init__` does nothing, slowly, and this runs for every gradient of every step.
-    return DTensor.__new__(DTensor, local, model._spec, requires_grad=False) if isinstance(model, DTensor) else local
+    return DTensor.__new__(DTensor, local, model._spec, requires_grad=False)
+
+
+def is_placed_like(tensor: Tensor, model: DTensor) -> bool:
+    return isinstance(tensor, DTensor) and (
+        tensor._spec is model._spec or (tensor.device_mesh, tensor.placements) == (model.device_mesh, model.placements)
+    )
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -86,9 +107,80 @@ def with_inner_tensors(wrapper: Any, replacements: dict[str, Tensor], shape: Seq
 
 
 def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
-    """A frozen leaf of that class over the same storage, made without calling the class."""
-    leaf: Tensor = Tensor._make_subclass(tensor_class, tensor, False)
-    return leaf if issubclass(tensor_class, nn.Parameter) else as_parameter(leaf)
+    """Makes that very tensor a parameter of the class, without calling the class."""
+    tensor.__class__ = tensor_class
+    return tensor if issubclass(tensor_class, nn.Parameter) else as_parameter(tensor)
+
+
+def has_own_grad_dtype(parameter: Tensor) -> bool:
+    """Older releases cannot tell one that was set to the parameter's dtype from none."""
+    return getattr(parameter, "_has_grad_dtype_override", None) or parameter.grad_dtype != parameter.dtype
+
+
+def take_hooks(source: Tensor) -> tuple[Any, Any]:
+    hooks = source._backward_hooks, source._post_accumulate_grad_hooks
+    if hooks[0] is not None:
+        source._backward_hooks = None
+    return hooks
+
+
+def give_hooks(target: Tensor, hooks: tuple[Any, Any]) -> None:
+    """The same dictionaries, so that the handles still remove them."""
+    if hooks[0] is not None:
+        target._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        target._post_accumulate_grad_hooks = hooks[1]
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that `state_dict` leaves out."""
+    return {name: b for name in module._non_persistent_buffers_set if (b := module._buffers.get(name)) is not None}
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def frames() -> Iterator[FrameType]:
+    """The caller's, and those that it was called from."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_functional_call() -> bool:
+    return any(frame.f_code is stateless._functional_call.__code__ for frame in frames())
+
+
+def in_transform() -> bool:
+    """Of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    return pyfunctorch.temporarily_clear_interpreter_stack() if in_transform() else nullcontext()
+
+
+def transform_runs_a_backward() -> bool:
+    """Or is nested, so that some of its results cannot be reached."""
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return len(stack) > 1 or any(level.key() == torch._C._functorch.TransformType.Grad for level in stack)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def under_transforms(tensor: Tensor) -> Tensor:
+    """The real tensor in what a transform has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def fsdp2_namespaces() -> list[ModuleType]:
@@ -131,8 +223,8 @@ def is_state_dict(value: object) -> bool:
     return hasattr(value, "_metadata")
 
 
-def run_post_accumulate_hooks(parameter: Tensor) -> None:
-    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+def run_post_accumulate_hooks(owner: Tensor, parameter: Tensor) -> None:
+    for hook in list((owner._post_accumulate_grad_hooks or {}).values()):
         hook(parameter)
 
 
@@ -177,6 +269,21 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def rename_data_files(checkpoint_metadata: Any, new_names: Mapping[str, str]) -> None:
     for place in checkpoint_metadata.storage_data.values():
         place.relative_path = new_names[place.relative_path]
+
+
+def complete_index(checkpoint_metadata: Any, write_results: Sequence[Any], writer: Any) -> None:
+    checkpoint_metadata.version = dcp_filesystem.CURRENT_DCP_VERSION
+    checkpoint_metadata.storage_data = {result.index: result.storage_data for result in write_results}
+    checkpoint_metadata.storage_meta = writer.storage_meta()
+
+
+def stored_pieces(checkpoint_metadata: Any) -> dict[Any, Any]:
+    """Where in the files each piece lies, by its `MetadataIndex`."""
+    return checkpoint_metadata.storage_data
+
+
+def job_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
 
 
 def data_file_sizes(checkpoint_metadata: Any) -> dict[str, int]:

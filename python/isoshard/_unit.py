@@ -11,15 +11,19 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
-from . import _C, _lookups
-from ._engines import device_of, engine_for
+from . import _C, _lookups, _transforms, _visitors
+from ._engines import device_of, engine_for, group_of
+from ._entries import Entry
 from ._model import UNIT_ATTRIBUTE, Model, is_wrapped
 from ._placing import Placing
 from ._policies import precision_of
 from ._slots import Slot, SlotKey, plain_name, slots_in, walk
 from ._store import ModuleStore
-from ._torch_internals import is_wrapper, not_traced, parameter_slots
+from ._torch_internals import is_wrapper, not_traced, outside_transforms, parameter_slots
 from ._trees import cast_floats, map_tensors, tensors_in
+
+# A slot, and what it held before a forward put that into the form that it computes with.
+Visit = tuple[Slot, Tensor]
 
 
 class Unit:
@@ -35,6 +39,7 @@ class Unit:
         self.reshards_if_nested = False
         label = ", ".join(type(module).__name__ for module in modules)
         self._precision = precision_of(policy)
+        self.group = group_of(placing.mesh)
         self.engine = engine_for(placing.mesh)
         self._device = device_of(placing.mesh)
         self.store = ModuleStore(label, placing, policy)
@@ -71,20 +76,21 @@ class Unit:
 
     @not_traced
     def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = self._enter(args, kwargs)
+        # Ctrl-C can land anywhere, so the engine knows whether this call is open: by the list's address.
+        visits: list[Visit] = []
         try:
-            output = forward(*args, **kwargs)
+            args, kwargs = self._enter(args, kwargs, visits)
+            return self._leave(module, forward(*args, **kwargs))
         except BaseException:
-            self.core.abandon_forward()
+            self.core.abandon_forward(id(visits))
             raise
-        return self._leave(module, output)
+        finally:
+            for slot, visitor in visits:
+                slot.holder[slot.attribute] = visitor
 
     def cast_parameters(self) -> dict[Tensor, torch.dtype]:
         """The compute dtype of each parameter that the policy casts."""
-        dtypes = {
-            entry.stored: entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
-            for entry in self.store.entries
-        }
+        dtypes = {entry.stored: self._compute_dtype_of(entry) for entry in self.store.entries}
         return {stored: dtype for stored, dtype in dtypes.items() if dtype != stored.dtype}
 
     def gather(self) -> None:
@@ -93,26 +99,41 @@ class Unit:
         self._give_out_sinks()
 
     @torch.compiler.disable
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self.model.prepare_for(self)
+    def _enter(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], visits: list[Visit]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self._device.type != "cpu" and self.model.root is self:
             args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))
         if self.policy.cast_forward_inputs:
             args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
-        self.core.before_forward()
-        self._give_out_sinks()
+        with outside_transforms():
+            self.model.prepare_for(self)
+            self.core.before_forward(id(visits))
+            self._give_out_sinks()
+        for entry in self.store.entries:
+            shown = entry.stored if entry.gathered is None else entry.gathered
+            for slot in entry.slots:
+                if (held := slot.holder.get(slot.attribute)) is not shown and held is not None:
+                    visits.append((slot, held))
+                    slot.holder[slot.attribute] = shown if held is entry.stored else self._welcome(held, entry)
         return args, kwargs
+
+    def _welcome(self, visitor: Tensor, entry: Entry) -> Tensor:
+        divisor = self.core.behaviour().divide_factor or self.store.placing.mesh.size()
+        return _visitors.for_forward(visitor, entry, self._compute_dtype_of(entry), divisor)
+
+    def _compute_dtype_of(self, entry: Entry) -> torch.dtype:
+        return entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, output: Any) -> Any:
-        try:
-            tensors = tensors_in(output)
-        except BaseException:
-            self.core.abandon_forward()
-            raise
         # A list stays gathered until each of its modules has run.
         self._still_to_run = (self._still_to_run or set(self.modules)) - {module}
-        results = self.core.after_forward(tensors, bool(self._still_to_run))
+        more_follows = bool(self._still_to_run)
+        if _transforms.is_active():
+            return cast_floats(self.policy.output_dtype, _transforms.end_forward(self.core, output, more_follows))
+        tensors = tensors_in(output)
+        results = self.core.after_forward(tensors, more_follows)
         if any(result is not tensor for result, tensor in zip(results, tensors, strict=True)):
             replacements = iter(results)
             output = map_tensors(lambda _: next(replacements), output)
@@ -142,6 +163,7 @@ class Unit:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
                 module.register_state_dict_pre_hook(functools.partial(Unit._before_saving, self))
+                module.register_state_dict_post_hook(functools.partial(Unit._after_saving, self))
                 module.register_load_state_dict_pre_hook(functools.partial(Unit._before_loading, self))
 
     def _is_ignored(self, slot: Slot) -> bool:
@@ -164,6 +186,12 @@ class Unit:
 
     def _before_saving(self, *_: object) -> None:
         self.core.release()
+
+    def _after_saving(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        """A unit that is running stays gathered, as when a hook or a signal's handler saves."""
+        for name, shown in parameter_slots(module).items():
+            if shown is not None and prefix + name in state and (stored := self.store.stored_behind(shown)) is not None:
+                state[prefix + name] = stored if state[prefix + name] is shown else stored.detach()
 
     def _before_loading(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         self.core.release()

@@ -7,10 +7,10 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _C
+from . import _C, _advice, _clearing, _shard_data
 from ._engines import default_device_type, default_mesh, require_supported
 from ._model import is_wrapped, keep_replicas_in_step
-from ._modules import wrapped_class
+from ._modules import give_methods
 from ._placing import Placing
 from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from ._shards import Cut
@@ -131,6 +131,9 @@ def _wrap(
 ) -> Unit:
     unit = Unit(modules, placing, policy, ignored_params or ())
     for module in modules:
-        plain_class: type = type(module)
-        module.__class__ = wrapped_class(plain_class, placing.is_replicated)
+        give_methods(module, placing.is_replicated)
+    _clearing.watch()
+    if not placing.is_replicated:
+        _shard_data.watch()
+        _advice.watch()
     return unit

@@ -46,5 +46,6 @@ void bind_engine(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_training(py::module_& module);
 void bind_parity(py::module_& module);
+void bind_torch_internals(py::module_& module);
 
 }  // namespace isoshard::bindings

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "bindings.h"
+#include "isoshard/fingerprint.h"
 #include "isoshard/rows.h"
 
 namespace isoshard::bindings {
@@ -56,6 +57,7 @@ void bind_engine(py::module_& module) {
       .def("share", &share_bytes)
       .def("broadcast", &Engine::broadcast, WithoutGil());
 
+  module.def("fingerprint", &fingerprint_of, WithoutGil());
   module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {
     const Rows owned = owned_rows(rows, rank, ranks);
     return std::pair(owned.first, owned.count);

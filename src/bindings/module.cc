@@ -5,4 +5,5 @@ PYBIND11_MODULE(_C, module) {
   isoshard::bindings::bind_unit(module);
   isoshard::bindings::bind_training(module);
   isoshard::bindings::bind_parity(module);
+  isoshard::bindings::bind_torch_internals(module);
 }

@@ -12,10 +12,23 @@ class PythonStore final : public ParameterStore {
 
   const std::vector<StoredParameter>& parameters() override {
     const py::gil_scoped_acquire gil;
-    // `None` says that nothing changed, which saves converting the list on every step.
-    const py::object changed = store_->attr("changed_parameters")();
-    if (!changed.is_none()) parameters_ = changed.cast<std::vector<StoredParameter>>();
+    // The same list again says that nothing changed, which saves converting it on every step.
+    py::object described = store_->attr("parameters")();
+    if (!described.is(*described_)) {
+      parameters_ = described.cast<std::vector<StoredParameter>>();
+      *described_ = std::move(described);
+    }
     return parameters_;
+  }
+
+  std::vector<bool> trainable() override {
+    const py::gil_scoped_acquire gil;
+    return store_->attr("trainable")().cast<std::vector<bool>>();
+  }
+
+  at::Tensor parameter(std::size_t parameter) override {
+    const py::gil_scoped_acquire gil;
+    return store_->attr("parameter")(parameter).cast<std::optional<at::Tensor>>().value_or(at::Tensor());
   }
 
   std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) override {
@@ -41,6 +54,7 @@ class PythonStore final : public ParameterStore {
   void show_gathered() override { call("show_gathered"); }
   void show_stored() override { call("show_stored"); }
   void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
+  void clear_gradient(std::size_t parameter) override { call("clear_gradient", parameter); }
   void announce_gradients() override { call("announce_gradients"); }
 
  private:
@@ -51,12 +65,13 @@ class PythonStore final : public ParameterStore {
   }
 
   std::shared_ptr<py::object> store_;
+  std::shared_ptr<py::object> described_ = share(py::none());
   std::vector<StoredParameter> parameters_;
 };
 
 Precision make_precision(MaybeDtype param_dtype, MaybeDtype reduce_dtype,
-                         const std::vector<std::pair<std::string, MaybeDtype>>& overrides) {
-  Precision precision{param_dtype, reduce_dtype, {}};
+                         const std::vector<std::pair<std::string, MaybeDtype>>& overrides, MaybeDtype grad_dtype) {
+  Precision precision{param_dtype, reduce_dtype, {}, grad_dtype};
   for (const auto& [pattern, dtype] : overrides) precision.overrides.push_back({pattern, dtype});
   precision.validate();
   return precision;
@@ -73,10 +88,11 @@ void bind_unit(py::module_& module) {
   using Sizes = std::vector<std::int64_t>;
   py::class_<StoredParameter>(module, "StoredParameter")
       .def(py::init<std::vector<std::string>, Sizes, Sizes, at::Tensor, bool, MaybeDtype, bool, bool, std::int64_t,
-                    bool>(),
+                    bool, bool, MaybeDtype, bool>(),
            py::arg("names"), py::arg("shape"), py::arg("strides"), py::arg("values"), py::arg("requires_grad"),
            py::arg("compute_dtype"), py::arg("is_written") = false, py::arg("is_assembled") = false,
-           py::arg("shard_dim") = 0, py::arg("is_wrapped") = false);
+           py::arg("shard_dim") = 0, py::arg("is_wrapped") = false, py::arg("is_derived") = false,
+           py::arg("grad_dtype") = py::none(), py::arg("takes_any_grad_dtype") = false);
 
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
@@ -101,15 +117,19 @@ void bind_unit(py::module_& module) {
                     replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision), {replicas, device});
       }))
       .def_static("link", &Unit::link, WithoutGil())
-      .def("before_forward", &Unit::before_forward, WithoutGil())
+      .def("before_forward", &Unit::before_tagged_forward, WithoutGil())
       .def("after_forward", &Unit::after_forward, WithoutGil())
-      .def("abandon_forward", &Unit::abandon_forward, WithoutGil())
+      .def("abandon_forward", &Unit::abandon_tagged_forward, WithoutGil())
       .def("gather", &Unit::gather, WithoutGil())
       .def("release", &Unit::release, WithoutGil())
       .def("set_forward_prefetch", &Unit::set_forward_prefetch, WithoutGil())
       .def("set_backward_prefetch", &Unit::set_backward_prefetch, WithoutGil())
       .def("exchange_kept_gradients", &Unit::exchange_kept_gradients, WithoutGil())
       .def("discard_kept_gradients", &Unit::discard_kept_gradients, WithoutGil())
+      .def("kept_gradients", &Unit::kept_gradients, WithoutGil())
+      .def("note_cleared_gradients", &Unit::note_cleared_gradients, WithoutGil())
+      .def("store_writes", &Unit::store_writes, WithoutGil())
+      .def("let_go_of_shards", &Unit::let_go_of_shards, WithoutGil())
       .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
       .def("lookup_sink", &Unit::lookup_sink, WithoutGil())
       .def("behaviour", &Unit::behaviour)

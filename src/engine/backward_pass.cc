@@ -4,6 +4,7 @@
 
 #include "engine/lookahead.h"
 #include "engine/touched_rows.h"
+#include "engine/unit_gradients.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
@@ -26,14 +27,45 @@ void require_all_can_share(const std::vector<Request>& requests) {
   }
 }
 
+// Without this, a rank that tries a failed backward again would join what is left of the others' first try.
+void require_same_backward(const std::vector<Request>& requests) {
+  const auto [behind, ahead] = std::minmax_element(requests.begin(), requests.end(), [](const auto& a, const auto& b) {
+    return a.earlier_rounds < b.earlier_rounds;
+  });
+  if (behind->earlier_rounds == ahead->earlier_rounds) return;
+  throw Error("ranks are out of step. Rank ", behind - requests.begin(), " has begun a new backward, and rank ",
+              ahead - requests.begin(), " is part way through one, so a backward failed on some ranks only. ",
+              "Call zero_grad on every rank, and repeat the step on all of them.");
+}
+
 }  // namespace
 
 BackwardPass::BackwardPass(Coordinator& coordinator, BackwardProgress progress)
     : coordinator_(coordinator), progress_(std::move(progress)) {}
 
+bool BackwardPass::claims_this_thread() {
+  if (std::find(threads_.begin(), threads_.end(), std::this_thread::get_id()) != threads_.end()) return true;
+  if (progress_.is_current()) threads_.push_back(std::this_thread::get_id());
+  return progress_.is_current();
+}
+
+void BackwardPass::take_up(const UnitRef& unit) {
+  if (unit->schedule.backward == this) return;
+  if (unit->schedule.backward != nullptr) {
+    throw Error("two threads are running backwards through unit '", unit->name, "' at once. Let them take turns.");
+  }
+  touched_.try_emplace(unit->schedule.id, unit);
+  unit->schedule.backward = this;
+  unit->follow_freezing();
+}
+
+void BackwardPass::end() {
+  for (const auto& [id, unit] : touched_) unit->schedule.backward = nullptr;
+}
+
 void BackwardPass::touch(const UnitRef& unit) {
   if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
-  touched_.try_emplace(unit->schedule.id, unit);
+  take_up(unit);
   open_.try_emplace(unit->schedule.id, unit);
 }
 
@@ -52,7 +84,7 @@ void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
 
 void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
   touch(unit);
-  unit->require_unwritten();
+  unit->store_writes();
   make_offers();
   Request request{.purpose = Purpose::Backward, .subject = unit->name, .prefetch = choose_prefetch(unit)};
   if (unit->residence() == Residence::Sharded && unit->is_replicated()) {
@@ -60,9 +92,10 @@ void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
   } else if (unit->residence() == Residence::Sharded && needs_values) {
     request.needed = wish_for(*unit);
   }
-  if (request.needed.unit != kNoUnit || !request.prefetch.empty() || unsent_bytes_ >= kBytesInRound)
+  if (request.needed.unit != kNoUnit || !request.prefetch.empty() ||
+      unsent_bytes_ >= coordinator_.transport().threshold(kBytesInRound))
     hold_round(request);
-  coordinator_.carry_out(request, [&] { unit->finish_gather(); });
+  coordinator_.wait_for(request, [&] { unit->finish_gather(); });
   if (unit->residence() == Residence::Gathered) unit->show_gathered();
 }
 
@@ -104,7 +137,7 @@ void BackwardPass::finish() {
     Request request{.purpose = Purpose::Backward};
     request.stage = open_.empty() ? BackwardStage::Done : BackwardStage::Draining;
     const std::vector<Request> requests = hold_round(request);
-    if (!all_at(requests, BackwardStage::Done) || !book_.is_empty()) continue;
+    if (!all_at(requests, BackwardStage::Done) || !book_.is_empty() || !unsent_.empty()) continue;
     coordinator_.carry_out(request, [&] { advance_exchanges(exchanges_.size(), /*to_the_end=*/true); });
     break;
   }
@@ -114,20 +147,17 @@ void BackwardPass::finish() {
     unit->schedule.calls_to_recompute = 0;
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
     unit->schedule.is_held = !unit->behaviour().reshard_after_backward && !synchronises(*unit);
-    for (const auto& parameter : unit->parameters()) {
-      parameter->forget_arrivals();
-      parameter->gradient().keep();
-    }
+    if (unit->schedule.is_held && unit->residence() == Residence::Gathered) unit->watch_values();
+    keep_gradients(*unit, creates_graph_);
   }
+  end();
 }
 
 void BackwardPass::abandon() {
+  end();
   for (const UnitRef& unit : units_of_touched_models()) {
     unit->schedule.calls_to_recompute = 0;
-    for (const auto& parameter : unit->parameters()) {
-      parameter->forget_arrivals();
-      parameter->gradient().discard();
-    }
+    for (const auto& parameter : unit->parameters()) parameter->gradient().discard();
     if (unit->schedule.running_calls == 0) unit->release();
   }
 }
@@ -136,7 +166,10 @@ std::vector<UnitRef> BackwardPass::units_of_touched_models() const {
   std::set<const void*> models;
   for (const auto& [id, unit] : touched_) models.insert(unit->schedule.model.get());
   std::vector<UnitRef> units = coordinator_.units();
-  std::erase_if(units, [&](const UnitRef& unit) { return !models.contains(unit->schedule.model.get()); });
+  std::erase_if(units, [&](const UnitRef& unit) {
+    const bool is_elsewhere = unit->schedule.backward != nullptr && unit->schedule.backward != this;
+    return is_elsewhere || !models.contains(unit->schedule.model.get());
+  });
   return units;
 }
 
@@ -157,7 +190,7 @@ bool BackwardPass::is_exchanging(const UnitState& unit) const {
 
 void BackwardPass::let_go(UnitState& unit) const {
   if (unit.schedule.running_calls > 0) return;
-  const bool stays = keeps_gathered_ || !unit.behaviour().reshard_after_backward;
+  const bool stays = creates_graph_ || !unit.behaviour().reshard_after_backward;
   if (!stays || unit.residence() == Residence::Gathering) {
     unit.release();
   } else if (unit.is_replicated() || synchronises(unit)) {
@@ -171,10 +204,10 @@ void BackwardPass::make_offers() {
     if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
     if (!is_done_with(unit)) return false;
     if (!synchronises(unit)) return true;
-    if (unit.has_gradients() && is_exchanging(unit)) return false;
+    if (has_gradients_to_exchange(unit) && is_exchanging(unit)) return false;
     // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same units.
     unsent_bytes_ += unit.is_trained() ? unit.compute_bytes() : 0;
-    if (unit.has_gradients()) make_offer(entry.second);
+    if (has_gradients_to_exchange(unit)) make_offer(entry.second);
     return true;
   });
   for (const UnitId id : book_.awaiting(coordinator_.transport().rank())) {
@@ -182,7 +215,7 @@ void BackwardPass::make_offers() {
     if (is_exchanging(*unit) || !is_done_with(*unit)) continue;
     // This rank may never have run the unit since it was last changed.
     if (unit->is_replicated() && unit->residence() == Residence::Sharded) unit->refresh();
-    touched_.try_emplace(id, unit);
+    take_up(unit);
     let_go(*unit);
     make_offer(unit);
   }
@@ -192,10 +225,14 @@ void BackwardPass::make_offer(const UnitRef& unit) {
   const Transport& transport = coordinator_.transport();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
   const bool packs = transport.works_in_background() && !transport.sums() && unit->device().is_cpu();
-  Offer offer{.unit = wish_for(*unit), .is_withheld = !synchronises(*unit)};
+  take_up(unit);
+  Offer offer{.unit = wish_for(*unit),
+              .is_withheld = !synchronises(*unit),
+              .creates_graph = creates_graph_,
+              .existing = prepare_terms(*unit)};
   std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
   for (const auto& parameter : unit->parameters()) {
-    const bool may_pack = packs && parameter->gradient().is_from_lookups_alone();
+    const bool may_pack = packs && !parameter->kept.has_local_sum() && parameter->gradient().is_from_lookups_alone();
     const at::Tensor& term = terms.emplace_back(parameter->take_term());
     if (const std::int64_t room = may_pack ? room_for_touched_rows(term, unit->owners()) : 0; room > 0) {
       offer.packed.push_back({static_cast<std::uint32_t>(offer.dtypes.size()), room});
@@ -208,10 +245,13 @@ void BackwardPass::make_offer(const UnitRef& unit) {
 std::vector<Request> BackwardPass::hold_round(Request request) {
   request.offers = std::exchange(unsent_, {});
   unsent_bytes_ = 0;
+  request.earlier_rounds = rounds_++;
   std::vector<Request> requests = coordinator_.meet(request);
+  require_same_backward(requests);
   std::map<UnitId, std::vector<Offer>> complete = book_.enter(requests);
   require_agreement(complete, request);
   require_all_can_share(requests);
+  offer_again_with_existing(complete);
 
   Transport& transport = coordinator_.transport();
   coordinator_.carry_out(request, [&] {
@@ -240,6 +280,19 @@ void BackwardPass::require_agreement(const std::map<UnitId, std::vector<Offer>>&
   }
 }
 
+// Takes out the units whose `.grad` already differs between ranks.
+void BackwardPass::offer_again_with_existing(std::map<UnitId, std::vector<Offer>>& offers) {
+  std::erase_if(offers, [&](const auto& entry) {
+    const std::vector<Offer>& by_rank = entry.second;
+    const auto is_like_first = [&](const Offer& offer) { return offer.existing == by_rank.front().existing; };
+    if (std::all_of(by_rank.begin(), by_rank.end(), is_like_first)) return false;
+    const UnitRef unit = coordinator_.unit(entry.first);
+    take_back_with_existing(*unit, offered_.extract(entry.first).mapped());
+    make_offer(unit);
+    return true;
+  });
+}
+
 void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
   Transport& transport = coordinator_.transport();
   const auto serve = [&](UnitId id, bool is_wanted_here) {
@@ -247,8 +300,8 @@ void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
     Transfer transfer = coordinator_.publish(*unit);
     served_.push_back(unit);
     if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
+    take_up(unit);
     unit->start_gather(std::move(transfer));
-    touched_.try_emplace(id, unit);
   };
   std::set<UnitId> needed;
   for (const Request& request : requests) {

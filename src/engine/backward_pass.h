@@ -10,6 +10,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "engine/backward_progress.h"
@@ -33,7 +34,11 @@ class BackwardPass {
   void touch(const UnitRef& unit);
 
   // This backward builds a graph of its own, whose nodes have no hooks, so nothing is released.
-  void keep_gathered() { keeps_gathered_ = true; }
+  void note_creates_graph() { creates_graph_ = true; }
+
+  // Whether this thread is running this backward, or one that is nested in it.
+  bool claims_this_thread();
+  bool began_on_this_thread() const { return threads_.front() == std::this_thread::get_id(); }
 
   std::vector<std::string> share(const std::string& purpose, const std::string& message);
 
@@ -46,6 +51,8 @@ class BackwardPass {
   std::vector<UnitRef> take_finished() { return std::exchange(finished_, {}); }
 
  private:
+  void take_up(const UnitRef& unit);
+  void end();
   void gather(const UnitRef& unit, bool needs_values);
   std::vector<Wish> choose_prefetch(const UnitRef& unit);
   bool synchronises(const UnitState& unit) const;
@@ -59,13 +66,16 @@ class BackwardPass {
 
   std::vector<Request> hold_round(Request request);
   void require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request);
+  void offer_again_with_existing(std::map<UnitId, std::vector<Offer>>& offers);
   void serve_gathers(const std::vector<Request>& requests);
   void advance_exchanges(std::size_t count, bool to_the_end);
 
   Coordinator& coordinator_;
   BackwardProgress progress_;
   bool autograd_is_done_ = false;
-  bool keeps_gathered_ = false;
+  bool creates_graph_ = false;
+  std::vector<std::thread::id> threads_{std::this_thread::get_id()};
+  std::uint32_t rounds_ = 0;
 
   std::map<UnitId, UnitRef> touched_;
   std::map<UnitId, UnitRef> open_;  // Touched, and not yet released and offered.

@@ -27,6 +27,9 @@ class BackwardProgress {
   // The unit is needed until the backward has passed both `sequence` and the node that is running.
   void need_until(const UnitRef& unit, internals::Sequence sequence);
 
+  // False in a nested backward.
+  bool is_current() const { return task_.is_current(); }
+
   bool has_passed(const UnitState& unit) const;
 
   // Units whose calls the backward was already inside when this object was made.

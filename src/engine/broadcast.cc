@@ -23,7 +23,7 @@ at::Tensor without_repeats(at::Tensor tensor) {
   return tensor;
 }
 
-std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tensor>& tensors) {
+std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tensor>& tensors, std::int64_t most_bytes) {
   std::vector<std::vector<at::Tensor>> batches;
   std::int64_t room = 0;
   for (const at::Tensor& tensor : tensors) {
@@ -31,7 +31,7 @@ std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tens
     for (ByteRange part; part.end() < bytes; room -= part.size) {
       if (room == 0) {
         batches.emplace_back();
-        room = kBatchBytes;
+        room = most_bytes;
       }
       part = {part.end(), std::min(room, bytes - part.end())};
       batches.back().push_back(view_bytes(tensor, part));
@@ -74,13 +74,14 @@ void broadcast(Coordinator& coordinator, const std::string& purpose, const std::
   const Request request{.purpose = Purpose::Share, .subject = purpose};
   coordinator.agree_on(description, request);
 
-  for (const std::vector<at::Tensor>& batch : cut_into_batches(dense)) {
+  for (const std::vector<at::Tensor>& batch : cut_into_batches(dense, coordinator.transport().threshold(kBatchBytes))) {
     coordinator.meet(request);
     coordinator.carry_out(request, [&] { send(batch, coordinator.transport()); });
   }
   if (coordinator.transport().rank() == 0) return;
+  // Like the other writes, these move no version counter: an earlier forward may have saved the tensor.
   for (std::size_t index = 0; index < targets.size(); ++index) {
-    if (!dense[index].is_same(targets[index])) targets[index].copy_(dense[index]);
+    if (!dense[index].is_same(targets[index])) targets[index].variable_data().copy_(dense[index]);
   }
 }
 

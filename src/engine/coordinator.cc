@@ -28,6 +28,16 @@ bool go_together(const Request& a, const Request& b) {
   return a.purpose == Purpose::Backward || a.needed.unit == b.needed.unit;
 }
 
+// A rank that finds its prefetched copy stale asks for a round that the others do not expect.
+void explain_staleness(const std::vector<Request>& requests) {
+  const auto stale = std::find_if(requests.begin(), requests.end(), [](const Request& r) { return r.was_stale; });
+  if (stale == requests.end() || std::all_of(requests.begin(), requests.end(), std::mem_fn(&Request::was_stale)))
+    return;
+  throw Error("rank ", stale - requests.begin(), " changed its shards of unit '", stale->subject,
+              "' during a forward, and other ranks, which did not, have used the values from before. Change the ",
+              "parameter itself, by the same call on every rank, or change it before the forward.");
+}
+
 }  // namespace
 
 // A request stands for the uses that came before it, and then for itself.
@@ -39,34 +49,70 @@ Request Coordinator::step_of(const Request& request, std::size_t index) const {
 
 std::vector<Request> Coordinator::meet(Request request) {
   request.used_before = std::exchange(used_since_round_, {});
-  std::vector<Request> requests;
-  carry_out(request, [&] { requests = wire::decode_each<Request>(transport_->share(wire::encode(request))); });
+  request.written_before = std::exchange(written_since_round_, {});
+  std::vector<Request> requests = wire::decode_each<Request>(share(request, wire::encode(request)));
   const std::vector<UnitId>& first = requests.front().used_before;
   for (std::size_t rank = 1; rank < requests.size(); ++rank) {
     const std::vector<UnitId>& other = requests[rank].used_before;
     if (first == other && go_together(requests.front(), requests[rank])) continue;
+    explain_staleness(requests);
     const auto index = std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin();
     throw Error("ranks are out of step. Rank 0 is ", activity_of(step_of(requests.front(), index)), ", and rank ", rank,
                 " is ", activity_of(step_of(requests[rank], index)),
                 ". Every rank must run the same sharded units in the same order, and the same number of backwards. "
                 "Put a part that only some ranks run inside a unit that all of them run.");
   }
+  require_same_writes(requests);
   return requests;
 }
 
+void Coordinator::store_writes(UnitState& unit) {
+  if (const auto fingerprint = unit.store_writes()) written_since_round_.push_back({unit.schedule.id, *fingerprint});
+}
+
+void Coordinator::require_same_writes(const std::vector<Request>& requests) const {
+  const std::vector<Wish>& first = requests.front().written_before;
+  for (std::size_t rank = 1; rank < requests.size(); ++rank) {
+    const std::vector<Wish>& other = requests[rank].written_before;
+    if (first == other) continue;
+    const auto [in_first, in_other] = std::mismatch(first.begin(), first.end(), other.begin(), other.end());
+    throw Error(
+        "the parameters of unit '", unit((in_first == first.end() ? in_other : in_first)->unit)->name,
+        "' were changed in place while they were gathered, in different ways on rank 0 and rank ", rank,
+        ". Each rank has kept the change to its own rows. Make the same change on every rank, or change a clone.");
+  }
+}
+
+// A message that was cut short leaves no place at which the ranks could agree to go on.
+std::vector<std::string> Coordinator::share(const Request& request, const std::string& message) {
+  std::vector<std::string> messages;
+  guard(
+      request, [&] { messages = transport_->share(message); }, [&] { return transport_->ranks() == 1; });
+  return messages;
+}
+
 void Coordinator::carry_out(const Request& request, const std::function<void()>& transfers) {
+  guard(request, transfers, [&] { return roll_call_.are_all_at(transport_->place()); });
+}
+
+void Coordinator::wait_for(const Request& request, const std::function<void()>& work) {
+  guard(request, work, [] { return true; });
+}
+
+void Coordinator::guard(const Request& request, const std::function<void()>& work,
+                        const std::function<bool()>& is_in_step) {
   if (!failure_.empty()) throw Error("the ranks lost touch earlier, ", failure_, ". Restart the job.");
   const auto fail = [&](const std::string& cause) {
     failure_ = "while rank " + std::to_string(transport_->rank()) + " was " + activity_of(request) + ": " + cause;
     transport_->give_up();
   };
   try {
-    transfers();
+    work();
   } catch (const TransportFailure& failure) {
     fail(failure.what());
     throw Error("", failure_, ". ", kAfterFailure);
   } catch (const std::exception& error) {
-    fail(error.what());
+    if (!is_in_step()) fail(error.what());
     throw;
   }
 }
@@ -100,9 +146,7 @@ void Coordinator::explain_mismatch(const UnitState& unit, const Request& request
 }
 
 void Coordinator::compare(const Description& description, const Request& request) {
-  std::vector<std::string> descriptions;
-  carry_out(request, [&] { descriptions = transport_->share(wire::encode(description)); });
-  require_same(wire::decode_each<Description>(descriptions));
+  require_same(wire::decode_each<Description>(share(request, wire::encode(description))));
 }
 
 UnitRef Coordinator::unit(UnitId id) const {

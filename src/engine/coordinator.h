@@ -8,14 +8,16 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "transport/connect.h"
 #include "transport/metered_transport.h"
 
 namespace isoshard {
 
 class Coordinator {
  public:
-  explicit Coordinator(std::unique_ptr<Transport> transport)
-      : transport_(std::make_unique<MeteredTransport>(std::move(transport))),
+  explicit Coordinator(Connection connection)
+      : transport_(std::make_unique<MeteredTransport>(std::move(connection.transport))),
+        roll_call_(std::move(connection.roll_call)),
         gather_stream_(transport_->works_in_background()),
         exchange_stream_(transport_->works_in_background()) {}
 
@@ -28,11 +30,18 @@ class Coordinator {
   void note_use(UnitId id) { used_since_round_.push_back(id); }
   void forget_uses() { used_since_round_.clear(); }
 
+  // As `UnitState::store_writes`. The next round checks that all ranks wrote the same.
+  void store_writes(UnitState& unit);
+
   // Returns every rank's request. Throws on all ranks if the requests cannot be served together.
   std::vector<Request> meet(Request request);
 
-  // Runs the transfers that a round decided on. If that throws, this rank is out of step for good, and says so.
+  // Runs the transfers that a round decided on. If that throws, and not at the same place on every rank, this rank is
+  // out of step for good, and says so.
   void carry_out(const Request& request, const std::function<void()>& transfers);
+
+  // Runs work that waits for transfers and starts none. Only a lost peer can put this rank out of step.
+  void wait_for(const Request& request, const std::function<void()>& work);
 
   // Holds a round that throws on all ranks if their descriptions differ.
   void agree_on(const Description& description, Request request);
@@ -48,14 +57,19 @@ class Coordinator {
   std::vector<UnitRef> units() const;
 
  private:
+  void guard(const Request& request, const std::function<void()>& work, const std::function<bool()>& is_in_step);
+  std::vector<std::string> share(const Request& request, const std::string& message);
+  void require_same_writes(const std::vector<Request>& requests) const;
   void compare(const Description& description, const Request& request);
 
   Request step_of(const Request& request, std::size_t index) const;
 
   std::unique_ptr<MeteredTransport> transport_;
+  RollCall roll_call_;
   SideStream gather_stream_;
   SideStream exchange_stream_;
   std::vector<UnitId> used_since_round_;
+  std::vector<Wish> written_since_round_;
   std::map<UnitId, std::weak_ptr<UnitState>> units_;
   UnitId next_id_ = 0;
   std::string failure_;

@@ -25,6 +25,7 @@ std::vector<std::string> Engine::share(const std::string& purpose, const std::st
 
 void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
   const Scheduler::Entry entry(*scheduler_);
+  entry.require_idle_engine(purpose);
   isoshard::broadcast(scheduler_->coordinator(), purpose, tensors);
 }
 

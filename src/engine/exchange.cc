@@ -1,5 +1,6 @@
 #include "engine/exchange.h"
 
+#include "engine/unit_gradients.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
 #include "tensor/trace.h"
@@ -12,12 +13,17 @@ Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::
       offers_(std::move(offers)),
       transport_(transport),
       stream_(stream),
-      is_used_(gradients.size()) {
+      is_used_(gradients.size()),
+      grad_dtypes_(gradients.size(), kUnused) {
   const TraceRange range("exchange", unit_->name);
   for (const Offer& offer : offers_) {
     for (std::size_t index = 0; index < gradients.size(); ++index) {
-      if (offer.dtypes[index] != kUnused) is_used_[index] = true;
+      if (offer.dtypes[index] == kUnused) continue;
+      const at::ScalarType dtype = unit_->parameters()[index]->grad_dtype(offer.dtypes[index]);
+      grad_dtypes_[index] = is_used_[index] ? c10::promoteTypes(grad_dtypes_[index], dtype) : dtype;
+      is_used_[index] = true;
     }
+    creates_graph_ = creates_graph_ || offer.creates_graph;
   }
   ++unit_->stats.exchanges;
   const auto start = [&] {
@@ -55,32 +61,31 @@ void Exchange::take_stage() {
 
 void Exchange::fold_shards(const Terms& terms) {
   stage_ = Stage::Stored;
-  unit_->store_gradients([&](std::size_t index) { return is_used_[index]; },
-                         [&](std::size_t index, const at::Tensor& previous, const at::Tensor& total) {
-                           fold_into(terms[index], previous, unit_->fold_rule(), total);
-                         });
+  store_gradients(*unit_, grad_dtypes_, creates_graph_,
+                  [&](std::size_t index, const at::Tensor& previous, const at::Tensor& total) {
+                    fold_into(terms[index], previous, unit_->fold_rule(), total);
+                  });
 }
 
 void Exchange::fold_and_spread(const Terms& terms) {
   stage_ = Stage::Spreading;
-  const std::vector<at::Tensor> existing = unit_->store().gradients();
-  const std::vector<at::ScalarType> dtypes = unit_->stored_dtypes(is_used_);
+  const std::vector<at::Tensor> existing = existing_gradients(*unit_);
   const auto fold = [&](std::size_t index, int owner, const at::Tensor& bytes) {
     const at::Tensor previous =
         existing[index].defined() ? owned_piece(existing[index].contiguous(), owner, transport_.ranks()) : at::Tensor();
-    fold_into(terms[index], previous, unit_->fold_rule(), view_flat(bytes, dtypes[index]));
+    fold_into(terms[index], previous, unit_->fold_rule(), view_flat(bytes, grad_dtypes_[index]));
   };
-  spread_ = transport_.gather(unit_->layout_for(dtypes), unit_->device(), fold);
+  spread_ = transport_.gather(unit_->layout_for(grad_dtypes_), unit_->device(), fold);
 }
 
 void Exchange::finish_spreading() {
   stage_ = Stage::Stored;
   const at::Tensor whole = std::exchange(spread_, {})().front();
-  const Layout layout = unit_->layout_for(unit_->stored_dtypes(is_used_));
-  unit_->store_gradients([&](std::size_t index) { return is_used_[index]; },
-                         [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
-                           cast_into(view_bytes(whole, layout.in_whole(index), total.scalar_type()), total);
-                         });
+  const Layout layout = unit_->layout_for(grad_dtypes_);
+  store_gradients(*unit_, grad_dtypes_, creates_graph_,
+                  [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
+                    cast_into(view_bytes(whole, layout.in_whole(index), grad_dtypes_[index]), total);
+                  });
 }
 
 void Exchange::start_relay(Terms terms) {
@@ -88,9 +93,10 @@ void Exchange::start_relay(Terms terms) {
   std::vector<at::ScalarType> sum_dtypes(terms.size(), kUnused);
   for (std::size_t index = 0; index < terms.size(); ++index) {
     Parameter& parameter = *unit_->parameters()[index];
-    at::Tensor& kept = parameter.kept_for_replicas;
+    at::Tensor& kept = parameter.kept.for_replicas;
     if (!is_used_[index] && !kept.defined()) continue;
-    at::ScalarType& dtype = sum_dtypes[index] = widened(parameter.stored().values.scalar_type());
+    if (!is_used_[index]) grad_dtypes_[index] = parameter.grad_dtype(kept.scalar_type());
+    at::ScalarType& dtype = sum_dtypes[index] = widened(grad_dtypes_[index]);
     for (const Offer& offer : offers_) {
       if (offer.dtypes[index] != kUnused) dtype = c10::promoteTypes(dtype, offer.dtypes[index]);
     }
@@ -100,7 +106,7 @@ void Exchange::start_relay(Terms terms) {
         partial_sum(terms[index], parameter.stored().values.numel(), at::TensorOptions(dtype).device(unit_->device()));
   }
   stage_ = relays ? Stage::Relaying : Stage::Stored;
-  if (relays) relay_.emplace(unit_, std::move(terms), std::move(sum_dtypes), transport_);
+  if (relays) relay_.emplace(unit_, std::move(terms), std::move(sum_dtypes), grad_dtypes_, creates_graph_, transport_);
 }
 
 }  // namespace isoshard

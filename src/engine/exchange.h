@@ -42,6 +42,8 @@ class Exchange {
   Transport& transport_;
   SideStream& stream_;
   std::vector<bool> is_used_;
+  std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.
+  bool creates_graph_ = false;
   ArrivingTerms terms_;
   Transfer spread_;
   std::optional<Relay> relay_;

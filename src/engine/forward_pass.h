@@ -11,11 +11,13 @@ namespace isoshard {
 
 class ForwardPass {
  public:
+  // For a gather outside any forward.
   explicit ForwardPass(Coordinator& coordinator) : coordinator_(coordinator) {}
 
-  // These bracket an outermost forward. Only inside one is it safe to prefetch, or to reuse a gathered copy: after
-  // it, the optimizer may step at any time.
-  void begin(const UnitRef& root);
+  // For an outermost forward, whose number is not zero. Only inside one is it safe to prefetch, or to reuse a gathered
+  // copy: after it, the optimizer may step at any time.
+  ForwardPass(Coordinator& coordinator, UnitRef root, std::uint64_t number)
+      : coordinator_(coordinator), number_(number), root_(std::move(root)) {}
   void finish();
   void abandon();
 
@@ -24,8 +26,9 @@ class ForwardPass {
  private:
   bool is_fresh(const UnitState& unit) const;
   std::vector<Wish> choose_prefetch(const UnitRef& unit);
-  void gather_shards(const UnitRef& unit, bool records_graph);
+  void gather_shards(const UnitRef& unit, bool records_graph, bool was_stale);
   bool needs_no_round(const UnitRef& unit) const;
+  bool must_compare_replicas(const UnitState& unit) const;
   void drop_prefetch();
   void end();
 

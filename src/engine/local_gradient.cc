@@ -6,7 +6,6 @@
 #include "tensor/fold.h"
 
 namespace isoshard {
-namespace {
 
 // Autograd may have given the same tensor to another node, so only one that nothing else holds is changed in place.
 at::Tensor add_widened(const at::Tensor& total, const at::Tensor& term) {
@@ -16,9 +15,8 @@ at::Tensor add_widened(const at::Tensor& total, const at::Tensor& term) {
   return total.to(wide, /*non_blocking=*/false, /*copy=*/!is_ours).add_(term);
 }
 
-}  // namespace
-
 void LocalGradient::add(Source source, const at::Tensor& gradient) {
+  if (gradient.requires_grad()) history_.push_back(gradient);
   at::Tensor plain = gradient.requires_grad() ? gradient.detach() : gradient;
   if (plain.layout() != at::kStrided) plain = plain.to_dense();
   if (plain.is_conj() || plain.is_neg() || plain._is_zerotensor()) plain = plain.clone();
@@ -27,24 +25,17 @@ void LocalGradient::add(Source source, const at::Tensor& gradient) {
 }
 
 bool LocalGradient::is_empty() const {
-  return !kept_.defined() && std::none_of(parts_.begin(), parts_.end(), std::mem_fn(&at::Tensor::defined));
+  return std::none_of(parts_.begin(), parts_.end(), std::mem_fn(&at::Tensor::defined));
 }
 
 bool LocalGradient::is_from_lookups_alone() const {
-  return !kept_.defined() && parts_[0].defined() && !parts_[1].defined() && !parts_[2].defined();
-}
-
-void LocalGradient::keep() {
-  const bool is_first = !kept_.defined();
-  const at::Tensor total = take();
-  if (total.defined()) kept_ = total.to(widened(total.scalar_type()), /*non_blocking=*/false, /*copy=*/is_first);
+  return parts_[0].defined() && !parts_[1].defined() && !parts_[2].defined();
 }
 
 at::Tensor LocalGradient::take() {
   at::Tensor total;
   for (at::Tensor& part : parts_) total = add_widened(total, std::exchange(part, {}));
-  total = add_widened(std::exchange(kept_, {}), total);
-  return total.defined() ? total.contiguous() : total;
+  return total;
 }
 
 }  // namespace isoshard

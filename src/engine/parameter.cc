@@ -1,16 +1,18 @@
 #include "engine/parameter.h"
 
+#include <ATen/ops/where.h>
+#include <c10/util/Exception.h>
+
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "isoshard/error.h"
+#include "isoshard/precision.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
-#include "tensor/formats.h"
 
 namespace isoshard {
-
-using Source = LocalGradient::Source;
 
 std::vector<std::int64_t> cut_shape_of(const StoredParameter& stored) {
   std::vector<std::int64_t> shape = stored.shape;
@@ -21,16 +23,26 @@ std::vector<std::int64_t> cut_shape_of(const StoredParameter& stored) {
 
 Parameter::Parameter(StoredParameter stored, Setting setting)
     : stored_(std::move(stored)),
-      cut_shape_(stored_.shape.empty() && !setting.is_replicated ? std::vector<std::int64_t>{setting.owners}
-                                                                 : cut_shape_of(stored_)),
+      setting_(std::move(setting)),
+      cut_shape_(stored_.shape.empty() && !setting_.is_replicated ? std::vector<std::int64_t>{setting_.owners}
+                                                                  : cut_shape_of(stored_)),
       stored_dtype_(stored_.values.scalar_type()),
       stored_device_(stored_.values.device()),
-      device_(setting.compute_device),
-      compute_dtype_(setting.compute_dtype),
-      is_replicated_(setting.is_replicated),
-      needs_copy_(!stored_.is_assembled && (!is_replicated_ || compute_dtype_ != stored_dtype_ || stored_.is_written)),
-      gate_(std::move(setting.gate)),
-      unwrap_gradient_(std::move(setting.unwrap_gradient)) {}
+      needs_copy_(!stored_.is_assembled &&
+                  (!setting_.is_replicated || compute_dtype() != stored_dtype_ || stored_.is_written)) {
+  GradientTaps::Setting taps{name(), setting_.is_replicated, setting_.gate};
+  if (stored_.is_wrapped) {
+    taps.unwrap = [store = setting_.store, index = setting_.index](const at::Tensor& gradient) {
+      return store->unwrap_gradient(index, gradient);
+    };
+  }
+  taps_ = std::make_shared<GradientTaps>(std::move(taps));
+}
+
+at::ScalarType Parameter::grad_dtype(at::ScalarType widest_term) const {
+  if (stored_.takes_any_grad_dtype) return c10::promoteTypes(stored_dtype_, widest_term);
+  return stored_.grad_dtype.value_or(stored_dtype_);
+}
 
 at::Tensor Parameter::rows_first(const at::Tensor& tensor) const {
   return stored_.shard_dim == 0 ? tensor : tensor.movedim(stored_.shard_dim, 0);
@@ -41,129 +53,160 @@ at::Tensor Parameter::flat_rows(const at::Tensor& tensor) const {
 }
 
 bool Parameter::can_follow(const StoredParameter& stored) const {
+  const auto kind = [](const StoredParameter& p) {
+    return std::tie(p.shape, p.strides, p.names, p.compute_dtype, p.is_written, p.is_assembled, p.shard_dim,
+                    p.is_wrapped, p.grad_dtype, p.takes_any_grad_dtype);
+  };
   return stored.values.scalar_type() == stored_dtype_ && stored.values.device() == stored_device_ &&
-         stored.shape == stored_.shape && stored.strides == stored_.strides && stored.names == stored_.names &&
-         stored.compute_dtype == stored_.compute_dtype && stored.is_written == stored_.is_written &&
-         stored.is_assembled == stored_.is_assembled && stored.shard_dim == stored_.shard_dim &&
-         stored.is_wrapped == stored_.is_wrapped;
+         kind(stored) == kind(stored_);
 }
 
 void Parameter::follow(const StoredParameter& stored) {
+  const bool is_new = !version_ || !stored.values.is_same(stored_.values);
+  // These are made anew for every forward.
+  if (is_new && !stored.is_assembled && !stored.is_derived) ++replacements_;
   stored_.values = stored.values;
   stored_.requires_grad = stored.requires_grad;
   if (!needs_copy_ && !stored_.is_assembled) leaf_ = stored.values;
-  tap_leaves();
+  tap(is_new);
 }
 
-void Parameter::tap_leaves() {
-  if (!leaf_.defined()) return;
-  if (leaf_.requires_grad() != stored_.requires_grad) leaf_.set_requires_grad(stored_.requires_grad);
-  if (!stored_.requires_grad) return;
-  tap(&Parameter::gathered_tap_, leaf_, Source::Gathered);
-  if (is_replicated_ && needs_copy_) tap(&Parameter::stored_tap_, stored_.values, Source::Stored);
+void Parameter::set_requires_grad(bool requires_grad) {
+  stored_.requires_grad = requires_grad;
+  taps_->set_frozen(!requires_grad);
+  if (has_own_leaf() && leaf_.defined() && leaf_.requires_grad() != requires_grad) {
+    leaf_.set_requires_grad(requires_grad);
+    if (requires_grad) taps_->tap({}, leaf_);
+  }
+}
+
+void Parameter::tap(bool is_new_parameter) {
+  set_requires_grad(stored_.requires_grad);
+  if (!is_new_parameter && (taps_->has_parameter() || !stored_.requires_grad)) return;
+  at::Tensor parameter = setting_.store->parameter(setting_.index);
+  if (!parameter.defined()) parameter = stored_.values;
+  version_.emplace(parameter);
+  if (!stored_.requires_grad || !parameter.requires_grad()) {
+    taps_->let_go_of_parameter();
+    parameter.reset();
+  }
+  if (stored_.requires_grad) taps_->tap(parameter, has_own_leaf() ? leaf_ : at::Tensor());
+}
+
+void Parameter::let_go_of_shard() {
+  if (!setting_.is_replicated) taps_->let_go_of_parameter();
+}
+
+std::int64_t Parameter::count_changes() const {
+  // No counter moves this far between two looks, so a new tensor's lower count cannot hide its arrival.
+  constexpr std::int64_t kReplacement = std::int64_t{1} << 34;
+  if (stored_.is_derived || !version_) return 0;
+  return kReplacement * replacements_ + version_->now() + internals::Version(stored_.values).now();
 }
 
 at::Tensor Parameter::make_gathered() {
   if (!needs_copy_ && !stored_.is_assembled) return {};
-  const auto options = at::TensorOptions().dtype(compute_dtype_).device(device_);
-  at::Tensor gathered = internals::make_hollow(stored_.shape, stored_.strides, options);
-  hollow_ = gathered.variable_data();
-  return gathered;
+  copy_.emplace(stored_.shape, stored_.strides, at::TensorOptions(compute_dtype()).device(setting_.compute_device));
+  return copy_->tensor();
 }
 
-void Parameter::set_leaf(at::Tensor leaf) { leaf_ = std::move(leaf); }
+void Parameter::set_leaf(at::Tensor leaf) {
+  leaf_ = std::move(leaf);
+  if (needs_copy_) copy_->set_leaf(leaf_);
+  if (!has_own_leaf() || !leaf_.defined()) return;
+  if (stored_.takes_any_grad_dtype || stored_.grad_dtype) {
+    leaf_.set_grad_dtype(stored_.grad_dtype);
+  } else if (setting_.cast_grad_dtype && compute_dtype() != stored_dtype_) {
+    leaf_.set_grad_dtype(c10::promoteTypes(compute_dtype(), *setting_.cast_grad_dtype));
+  }
+}
 
 void Parameter::set_assembled_leaf(at::Tensor leaf) {
-  leaf_ = std::move(leaf);
-  tap_leaves();
+  if (leaf.is_same(leaf_)) return;
+  set_leaf(std::move(leaf));
+  tap(/*is_new_parameter=*/true);
 }
 
-Extent Parameter::gathered_extent() const { return needs_copy_ ? extent_of(cut_shape_, compute_dtype_) : Extent{}; }
+Extent Parameter::gathered_extent() const { return needs_copy_ ? extent_of(cut_shape_, compute_dtype()) : Extent{}; }
+
+// Plain PyTorch refuses a backward that needs a weight which has been changed since its forward. Here that backward
+// would get the new values from this gather.
+void Parameter::note_gather() {
+  if (!needs_copy_ || stored_.is_derived || !version_) return;
+  const std::int64_t version = version_->now();
+  if (std::exchange(version_at_last_gather_, version).value_or(version) != version) copy_->invalidate_graphs();
+}
 
 void Parameter::attach(const at::Tensor& bytes) {
   if (!needs_copy_) return;
-  const ByteRange all{0, static_cast<std::int64_t>(hollow_.nbytes())};
+  const at::Tensor& values = copy_->values();
+  const ByteRange all{0, static_cast<std::int64_t>(values.nbytes())};
   at::Tensor memory = view_bytes(bytes, all);
   if (stored_.is_written || !stored_.strides.empty() || stored_.shard_dim != 0) {
-    memory = allocate_bytes(all.size, device_);
+    memory = allocate_bytes(all.size, setting_.compute_device);
     const at::Tensor rows =
-        rows_first(view_bytes(memory, all, compute_dtype_).as_strided(hollow_.sizes(), hollow_.strides()));
-    rows.copy_(view_bytes(bytes, all, compute_dtype_).view(rows.sizes()));
+        rows_first(view_bytes(memory, all, compute_dtype()).as_strided(values.sizes(), values.strides()));
+    rows.copy_(view_bytes(bytes, all, compute_dtype()).view(rows.sizes()));
   }
-  internals::fill_hollow(hollow_, memory);
-  version_ = leaf_._version();
+  copy_->attach(memory);
 }
 
-void Parameter::detach(const std::string& unit_name, bool keeps_size) {
+void Parameter::detach(const std::string& unit_name) {
   if (!needs_copy_) return;
-  internals::empty_hollow(hollow_, keeps_size,
-                          "isoshard: '" + name() + "' of unit '" + unit_name +
-                              "' was used after its gathered copy was released. Run the module through its wrapper, "
-                              "clone what you keep of a parameter, or set reshard_after_forward=False.");
+  copy_->detach(setting_.store->exposes_released_copies(),
+                "isoshard: '" + name() + "' of unit '" + unit_name +
+                    "' was used after its gathered copy was released. Run the module through its wrapper, "
+                    "clone what you keep of a parameter, or set reshard_after_forward=False.");
 }
 
 bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
-  return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(hollow_);
+  return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(copy_->values());
 }
 
-bool Parameter::was_written() {
-  if (!needs_copy_) return false;
-  if (!stored_.is_wrapped && !leaf_.is_alias_of(hollow_)) {
-    leaf_.set_data(hollow_);
-    return true;
+Write Parameter::take_write() {
+  const Write write = needs_copy_ ? copy_->take_write(name()) : Write::None;
+  return stored_.is_written ? Write::None : write;
+}
+
+void Parameter::store_write(const std::string& unit_name) {
+  at::Tensor written = copy_->values();
+  if (!setting_.is_replicated && written.dim() > 0) {
+    const Rows rows = owned_rows(cut_shape_.front(), setting_.owner, setting_.owners);
+    written = written.narrow(stored_.shard_dim, rows.first, rows.count);
   }
-  if (stored_.is_written) return false;
-  return std::exchange(version_, leaf_._version()) != leaf_._version();
+  // This alias moves no version counter. The write has moved the copy's, if it is of a kind that should.
+  const at::Tensor values = stored_.values.variable_data();
+  written = written.to(values.device()).reshape(values.sizes());
+  const at::Tensor is_changed = bits_of(written).ne(bits_of(values.to(compute_dtype()))).any(-1);
+  if (!is_changed.any().item<bool>()) return;
+  if (stored_.is_derived) {
+    throw Error("in unit '", unit_name, "', '", name(), "' was changed in place while it was gathered, and the change ",
+                "cannot reach the stored tensor. Change parameters outside the forward, after calling reshard().");
+  }
+  values.copy_(at::where(is_changed, written.to(stored_dtype_), values));
+
+  static std::atomic<bool> has_warned = false;
+  const bool is_narrow = c10::promoteTypes(compute_dtype(), stored_dtype_) != compute_dtype();
+  if (is_narrow && !has_warned && is_changed.logical_and(written).any().item<bool>() && !has_warned.exchange(true)) {
+    TORCH_WARN("isoshard: in unit '", unit_name, "', '", name(), "' was changed in place while it was cast to ",
+               dtype_name(compute_dtype()), ", so the changed elements are now stored with that precision. Change it ",
+               "outside the forward, or give it an override that keeps its dtype.");
+  }
 }
 
 at::Tensor Parameter::lookup_sink() {
   if (stored_.is_assembled || !leaf_.requires_grad() || leaf_.dim() != 2 || !leaf_.is_floating_point()) return {};
-  if (!sink_.defined()) {
-    sink_ = internals::make_sink(leaf_, widened(compute_dtype_));
-    internals::divert_gradient(internals::node_of(sink_), [weak = weak_from_this()](const at::Tensor& gradient) {
-      const auto self = weak.lock();
-      if (!self || internals::is_gradient_watched(self->leaf_)) return false;
-      self->gate_([&] { self->receive(Source::Lookups, gradient); });
-      return true;
-    });
-  }
-  return sink_;
+  return taps_->lookup_sink(leaf_, widened(compute_dtype()));
 }
 
-bool Parameter::awaits_gradient(const internals::GraphTask& task) const {
-  const auto awaits = [&](const Tap& tap) { return tap.node && !tap.has_fired && task.will_run(tap.node.get()); };
-  return awaits(gathered_tap_) || awaits(stored_tap_);
+at::Tensor Parameter::take_assigned_gradient() {
+  return has_assigned_gradient() ? std::exchange(leaf_.mutable_grad(), {}) : at::Tensor();
 }
 
 at::Tensor Parameter::take_term() {
-  at::Tensor term = gradient_.take();
+  const at::Tensor term = add_widened(kept.take(), gradient().take());
   if (!term.defined()) return term;
   return (term.dim() == 0 ? term.expand(cut_shape_) : rows_first(term)).contiguous();
-}
-
-void Parameter::forget_arrivals() { gathered_tap_.has_fired = stored_tap_.has_fired = false; }
-
-void Parameter::tap(Tap Parameter::*tap, const at::Tensor& leaf, Source source) {
-  internals::NodeRef node = internals::accumulator_of(leaf);
-  if (node == (this->*tap).node) return;
-  if (source == Source::Gathered) sink_.reset();
-  internals::divert_gradient(*node, [weak = weak_from_this(), tap, source](const at::Tensor& gradient) {
-    const auto self = weak.lock();
-    if (!self) return false;
-    self->gate_([&] { self->receive(source, gradient); });
-    ((*self).*tap).has_fired = true;
-    return true;
-  });
-  (this->*tap).node = std::move(node);
-}
-
-void Parameter::receive(Source source, const at::Tensor& gradient) {
-  if (!gradient.defined()) return;
-  const at::Tensor plain = stored_.is_wrapped ? unwrap_gradient_(gradient) : gradient;
-  if (is_subclass(plain)) {
-    throw Error("the gradient of '", name(), "' is a tensor subclass. Make its backward return a plain tensor.");
-  }
-  gradient_.add(source, plain);
 }
 
 }  // namespace isoshard

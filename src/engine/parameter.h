@@ -1,11 +1,14 @@
-// One parameter of a unit: the tensor that the forward computes with, and the taps that take its gradient.
+// One parameter of a unit: the stored values, the tensor that the forward computes with, and the way of its gradient.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "engine/local_gradient.h"
+#include "engine/gathered_copy.h"
+#include "engine/gradient_taps.h"
+#include "engine/kept_gradient.h"
 #include "engine/torch_internals.h"
 #include "isoshard/parameter_store.h"
 #include "layout/layout.h"
@@ -15,29 +18,30 @@ namespace isoshard {
 // The shape with the cut dimension first.
 std::vector<std::int64_t> cut_shape_of(const StoredParameter& stored);
 
-class Parameter : public std::enable_shared_from_this<Parameter> {
+class Parameter {
  public:
-  // Runs `accept` if this backward's gradients count. Autograd's threads call it.
-  using GradientGate = std::function<void(const std::function<void()>& accept)>;
-
   // What a parameter takes from its unit.
   struct Setting {
+    ParameterStore* store;
+    std::size_t index;
     at::ScalarType compute_dtype;
+    std::optional<at::ScalarType> cast_grad_dtype;
     c10::Device compute_device;
     bool is_replicated;
+    int owner;
     int owners;
-    GradientGate gate;
-    std::function<at::Tensor(const at::Tensor&)> unwrap_gradient;
+    GradientTaps::Gate gate;
   };
 
   Parameter(StoredParameter stored, Setting setting);
 
-  // This replica's sum, while it is not shared with the others.
-  at::Tensor kept_for_replicas;
+  KeptGradient kept;
 
   const StoredParameter& stored() const { return stored_; }
   const std::string& name() const { return stored_.names.front(); }
-  at::ScalarType compute_dtype() const { return compute_dtype_; }
+  at::ScalarType compute_dtype() const { return setting_.compute_dtype; }
+  // Of a new `.grad`, given the widest of the terms that go into it.
+  at::ScalarType grad_dtype(at::ScalarType widest_term) const;
 
   // The shape that is cut into shards, with the cut dimension first. Every rank keeps a scalar, so it counts as one row
   // for each.
@@ -50,6 +54,12 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Whether `stored` is still this parameter, perhaps with other values or newly frozen.
   bool can_follow(const StoredParameter& stored) const;
   void follow(const StoredParameter& stored);
+  void set_requires_grad(bool requires_grad);
+  void let_go_of_shard();
+
+  // Grows when torch sees a write to the stored values, or they are replaced.
+  std::int64_t count_changes() const;
+  std::int64_t count_replacements() const { return replacements_; }
 
   // For `ParameterStore::adopt`, and its answer.
   at::Tensor make_gathered();
@@ -58,55 +68,52 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   // No bytes if the forward can use the stored parameter as it is.
   Extent gathered_extent() const;
+  // Call it as a gather reads the stored values.
+  void note_gather();
   void attach(const at::Tensor& bytes);
-  void detach(const std::string& unit_name, bool keeps_size);
+  void detach(const std::string& unit_name);
 
   bool shares_memory_with(const at::Tensor& tensor) const;
 
-  // Whether the gathered copy was changed since the last call.
-  bool was_written();
+  Write take_write();
+  // Gives the stored values those elements of this rank's rows that differ in the copy.
+  void store_write(const std::string& unit_name);
+  const at::Tensor& gathered_values() const { return copy_->values(); }
 
-  bool is_accumulated_by(const internals::Node* node) const { return gathered_tap_.node.get() == node; }
   bool is_computed_with(const at::Tensor& tensor) const { return leaf_.is_same(tensor); }
 
   // Undefined unless this is a trainable table.
   at::Tensor lookup_sink();
 
-  bool awaits_gradient(const internals::GraphTask& task) const;
-  void forget_arrivals();
-  LocalGradient& gradient() { return gradient_; }
+  GradientTaps& taps() const { return *taps_; }
+  LocalGradient& gradient() const { return taps_->gradient(); }
+
+  // A gradient that the user gave the copy's `.grad`, as pipelines do, is one of this rank's.
+  bool has_assigned_gradient() const { return has_own_leaf() && leaf_.defined() && leaf_.grad().defined(); }
+  at::Tensor take_assigned_gradient();
 
   // This rank's term of the fold, in `cut_shape`, or undefined.
   at::Tensor take_term();
 
  private:
-  struct Tap {
-    internals::NodeRef node;  // Held, so that every graph uses this one.
-    bool has_fired = false;
-  };
-
-  void tap_leaves();
-  void tap(Tap Parameter::*tap, const at::Tensor& leaf, LocalGradient::Source source);
-  void receive(LocalGradient::Source source, const at::Tensor& gradient);
+  bool has_own_leaf() const { return needs_copy_ || (stored_.is_assembled && !setting_.is_replicated); }
+  void tap(bool is_new_parameter);
 
   StoredParameter stored_;
+  Setting setting_;
   std::vector<std::int64_t> cut_shape_;
   at::ScalarType stored_dtype_;
   c10::Device stored_device_;
-  c10::Device device_;
-  at::ScalarType compute_dtype_;
-  bool is_replicated_;
   bool needs_copy_;
-  GradientGate gate_;
-  std::function<at::Tensor(const at::Tensor&)> unwrap_gradient_;
 
-  at::Tensor hollow_;  // Not the leaf itself, whose `.data` a user can point elsewhere.
+  std::optional<GatheredCopy> copy_;
   at::Tensor leaf_;
-  at::Tensor sink_;
-  std::int64_t version_ = 0;
-  Tap gathered_tap_;
-  Tap stored_tap_;
-  LocalGradient gradient_;
+  std::shared_ptr<GradientTaps> taps_;
+
+  // The counter of the tensor that users hold, which `.data` bypasses, as it does for autograd.
+  std::optional<internals::Version> version_;
+  std::int64_t replacements_ = 0;
+  std::optional<std::int64_t> version_at_last_gather_;
 };
 
 }  // namespace isoshard

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "engine/unit_gradients.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
 
@@ -9,19 +10,21 @@ namespace isoshard {
 
 at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elements, at::TensorOptions options) {
   at::Tensor sum = at::empty({elements}, options);
-  if (terms.empty()) return sum.fill_(0.0).neg_();
-  fold_into(terms, {}, {}, sum);
+  terms.empty() ? fill_with_nothing(sum) : fold_into(terms, {}, {}, sum);
   return sum;
 }
 
-Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, Transport& transport)
-    : unit_(std::move(unit)), terms_(std::move(terms)), sum_dtypes_(std::move(sum_dtypes)), rank_(transport.rank()) {
-  std::vector<bool> is_used;
-  for (const at::ScalarType dtype : sum_dtypes_) is_used.push_back(dtype != kUnused);
-  stored_dtypes_ = unit_->stored_dtypes(is_used);
+Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
+             bool creates_graph, Transport& transport)
+    : unit_(std::move(unit)),
+      terms_(std::move(terms)),
+      sum_dtypes_(std::move(sum_dtypes)),
+      grad_dtypes_(std::move(grad_dtypes)),
+      creates_graph_(creates_graph),
+      rank_(transport.rank()) {
   // A sum goes on from the gradient that is there. A mean is added to it at the end.
   if (replica() == 0 && unit_->fold_rule().divisor == 1) {
-    const std::vector<at::Tensor> existing = unit_->store().gradients();
+    const std::vector<at::Tensor> existing = existing_gradients(*unit_);
     for (std::size_t index = 0; index < terms_.size(); ++index) {
       if (sum_dtypes_[index] == kUnused || !existing[index].defined()) continue;
       terms_[index].insert(terms_[index].begin(), unit_->parameters()[index]->flat_rows(existing[index]));
@@ -49,11 +52,11 @@ void Relay::hand_on(Transport& transport) {
 
 void Relay::share_result(Transport& transport) {
   const int owners = unit_->owners();
-  const std::vector<at::ScalarType>& dtypes = stored_dtypes_;
+  const std::vector<at::ScalarType>& dtypes = grad_dtypes_;
   const Layout layout = unit_->layout_for(dtypes);
   if (replica() == holder_) {
     const FoldRule rule = unit_->fold_rule();
-    const std::vector<at::Tensor> existing = unit_->store().gradients();
+    const std::vector<at::Tensor> existing = existing_gradients(*unit_);
     results_.resize(terms_.size());
     for (std::size_t index = 0; index < terms_.size(); ++index) {
       if (dtypes[index] == kUnused) continue;
@@ -89,11 +92,11 @@ bool Relay::advance(Transport& transport) {
   };
   const int last = unit_->replicas() - 1;
   if (holder_ == last) {
-    if (replica() != last) results_ = pieces_in_parcel(stored_dtypes_);
-    unit_->store_gradients([&](std::size_t index) { return results_[index].defined(); },
-                           [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
-                             queue_copy(results_[index], total);
-                           });
+    if (replica() != last) results_ = pieces_in_parcel(grad_dtypes_);
+    store_gradients(*unit_, grad_dtypes_, creates_graph_,
+                    [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
+                      queue_copy(results_[index], total);
+                    });
     return true;
   }
   if (replica() == ++holder_) {

@@ -15,8 +15,9 @@ at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elemen
 
 class Relay {
  public:
-  // Collective. `sum_dtypes` is `kUnused` for a parameter that no rank used.
-  Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, Transport& transport);
+  // Collective. Both lists of dtypes have `kUnused` for a parameter that no rank used.
+  Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
+        bool creates_graph, Transport& transport);
 
   // Collective. Waits for the hop that is under way and starts the next. Returns true once `.grad` is set.
   bool advance(Transport& transport);
@@ -29,7 +30,8 @@ class Relay {
   UnitRef unit_;
   Terms terms_;
   std::vector<at::ScalarType> sum_dtypes_;
-  std::vector<at::ScalarType> stored_dtypes_;
+  std::vector<at::ScalarType> grad_dtypes_;
+  bool creates_graph_;
   int rank_;
   int holder_ = 0;  // The replica whose turn it is.
   Transfer transfer_;

@@ -44,6 +44,10 @@ struct Offer {
 
   std::vector<PackedTable> packed;
 
+  bool creates_graph = false;
+  // Of what a replicated unit's `.grad` holds already. Each rank adds to its own rows of that, for all.
+  std::uint64_t existing = 0;
+
   // Zero for a gradient that travels whole.
   std::int64_t room_for(std::size_t parameter) const {
     for (const PackedTable& table : packed) {
@@ -52,7 +56,7 @@ struct Offer {
     return 0;
   }
 
-  auto fields() { return std::tie(unit, is_withheld, dtypes, packed); }
+  auto fields() { return std::tie(unit, is_withheld, dtypes, packed, creates_graph, existing); }
 };
 
 enum class BackwardStage : std::uint8_t {
@@ -68,18 +72,22 @@ struct Request {
 
   Wish needed;
   bool is_on_its_way = false;  // `needed` was prefetched.
+  bool was_stale = false;      // It was, and its shards have changed since.
   bool records_graph = false;
   std::vector<Wish> prefetch;
+  std::vector<std::uint64_t> shards;  // Under HSDP, the fingerprints of `needed`'s, if they are new.
 
   BackwardStage stage = BackwardStage::Running;
+  std::uint32_t earlier_rounds = 0;  // In this backward.
   std::vector<Offer> offers;
 
   std::string message;
   std::vector<UnitId> used_before;
+  std::vector<Wish> written_before;  // Gathered copies that the user wrote to, each with a fingerprint of the result.
 
   auto fields() {
-    return std::tie(purpose, subject, needed, is_on_its_way, records_graph, prefetch, stage, offers, message,
-                    used_before);
+    return std::tie(purpose, subject, needed, is_on_its_way, was_stale, records_graph, prefetch, shards, stage,
+                    earlier_rounds, offers, message, used_before, written_before);
   }
 };
 

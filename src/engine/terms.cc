@@ -31,7 +31,7 @@ at::Tensor term_in(const at::Tensor& piece, const Offer& offer, std::size_t inde
 // One collective has one dtype, so everything travels in the widest.
 at::ScalarType widest_real_dtype(const UnitState& unit) {
   for (const auto& parameter : unit.parameters()) {
-    for (const at::ScalarType dtype : {parameter->compute_dtype(), parameter->stored().values.scalar_type()}) {
+    for (const at::ScalarType dtype : {parameter->compute_dtype(), parameter->grad_dtype(parameter->compute_dtype())}) {
       if (c10::toRealValueType(dtype) == at::kDouble) return at::kDouble;
     }
   }

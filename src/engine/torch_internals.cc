@@ -8,6 +8,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -26,14 +27,75 @@ using NodeSet = std::unordered_set<Node*>;
 // Torch held nodes by `shared_ptr`, and later by `intrusive_ptr`.
 using TorchNodeRef = decltype(autograd::Edge::function);
 
-template <typename Derived, typename Ref = TorchNodeRef>
-Ref make_node() {
+template <typename Derived, typename Ref = TorchNodeRef, typename... Arguments>
+Ref make_node(Arguments&&... arguments) {
   if constexpr (std::is_same_v<Ref, std::shared_ptr<Node>>) {
-    return std::make_shared<Derived>();
+    return std::make_shared<Derived>(std::forward<Arguments>(arguments)...);
   } else {
-    return c10::make_intrusive<Derived>();
+    return c10::make_intrusive<Derived>(std::forward<Arguments>(arguments)...);
   }
 }
+
+NodeRef shared(TorchNodeRef node) {
+  const auto owner = std::make_shared<TorchNodeRef>(std::move(node));
+  return {owner, owner->get()};
+}
+
+// Any holder beyond those that are expected is a node that may yet change the gradient in place.
+at::Tensor unshared(const at::Tensor& gradient, std::size_t expected_holders) {
+  const bool is_shared = gradient.defined() && !autograd::impl::is_tensor_stealable(gradient, expected_holders);
+  return is_shared ? gradient.clone() : gradient;
+}
+
+class RouteGradient final : public autograd::AccumulateGrad {
+ public:
+  RouteGradient(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route)
+      : AccumulateGrad(leaf), route_(std::move(route)) {
+    add_next_edge({});
+  }
+
+  std::string name() const override { return "isoshard::RouteGradient"; }
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    return {route_(unshared(gradients.front(), 1))};
+  }
+
+ private:
+  std::function<at::Tensor(const at::Tensor&)> route_;
+};
+
+class History final : public Node {
+ public:
+  explicit History(Backward backward) : backward_(std::move(backward)) {}
+
+  std::string name() const override { return "isoshard::ExchangeBackward"; }
+  autograd::variable_list apply(autograd::variable_list&& gradients) override { return backward_(gradients.front()); }
+
+ private:
+  Backward backward_;
+};
+
+// `.data` gives each alias a version counter of its own, which nothing else can read. These aliases share one.
+class Hollow final : public c10::TensorImpl {
+ public:
+  explicit Hollow(const at::Tensor& empty)
+      : TensorImpl(c10::Storage(empty.storage()), empty.key_set(), empty.dtype()) {}
+
+  std::int64_t writes() const { return version_counter().current_version() + data_version_.current_version(); }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allows_metadata_change) const override {
+    const bool is_new = version.enabled() && version.unique() && &version != &version_counter();
+    return TensorImpl::shallow_copy_and_detach(is_new ? data_version_ : version, allows_metadata_change);
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allows_metadata_change) const override {
+    return shallow_copy_and_detach(std::as_const(version), allows_metadata_change);
+  }
+
+ private:
+  c10::VariableVersion data_version_{0};
+};
 
 class Hook final : public autograd::FunctionPreHook {
  public:
@@ -77,7 +139,8 @@ bool in_custom_forward() {
   return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
 
-bool in_backward() { return autograd::get_current_graph_task_id() != -1; }
+bool in_backward() { return backward_id() != -1; }
+int backward_id() { return autograd::get_current_graph_task_id(); }
 
 void keep_backwards_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
 
@@ -134,18 +197,34 @@ void run_before(Node& node, std::function<void()> hook) {
       std::make_unique<Hook>([hook = std::move(hook)](autograd::variable_list& /*gradients*/) { hook(); }));
 }
 
-NodeRef accumulator_of(const at::Tensor& leaf) {
-  const auto owner = std::make_shared<TorchNodeRef>(autograd::impl::grad_accumulator(leaf));
-  return {owner, owner->get()};
-}
+NodeRef accumulator_of(const at::Tensor& leaf) { return shared(autograd::impl::grad_accumulator(leaf)); }
 
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
   node.add_pre_hook(std::make_unique<Hook>([take = std::move(take)](autograd::variable_list& gradients) {
-    // Autograd and this hook each hold it once. Any other holder is a node that may yet change it in place.
-    at::Tensor& gradient = gradients.front();
-    const bool is_shared = gradient.defined() && !autograd::impl::is_tensor_stealable(gradient, 2);
-    if (take(is_shared ? gradient.clone() : gradient)) gradient.reset();
+    // Autograd and this hook each hold it once.
+    if (take(unshared(gradients.front(), 2))) gradients.front().reset();
   }));
+}
+
+NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route) {
+  TorchNodeRef node = make_node<RouteGradient>(leaf, std::move(route));
+  autograd::impl::set_grad_accumulator(leaf, decltype(autograd::AutogradMeta::grad_accumulator_)(node));
+  return shared(std::move(node));
+}
+
+// Torch's own setter refuses once a graph uses the node, to keep topological numbers right. Those only let a backward
+// skip nodes numbered below its inputs, and both accumulators are at zero.
+void pass_on_to(Node& accumulator, const at::Tensor& leaf) {
+  accumulator.next_edges().front() = leaf.defined() ? autograd::impl::gradient_edge(leaf) : autograd::Edge();
+}
+
+void set_history(const at::Tensor& output, const std::vector<at::Tensor>& inputs, Backward backward) {
+  TorchNodeRef node = make_node<History>(std::move(backward));
+  for (const at::Tensor& input : inputs) {
+    node->add_next_edge(input.defined() && input.requires_grad() ? autograd::impl::gradient_edge(input)
+                                                                 : autograd::Edge());
+  }
+  autograd::create_gradient_edge(const_cast<at::Tensor&>(output), std::move(node));
 }
 
 at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype) {
@@ -161,9 +240,12 @@ at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype) {
 
 Node& node_of(const at::Tensor& sink) { return *sink.grad_fn(); }
 
-bool is_gradient_watched(const at::Tensor& leaf) {
-  return !autograd::impl::hooks(leaf).empty() ||
-         !plan_runs(autograd::get_current_graph_task_exec_info(), autograd::impl::try_get_grad_accumulator(leaf).get());
+bool is_gradient_watched(Node& accumulator) {
+  if (!accumulator.tensor_pre_hooks().empty()) return true;
+  const Plan* plan = autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr) return false;
+  const auto entry = plan->find(&accumulator);
+  return entry != plan->end() && entry->second.captures_ != nullptr;
 }
 
 void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
@@ -195,7 +277,7 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
 }
 
 at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options) {
-  at::Tensor hollow = at::empty({0}, options);
+  at::Tensor hollow = at::detail::make_tensor<Hollow>(at::empty({0}, options));
   if (strides.empty()) {
     hollow.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   } else {
@@ -203,6 +285,12 @@ at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::Tenso
   }
   return hollow;
 }
+
+std::int64_t count_writes(const at::Tensor& hollow) {
+  return static_cast<const Hollow*>(hollow.unsafeGetTensorImpl())->writes();
+}
+
+bool is_exported(const at::Tensor& tensor) { return !tensor.storage().resizable(); }
 
 void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory) {
   c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();

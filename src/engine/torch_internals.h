@@ -29,6 +29,9 @@ bool in_custom_forward();
 
 bool in_backward();
 
+// Of the backward that this thread is running. A nested one has its own.
+int backward_id();
+
 // A device's own thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad`
 // while the modules still show their gathered parameters.
 void keep_backwards_on_this_thread();
@@ -46,6 +49,7 @@ class GraphTask {
 
   // False inside a nested backward.
   bool is_current() const;
+  int id() const { return id_; }
   bool keeps_graph() const { return keeps_graph_; }
   bool will_run(const Node* node) const;
 
@@ -76,12 +80,21 @@ NodeRef accumulator_of(const at::Tensor& leaf);
 // Offers the node's incoming gradient, which may be undefined, to `take`. If that returns true, the node gets none.
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take);
 
+// Gives the leaf an accumulator that leaves its `.grad` alone. It hands each gradient to `route`, and passes what that
+// returns on to the accumulator of whichever leaf `pass_on_to` last named.
+NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route);
+void pass_on_to(Node& accumulator, const at::Tensor& leaf);
+
+// Makes `output` a function of those `inputs` that require a gradient. `backward` gives one for each input.
+using Backward = std::function<std::vector<at::Tensor>(const at::Tensor& gradient)>;
+void set_history(const at::Tensor& output, const std::vector<at::Tensor>& inputs, Backward backward);
+
 // A tensor of zeros that takes no memory, and whose node sums gradients in `dtype` and passes them on to the leaf.
 at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype);
 Node& node_of(const at::Tensor& sink);
 
 // Whether a user wants to see the leaf's whole gradient: through a hook, or as a result of `autograd.grad`.
-bool is_gradient_watched(const at::Tensor& leaf);
+bool is_gradient_watched(Node& accumulator);
 
 // Finds the embedding lookups numbered `since` or later that lead to the outputs. Where `sink_for` gives a sink for
 // the table's accumulator, the lookup's backward will run in the sink's dtype and feed the sink.
@@ -90,11 +103,29 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
 
 // A tensor whose storage is empty, and which keeps that storage and its version counter as memory comes and goes.
 at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options);
+
+// Counts the in-place operators on a tensor from `make_hollow`, those through its `.data` included.
+std::int64_t count_writes(const at::Tensor& hollow);
+
+// NumPy keeps a bare pointer, and says so on the storage.
+bool is_exported(const at::Tensor& tensor);
+
 void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory);
 
 // Reading the tensor, or any view of it, then throws `complaint` where it would have crashed.
 // With `keeps_size`, views can still be made, so that they do not fail first with an error about bounds.
 void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint);
+
+// A tensor's version counter, which can be read after the tensor is gone.
+class Version {
+ public:
+  Version() = default;
+  explicit Version(const at::Tensor& tensor) : counter_(tensor.unsafeGetTensorImpl()->version_counter()) {}
+  std::int64_t now() const { return counter_.enabled() ? counter_.current_version() : 0; }
+
+ private:
+  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
+};
 
 // Hides the engine's own operators from autograd, inference mode and dispatch modes. Selective checkpointing, for
 // one, counts operators, and the engine runs different ones in a forward and in its recomputation.

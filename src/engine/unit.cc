@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/scheduler.h"
+#include "engine/unit_gradients.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
@@ -16,6 +17,10 @@ Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStor
       state_(std::make_shared<UnitState>(std::move(name), std::move(store), strategy, std::move(precision), placement,
                                          engine.rank(), engine.ranks())) {
   state_->gate = scheduler_->gate_for(state_);
+  state_->share = [weak = std::weak_ptr(scheduler_)](const std::string& purpose, const std::string& message) {
+    if (const auto scheduler = weak.lock()) return scheduler->share(purpose, message);
+    throw Error("", purpose, " needs its model, which has been deleted. Keep the model alive.");
+  };
   state_->schedule.model = std::make_shared<char>();
 }
 
@@ -41,13 +46,15 @@ void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
   }
 }
 
-void Unit::before_forward() const { scheduler_->before_forward(state_); }
+void Unit::before_forward() const { scheduler_->before_forward(state_, 0); }
+void Unit::before_tagged_forward(std::uintptr_t tag) const { scheduler_->before_forward(state_, tag); }
 
 std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, bool more_follows) const {
   return scheduler_->after_forward(state_, std::move(outputs), more_follows);
 }
 
-void Unit::abandon_forward() const { scheduler_->abandon_forward(state_); }
+void Unit::abandon_forward() const { scheduler_->abandon_forward(state_, 0); }
+void Unit::abandon_tagged_forward(std::uintptr_t tag) const { scheduler_->abandon_forward(state_, tag); }
 void Unit::gather() const { scheduler_->gather(state_); }
 void Unit::release() const { scheduler_->release(state_); }
 
@@ -83,10 +90,27 @@ void Unit::exchange_kept_gradients() const {
 
 void Unit::discard_kept_gradients() const {
   const Scheduler::Entry entry(*scheduler_);
-  for (const auto& parameter : state_->parameters()) {
-    parameter->gradient().take();
-    parameter->kept_for_replicas.reset();
-  }
+  isoshard::discard_kept_gradients(*state_);
+}
+
+std::vector<std::size_t> Unit::kept_gradients() const {
+  const Scheduler::Entry entry(*scheduler_);
+  return parameters_with_kept_gradients(*state_);
+}
+
+void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) const {
+  const Scheduler::Entry entry(*scheduler_);
+  isoshard::note_cleared_gradients(*state_, parameters);
+}
+
+void Unit::store_writes() const {
+  const Scheduler::Entry entry(*scheduler_);
+  if (!entry.interrupts() && !state_->is_in_use()) scheduler_->coordinator().store_writes(*state_);
+}
+
+void Unit::let_go_of_shards() const {
+  const Scheduler::Entry entry(*scheduler_);
+  for (const auto& parameter : state_->parameters()) parameter->let_go_of_shard();
 }
 
 bool Unit::widen_lookup(const at::Tensor& rows) const {

@@ -1,6 +1,5 @@
 #include "engine/unit_state.h"
 
-#include <ATen/ops/empty_like.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -8,6 +7,8 @@
 #include <iomanip>
 
 #include "isoshard/error.h"
+#include "isoshard/fingerprint.h"
+#include "kernels/hash.h"
 #include "tensor/bytes.h"
 #include "tensor/trace.h"
 
@@ -55,14 +56,6 @@ bool UnitState::is_offloaded() const {
   return !parameters_.empty() && parameters_.front()->stored().values.device() != device();
 }
 
-std::vector<at::ScalarType> UnitState::stored_dtypes(const std::vector<bool>& is_used) const {
-  std::vector<at::ScalarType> dtypes;
-  for (std::size_t index = 0; index < is_used.size(); ++index) {
-    dtypes.push_back(is_used[index] ? parameters_[index]->stored().values.scalar_type() : kUnused);
-  }
-  return dtypes;
-}
-
 bool UnitState::is_trained() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
 }
@@ -81,11 +74,51 @@ void UnitState::refresh() {
   const std::vector<StoredParameter>& stored = store_->parameters();
   for (const StoredParameter& parameter : stored) validate(parameter);
   const auto can_follow = [](const auto& parameter, const StoredParameter& now) { return parameter->can_follow(now); };
-  if (!std::equal(parameters_.begin(), parameters_.end(), stored.begin(), stored.end(), can_follow)) rebuild(stored);
+  const bool is_alike = std::equal(parameters_.begin(), parameters_.end(), stored.begin(), stored.end(), can_follow);
+  if (!is_alike || !is_adopted_) rebuild(stored);
   for (std::size_t index = 0; index < stored.size(); ++index) {
     if (parameters_[index]->stored().requires_grad != stored[index].requires_grad) signature_.reset();
     parameters_[index]->follow(stored[index]);
   }
+}
+
+void UnitState::follow_freezing() {
+  const std::vector<bool> trainable = store_->trainable();
+  for (std::size_t index = 0; index < parameters_.size() && trainable.size() == parameters_.size(); ++index) {
+    if (parameters_[index]->stored().requires_grad == trainable[index]) continue;
+    signature_.reset();
+    parameters_[index]->set_requires_grad(trainable[index]);
+  }
+}
+
+std::int64_t UnitState::count_replacements() const {
+  std::int64_t count = replacements_before_rebuild_;
+  for (const auto& parameter : parameters_) count += parameter->count_replacements();
+  return count;
+}
+
+std::int64_t UnitState::count_changes() const {
+  std::int64_t count = 0;
+  for (const auto& parameter : parameters_) count += parameter->count_changes();
+  return count;
+}
+
+std::vector<std::uint64_t> UnitState::fingerprint_shards() const {
+  std::vector<std::uint64_t> fingerprints;
+  fingerprints.reserve(parameters_.size());
+  for (const auto& parameter : parameters_) {
+    fingerprints.push_back(parameter->stored().is_assembled ? 0 : fingerprint_of(parameter->stored().values));
+  }
+  return fingerprints;
+}
+
+// On an accelerator, looking at values would make the host wait.
+void UnitState::watch_values() {
+  if (device().is_cpu()) watched_values_ = fingerprint_shards();
+}
+
+bool UnitState::is_stale() const {
+  return count_changes() != changes_at_gather_ || (!watched_values_.empty() && fingerprint_shards() != watched_values_);
 }
 
 void UnitState::validate(const StoredParameter& stored) const {
@@ -118,21 +151,31 @@ void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
       throw Error("reduce_dtype is float64, but in unit '", name, "', '", parameter.names.front(), "' is ",
                   dtype_name(dtype), " and is summed in float32. Leave reduce_dtype unset, or store it in float64.");
     }
-    const auto unwrap = [store = store_.get(), index = parameters.size()](const at::Tensor& gradient) {
-      return store->unwrap_gradient(index, gradient);
-    };
     const c10::Device device = placement_.compute_device.value_or(parameter.values.device());
     parameters.push_back(std::make_shared<Parameter>(
-        parameter, Parameter::Setting{compute, device, is_replicated(), owners(), gate, unwrap}));
+        parameter, Parameter::Setting{store_.get(), parameters.size(), compute, precision_.grad_dtype, device,
+                                      is_replicated(), rank_ % owners(), owners(), gate}));
     gathered.push_back(parameters.back()->make_gathered());
     extents.push_back(parameters.back()->gathered_extent());
   }
+  // If the store is interrupted, it holds some of the old leaves and some of the new.
+  is_adopted_ = false;
   const std::vector<at::Tensor> leaves = store_->adopt(gathered);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     parameters[index]->set_leaf(leaves.at(index));
-    parameters[index]->detach(name, store_->exposes_released_copies());
+    parameters[index]->detach(name);
   }
+  // Gradients that wait for synchronisation stay with their parameters.
+  for (const auto& earlier : parameters_) {
+    if (earlier->kept.is_empty()) continue;
+    for (const auto& parameter : parameters) {
+      const bool is_same = parameter->name() == earlier->name() && parameter->stored().shape == earlier->stored().shape;
+      if (is_same) parameter->kept = earlier->kept;
+    }
+  }
+  replacements_before_rebuild_ = count_replacements();
   parameters_ = std::move(parameters);
+  is_adopted_ = true;
   compute_bytes_ = 0;
   for (const auto& parameter : parameters_) {
     const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
@@ -157,10 +200,12 @@ Description UnitState::describe() const {
     add(quoted + " is cut along dimension", std::to_string(stored.shard_dim));
     add(quoted + " has dtype", dtype_name(stored.values.scalar_type()));
     add(quoted + " has compute dtype", dtype_name(parameter.compute_dtype()));
+    add(quoted + " has grad_dtype", stored.takes_any_grad_dtype ? "None" : dtype_name(parameter.grad_dtype(kUnused)));
     add(quoted + " has requires_grad", stored.requires_grad ? "True" : "False");
   }
   add(c10::str("parameter ", parameters_.size(), " is"), "absent");
   add("reduce_dtype is", precision_.reduce_dtype ? dtype_name(*precision_.reduce_dtype) : "None");
+  add("the policy's grad_dtype is", precision_.grad_dtype ? dtype_name(*precision_.grad_dtype) : "None");
   add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
   add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
   add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
@@ -212,6 +257,11 @@ void UnitState::keep_team_copy(const at::Tensor& whole) {
 }
 
 void UnitState::start_gather(Transfer transfer) {
+  if (!team_copy_.defined()) {
+    for (const auto& parameter : parameters_) parameter->note_gather();
+    changes_at_gather_ = count_changes();
+  }
+  watched_values_.clear();
   arrival_ = std::move(transfer);
   residence_ = Residence::Gathering;
 }
@@ -229,42 +279,66 @@ void UnitState::finish_gather(bool keeps_team_copy) {
 }
 
 void UnitState::release() {
+  store_writes();
+  // First, so that the module never shows a copy that has no memory.
+  show_stored();
   if (residence_ == Residence::Gathered) {
-    for (const auto& parameter : parameters_) parameter->detach(name, store_->exposes_released_copies());
+    for (const auto& parameter : parameters_) parameter->detach(name);
   }
   arrival_ = {};
   stats.gathered_bytes = 0;
   schedule.is_held = false;
   residence_ = Residence::Sharded;
-  show_stored();
 }
 
 void UnitState::show_gathered() {
-  if (shows_gathered_) return;
-  shows_gathered_ = true;
+  if (showing_ == Showing::Gathered) return;
+  showing_ = Showing::Unknown;
   store_->show_gathered();
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     if (parameters_[index]->stored().is_assembled) parameters_[index]->set_assembled_leaf(store_->assembled(index));
   }
+  showing_ = Showing::Gathered;
 }
 
 void UnitState::show_stored() {
-  if (std::exchange(shows_gathered_, false)) store_->show_stored();
+  if (showing_ == Showing::Stored) return;
+  showing_ = Showing::Unknown;
+  store_->show_stored();
+  showing_ = Showing::Stored;
 }
 
-void UnitState::require_unwritten() {
-  if (residence_ != Residence::Gathered) return;
+std::optional<std::uint64_t> UnitState::store_writes() {
+  if (residence_ != Residence::Gathered) return {};
+  std::vector<std::pair<Parameter*, Write>> writes;
   for (const auto& parameter : parameters_) {
-    if (!parameter->was_written()) continue;
-    if (schedule.running_calls == 0) release();
-    throw Error("in unit '", name, "', '", parameter->name(),
-                "' was changed in place while it was gathered. The gathered copy is read-only, and the change is lost. "
-                "Change parameters outside the forward, after calling reshard().");
+    if (const Write write = parameter->take_write(); write != Write::None) writes.emplace_back(parameter.get(), write);
   }
+  if (writes.empty()) return {};
+  // Against newer stored values, every element of the copy would look written to.
+  const bool is_outdated = is_stale();
+  std::optional<std::uint64_t> fingerprint;
+  for (const auto& [parameter, write] : writes) {
+    if (is_outdated && write == Write::Certain) {
+      throw Error("in unit '", name, "', '", parameter->name(), "' was changed in place while it was gathered, and ",
+                  "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
+    }
+    if (is_outdated) continue;
+    parameter->store_write(name);
+    if (write != Write::Certain || is_replicated() || ranks_ == 1) continue;
+    fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
+  }
+  if (fingerprint) drop_team_copy();
+  if (!is_outdated && !watched_values_.empty()) watch_values();
+  return fingerprint;
 }
 
 bool UnitState::has_written_parameter() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_written; });
+}
+
+bool UnitState::has_assembled_parameter() const {
+  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_assembled; });
 }
 
 bool UnitState::shares_memory_with(const at::Tensor& tensor) const {
@@ -276,7 +350,7 @@ bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals:
   bool found = false;
   internals::redirect_lookups(outputs, since, [&](const internals::Node* accumulator) {
     for (const auto& parameter : parameters_) {
-      if (!parameter->is_accumulated_by(accumulator)) continue;
+      if (!parameter->taps().is_accumulator(accumulator)) continue;
       at::Tensor sink = parameter->lookup_sink();
       found = found || sink.defined();
       return sink;
@@ -286,37 +360,9 @@ bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals:
   return found;
 }
 
-void UnitState::store_gradients(const std::function<bool(std::size_t)>& has, const GradientWriter& write) {
-  std::vector<at::Tensor> totals = store_->gradients();
-  for (std::size_t index = 0; index < totals.size(); ++index) {
-    const Parameter& parameter = *parameters_[index];
-    at::Tensor& total = totals[index];
-    if (!has(index)) {
-      total.reset();
-      continue;
-    }
-    // As in autograd, a gradient that is there changes in place. A new one gets new memory, since the user may still
-    // hold the last step's.
-    const bool existed = total.defined();
-    if (existed) total.unsafeGetTensorImpl()->bump_version();
-    const at::Tensor& values = parameter.stored().values;
-    if (!existed) total = at::empty_like(values, values.options().pinned_memory(is_offloaded() && values.is_pinned()));
-    const at::Tensor flat = parameter.flat_rows(total);
-    write(index, existed ? flat : at::Tensor(), flat);
-    const at::Tensor rows = parameter.rows_first(total);
-    if (!rows.is_contiguous()) rows.copy_(flat.view(rows.sizes()));
-  }
-  store_->set_gradients(totals);
-}
-
-bool UnitState::has_gradients() const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [&](const auto& parameter) {
-    return !parameter->gradient().is_empty() || (behaviour_.sync_replicas && parameter->kept_for_replicas.defined());
-  });
-}
-
 bool UnitState::awaits_gradients(const internals::GraphTask& task) const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [&](const auto& p) { return p->awaits_gradient(task); });
+  return std::any_of(parameters_.begin(), parameters_.end(),
+                     [&](const auto& p) { return p->taps().awaits_gradient(task); });
 }
 
 }  // namespace isoshard

@@ -28,6 +28,13 @@ inline constexpr at::ScalarType kUnused = at::ScalarType::Undefined;
 class UnitState;
 using UnitRef = std::shared_ptr<UnitState>;
 
+// Whether the shards stay as they are between a prefetch and the unit's turn. A momentum encoder's do not.
+enum class Prefetching : std::uint8_t {
+  OnTrial,  // The ranks meet to compare notes before they use the copy.
+  Trusted,
+  Never,
+};
+
 // What the forward and backward passes remember about a unit.
 struct Schedule {
   UnitId id = kNoUnit;
@@ -47,7 +54,14 @@ struct Schedule {
   std::uint64_t gathered_in_forward = 0;
   bool is_held = false;
 
+  Prefetching prefetching = Prefetching::OnTrial;
+
+  // Under HSDP, what `UnitState::count_replacements` was when the replicas were last compared.
+  std::int64_t replicas_compared_at = -1;
+
   int running_calls = 0;
+  // The backward that is using the unit, which a forward on another thread must not disturb.
+  const void* backward = nullptr;
 
   // Calls that a reentrant checkpoint will run again during the backward.
   int calls_to_recompute = 0;
@@ -61,12 +75,14 @@ class UnitState {
   std::string name;
   Schedule schedule;
   UnitStats stats;
-  Parameter::GradientGate gate;
+  GradientTaps::Gate gate;
+  std::function<std::vector<std::string>(const std::string& purpose, const std::string& message)> share;
 
   const Behaviour& behaviour() const { return behaviour_; }
   void set_behaviour(const Behaviour& behaviour);
 
   bool is_replicated() const { return strategy_ == Strategy::Replicate; }
+  bool is_in_use() const { return schedule.running_calls > 0 || schedule.backward != nullptr; }
   Residence residence() const { return residence_; }
   ParameterStore& store() const { return *store_; }
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
@@ -77,16 +93,28 @@ class UnitState {
   // Of all its parameters, whole, in their compute dtypes.
   std::int64_t compute_bytes() const { return compute_bytes_; }
   bool is_trained() const;
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
   int replicas() const { return placement_.replicas; }
   // How many neighbouring ranks divide a gradient between them.
   int owners() const { return ranks_ / replicas(); }
-  std::vector<at::ScalarType> stored_dtypes(const std::vector<bool>& is_used) const;
   // How gradients of these dtypes are cut.
   std::vector<Extent> extents_for(const std::vector<at::ScalarType>& dtypes) const;
   Layout layout_for(const std::vector<at::ScalarType>& dtypes) const { return {extents_for(dtypes), owners()}; }
 
   // Catches up with the store. If the parameters changed in kind, the unit is released first.
   void refresh();
+  // Catches up with freezing and thawing alone, which is safe between a forward and its backward.
+  void follow_freezing();
+
+  // Grows when the stored tensors are replaced.
+  std::int64_t count_replacements() const;
+  std::vector<std::uint64_t> fingerprint_shards() const;
+
+  // Whether the stored values have changed since the gather that is under way or done. It sees what moves a version
+  // counter and, on the CPU after `watch_values`, any change at all.
+  bool is_stale() const;
+  void watch_values();
 
   // As of the last refresh.
   Description describe() const;
@@ -105,17 +133,16 @@ class UnitState {
   void show_gathered();
   void show_stored();
 
-  void require_unwritten();
+  // Copies what the user wrote to the gathered parameters into the stored ones. If a sharded unit was written to,
+  // returns a fingerprint of the result, which every rank must have alike.
+  std::optional<std::uint64_t> store_writes();
   bool has_written_parameter() const;
+  bool has_assembled_parameter() const;
   bool shares_memory_with(const at::Tensor& tensor) const;
 
   // Returns whether there were any in this unit's tables.
   bool widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since);
 
-  // Sets `.grad` where `has` says so. `write` fills this rank's flat rows, given those already there, if any.
-  using GradientWriter = std::function<void(std::size_t index, const at::Tensor& previous, const at::Tensor& total)>;
-  void store_gradients(const std::function<bool(std::size_t)>& has, const GradientWriter& write);
-  bool has_gradients() const;
   bool awaits_gradients(const internals::GraphTask& task) const;
 
  private:
@@ -123,6 +150,7 @@ class UnitState {
   Transfer publish_shards(Transport& transport) const;
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
+  std::int64_t count_changes() const;
 
   std::shared_ptr<ParameterStore> store_;
   Strategy strategy_;
@@ -133,6 +161,8 @@ class UnitState {
   int ranks_;
 
   std::vector<std::shared_ptr<Parameter>> parameters_;
+  bool is_adopted_ = true;
+  std::int64_t replacements_before_rebuild_ = 0;
   Layout layout_;
   std::int64_t compute_bytes_ = 0;
   std::optional<std::uint64_t> signature_;
@@ -141,7 +171,12 @@ class UnitState {
   Transfer arrival_;
   at::Tensor team_copy_;  // This rank's parcel of it.
   int team_ = 0;
-  bool shows_gathered_ = false;
+  std::int64_t changes_at_gather_ = 0;
+  std::vector<std::uint64_t> watched_values_;
+
+  // A signal's handler can interrupt the store as it changes from one to the other.
+  enum class Showing : std::uint8_t { Stored, Unknown, Gathered };
+  Showing showing_ = Showing::Stored;
 };
 
 }  // namespace isoshard

@@ -69,6 +69,7 @@ struct Kernels {
   void (*scale)(Output values, float factor, std::size_t count);
   BlockSum (*sum_block)(Input values, std::size_t count, bool squares);
   void (*adam)(const AdamStep& step, std::size_t count);
+  std::uint64_t (*fingerprint)(const void* data, std::size_t bytes);
 };
 
 }  // namespace isoshard::kernels

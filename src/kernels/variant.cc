@@ -1,6 +1,7 @@
 // One set of kernels. The build compiles this file once for each instruction set, and gives it the set's
 // name in ISOSHARD_VARIANT and its vector width in ISOSHARD_LANES.
 #include "kernels/adam_loop.h"
+#include "kernels/fingerprint_loop.h"
 #include "kernels/fold_loops.h"
 #include "kernels/sum_loop.h"
 
@@ -10,6 +11,6 @@
 namespace isoshard::kernels {
 
 extern const Kernels ISOSHARD_VARIANT;
-const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold, scale, sum_block, adam};
+const Kernels ISOSHARD_VARIANT{ISOSHARD_NAME_OF(ISOSHARD_VARIANT), cast, fold, scale, sum_block, adam, fingerprint};
 
 }  // namespace isoshard::kernels

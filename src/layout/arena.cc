@@ -4,12 +4,12 @@
 
 namespace isoshard {
 
-ByteRange Arena::allocate(std::int64_t bytes) {
+ByteRange Arena::allocate(std::int64_t bytes, std::int64_t alignment) {
   // An empty range takes room too, since its offset is its name.
-  ByteRange range{0, aligned(std::max<std::int64_t>(bytes, 1))};
+  ByteRange range{0, aligned(std::max<std::int64_t>(bytes, 1), alignment)};
   for (const auto& [offset, size] : sizes_by_offset_) {
     if (range.end() <= offset) break;
-    range.offset = offset + size;
+    range.offset = aligned(offset + size, alignment);
   }
   sizes_by_offset_.emplace(range.offset, range.size);
   return range;

@@ -12,7 +12,8 @@ namespace isoshard {
 class Arena {
  public:
   // The lowest gap that fits: memory that was just used, and is still in cache, is used again.
-  ByteRange allocate(std::int64_t bytes);
+  // Both ends of the range are multiples of `alignment`.
+  ByteRange allocate(std::int64_t bytes, std::int64_t alignment = kAlignment);
   ByteRange release(std::int64_t offset);
 
   // Where the highest range in use ends.

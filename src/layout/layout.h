@@ -12,7 +12,9 @@ namespace isoshard {
 // Torch's allocator aligns tensors this way, and some of its kernels choose a path, and so their bits, by it.
 inline constexpr std::int64_t kAlignment = 64;
 
-constexpr std::int64_t aligned(std::int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+constexpr std::int64_t aligned(std::int64_t bytes, std::int64_t alignment = kAlignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
 
 // A parameter as the layout sees it. One that takes no part has zero bytes a row.
 struct Extent {

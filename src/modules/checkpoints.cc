@@ -188,6 +188,11 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
   });
 
   Archive loaded = Archive::from_bytes(engine().share("the load", skeleton).front());
+  // A copy that stayed gathered, and gradients that wait for synchronisation, belong to the old weights.
+  for (const auto& entry : registry_->units_under(model)) {
+    entry.second.release();
+    entry.second.discard_kept_gradients();
+  }
   std::map<std::string, at::Tensor> targets;
   live.folders.erase(kOptimizer);
   live.for_each([&](const std::string& name, const c10::IValue& value) { targets[name] = value.toTensor(); });
@@ -206,8 +211,6 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
     optimizer->state().clear();
     optimizer->load(input);
   }
-  // A copy that stayed gathered is of the old weights.
-  for (const auto& entry : registry_->units_under(model)) entry.second.release();
   return loaded.values[kExtra];
 }
 

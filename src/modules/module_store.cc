@@ -62,14 +62,27 @@ void ModuleStore::take(const Engine& engine, c10::Device device, Strategy strate
     } else {
       member.mutable_grad().reset();
       stored.values = values.requires_grad_(stored.requires_grad);
+      if (member.grad_dtype() != member.scalar_type()) stored.values.set_grad_dtype(member.grad_dtype());
     }
   }
   show_stored();
 }
 
 const std::vector<StoredParameter>& ModuleStore::parameters() {
-  for (StoredParameter& stored : stored_) stored.requires_grad = stored.values.requires_grad();
+  for (StoredParameter& stored : stored_) {
+    stored.requires_grad = stored.values.requires_grad();
+    const std::optional<at::ScalarType> grad_dtype = stored.values.grad_dtype();
+    stored.takes_any_grad_dtype = !grad_dtype;
+    stored.grad_dtype = grad_dtype == stored.values.scalar_type() ? std::nullopt : grad_dtype;
+  }
   return stored_;
+}
+
+std::vector<bool> ModuleStore::trainable() {
+  std::vector<bool> flags;
+  flags.reserve(stored_.size());
+  for (const StoredParameter& stored : stored_) flags.push_back(stored.values.requires_grad());
+  return flags;
 }
 
 std::vector<at::Tensor> ModuleStore::adopt(const std::vector<at::Tensor>& gathered) {

@@ -34,12 +34,15 @@ class ModuleStore final : public ParameterStore {
   const std::vector<StoredParameter>& stored() const { return stored_; }
 
   const std::vector<StoredParameter>& parameters() override;
+  std::vector<bool> trainable() override;
   std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) override;
   void show_gathered() override { show(/*members=*/true); }
   void show_stored() override { show(/*members=*/false); }
   bool exposes_released_copies() const override { return true; }
   std::vector<at::Tensor> gradients() override;
   void set_gradients(const std::vector<at::Tensor>& gradients) override;
+  void clear_gradient(std::size_t parameter) override { stored_[parameter].values.mutable_grad().reset(); }
+  bool needs_stand_in_gradients() const override { return true; }
 
  private:
   void show(bool members);

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include "isoshard/error.h"
+
 namespace isoshard {
 
 at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) {
@@ -10,6 +12,10 @@ at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) {
 }
 
 at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype) {
+  if (range.size > 0 && range.end() > static_cast<std::int64_t>(buffer.nbytes())) {
+    throw Error("a tensor of ", buffer.nbytes(), " bytes was about to be read up to byte ", range.end(),
+                ". A parameter or its gradient has changed shape; change it between steps.");
+  }
   const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
   const std::int64_t offset = buffer.storage_offset() * buffer.element_size() + range.offset;
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(buffer.storage()),
@@ -21,6 +27,12 @@ at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType 
 
 at::Tensor view_flat(const at::Tensor& buffer, at::ScalarType dtype) {
   return view_bytes(buffer, {0, static_cast<std::int64_t>(buffer.nbytes())}, dtype);
+}
+
+at::Tensor bits_of(const at::Tensor& tensor) {
+  std::vector<std::int64_t> shape = tensor.sizes().vec();
+  shape.push_back(tensor.element_size());
+  return view_flat(tensor.contiguous(), at::kByte).view(shape);
 }
 
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype) {

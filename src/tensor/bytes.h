@@ -17,6 +17,10 @@ at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType 
 // The same, over all of its bytes.
 at::Tensor view_flat(const at::Tensor& buffer, at::ScalarType dtype);
 
+// Each element's bytes along a new last dimension, for comparisons in which a NaN equals itself and the two zeros
+// differ.
+at::Tensor bits_of(const at::Tensor& tensor);
+
 // A parameter is cut along its first dimension. A scalar is one row.
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype);
 

@@ -5,11 +5,19 @@
 #include <algorithm>
 #include <cstring>
 
+#include "isoshard/error.h"
 #include "kernels/dispatch.h"
 #include "tensor/formats.h"
 
 namespace isoshard {
 namespace {
+
+// The kernels trust their counts, so a mistake here would read or write past the end of a tensor.
+void require_same_count(const at::Tensor& input, const at::Tensor& output) {
+  if (input.numel() == output.numel()) return;
+  throw Error("a tensor of ", input.numel(), " elements was about to be written to one of ", output.numel(),
+              ". A parameter or its gradient has changed shape; change it between steps.");
+}
 
 void fold_with_operators(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
                          const at::Tensor& total) {
@@ -46,8 +54,10 @@ void queue_copy(const at::Tensor& from, const at::Tensor& to) {
 }
 
 void cast_into(const at::Tensor& from, const at::Tensor& to) {
+  require_same_count(from, to);
   if (from.numel() == 0) return;
-  if (from.is_cpu() && to.is_cpu() && from.is_contiguous() && from.scalar_type() == to.scalar_type()) {
+  if (from.is_cpu() && to.is_cpu() && from.is_contiguous() && to.is_contiguous() &&
+      from.scalar_type() == to.scalar_type()) {
     for_each_chunk(from.numel(), [&](std::int64_t first, std::size_t count) {
       std::memcpy(output_from(to, first).data, input_from(from, first).data, count * from.itemsize());
     });
@@ -75,8 +85,11 @@ void scale_in_place(const at::Tensor& values, double factor) {
 
 void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
                const at::Tensor& total) {
+  for (const at::Tensor& term : terms) require_same_count(term, total);
+  if (previous.defined()) require_same_count(previous, total);
   if (total.numel() == 0) return;
-  if (!suits_kernels(total) || !std::all_of(terms.begin(), terms.end(), suits_kernels)) {
+  if (!suits_kernels(total) || !std::all_of(terms.begin(), terms.end(), suits_kernels) ||
+      (previous.defined() && !suits_kernels(previous))) {
     fold_with_operators(terms, previous, rule, total);
     return;
   }

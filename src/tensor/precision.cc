@@ -46,6 +46,7 @@ void Precision::validate() const {
   };
   check("param_dtype", param_dtype);
   check("reduce_dtype", reduce_dtype);
+  check("grad_dtype", grad_dtype);
   for (const Override& entry : overrides) check("the override for '" + entry.pattern + "'", entry.dtype);
 }
 

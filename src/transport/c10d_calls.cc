@@ -1,5 +1,9 @@
 #include "transport/c10d_calls.h"
 
+#include <ATen/ThreadLocalState.h>
+#include <ATen/record_function.h>
+
+#include <future>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "tensor/bytes.h"
@@ -13,6 +17,20 @@ Options options_with(const Settings& settings) {
   Options options;
   if (settings.timeout) options.timeout = *settings.timeout;
   return options;
+}
+
+// Gloo keeps a copy of its caller's thread-local state with each collective, and its own thread may be the last to let
+// go of that. A Python object in it, such as a backward's context, then needs the GIL. If the interpreter is ending,
+// asking for the GIL aborts the process. So collectives start with no state but the profiler's.
+template <typename Start>
+c10::intrusive_ptr<c10d::Work> with_fresh_state(const Start& start) {
+  static const auto* const fresh = std::async(std::launch::async, [] { return new at::ThreadLocalState(); }).get();
+  const at::RecordFunctionTLS callbacks = at::get_record_function_tls_();
+  const auto profiler = c10::ThreadLocalDebugInfo::current();
+  const at::ThreadLocalStateGuard guard(*fresh);
+  const c10::DebugInfoGuard profiled(profiler);
+  at::set_record_function_tls_(callbacks);
+  return start();
 }
 
 template <typename Group, typename... Arguments>
@@ -67,13 +85,39 @@ bool checked_wait(const Wait& wait) {
   }
 }
 
-Completion completion_of(c10::intrusive_ptr<c10d::Work> work, c10::Device device, const Settings& settings) {
-  if (!device.is_cpu() || !settings.check_interrupt) {
-    return [work = std::move(work)] { checked_wait([&] { return work->wait(); }); };
+class CpuWork {
+ public:
+  CpuWork(c10::intrusive_ptr<c10d::Work> work, std::function<void()> check_interrupt)
+      : work_(std::move(work)), check_interrupt_(std::move(check_interrupt)) {}
+
+  // Every rank has started it, so it ends soon unless one of them has stalled.
+  ~CpuWork() {
+    constexpr std::chrono::seconds kGrace{2};
+    try {
+      if (!was_awaited_) work_->wait(kGrace);
+    } catch (const std::exception&) {
+      return;  // The next round meets the same fault, and names it.
+    }
   }
-  return [work = std::move(work), check_interrupt = settings.check_interrupt] {
-    while (!checked_wait([&] { return ends_soon(*work); })) check_interrupt();
-  };
+
+  void wait() {
+    was_awaited_ = true;
+    while (!checked_wait([&] { return check_interrupt_ ? ends_soon(*work_) : (work_->wait(), true); })) {
+      check_interrupt_();
+    }
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+  std::function<void()> check_interrupt_;
+  bool was_awaited_ = false;
+};
+
+template <typename Start>
+Completion completion_of(const Start& start, c10::Device device, const Settings& settings) {
+  c10::intrusive_ptr<c10d::Work> work = with_fresh_state(start);
+  if (!device.is_cpu()) return [work = std::move(work)] { checked_wait([&] { return work->wait(); }); };
+  return [work = std::make_shared<CpuWork>(std::move(work), settings.check_interrupt)] { work->wait(); };
 }
 
 }  // namespace
@@ -82,20 +126,28 @@ int rank(const c10d::ProcessGroup& group) { return group.getRank(); }
 int ranks(const c10d::ProcessGroup& group) { return group.getSize(); }
 
 Completion all_gather(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, const Settings& settings) {
-  return completion_of(start_all_gather(group, output, input, options_with<c10d::AllgatherOptions>(settings)),
-                       output.device(), settings);
+  const auto options = options_with<c10d::AllgatherOptions>(settings);
+  return completion_of([&] { return start_all_gather(group, output, input, options); }, output.device(), settings);
 }
 
 Completion reduce_scatter(c10d::ProcessGroup& group, at::Tensor output, at::Tensor input, const Settings& settings) {
-  return completion_of(start_reduce_scatter(group, output, input, options_with<c10d::ReduceScatterOptions>(settings)),
-                       output.device(), settings);
+  const auto options = options_with<c10d::ReduceScatterOptions>(settings);
+  return completion_of([&] { return start_reduce_scatter(group, output, input, options); }, output.device(), settings);
 }
 
 Completion all_to_all(c10d::ProcessGroup& group, at::Tensor output, std::vector<std::int64_t> output_sizes,
                       at::Tensor input, std::vector<std::int64_t> input_sizes, const Settings& settings) {
-  return completion_of(
-      start_all_to_all(group, output, input, output_sizes, input_sizes, options_with<c10d::AllToAllOptions>(settings)),
-      output.device(), settings);
+  const auto options = options_with<c10d::AllToAllOptions>(settings);
+  return completion_of([&] { return start_all_to_all(group, output, input, output_sizes, input_sizes, options); },
+                       output.device(), settings);
+}
+
+AddToCounter counters_of(c10d::ProcessGroup& group) {
+  return [weak = c10::weak_intrusive_ptr<c10d::Store>(group.getStore())](const std::string& key, std::int64_t amount) {
+    const c10::intrusive_ptr<c10d::Store> store = weak.lock();
+    if (!store) throw TransportFailure("the process group has no store");
+    return store->add(key, amount);
+  };
 }
 
 // Gloo has no call for this. It refuses a receive on a closed connection, and closes them all when one times out.

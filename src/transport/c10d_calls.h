@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "isoshard/process_group.h"
@@ -19,6 +20,7 @@
 namespace isoshard::c10d_calls {
 
 // Waits for the collective, or on a GPU makes the current stream wait. Throws `TransportFailure`.
+// Dropping it gives a collective on the CPU a moment to end, so that none is left running as the process exits.
 using Completion = std::function<void()>;
 
 int rank(const c10d::ProcessGroup& group);
@@ -32,6 +34,10 @@ Completion reduce_scatter(c10d::ProcessGroup& group, at::Tensor output, at::Tens
 // With no sizes, the parts are equal.
 Completion all_to_all(c10d::ProcessGroup& group, at::Tensor output, std::vector<std::int64_t> output_sizes,
                       at::Tensor input, std::vector<std::int64_t> input_sizes, const Settings& settings);
+
+// Adds to a counter in the group's store, and returns the sum. It does not keep the store alive.
+using AddToCounter = std::function<std::int64_t(const std::string& key, std::int64_t amount)>;
+AddToCounter counters_of(c10d::ProcessGroup& group);
 
 // Closes a Gloo group's connections, which ends every wait on them, here and on the other ranks. Returns the ranks
 // whose connections were closed already. It does nothing to another back end.

@@ -70,7 +70,7 @@ std::string missing_ranks(c10d::ProcessGroup& control, const at::Tensor& records
 class C10dTransport final : public Transport {
  public:
   C10dTransport(ProcessGroups groups, const Settings& settings)
-      : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data)),
+      : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data), settings.threshold_divisor),
         groups_(std::move(groups)),
         settings_(settings) {}
 
@@ -82,8 +82,8 @@ class C10dTransport final : public Transport {
 
   std::vector<std::string> share(const std::string& message) override {
     std::vector<std::string> messages(ranks());
-    const std::size_t longest = share_up_to(kShortMessage, message, messages);
-    if (longest > kShortMessage) share_up_to(longest, message, messages);
+    const std::size_t longest = share_up_to(short_message(), message, messages);
+    if (longest > short_message()) share_up_to(longest, message, messages);
     return messages;
   }
 
@@ -123,13 +123,15 @@ class C10dTransport final : public Transport {
   }
 
  private:
+  std::size_t short_message() const { return threshold(kShortMessage); }
+
   // Fills in the messages that fit in `capacity`, and returns the size of the longest of all.
   std::size_t share_up_to(std::size_t capacity, const std::string& message, std::vector<std::string>& messages) {
     const auto record = static_cast<std::int64_t>(sizeof(std::size_t) + capacity);
     const at::Tensor all = allocate_bytes(record * ranks(), c10::kCPU).fill_(kSilence);
     // All-to-all takes one hop where Gloo's ring takes one for each rank, and shows who is missing. Long messages
     // follow a short round that has just found all ranks there.
-    const bool is_direct = capacity == kShortMessage;
+    const bool is_direct = capacity == short_message();
     const at::Tensor mine = allocate_bytes(is_direct ? all.numel() : record, c10::kCPU).zero_();
     std::size_t size = message.size();
     for (std::int64_t offset = 0; offset < mine.numel(); offset += record) {

@@ -1,6 +1,7 @@
 #include "transport/connect.h"
 
 #include <optional>
+#include <random>
 
 #include "isoshard/error.h"
 #include "transport/c10d_transport.h"
@@ -15,17 +16,25 @@ struct Preference {
   TransportKind transport = TransportKind::Auto;
   bool poison = false;
   bool native_reduction = false;
+  std::int64_t threshold_divisor = 1;
+  std::uint64_t token = 0;
 
-  auto fields() { return std::tie(transport, poison, native_reduction); }
+  auto fields() { return std::tie(transport, poison, native_reduction, threshold_divisor, token); }
 };
 
+std::vector<Preference> share_preferences(const Settings& settings, Transport& network) {
+  std::random_device entropy;
+  const Preference mine{settings.transport, settings.poison_released_memory, settings.native_reduction,
+                        settings.threshold_divisor, std::uniform_int_distribution<std::uint64_t>()(entropy)};
+  return wire::decode_each<Preference>(network.share(wire::encode(mine)));
+}
+
 // A rank that names a transport decides for those that say `auto`.
-Settings agree_on(Settings settings, Transport& network) {
-  const auto preferences = wire::decode_each<Preference>(network.share(
-      wire::encode(Preference{settings.transport, settings.poison_released_memory, settings.native_reduction})));
+Settings agree_on(Settings settings, const std::vector<Preference>& preferences) {
   std::optional<std::size_t> decider;
   for (std::size_t rank = 0; rank < preferences.size(); ++rank) {
     settings.poison_released_memory = settings.poison_released_memory || preferences[rank].poison;
+    settings.threshold_divisor = std::max(settings.threshold_divisor, preferences[rank].threshold_divisor);
     if (preferences[rank].native_reduction != preferences[0].native_reduction) {
       throw Error("ISOSHARD_REDUCTION differs between rank 0 and rank ", rank, ". Set it alike on every rank.");
     }
@@ -93,8 +102,7 @@ Attempt try_shared_memory(Transport& network, const Settings& settings) {
 }
 
 // Null if the network itself is the choice.
-std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const Settings& settings) {
-  const Settings agreed = agree_on(settings, network);
+std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const Settings& agreed) {
   if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
     throw Error(
         "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
@@ -111,12 +119,17 @@ std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const 
 
 }  // namespace
 
-std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings) {
-  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return make_solo_transport();
-  std::unique_ptr<Transport> network = make_c10d_transport(groups, settings);
+Connection connect(const ProcessGroups& groups, const Settings& settings) {
+  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return {make_solo_transport()};
+  Settings until_agreed = settings;
+  until_agreed.threshold_divisor = 1;
+  const std::unique_ptr<Transport> network = make_c10d_transport(groups, until_agreed);
   try {
-    std::unique_ptr<Transport> better = choose(*network, groups.device, settings);
-    return better ? std::move(better) : std::move(network);
+    const std::vector<Preference> preferences = share_preferences(settings, *network);
+    const Settings agreed = agree_on(settings, preferences);
+    std::unique_ptr<Transport> better = choose(*network, groups.device, agreed);
+    return {better ? std::move(better) : make_c10d_transport(groups, agreed),
+            RollCall(*groups.control, preferences.front().token)};
   } catch (const Error&) {
     throw;  // Every rank has it, and the group is sound.
   } catch (const TransportFailure& failure) {

@@ -5,10 +5,16 @@
 
 #include "isoshard/process_group.h"
 #include "isoshard/settings.h"
+#include "transport/roll_call.h"
 #include "transport/transport.h"
 
 namespace isoshard {
 
-std::unique_ptr<Transport> connect(const ProcessGroups& groups, const Settings& settings);
+struct Connection {
+  std::unique_ptr<Transport> transport;
+  RollCall roll_call;
+};
+
+Connection connect(const ProcessGroups& groups, const Settings& settings);
 
 }  // namespace isoshard

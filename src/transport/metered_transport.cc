@@ -1,5 +1,7 @@
 #include "transport/metered_transport.h"
 
+#include <c10/util/StringUtil.h>
+
 #include <chrono>
 
 #include "tensor/trace.h"
@@ -24,17 +26,23 @@ Traffic MeteredTransport::traffic() const {
   return traffic;
 }
 
+std::string MeteredTransport::place() const {
+  return c10::str(traffic_->rounds, ".", transfers_begun_, ".", traffic_->transfers);
+}
+
 std::vector<std::string> MeteredTransport::share(const std::string& message) {
   ++traffic_->rounds;
   return count_wait(*traffic_, "round", [&] { return inner_->share(message); });
 }
 
 Transfer MeteredTransport::gather(const Layout& layout, c10::Device device, const PieceWriter& write) {
+  ++transfers_begun_;
   traffic_->gather_bytes += layout.gather_bytes(rank() % layout.ranks());
   return timed(inner_->gather(layout, device, write));
 }
 
 Transfer MeteredTransport::send(const ParcelSizes& bytes, c10::Device device, const ParcelWriter& write) {
+  ++transfers_begun_;
   return timed(inner_->send(bytes, device, [&](int receiver, const at::Tensor& parcel) {
     traffic_->exchange_bytes += parcel.numel();
     write(receiver, parcel);
@@ -42,6 +50,7 @@ Transfer MeteredTransport::send(const ParcelSizes& bytes, c10::Device device, co
 }
 
 Transfer MeteredTransport::reduce_scatter(const at::Tensor& parts) {
+  ++transfers_begun_;
   traffic_->exchange_bytes += static_cast<std::int64_t>(parts.nbytes()) / ranks() * (ranks() - 1);
   return timed(inner_->reduce_scatter(parts));
 }

@@ -11,9 +11,12 @@ namespace isoshard {
 class MeteredTransport final : public Transport {
  public:
   explicit MeteredTransport(std::unique_ptr<Transport> inner)
-      : Transport(inner->rank(), inner->ranks()), inner_(std::move(inner)) {}
+      : Transport(inner->rank(), inner->ranks(), inner->threshold_divisor()), inner_(std::move(inner)) {}
 
   Traffic traffic() const;
+
+  // Equal on two ranks only if they have made the same calls, and are in the same one or in none.
+  std::string place() const;
 
   const char* name() const override { return inner_->name(); }
   bool works_in_background() const override { return inner_->works_in_background(); }
@@ -29,6 +32,7 @@ class MeteredTransport final : public Transport {
   Transfer timed(Transfer transfer);
 
   std::unique_ptr<Transport> inner_;
+  std::int64_t transfers_begun_ = 0;
   std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();  // A transfer may outlive this object.
 };
 

@@ -31,6 +31,13 @@ std::chrono::milliseconds parse_timeout(const std::string& text) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
+std::int64_t parse_divisor(const std::string& text) {
+  char* end = nullptr;
+  const std::int64_t divisor = std::strtoll(text.c_str(), &end, 10);
+  if (*end != '\0' || divisor < 1) throw Error("ISOSHARD_SHRINK is '", text, "'. Set it to a positive whole number.");
+  return divisor;
+}
+
 }  // namespace
 
 Settings Settings::from_environment() {
@@ -44,6 +51,7 @@ Settings Settings::from_environment() {
     settings.timeout = parse_timeout(timeout);
   }
   settings.poison_released_memory = variable("ISOSHARD_POISON", "0") != "0";
+  settings.threshold_divisor = parse_divisor(variable("ISOSHARD_SHRINK", "1"));
   return settings;
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 class SoloTransport final : public Transport {
  public:
-  SoloTransport() : Transport(0, 1) {}
+  SoloTransport() : Transport(0, 1, 1) {}
 
   const char* name() const override { return "solo"; }
   bool works_in_background() const override { return false; }

@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <stdexcept>
@@ -24,7 +25,7 @@ class TransportFailure : public std::runtime_error {
 
 inline constexpr const char* kAfterFailure = "Look for the first error on the other ranks, then restart the job.";
 
-// Bytes on their way. Calling it waits, and returns read-only buffers that are valid while they are held.
+// Bytes on their way. Calling it waits, and returns buffers that are valid while they are held.
 // Call it once, or drop the transfer to do without the result.
 using Transfer = std::function<std::vector<at::Tensor>()>;
 
@@ -39,7 +40,8 @@ using ParcelWriter = std::function<void(int receiver, const at::Tensor& parcel)>
 
 class Transport {
  public:
-  Transport(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
+  Transport(int rank, int ranks, std::int64_t threshold_divisor)
+      : rank_(rank), ranks_(ranks), threshold_divisor_(threshold_divisor) {}
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
@@ -48,6 +50,10 @@ class Transport {
   int ranks() const { return ranks_; }
   virtual const char* name() const = 0;
 
+  // A size that all ranks go by, after `Settings::threshold_divisor`.
+  std::int64_t threshold(std::int64_t usual) const { return std::max(kAlignment, usual / threshold_divisor_); }
+  std::int64_t threshold_divisor() const { return threshold_divisor_; }
+
   // Whether transfers make progress while this rank computes, so that starting them early pays.
   virtual bool works_in_background() const = 0;
 
@@ -55,10 +61,10 @@ class Transport {
   virtual std::vector<std::string> share(const std::string& message) = 0;
 
   // Ranks form teams of `layout.ranks()` neighbours, in which each writes its own pieces. The result is one buffer,
-  // arranged as the layout's whole.
+  // arranged as the layout's whole. What a rank writes to it, no other rank sees.
   virtual Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) = 0;
 
-  // The result is the parcels for this rank, by sender. A rank sends itself nothing.
+  // The result is the parcels for this rank, by sender, and is read-only. A rank sends itself nothing.
   virtual Transfer send(const ParcelSizes& bytes, c10::Device device, const ParcelWriter& write) = 0;
 
   // Whether the user has asked for the back end's own sum. Only then may `reduce_scatter` be called.
@@ -74,6 +80,7 @@ class Transport {
  private:
   int rank_;
   int ranks_;
+  std::int64_t threshold_divisor_;
 };
 
 // Each rank sends every other in its team that owner's pieces, in the sender's own layout.

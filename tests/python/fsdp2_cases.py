@@ -507,4 +507,4 @@ def the_wrapped_class_and_what_is_refused(library):
     with pytest.raises((AssertionError, TypeError)):
         copy.deepcopy(model)
     assert isinstance(model, LanguageModel) and isinstance(model, dist.fsdp.FSDPModule)
-    return type(model).__name__
+    return type(model).__name__.removeprefix("FSDP")

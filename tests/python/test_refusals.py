@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 
 import isoshard
 from checks import run_backwards, wrap
-from models import LanguageModel, token_batches
+from models import LanguageModel
 
 
 def test_no_process_group_is_started_for_one_rank():
@@ -27,7 +27,13 @@ def test_a_launcher_without_a_process_group_is_not_taken_for_one_rank(monkeypatc
 
 
 @pytest.mark.parametrize(
-    "name, value", [("ISOSHARD_TIMEOUT", "soon"), ("ISOSHARD_TIMEOUT", "-1"), ("ISOSHARD_REDUCTION", "fast")]
+    "name, value",
+    [
+        ("ISOSHARD_TIMEOUT", "soon"),
+        ("ISOSHARD_TIMEOUT", "-1"),
+        ("ISOSHARD_REDUCTION", "fast"),
+        ("ISOSHARD_SHRINK", "0"),
+    ],
 )
 def test_bad_settings(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
@@ -104,17 +110,6 @@ def test_a_tie_to_a_module_outside_every_unit_is_not_silently_broken():
     isoshard.fully_shard(model.embed)
     with pytest.raises(RuntimeError, match="wrap both of its modules in one unit"):
         run_backwards(model)
-
-
-def test_a_write_to_a_gathered_parameter_is_an_error():
-    def clamp(layer, inputs):
-        with torch.no_grad():
-            layer.weight.clamp_(0, 1)
-
-    model = wrap(LanguageModel())
-    model.blocks[0].up.register_forward_pre_hook(clamp)
-    with pytest.raises(RuntimeError, match=r"'blocks\.0', 'up\.weight' was changed in place"):
-        model(token_batches()[0])
 
 
 def test_a_sum_switch_that_finds_no_unit_is_an_error():

@@ -24,9 +24,6 @@ constexpr auto kSpin = std::chrono::microseconds(2000);
 // How soon a sleeping rank notices a dead peer or Ctrl-C.
 constexpr timespec kNap{0, 50'000'000};
 
-// A longer message goes in several letters.
-constexpr std::size_t kLetterBytes = 8192;
-
 void futex(std::atomic<Board::Step>& word, int operation, std::uint32_t value, const timespec* timeout) {
   ::syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
 }
@@ -37,7 +34,7 @@ bool has_reached(Board::Step progress, Board::Step step) { return static_cast<st
 
 struct Letter {
   std::uint64_t message_bytes;
-  std::array<char, kLetterBytes> text;
+  std::array<char, Board::kMostLetterBytes> text;
 };
 
 // Fresh shared memory is zero, which is every member's starting value.
@@ -59,7 +56,7 @@ Board::Board(std::shared_ptr<Segment> segment, int rank, int ranks, std::chrono:
   segment_->reserve(bytes());
 }
 
-std::int64_t Board::bytes() const { return static_cast<std::int64_t>(sizeof(Post)) * ranks_; }
+std::int64_t Board::bytes() const { return aligned(static_cast<std::int64_t>(sizeof(Post)) * ranks_, page_bytes()); }
 
 Board::Post& Board::post_of(int rank) const { return reinterpret_cast<Post*>(segment_->data())[rank]; }
 
@@ -121,7 +118,7 @@ void Board::require_hope(Step step, bool is_late) const {
   }
 }
 
-std::vector<std::string> Board::share(const std::string& message) {
+std::vector<std::string> Board::share(const std::string& message, std::size_t letter_bytes) {
   std::vector<std::string> messages(ranks_);
   std::size_t sent = 0;
   std::size_t longest = 0;
@@ -129,15 +126,15 @@ std::vector<std::string> Board::share(const std::string& message) {
     const std::size_t box = letters_++ % 2;
     Letter& outgoing = post_of(rank_).letters[box];
     outgoing.message_bytes = message.size();
-    if (sent < message.size()) message.copy(outgoing.text.data(), kLetterBytes, sent);
+    if (sent < message.size()) message.copy(outgoing.text.data(), letter_bytes, sent);
     await(advance());
     for (int peer = 0; peer < ranks_; ++peer) {
       const Letter& incoming = post_of(peer).letters[box];
       messages[peer].append(incoming.text.data(),
-                            std::min(kLetterBytes, incoming.message_bytes - messages[peer].size()));
+                            std::min(letter_bytes, incoming.message_bytes - messages[peer].size()));
       longest = std::max(longest, incoming.message_bytes);
     }
-    sent += kLetterBytes;
+    sent += letter_bytes;
   } while (sent < longest);
   return messages;
 }

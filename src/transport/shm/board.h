@@ -22,7 +22,7 @@ class Board {
   Board(std::shared_ptr<Segment> segment, int rank, int ranks, std::chrono::milliseconds timeout,
         std::function<void()> check_interrupt);
 
-  // How much of the segment the board takes.
+  // How much of the segment the board takes, in whole pages.
   std::int64_t bytes() const;
 
   Step advance();
@@ -30,7 +30,9 @@ class Board {
   // Throws `TransportFailure` if a rank dies, gives up or stalls first.
   void await(Step step) const;
 
-  std::vector<std::string> share(const std::string& message);
+  // A message longer than a letter goes in several.
+  static constexpr std::size_t kMostLetterBytes = 8192;
+  std::vector<std::string> share(const std::string& message, std::size_t letter_bytes);
 
   void give_up() noexcept;
 

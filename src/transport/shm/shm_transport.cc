@@ -49,7 +49,7 @@ struct Message {
 class SharedMemoryTransport final : public Transport {
  public:
   SharedMemoryTransport(std::shared_ptr<Segment> segment, int rank, int ranks, const Settings& settings)
-      : Transport(rank, ranks),
+      : Transport(rank, ranks, settings.threshold_divisor),
         segment_(std::move(segment)),
         board_(std::make_shared<Board>(segment_, rank, ranks, settings.timeout.value_or(kDefaultTimeout),
                                        settings.check_interrupt)),
@@ -63,7 +63,8 @@ class SharedMemoryTransport final : public Transport {
   std::vector<std::string> share(const std::string& text) override {
     shrink_if_idle();
     std::vector<std::string> texts;
-    for (Message& message : wire::decode_each<Message>(board_->share(wire::encode(Message{text, releases_->take()})))) {
+    const std::string mine = wire::encode(Message{text, releases_->take()});
+    for (Message& message : wire::decode_each<Message>(board_->share(mine, threshold(Board::kMostLetterBytes)))) {
       for (const std::int64_t offset : message.released) count_release(offset);
       texts.push_back(std::move(message.text));
     }
@@ -74,9 +75,12 @@ class SharedMemoryTransport final : public Transport {
   Transfer gather(const Layout& layout, c10::Device /*device*/, const PieceWriter& write) override {
     const int team = layout.ranks();
     const std::int64_t bytes = layout.whole_bytes();
-    const at::Tensor whole = view_bytes(allocate(bytes * (ranks() / team)), {bytes * (rank() / team), bytes});
-    write_into_whole(layout, rank() % team, write, whole);
-    return publish({whole});
+    // In pages of its own, since a page that this rank has written to no longer shows what the others write.
+    const ByteRange range = allocate(bytes * (ranks() / team), page_bytes());
+    const at::Tensor buffer = tensor_over(range);
+    const ByteRange ours{bytes * (rank() / team), bytes};
+    write_into_whole(layout, rank() % team, write, view_bytes(buffer, ours));
+    return publish({view_bytes(private_view(range, buffer), ours)});
   }
 
   Transfer send(const ParcelSizes& bytes, c10::Device /*device*/, const ParcelWriter& write) override {
@@ -91,7 +95,7 @@ class SharedMemoryTransport final : public Transport {
         if (owner == rank()) incoming[sender] = parcel;
       }
     }
-    const at::Tensor buffer = allocate(parcel.end());
+    const at::Tensor buffer = tensor_over(allocate(parcel.end(), kAlignment));
     std::vector<at::Tensor> parcels;
     for (int peer = 0; peer < ranks(); ++peer) {
       if (outgoing[peer].size > 0) write(peer, view_bytes(buffer, outgoing[peer]));
@@ -103,8 +107,8 @@ class SharedMemoryTransport final : public Transport {
  private:
   char* address_of(std::int64_t offset) const { return segment_->data() + board_->bytes() + offset; }
 
-  at::Tensor allocate(std::int64_t bytes) {
-    const ByteRange range = arena_.allocate(bytes);
+  ByteRange allocate(std::int64_t bytes, std::int64_t alignment) {
+    const ByteRange range = arena_.allocate(bytes, alignment);
     recent_top_ = std::max(recent_top_, range.end());
     peak_top_ = std::max(peak_top_, range.end());
     try {
@@ -112,10 +116,24 @@ class SharedMemoryTransport final : public Transport {
     } catch (const std::system_error& error) {
       throw TransportFailure(std::string("could not ") + error.what() + "; free memory, or wrap smaller units");
     }
+    return range;
+  }
+
+  // The range is released when the tensor dies.
+  at::Tensor tensor_over(ByteRange range) {
     const auto release = [releases = releases_, mapping = segment_, offset = range.offset](void* /*data*/) {
       releases->add(offset);
     };
-    return at::from_blob(address_of(range.offset), {bytes}, release, at::TensorOptions().dtype(at::kByte));
+    return at::from_blob(address_of(range.offset), {range.size}, release, at::TensorOptions().dtype(at::kByte));
+  }
+
+  // A forward may write to its weights. The writes stay with this rank, and are gone before `buffer` is released.
+  at::Tensor private_view(ByteRange range, const at::Tensor& buffer) {
+    const std::int64_t offset = board_->bytes() + range.offset;
+    const auto forget = [mapping = segment_, offset, range, buffer](void* /*data*/) {
+      mapping->forget_private_writes(offset, range.size);
+    };
+    return at::from_blob(segment_->private_data() + offset, {range.size}, forget, buffer.options());
   }
 
   Transfer publish(std::vector<at::Tensor> buffers) {
@@ -135,7 +153,7 @@ class SharedMemoryTransport final : public Transport {
 
   // Safe just before a message: no rank can allocate past what this one knows of until that message arrives.
   void shrink_if_idle() {
-    if (++messages_since_shrink_ < kShrinkInterval) return;
+    if (++messages_since_shrink_ < threshold(kShrinkInterval)) return;
     segment_->shrink(board_->bytes() + recent_top_, /*hand_back=*/rank() == 0);
     messages_since_shrink_ = 0;
     recent_top_ = arena_.top();

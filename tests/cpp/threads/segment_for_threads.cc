@@ -14,7 +14,8 @@ thread_local std::minstd_rand delays;
 
 }  // namespace
 
-Segment::Segment(Descriptor file, int rank) : file_(std::move(file)), capacity_(memory.size()), data_(memory.data()) {
+Segment::Segment(Descriptor file, int rank)
+    : file_(std::move(file)), capacity_(memory.size()), data_(memory.data()), private_data_(memory.data()) {
   delays.seed(rank + 1);
 }
 
@@ -29,6 +30,7 @@ void Segment::reserve(std::int64_t bytes) {
   if (bytes > capacity_) throw std::system_error(ENOMEM, std::generic_category());
 }
 
+void Segment::forget_private_writes(std::int64_t /*offset*/, std::int64_t /*bytes*/) const noexcept {}
 void Segment::shrink(std::int64_t /*bytes*/, bool /*hand_back*/) {}
 bool Segment::is_present(int /*other_rank*/) const { return true; }
 

@@ -1,0 +1,65 @@
+// What the Python side needs of torch's internals, and cannot reach from Python.
+#include <ATen/core/PythonFallbackKernel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <string>
+
+#include "bindings.h"
+#include "isoshard/error.h"
+
+namespace isoshard::bindings {
+namespace {
+
+constexpr c10::DispatchKey kFirstKeyOfSubclasses = c10::DispatchKey::PythonTLSSnapshot;
+
+// Never destroyed: operators may run until the process ends.
+py::object& adviser() {
+  static auto* const function = new py::object();
+  return *function;
+}
+
+// What torch's own fallback for that key does, and then a look at any error.
+void run_with_advice(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  try {
+    const at::impl::MaybeSetTLSOnEntryGuard guard;
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstKeyOfSubclasses), stack);
+  } catch (const std::exception& error) {
+    const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+    const std::string text = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+    const py::gil_scoped_acquire gil;
+    const py::error_scope pending;
+    const py::object advice = adviser()(py::bytes(text));
+    if (advice.is_none()) throw;
+    throw Error("", advice.cast<std::string>());
+  }
+}
+
+// DTensor raises its errors from C++, where no Python hook runs. Only operators on tensor subclasses pass this key.
+void advise_on_errors(py::object function) {
+  const bool is_first = !adviser();
+  adviser() = std::move(function);
+  if (!is_first) return;
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", kFirstKeyOfSubclasses, __FILE__, __LINE__);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = name.getNamespace() == "aten" ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
+    if (!op || op->hasKernelForDispatchKey(kFirstKeyOfSubclasses)) continue;
+    library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_with_advice>());
+  }
+}
+
+// In-place operators on `alias` will move the version counter of `tensor`.
+void share_version(const at::Tensor& alias, const at::Tensor& tensor) {
+  if (alias.is_inference() || tensor.is_inference()) return;
+  alias.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
+}
+
+}  // namespace
+
+void bind_torch_internals(py::module_& module) {
+  module.def("advise_on_errors", &advise_on_errors);
+  module.def("share_version", &share_version);
+}
+
+}  // namespace isoshard::bindings
