@@ -16,7 +16,7 @@ import torch
 from . import _C, __version__
 from ._checkpoints import export
 from ._doctor import examine
-from ._parity import compare, html_of, printable
+from ._parity import compare, html_of, printable, require_room_for_page
 from ._plan import model_for, plan_for
 from ._switch import run_script
 
@@ -62,12 +62,13 @@ class _Progress:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    inputs = [path for path in (arguments.first, arguments.second, arguments.reference) if path is not None]
     page = arguments.html
-    if page is not None and (not page.parent.is_dir() or page.is_dir() or page.resolve() in map(Path.resolve, inputs)):
-        raise RuntimeError(f"cannot write the page to {page}. Give --html a new file in a folder that exists.")
+    if page is not None:
+        require_room_for_page(page)
     dtype = _DTYPES.get(arguments.dtype)
-    report = compare(*inputs[:2], reference=arguments.reference, dtype=dtype, progress=_Progress())
+    report = compare(
+        arguments.first, arguments.second, reference=arguments.reference, dtype=dtype, progress=_Progress()
+    )
     if page is not None:
         page.write_text(html_of([report]), encoding="utf-8")
     print(json.dumps(report.as_json()) if arguments.json else report.text(None if arguments.all else 20))

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from . import _C
 from ._engines import group_of
 from ._model import named_units
+from ._torch_internals import is_destroyed
 
 Result = TypeVar("Result")
 
@@ -27,14 +28,26 @@ class Ranks:
 
     @classmethod
     def holding(cls, model: nn.Module, purpose: str) -> "Ranks":
-        if not dist.is_initialized():
-            return cls()
+        """This process alone, if the model's process group is gone: a later one may number the ranks otherwise."""
         units = named_units(model)
+        if not dist.is_initialized() or any(unit.group is not None and is_destroyed(unit.group) for unit in units):
+            return cls()
         meshes = [unit.store.placing.mesh for unit in units]
         meshes += [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
         widest = max(meshes, key=DeviceMesh.size, default=None)
         engine = next((unit.engine for unit in units if unit.store.placing.mesh is widest), None)
         return cls(dist.group.WORLD if widest is None else group_of(widest), engine, purpose)
+
+    @property
+    def in_job(self) -> list[int]:
+        """Their numbers in the default process group."""
+        if self._group is not None:
+            return dist.get_process_group_ranks(self._group)
+        return [dist.get_rank() if dist.is_initialized() else 0]
+
+    @property
+    def are_whole_job(self) -> bool:
+        return not dist.is_initialized() or self.count == dist.get_world_size()
 
     def each(self, step: Callable[[], Result]) -> list[Result]:
         """Every rank's result."""

@@ -13,9 +13,13 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from .._ranks import Ranks
+from .folder import local_path
 from .reader import Reader
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+# What PEFT adds to a model's names.
+_ADAPTED = re.compile(r"^(base_model\.model|prompt_encoder)\.|\.base_layer\.|\.lora_\w+\.default\b")
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,15 @@ def export(
     checkpoint: Path, output: Path, dtype: torch.dtype | None, shard_bytes: int, report: Callable[[str], None]
 ) -> Exported:
     """`output` is a folder, or one `.safetensors` file. Memory stays near the size of one output file."""
+    output = local_path(output)
     reader = Reader(checkpoint, Ranks())
     keys = reader.model_keys()
+    if adapted := next(filter(_ADAPTED.search, keys), None):
+        raise RuntimeError(
+            f"isoshard: {checkpoint} holds a PEFT model ('{adapted}'), and transformers would know none of its names. "
+            "Build the PEFT model in one process, fill it with isoshard.load, and call its save_pretrained, or "
+            "merge_and_unload first."
+        )
     infos = {name: info for name, key in keys.items() if (info := reader.tensor_info(key))}
     sizes = {name: info.size.numel() * _dtype_of(info, dtype).itemsize for name, info in infos.items()}
     is_one_file = output.suffix == ".safetensors"

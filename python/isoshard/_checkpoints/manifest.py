@@ -19,6 +19,10 @@ class Checksum:
     sha256: str
 
     @staticmethod
+    def of_bytes(content: bytes) -> "Checksum":
+        return Checksum(len(content), hashlib.sha256(content).hexdigest())
+
+    @staticmethod
     def of(file: Path) -> "Checksum":
         digest, size = hashlib.sha256(), 0
         with file.open("rb") as stream:
@@ -64,7 +68,10 @@ def require_size(file: Path, size: int) -> None:
         raise RuntimeError(f"{file} is truncated: it has {file.stat().st_size} of {size} bytes. {_ADVICE}")
 
 
-def verify(file: Path, expected: Checksum) -> None:
-    require_size(file, expected.size)
-    if Checksum.of(file) != expected:
+def verify(file: Path, expected: Checksum, content: bytes | None = None) -> None:
+    """`content` is what was read from the file, if it has been."""
+    if content is None:
+        require_size(file, expected.size)
+    if (Checksum.of(file) if content is None else Checksum.of_bytes(content)) != expected:
+        require_size(file, expected.size)
         raise RuntimeError(f"{file} was altered: its checksum is not the one in the manifest. {_ADVICE}")

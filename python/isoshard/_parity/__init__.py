@@ -3,7 +3,7 @@
 from .capture import dump_gradients
 from .comparing import compare
 from .measuring import Parity, assert_parity, parity
-from .page import html_of
+from .page import html_of, require_room_for_page
 from .report import Report, Verdict, printable
 from .set_ups import SetUp
 
@@ -18,4 +18,5 @@ __all__ = [
     "html_of",
     "parity",
     "printable",
+    "require_room_for_page",
 ]

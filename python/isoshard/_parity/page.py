@@ -3,12 +3,18 @@
 import math
 from collections.abc import Iterable
 from html import escape
+from pathlib import Path
 
 from .report import Report, Verdict, printable
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 960, 300, 64, 44, 12
 _MOST_TABLES = 4
 _DECADES = 9  # Errors further below the largest lie on the axis.
+_OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    "<title>isoshard compare</title>"
+)
 _STYLE = """
 :root { color-scheme: light dark; --ok: #2a78b8; --bad: #d43d2a; --line: #8884 }
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 980px; margin: 2em auto; padding: 0 1em }
@@ -24,11 +30,17 @@ td + td { white-space: nowrap } td:first-child { min-width: 14em } tr.bad { colo
 
 
 def html_of(reports: Iterable[Report]) -> str:
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>isoshard compare</title><style>{_STYLE}</style>{''.join(map(_section, reports))}</html>\n"
-    )
+    return f"{_OPENING}<style>{_STYLE}</style>{''.join(map(_section, reports))}</html>\n"
+
+
+def require_room_for_page(file: Path) -> None:
+    """An earlier page may be replaced, and no other file."""
+    if not file.parent.is_dir() or file.is_dir():
+        raise RuntimeError(f"cannot write the page to {file}. Give --html a new file in a folder that exists.")
+    if file.is_file():
+        with file.open("rb") as stream:
+            if stream.read(len(_OPENING)) not in (b"", _OPENING.encode()):
+                raise RuntimeError(f"{file} exists, and is not a page of isoshard's. Give --html a new file.")
 
 
 def _text(text: str) -> str:

@@ -1,0 +1,139 @@
+"""Joins the saves of a job's slices, such as its pipeline stages, into one checkpoint.
+
+A slice cannot wait for the whole job: the other ranks may be saving to other folders, or not at all. So each writes its
+own *part*, and the job's n-th parts in one folder are merged. A part waits for others only while the checkpoint that it
+would replace has tensors that it lacks.
+"""
+
+import copy
+import os
+import secrets
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+
+from .._ranks import Ranks
+from .._torch_internals import job_store, stored_pieces
+from . import fingerprints, folder, locks
+
+_ATTRIBUTE = "isoshard_part"
+
+# For each optimizer section, a digest of the parameters in each of its groups.
+Groups = dict[str, list[str]]
+
+
+class Label(TypedDict):
+    """It lies on the index, and is a plain dictionary so that stock PyTorch can unpickle it."""
+
+    save: str
+    ranks: list[int]
+    groups: Groups
+    shards: str | None  # A digest of the labels of the DTensors in `extra`, if it has any.
+    fingerprints: fingerprints.Fingerprints
+
+
+_saves: Counter[tuple[str, str]] = Counter()
+
+
+def name_of_next_save(path: str) -> str:
+    """The same on all ranks of the job that have saved there as often."""
+    # torchrun keeps its store across restarts.
+    key = f"isoshard/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    job = job_store().compare_set(key, "", secrets.token_hex(6)).decode()
+    _saves[job, path] += 1
+    return f"{job}.{_saves[job, path]}"
+
+
+def attach(index: Metadata, label: Label) -> None:
+    setattr(index, _ATTRIBUTE, label)
+
+
+def merged_groups(parts: list[Groups]) -> Groups:
+    merged: Groups = {}
+    for part in parts:
+        for section, groups in part.items():
+            known = merged.setdefault(section, [])
+            known += [group for group in groups if group not in known]
+    return merged
+
+
+def require_same_shards(digests: list[str | None]) -> None:
+    if len(set(digests)) > 1:
+        raise RuntimeError(
+            "isoshard: extra has other sharded tensors on some ranks than on the rest, and only one extra is kept. "
+            "Give every rank the same keys, or pass those tensors as a model."
+        )
+
+
+def commit(target: Path, staging: Path, save_name: str, ranks: Ranks) -> None:
+    """Collective."""
+    start, has_warned = time.monotonic(), False
+
+    def attempt() -> tuple[str | None, float]:
+        return _try_to_commit(target, staging, save_name, ranks.in_job[0]), time.monotonic() - start
+
+    while (outcome := ranks.first(attempt))[0] is not None:
+        lacking, waited = outcome
+        problem = f"{target} holds '{lacking}', which ranks {ranks.in_job} lack and no other rank has saved"
+        if waited > locks.patience():
+            raise RuntimeError(f"isoshard: {problem}. Call save on every rank, or save to another folder.")
+        if waited > 30 and not has_warned:
+            has_warned = True
+            warnings.warn(f"isoshard: {problem} yet. The save is waiting for them.", stacklevel=1)
+        time.sleep(min(1, 0.02 + waited / 10))
+
+
+def _label_of(index: Metadata | None) -> Any:
+    return getattr(index, _ATTRIBUTE, {})
+
+
+def _try_to_commit(target: Path, staging: Path, save_name: str, rank: int) -> str | None:
+    """Returns the name of a tensor that would be lost, if it must wait."""
+    with folder.turn(target):
+        current = folder.read_index(target)
+        is_this_save = _label_of(current).get("save") == save_name
+        if is_this_save and rank in _label_of(current)["ranks"]:
+            return None
+        indices = {source: folder.read_index(source) for source in folder.sealed_stagings(target, save_name)}
+        parts = {source: index for source, index in indices.items() if index is not None}
+        if staging not in parts:
+            raise RuntimeError(f"another save has replaced or removed {staging}. Give each job a folder of its own.")
+        parts |= {target: current} if current is not None and is_this_save else {}
+        index = _merge(sorted(parts.values(), key=lambda part: min(_label_of(part)["ranks"])))
+        if current is not None and len(_label_of(index)["ranks"]) < dist.get_world_size():
+            for key in current.state_dict_metadata:
+                if key.startswith("model") and key not in index.state_dict_metadata:
+                    return key.partition(".")[2]
+        folder.commit_merged(target, staging, index, list(parts))
+        return None
+
+
+def _merge(parts: list[Metadata]) -> Metadata:
+    """Of values with one name it keeps the first."""
+    labels: list[Label] = [_label_of(part) for part in parts]
+    if any(label["shards"] for label in labels):
+        require_same_shards([label["shards"] for label in labels])
+    groups = merged_groups([label["groups"] for label in labels])
+    merged = copy.copy(parts[0])
+    merged.state_dict_metadata, merged.planner_data, merged.storage_data = {}, {}, {}
+    for part, label in zip(parts, labels, strict=True):
+        new_keys = {}
+        for key, info in part.state_dict_metadata.items():
+            path = part.planner_data[key]
+            if path[1:2] == ("param_groups",) and path[0] in groups:
+                path = (*path[:2], groups[path[0]].index(label["groups"][path[0]][path[2]]), *path[3:])
+            if (new_key := ".".join(map(str, path))) not in merged.state_dict_metadata:
+                merged.state_dict_metadata[new_key], merged.planner_data[new_key] = info, path
+                new_keys[key] = new_key
+        for piece, place in stored_pieces(part).items():
+            if piece.fqn in new_keys:
+                stored_pieces(merged)[MetadataIndex(new_keys[piece.fqn], piece.offset, piece.index)] = place
+    ranks = sorted({rank for label in labels for rank in label["ranks"]})
+    known = fingerprints.merged(label["fingerprints"] for label in labels)
+    attach(merged, Label(**labels[0] | {"ranks": ranks, "groups": groups, "fingerprints": known}))  # type: ignore
+    return merged
