@@ -1,5 +1,7 @@
 #include "isoshard/unit.h"
 
+#include <torch/csrc/Exceptions.h>
+
 #include "bindings.h"
 
 namespace isoshard::bindings {
@@ -118,7 +120,11 @@ void bind_unit(py::module_& module) {
       }))
       .def_static("link", &Unit::link, WithoutGil())
       .def("before_forward", &Unit::before_tagged_forward, WithoutGil())
-      .def("after_forward", &Unit::after_forward, WithoutGil())
+      // This wrapper also releases the GIL, and turns the engine's warnings into Python's.
+      .def("after_forward",
+           torch::wrap_pybind_function_no_gil([](const Unit& unit, std::vector<at::Tensor> outputs, bool more_follows) {
+             return unit.after_forward(std::move(outputs), more_follows);
+           }))
       .def("abandon_forward", &Unit::abandon_tagged_forward, WithoutGil())
       .def("gather", &Unit::gather, WithoutGil())
       .def("release", &Unit::release, WithoutGil())

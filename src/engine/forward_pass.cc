@@ -61,9 +61,17 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
   coordinator_.store_writes(*unit);
   if (unit->residence() == Residence::Gathered && !is_fresh(*unit)) unit->release();
   const bool was_prefetched = unit->residence() == Residence::Gathering;
+  const bool was_on_trial = root_ && std::exchange(unit->schedule.watched_in_forward, 0) == number_;
   // Describing an assembled parameter quantizes it anew, which is too dear to do twice.
-  was_prefetched && unit->has_assembled_parameter() ? unit->follow_freezing() : unit->refresh();
-  if (unit->residence() != Residence::Sharded && unit->is_stale()) unit->release();
+  if (was_prefetched && unit->has_assembled_parameter()) {
+    unit->follow_freezing();
+  } else {
+    unit->refresh();
+  }
+  const bool was_watched = was_prefetched || was_on_trial;
+  const bool is_stale = (was_watched || unit->residence() == Residence::Gathered) && unit->is_stale();
+  if (is_stale) unit->release();
+  if (unit == root_) begin_trials();
   if (unit->residence() == Residence::Gathered) return;
 
   if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
@@ -71,9 +79,22 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
     unit->start_gather(coordinator_.publish(*unit));
     unit->finish_gather();
   } else {
-    gather_shards(unit, records_graph, /*was_stale=*/was_prefetched && unit->residence() == Residence::Sharded);
+    gather_shards(unit, records_graph, was_watched, /*was_stale=*/was_watched && is_stale);
   }
   unit->schedule.gathered_in_forward = number_;
+}
+
+// A first forward has no order to prefetch by, and holds a round for each unit anyway. So it serves as their trial.
+void ForwardPass::begin_trials() {
+  if (!root_->schedule.has_nested_units || root_->schedule.prefetching != Prefetching::Untried) return;
+  root_->schedule.prefetching = Prefetching::OnTrial;
+  for (const UnitRef& unit : coordinator_.units()) {
+    if (unit == root_ || unit->schedule.model != root_->schedule.model || unit->is_replicated()) continue;
+    if (unit->residence() != Residence::Sharded || unit->schedule.prefetching != Prefetching::Untried) continue;
+    unit->schedule.prefetching = Prefetching::OnTrial;
+    unit->schedule.watched_in_forward = number_;
+    unit->watch_values();
+  }
 }
 
 std::vector<Wish> ForwardPass::choose_prefetch(const UnitRef& unit) {
@@ -112,7 +133,7 @@ bool ForwardPass::must_compare_replicas(const UnitState& unit) const {
   return root_ && unit.replicas() > 1 && unit.schedule.replicas_compared_at != unit.count_replacements();
 }
 
-void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool was_stale) {
+void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool was_watched, bool was_stale) {
   if (root_ && last_gathered_) last_gathered_->schedule.successor = unit;
   if (root_) last_gathered_ = unit;
   // After a wrong guess, what else was fetched is probably of no use either.
@@ -129,6 +150,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
                         .subject = unit->name,
                         .needed = wish_for(*unit),
                         .is_on_its_way = unit->residence() == Residence::Gathering,
+                        .was_watched = was_watched,
                         .was_stale = was_stale,
                         .records_graph = records_graph,
                         .prefetch = choose_prefetch(unit),
@@ -145,7 +167,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
   };
   if (std::any_of(requests.begin(), requests.end(), std::mem_fn(&Request::was_stale))) {
     unit->schedule.prefetching = Prefetching::Never;
-  } else if (all(&Request::is_on_its_way)) {
+  } else if (all(&Request::was_watched) && unit->schedule.prefetching != Prefetching::Never) {
     unit->schedule.prefetching = Prefetching::Trusted;
   }
   const auto start = [&](const UnitRef& wanted) {

@@ -25,8 +25,9 @@ class ForwardPass {
 
  private:
   bool is_fresh(const UnitState& unit) const;
+  void begin_trials();
   std::vector<Wish> choose_prefetch(const UnitRef& unit);
-  void gather_shards(const UnitRef& unit, bool records_graph, bool was_stale);
+  void gather_shards(const UnitRef& unit, bool records_graph, bool was_watched, bool was_stale);
   bool needs_no_round(const UnitRef& unit) const;
   bool must_compare_replicas(const UnitState& unit) const;
   void drop_prefetch();

@@ -7,6 +7,14 @@
 #include "tensor/formats.h"
 
 namespace isoshard {
+namespace {
+
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype() &&
+         a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
+}  // namespace
 
 GatheredCopy::GatheredCopy(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options)
     : given_(internals::make_hollow(shape, strides, options)), values_(given_.variable_data()) {}
@@ -35,14 +43,14 @@ void GatheredCopy::detach(bool keeps_size, const std::string& complaint) {
 }
 
 Write GatheredCopy::take_write(const std::string& name) {
-  const bool was_replaced = !is_subclass(leaf_) && !leaf_.is_set_to(values_) && values_.numel() > 0;
+  const bool was_replaced = !is_subclass(leaf_) && !is_same_view(leaf_, values_);
   if (was_replaced) {
     const at::Tensor replacement = leaf_.variable_data();
     point_at(values_);
     if (replacement.sizes() != values_.sizes() || replacement.scalar_type() != values_.scalar_type()) {
-      throw Error("'", name, "' was given .data of ", dtype_name(replacement.scalar_type()), replacement.sizes(),
-                  " while it was gathered as ", dtype_name(values_.scalar_type()), values_.sizes(),
-                  ". Change its shape or dtype outside the forward, after calling reshard().");
+      throw Error("'", name, "' was changed in place while it was gathered, from ", dtype_name(values_.scalar_type()),
+                  values_.sizes(), " to ", dtype_name(replacement.scalar_type()), replacement.sizes(),
+                  ", and the change is lost. Change its shape or dtype outside the forward, after calling reshard().");
     }
     values_.copy_(replacement.is_alias_of(values_) ? replacement.clone() : replacement);
   }

@@ -9,7 +9,7 @@ namespace isoshard {
 
 void GradientTaps::tap(const at::Tensor& parameter, const at::Tensor& copy) {
   const std::weak_ptr<GradientTaps> weak = weak_from_this();
-  if (copy.defined() && (!copy_.node || internals::accumulator_of(copy) != copy_.node)) {
+  if (copy.defined() && (!copy_.node || !internals::has_accumulator(copy, *copy_.node))) {
     sink_.reset();
     copy_.node = internals::replace_accumulator(copy, [weak, name = setting_.name](const at::Tensor& gradient) {
       if (const auto self = weak.lock()) return self->route_from_copy(gradient);
@@ -20,9 +20,9 @@ void GradientTaps::tap(const at::Tensor& parameter, const at::Tensor& copy) {
   if (!parameter.defined()) return;
   if (internals::NodeRef node = internals::accumulator_of(parameter); node != parameter_.node) {
     if (!copy_.node) sink_.reset();
-    internals::divert_gradient(*node, [weak, tapped = node.get()](const at::Tensor& gradient) {
+    internals::divert_gradient(*node, [weak](const at::Tensor& gradient) {
       const auto self = weak.lock();
-      return self && self->parameter_.node.get() == tapped && self->take_from_parameter(gradient);
+      return self && self->take_from_parameter(gradient);
     });
     parameter_.node = std::move(node);
     parameter_shape_ = parameter.sizes().vec();

@@ -42,6 +42,9 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
 
   // `leaf` is what the forward computes with.
   bool is_accumulator(const internals::Node* node) const { return first().node.get() == node; }
+  bool is_tapping(const at::Tensor& leaf) const {
+    return first().node && internals::has_accumulator(leaf, *first().node);
+  }
   at::Tensor lookup_sink(const at::Tensor& leaf, at::ScalarType dtype);
 
   bool awaits_gradient(const internals::GraphTask& task) const;

@@ -82,7 +82,8 @@ void Parameter::set_requires_grad(bool requires_grad) {
 
 void Parameter::tap(bool is_new_parameter) {
   set_requires_grad(stored_.requires_grad);
-  if (!is_new_parameter && (taps_->has_parameter() || !stored_.requires_grad)) return;
+  const bool is_tapped = taps_->has_parameter() && (!leaf_.defined() || taps_->is_tapping(leaf_));
+  if (!is_new_parameter && (is_tapped || !stored_.requires_grad)) return;
   at::Tensor parameter = setting_.store->parameter(setting_.index);
   if (!parameter.defined()) parameter = stored_.values;
   version_.emplace(parameter);
@@ -91,6 +92,12 @@ void Parameter::tap(bool is_new_parameter) {
     parameter.reset();
   }
   if (stored_.requires_grad) taps_->tap(parameter, has_own_leaf() ? leaf_ : at::Tensor());
+}
+
+// A copy's new accumulator fills the copy's `.grad`, which is exchanged too. A replicated parameter's would fill its
+// own.
+void Parameter::follow_accumulator() {
+  if (!has_own_leaf() && leaf_.defined() && leaf_.requires_grad() && !taps_->is_tapping(leaf_)) taps_->tap(leaf_, {});
 }
 
 void Parameter::let_go_of_shard() {

@@ -55,6 +55,8 @@ class Parameter {
   bool can_follow(const StoredParameter& stored) const;
   void follow(const StoredParameter& stored);
   void set_requires_grad(bool requires_grad);
+  // For after a forward, which may have given the parameter a new one.
+  void follow_accumulator();
   void let_go_of_shard();
 
   // Grows when torch sees a write to the stored values, or they are replaced.

@@ -72,7 +72,8 @@ struct Request {
 
   Wish needed;
   bool is_on_its_way = false;  // `needed` was prefetched.
-  bool was_stale = false;      // It was, and its shards have changed since.
+  bool was_watched = false;    // That, or it is on trial.
+  bool was_stale = false;      // Its shards have changed since.
   bool records_graph = false;
   std::vector<Wish> prefetch;
   std::vector<std::uint64_t> shards;  // Under HSDP, the fingerprints of `needed`'s, if they are new.
@@ -86,8 +87,8 @@ struct Request {
   std::vector<Wish> written_before;  // Gathered copies that the user wrote to, each with a fingerprint of the result.
 
   auto fields() {
-    return std::tie(purpose, subject, needed, is_on_its_way, was_stale, records_graph, prefetch, shards, stage,
-                    earlier_rounds, offers, message, used_before, written_before);
+    return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, records_graph, prefetch, shards,
+                    stage, earlier_rounds, offers, message, used_before, written_before);
   }
 };
 

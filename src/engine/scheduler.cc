@@ -76,6 +76,7 @@ std::vector<at::Tensor> Scheduler::after_forward(const UnitRef& unit, std::vecto
   try {
     // In a backward, ranks need not reach a unit between the same two rounds, so they cannot compare their writes.
     frame.is_in_backward ? static_cast<void>(unit->store_writes()) : coordinator_.store_writes(*unit);
+    for (const auto& parameter : unit->parameters()) parameter->follow_accumulator();
     if (unit->behaviour().widen_lookups) unit->widen_lookups(outputs, frame.begin);
     const bool made_nodes = frame.records_graph && internals::next_sequence() > frame.begin;
     const bool is_hooked = hook_outputs(frame, outputs);

@@ -111,6 +111,24 @@ class Hook final : public autograd::FunctionPreHook {
   std::function<void(autograd::variable_list&)> body_;
 };
 
+// An accumulator runs the leaf's post-accumulate hooks even when it has nothing to add. This puts them back afterwards.
+class HeldHooks final : public autograd::FunctionPostHook {
+ public:
+  explicit HeldHooks(Node& node) : node_(node) {}
+
+  void hold() { hooks_ = std::move(node_.tensor_post_acc_grad_hooks()); }
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    if (hooks_) node_.tensor_post_acc_grad_hooks() = std::move(hooks_);
+    return outputs;
+  }
+
+ private:
+  Node& node_;
+  std::unique_ptr<autograd::PostAccumulateGradHook> hooks_;
+};
+
 // An empty plan means that the whole graph runs.
 bool plan_runs(const Plan* plan, const Node* node) {
   if (plan == nullptr || plan->empty()) return true;
@@ -199,11 +217,23 @@ void run_before(Node& node, std::function<void()> hook) {
 
 NodeRef accumulator_of(const at::Tensor& leaf) { return shared(autograd::impl::grad_accumulator(leaf)); }
 
+bool has_accumulator(const at::Tensor& leaf, const Node& node) {
+  return autograd::impl::try_get_grad_accumulator(leaf).get() == &node;
+}
+
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
-  node.add_pre_hook(std::make_unique<Hook>([take = std::move(take)](autograd::variable_list& gradients) {
+  auto divert = [&node, take = std::move(take),
+                 held = static_cast<HeldHooks*>(nullptr)](autograd::variable_list& gradients) mutable {
     // Autograd and this hook each hold it once.
     if (take(unshared(gradients.front(), 2))) gradients.front().reset();
-  }));
+    if (gradients.front().defined() || !node.tensor_post_acc_grad_hooks()) return;
+    if (held == nullptr) {
+      node.post_hooks().insert(node.post_hooks().begin(), std::make_unique<HeldHooks>(node));
+      held = static_cast<HeldHooks*>(node.post_hooks().front().get());
+    }
+    held->hold();
+  };
+  node.add_pre_hook(std::make_unique<Hook>(std::move(divert)));
 }
 
 NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route) {

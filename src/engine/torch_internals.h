@@ -76,8 +76,11 @@ void run_before(Node& node, std::function<void()> hook);
 
 // The node that would add to the leaf's `.grad`.
 NodeRef accumulator_of(const at::Tensor& leaf);
+// Some operators, such as `set_`, make a leaf forget it.
+bool has_accumulator(const at::Tensor& leaf, const Node& node);
 
-// Offers the node's incoming gradient, which may be undefined, to `take`. If that returns true, the node gets none.
+// Offers the node's incoming gradient, which may be undefined, to `take`. If that returns true, the node gets none,
+// and an accumulator that gets none runs no post-accumulate hook.
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take);
 
 // Gives the leaf an accumulator that leaves its `.grad` alone. It hands each gradient to `route`, and passes what that

@@ -114,6 +114,7 @@ std::vector<std::uint64_t> UnitState::fingerprint_shards() const {
 
 // On an accelerator, looking at values would make the host wait.
 void UnitState::watch_values() {
+  if (residence_ == Residence::Sharded) changes_at_gather_ = count_changes();
   if (device().is_cpu()) watched_values_ = fingerprint_shards();
 }
 
@@ -284,6 +285,8 @@ void UnitState::release() {
   show_stored();
   if (residence_ == Residence::Gathered) {
     for (const auto& parameter : parameters_) parameter->detach(name);
+    // The store can now free what it has assembled.
+    if (has_assembled_parameter()) store_->show_stored();
   }
   arrival_ = {};
   stats.gathered_bytes = 0;

@@ -30,7 +30,8 @@ using UnitRef = std::shared_ptr<UnitState>;
 
 // Whether the shards stay as they are between a prefetch and the unit's turn. A momentum encoder's do not.
 enum class Prefetching : std::uint8_t {
-  OnTrial,  // The ranks meet to compare notes before they use the copy.
+  Untried,
+  OnTrial,  // It is being watched, and the ranks will meet to compare notes before they use it.
   Trusted,
   Never,
 };
@@ -54,7 +55,8 @@ struct Schedule {
   std::uint64_t gathered_in_forward = 0;
   bool is_held = false;
 
-  Prefetching prefetching = Prefetching::OnTrial;
+  Prefetching prefetching = Prefetching::Untried;
+  std::uint64_t watched_in_forward = 0;
 
   // Under HSDP, what `UnitState::count_replacements` was when the replicas were last compared.
   std::int64_t replicas_compared_at = -1;
@@ -111,8 +113,8 @@ class UnitState {
   std::int64_t count_replacements() const;
   std::vector<std::uint64_t> fingerprint_shards() const;
 
-  // Whether the stored values have changed since the gather that is under way or done. It sees what moves a version
-  // counter and, on the CPU after `watch_values`, any change at all.
+  // Whether the stored values have changed since the gather that is under way or done, or else since `watch_values`.
+  // It sees what moves a version counter and, on the CPU after `watch_values`, any change at all.
   bool is_stale() const;
   void watch_values();
 

@@ -11,6 +11,7 @@ removed.
 
 import contextlib
 import errno
+import math
 import os
 import pickle
 import re
@@ -32,6 +33,9 @@ _RETIRED = ".isoshard-retired"
 _STAGING = ".isoshard-staging"
 _LOCK = ".isoshard-lock"
 _DATA_SUFFIX = ".distcp"
+
+# Where there are no locks, a staging folder that is this many seconds old is taken for a dead save's.
+_LONGEST_SAVE = 24 * 3600
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -157,17 +161,18 @@ def _tidy(folder: Path) -> None:
     _retire(folder / _NEXT_MANIFEST)
     in_force = _files_listed_in(folder / MANIFEST)
     for retired in folder.glob(f"{_RETIRED}-*"):
-        if _is_unlocked(retired):
+        if _is_unused(retired):
             _remove_data_files(folder, _files_listed_in(retired), in_force)
             retired.unlink()
     for staging in folder.glob(f"{_STAGING}*"):
-        if _is_unlocked(staging / _LOCK):
+        if _is_unused(staging / _LOCK, _LONGEST_SAVE):
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _is_unlocked(file: Path) -> bool:
+def _is_unused(file: Path, age_without_locks: float = -math.inf) -> bool:
     try:
-        return locks.Lock(file).is_held
+        lock = locks.Lock(file)
+        return lock.is_held and (lock.is_real or locks.age_of(file) > age_without_locks)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
 

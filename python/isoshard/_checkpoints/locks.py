@@ -6,10 +6,11 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_LONGEST_TURN = 300  # Seconds.
 
 
 def patience() -> float:
@@ -18,7 +19,7 @@ def patience() -> float:
 
 
 class Lock:
-    """It does not wait. Where the file system has no locks, it always succeeds."""
+    """It does not wait. Where the file system has no locks, it succeeds and is not `is_real`."""
 
     def __init__(self, file: Path, *, is_shared: bool = False, creates: bool = False) -> None:
         # NFS wants a file that is open for writing for an exclusive lock.
@@ -27,9 +28,9 @@ class Lock:
         self.release = weakref.finalize(self, os.close, self.descriptor)
         try:
             fcntl.flock(self.descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            self.is_held = True
+            self.is_held = self.is_real = True
         except OSError as error:
-            self.is_held = error.errno in _UNSUPPORTED
+            self.is_held, self.is_real = error.errno in _UNSUPPORTED, False
 
     def is_on(self, file: Path) -> bool:
         try:
@@ -38,17 +39,48 @@ class Lock:
             return False
 
 
+def age_of(path: Path) -> float:
+    try:
+        return time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
 @contextmanager
 def turn(file: Path) -> Iterator[None]:
     """One process at a time. The file is there only meanwhile."""
-    deadline = time.monotonic() + patience()
+    pauses = _pauses(file)
     while not (lock := Lock(file, creates=True)).is_on(file):
         lock.release()
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"another job has held {file} for {patience():g} s. End it, or use another folder.")
-        time.sleep(0.01)
+        next(pauses)
     try:
-        yield
+        with nullcontext() if lock.is_real else _turn_by_folder(file.with_name(f"{file.name}.held")):
+            yield
     finally:
         file.unlink(missing_ok=True)
         lock.release()
+
+
+@contextmanager
+def _turn_by_folder(marker: Path) -> Iterator[None]:
+    """Only one process can make a folder, on any file system. A dead process's stays, until it is clearly too old."""
+    for _ in _pauses(marker):
+        with suppress(FileExistsError):
+            marker.mkdir()
+            break
+        if age_of(marker) > _LONGEST_TURN:
+            with suppress(FileNotFoundError):
+                marker.rmdir()
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            marker.rmdir()
+
+
+def _pauses(file: Path) -> Iterator[None]:
+    deadline = time.monotonic() + patience()
+    while time.monotonic() < deadline:
+        time.sleep(0.01)
+        yield
+    raise RuntimeError(f"another job has held {file} for {patience():g} s. End it, or use another folder.")

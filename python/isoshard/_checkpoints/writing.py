@@ -51,6 +51,7 @@ def write(
     def propose() -> None:
         planner.set_up_planner(state, storage_meta=writer.storage_meta(), is_coordinator=is_first)
         writer.set_up_storage_writer(is_first, rank=ranks.rank)
+        _require_reduced(planner.state_dict)
         plan = planner.create_local_plan()
         _require_true_pieces(plan, planner.state_dict)
         mail.send("proposal", 0, (writer.prepare_local_plan(plan), own))
@@ -83,6 +84,12 @@ def write(
     return results[0] if results else None
 
 
+def _require_reduced(values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, DTensor) and any(placement.is_partial() for placement in value.placements):
+            raise RuntimeError(f"'{key}' is placed as {value.placements}, so no rank has its values. Redistribute it.")
+
+
 def _require_true_pieces(plan: dcp.SavePlan, values: dict[str, Any]) -> None:
     """Torch works out a DTensor's piece from its placements, and never looks at what the rank holds."""
     elements: Counter[str] = Counter()
@@ -91,8 +98,6 @@ def _require_true_pieces(plan: dcp.SavePlan, values: dict[str, Any]) -> None:
     for key, value in values.items():
         if not isinstance(value, DTensor) or value.device_mesh.get_coordinate() is None:
             continue
-        if any(placement.is_partial() for placement in value.placements):
-            raise RuntimeError(f"'{key}' is placed as {value.placements}, so no rank has its values. Redistribute it.")
         if elements[key] != local_of(value).numel():
             raise RuntimeError(
                 f"'{key}' has shape {list(value.shape)} and is placed as {value.placements}, which does not fit this "
