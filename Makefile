@@ -75,7 +75,7 @@ test-installs: $(VENV)/.test-gpu
 	$(PYTEST) -q tests/installs $(ARGS)
 
 soak: build $(VENV)/.test
-	$(PYTEST) -q --soak tests/python/test_faults.py tests/python/test_endurance.py $(ARGS)
+	$(PYTEST) -q --soak $(addprefix tests/python/,test_faults.py test_endurance.py test_sequences.py) $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized

@@ -1,4 +1,6 @@
+#include "isoshard/error.h"
 #include "kernel_test.h"
+#include "tensor/fold.h"
 #include "tensor/formats.h"
 
 namespace isoshard::kernels {
@@ -97,6 +99,26 @@ TEST_P(FoldKernels, ResultsThatBypassTheCacheAreTheSame) {
   const std::array terms{input_from(values, 0), input_from(narrow, 0)};
   kernels().fold({.terms = terms.data(), .term_count = terms.size(), .total = output_from(total, 0)}, values.numel());
   EXPECT_TRUE(total.equal(values + narrow));
+}
+
+TEST_P(FoldKernels, AFingerprintIsTheSameInEveryVariantAndShowsAnyFlippedBit) {
+  for (const std::int64_t length : kLengths) {
+    const at::Tensor bytes = at::randint(256, {length}, at::kByte);
+    const std::uint64_t before = kernels().fingerprint(bytes.const_data_ptr(), length);
+    EXPECT_EQ(before, portable_wide.fingerprint(bytes.const_data_ptr(), length));
+    for (std::int64_t place = 0; place < length; ++place) {
+      std::uint8_t& byte = bytes.mutable_data_ptr<std::uint8_t>()[place];
+      byte ^= 1U << place % 8;
+      EXPECT_NE(kernels().fingerprint(bytes.const_data_ptr(), length), before);
+      byte ^= 1U << place % 8;
+    }
+  }
+}
+
+TEST(Folding, TensorsOfDifferentSizesAreRefused) {
+  EXPECT_THROW(fold_into({at::ones({2})}, {}, {}, at::ones({4})), Error);
+  EXPECT_THROW(fold_into({at::ones({4})}, at::ones({2}), {}, at::ones({4})), Error);
+  EXPECT_THROW(cast_into(at::ones({4}), at::ones({2})), Error);
 }
 
 INSTANTIATE_TEST_SUITE_P(Variants, FoldKernels, every_variant(), variant_name);

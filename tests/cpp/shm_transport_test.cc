@@ -74,6 +74,20 @@ TEST_F(SharedMemory, NoBufferIsReadEarlyOrReusedWhileARankHoldsIt) {
   on_ranks([](Transport& transport) { stress_buffers(transport, 600); });
 }
 
+TEST_F(SharedMemory, AWriteToAGatheredBufferStaysWithItsRankAndEndsWithTheBuffer) {
+  on_ranks([](Transport& transport) {
+    for (int round = 0; round < 6; ++round) {
+      const auto write = [&](std::size_t, int, const at::Tensor& bytes) { bytes.fill_(round); };
+      transport.share("");
+      const at::Tensor whole = transport.gather(Layout({{kRanks, 3008}}, kRanks), c10::kCPU, write)()[0];
+      const bool writes = transport.rank() == round % kRanks;
+      if (writes) whole.add_(100);
+      transport.share("");
+      EXPECT_TRUE(is_filled_with(whole, writes ? round + 100 : round));
+    }
+  });
+}
+
 TEST_F(SharedMemory, MemoryThatStaysIdleGoesBackToTheSystem) {
   on_ranks([this](Transport& transport) {
     const auto gather = [&](std::int64_t row_bytes) {

@@ -45,7 +45,7 @@ def _is_cut_by_rows(tensor):
     return is_plain_shard and (tensor.placements, tensor.device_mesh.mesh.tolist()) == ((Shard(0),), [*range(ranks())])
 
 
-def _whole_copies(named):
+def whole_copies(named):
     """Tensors that are cut by rows share one collective, since one for each would take most of a test's time."""
     cut = {name: tensor for name, tensor in named.items() if _is_cut_by_rows(tensor) and tensor.numel()}
     copies = {name: None if t is None or name in cut else whole(t).clone() for name, t in named.items()}
@@ -68,12 +68,12 @@ def _by_plain_name(model):
 
 @torch.no_grad()
 def gradients_of(model):
-    return _whole_copies({name: parameter.grad for name, parameter in _by_plain_name(model).items()})
+    return whole_copies({name: parameter.grad for name, parameter in _by_plain_name(model).items()})
 
 
 @torch.no_grad()
 def weights_of(model):
-    return _whole_copies({name: parameter.detach() for name, parameter in _by_plain_name(model).items()})
+    return whole_copies({name: parameter.detach() for name, parameter in _by_plain_name(model).items()})
 
 
 def run_backwards(model, loss_of=next_token_loss, batches=None):
@@ -102,6 +102,15 @@ def assert_same_bits(actual, expected):
 def relative_error(actual, expected):
     actual, expected = actual.cpu(), expected.cpu()
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_close(actual, expected, tolerance):
+    """For what docs/numerics.md promises only to rounding."""
+    assert actual.keys() == expected.keys(), actual.keys() ^ expected.keys()
+    for name, wanted in expected.items():
+        assert (actual[name] is None) == (wanted is None), f"{name}: only one side is None"
+        if wanted is not None and not torch.equal(actual[name], wanted):
+            assert relative_error(actual[name], wanted) < tolerance, name
 
 
 def assert_meets_contract(model, strategy, loss_of=next_token_loss, batches=None, dtype=torch.bfloat16, units=None):

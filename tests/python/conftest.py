@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import os
+import zlib
 from collections import defaultdict
 
 import pytest
@@ -22,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", simulator.DEVICE], help="what ranks compute on")
     parser.addoption("--backend", help="gloo makes ranks share one GPU")
     parser.addoption("--exhaustive", action="store_true", help="run every combination on both transports")
-    parser.addoption("--soak", action="store_true", help="run the fault and endurance tests at full length")
+    parser.addoption("--soak", action="store_true", help="run the fault, endurance and sequence tests at full length")
 
 
 def pytest_configure(config):
@@ -97,5 +98,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    _cluster_for(pyfuncitem).run(pyfuncitem.obj, *pyfuncitem.callspec.params["world"], **arguments)
+    # Poisoning adds a barrier, which could hide that one is missing. So a third of the tests go without.
+    environment = {"ISOSHARD_POISON": "1" if zlib.crc32(pyfuncitem.name.encode()) % 3 else "0"}
+    _cluster_for(pyfuncitem).run(pyfuncitem.obj, *pyfuncitem.callspec.params["world"], environment, **arguments)
     return True

@@ -54,3 +54,29 @@ def next_token_loss(model, tokens):
     logits = model(tokens[:, :-1])
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
+
+
+class Perceptron(nn.Module):
+    def __init__(self, layers=3, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(layers))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.run(block, x)
+        return x
+
+    @staticmethod
+    def run(block, x):
+        return block(x)
+
+
+def feature_batches(count):
+    values = torch.randn(count, 4, 6, generator=torch.Generator().manual_seed(7), device="cpu")
+    return list(values.to(torch.get_default_device()))
+
+
+def square_loss(model, x):
+    output = model(x)
+    return output.to(torch.promote_types(output.dtype, torch.float32)).square().sum()

@@ -208,6 +208,10 @@ def test_the_command_writes_strict_json_and_keeps_names_as_text(tmp_path, capsys
     table = capsys.readouterr().out
     assert "\x1b" not in table and "constant factor" in table
     assert main([*command, "--html", str(tmp_path / "a")]) == 2
+    (tmp_path / "mine.html").write_text("<!doctype html>My notes")
+    assert main([*command, "--html", str(tmp_path / "mine.html")]) == 2
+    assert (tmp_path / "mine.html").read_text().endswith("My notes")
+    assert main([*command, "--html", str(tmp_path / "page.html")]) == 1
 
 
 @pytest.mark.parametrize(("factor", "expected"), [(0.5, {"up.weight": "constant_factor"}), (1, {})])

@@ -68,7 +68,7 @@ def test_parameters_and_gradients_are_dtensors_cut_as_by_chunk():
     model, plain = wrap(LanguageModel()), LanguageModel()
     run_backwards(model)
     assert isinstance(model, fsdp.FSDPModule)
-    assert type(model).__name__ == "FSDPLanguageModel"
+    assert type(model).__name__ == "LanguageModel"
     for parameter, original in zip(model.parameters(), plain.parameters(), strict=True):
         assert isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor)
         assert parameter.placements == parameter.grad.placements == (Shard(0),)

@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
 import isoshard
-from checks import STRATEGIES, assert_meets_contract, assert_same_bits, rank, ranks, run_backwards, wrap
+from checks import STRATEGIES, assert_meets_contract, assert_same_bits, device, rank, ranks, run_backwards, wrap
 from models import LanguageModel, Layer, next_token_loss, token_batches
 
 
@@ -143,3 +145,30 @@ def transport_chosen(choices):
 )
 def test_all_ranks_agree_on_the_transport(cluster, choices, outcome):
     assert all(result.startswith(outcome) for result in cluster.run(transport_chosen, 3, choices=choices))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("when", ["at the start", "after a replacement"])
+def test_replicas_that_start_from_different_weights_are_refused(when):
+    model, mesh = LanguageModel(), init_device_mesh(device(), (2, 2))
+    for module in [*model.blocks, model]:
+        isoshard.fully_shard(module, mesh=mesh)
+    if when == "after a replacement":
+        for _ in range(2):
+            run_backwards(model)
+        model.blocks[1].up.bias = nn.Parameter(torch.arange(37.0) * (1 + (rank() == 3)))
+    elif rank() == 3:
+        model.blocks[1].up.bias.detach().to_local()[-1] += 1
+    with pytest.raises(RuntimeError, match=r"'blocks\.1', 'up\.bias' differs between rank 1 and rank 3.*same seed"):
+        run_backwards(model)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("name", ["samples", "seed", "next_step"])
+def test_samplers_that_would_deal_different_data_are_refused(name):
+    differs = {name: rank()}
+    data = list(range(16 + differs.get("samples", 0)))
+    sampler = isoshard.MicroBatchSampler(data, 2, 4, seed=differs.get("seed", 0))
+    sampler.next_step = differs.get("next_step", 0)
+    with pytest.raises(RuntimeError, match=f"the sampler has {name}=.* on rank 0 and {name}=.* on rank 1"):
+        next(sampler.steps(DataLoader(data, batch_sampler=sampler)))

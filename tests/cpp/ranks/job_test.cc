@@ -121,6 +121,34 @@ TEST_F(Ranks, GradientsAreThoseOfAPlainLoopInEveryStrategy) {
   }
 }
 
+TEST_F(Ranks, ZeroGradClearsWhatWasKeptWhileSynchronisationWasOff) {
+  const auto plain = make_net(kPlain);
+  for (int number = 0; number < job->ranks(); ++number) plain->forward(input(number)).square().sum().backward();
+  for (const Strategy strategy : {Strategy::Shard, Strategy::Replicate}) {
+    auto model = make_net(wrapper(strategy));
+    job->set_gradient_reduce_sum(*model);
+    torch::optim::SGD optimizer(model->parameters(), 0.1);
+    for (const bool set_to_none : {true, false}) {
+      job->configure(*model, [](Behaviour& behaviour) { behaviour.sync_gradients = false; });
+      model(input(0) * NAN).sum().backward();
+      optimizer.zero_grad(set_to_none);
+      job->configure(*model, [](Behaviour& behaviour) { behaviour.sync_gradients = true; });
+      model(input(job->rank())).square().sum().backward();
+      expect_equal(*model, *plain, /*gradients=*/true);
+    }
+  }
+}
+
+TEST_F(Ranks, ABackwardReachesOnlyItsInputs) {
+  for (const Strategy strategy : {Strategy::Shard, Strategy::Replicate}) {
+    auto layer = wrapper(strategy, {{.param_dtype = torch::kBFloat16}})(nn::Linear(2, 4));
+    const std::vector<torch::Tensor> stored = layer->parameters();
+    layer(torch::ones({3, 2})).sum().backward({}, {}, false, torch::TensorList(stored.back()));
+    EXPECT_FALSE(stored.front().grad().defined());
+    EXPECT_TRUE(job->whole(stored.back(), stored.back().grad()).equal(torch::full({4}, 3.0F)));
+  }
+}
+
 TEST_F(Ranks, ATableInBf16SumsInFp32AndAnOverrideKeepsItsDtype) {
   const Precision precision{.param_dtype = torch::kBFloat16, .overrides = {{"bias", torch::kDouble}}};
   for (const Strategy strategy : {Strategy::Shard, Strategy::Replicate}) {
