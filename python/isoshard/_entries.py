@@ -9,7 +9,7 @@ from . import _C, _stand_ins, _subclasses
 from ._placing import Placing
 from ._shards import Cut, unusual_strides
 from ._slots import Slot
-from ._torch_internals import as_parameter, give_hooks, has_own_grad_dtype, is_wrapper, local_of, take_hooks
+from ._torch_internals import as_parameter, give_hooks, is_wrapper, local_of, take_hooks
 
 
 @dataclass
@@ -26,27 +26,14 @@ class Entry:
     gathered: Tensor | None = None
 
     # What the engine was last told.
-    values: Tensor | None = None
+    is_assembled: bool = False
     shape: torch.Size | None = None
     requires_grad: bool = False
-    grad_dtype: torch.dtype | None = None
-    has_own_grad_dtype: bool = False
     part_count: int = 0
 
     @property
     def names(self) -> list[str]:
         return [name for slot in self.slots for name in slot.names]
-
-    def is_as_described(self) -> bool:
-        stored, gathered = self.stored, self.gathered
-        return (
-            local_of(stored) is self.values
-            and stored.requires_grad == self.requires_grad
-            and (gathered is None or gathered.requires_grad == self.requires_grad)
-            and stored.grad_dtype is self.grad_dtype
-            and has_own_grad_dtype(stored) == self.has_own_grad_dtype
-            and (stored is not self.values or stored.shape == self.shape)
-        )
 
     def follow_freezing(self) -> bool:
         """Freezing a module that shows gathered parameters reaches only those. Returns whether anything changed."""
@@ -64,12 +51,9 @@ class Entry:
         """The parameter, and the frozen parts that a wrapper subclass travels as."""
         values = local_of(self.stored)
         self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
-        self.grad_dtype, self.has_own_grad_dtype = self.stored.grad_dtype, has_own_grad_dtype(self.stored)
-        is_assembled = is_wrapper(values)
+        self.is_assembled = is_assembled = is_wrapper(values)
         parts = self.assembly.take_apart(values) if self.assembly else []
         self.part_count = len(parts)
-        # A wrapper's parts are made anew for every forward, so it never counts as described.
-        self.values = None if is_assembled else values
         keeps_dtype = _subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
         parameter = _C.StoredParameter(
             names=self.names,
@@ -82,8 +66,8 @@ class Entry:
             is_assembled=is_assembled,
             shard_dim=self.cut.dim,
             is_wrapped=self.cut.parallel_mesh is not None,
-            grad_dtype=self.grad_dtype if self.has_own_grad_dtype else None,
-            takes_any_grad_dtype=self.grad_dtype is None,
+            grad_dtype=self.stored.grad_dtype if _C.has_own_grad_dtype(self.stored) else None,
+            takes_any_grad_dtype=self.stored.grad_dtype is None,
         )
         return parameter, [
             _C.StoredParameter(
@@ -96,7 +80,7 @@ class Entry:
         self.gathered = None
         if gathered is not None and self.assembly:
             self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
-        elif gathered is not None and self.values is not None:
+        elif gathered is not None and not self.is_assembled:
             if self.cut.parallel_mesh is None:
                 self.set_gathered(_subclasses.dress_as(self.plain_class, gathered, self.stored))
             else:
@@ -159,7 +143,7 @@ def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
     if not is_wrapper(whole):
         vars(entry.stored).update({key: value for key, value in vars(whole).items() if not key.startswith("_isoshard")})
     give_hooks(entry.stored, take_hooks(whole))
-    if has_own_grad_dtype(whole):
+    if _C.has_own_grad_dtype(whole):
         entry.stored.grad_dtype = whole.grad_dtype
     if whole.grad is not None:
         entry.stored.grad = cut.shard(whole.grad)

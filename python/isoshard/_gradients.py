@@ -32,11 +32,14 @@ def local_gradient(parameter: Tensor) -> Tensor | None:
 
 def set_local_gradient(parameter: Tensor, local: Tensor) -> None:
     """`local` is new, or is what `local_gradient` gave."""
-    if local.requires_grad and isinstance(parameter, DTensor):
+    if not local.requires_grad:
+        if parameter.grad is None:
+            parameter.grad = distribute_like(local, parameter)
+    elif isinstance(parameter, DTensor):
         with torch.enable_grad():
             parameter.grad = _Distribute.apply(local, parameter.detach())
-    elif local.requires_grad or parameter.grad is None:
-        parameter.grad = distribute_like(local, parameter)
+    else:
+        parameter.grad = local
 
 
 class _Distribute(torch.autograd.Function):

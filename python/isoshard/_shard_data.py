@@ -14,7 +14,7 @@ from . import _C
 from ._model import unit_holding
 from ._shards import placed_like
 from ._stand_ins import stored_for
-from ._torch_internals import give_hooks, has_own_grad_dtype, is_placed_like, local_of, rebind, take_hooks
+from ._torch_internals import give_hooks, is_placed_like, local_of, rebind, take_hooks
 
 _plain_data = vars(Tensor.__base__)["data"]
 
@@ -30,7 +30,7 @@ def watch() -> None:
         if (unit := unit_holding(t1)) is None:
             return swap_tensors(t1, t2)
         unit.core.let_go_of_shards()
-        hooks, keeps_grad_dtype, grad_dtype = take_hooks(t1), has_own_grad_dtype(t1), t1.grad_dtype
+        hooks, keeps_grad_dtype, grad_dtype = take_hooks(t1), _C.has_own_grad_dtype(t1), t1.grad_dtype
         try:
             swap_tensors(t1, t2)
         finally:

@@ -38,7 +38,8 @@ class ModuleStore:
         self._policy = policy
         self.shows_gathered = False
         self._newly_set: dict[int, Entry] = {}
-        self._described: list[_C.StoredParameter] | None = None
+        self.snapshot: _C.Snapshot | None = None
+        self._described: list[_C.StoredParameter] = []
 
     @property
     def slots(self) -> list[Slot]:
@@ -74,9 +75,11 @@ class ModuleStore:
         self.entries = entries
         self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
         self.places = {id(entry.stored): index for index, entry in enumerate(entries)}
-        self._described = None
+        self.snapshot = None
 
     def notice_replacements(self) -> None:
+        if self.snapshot is not None and self.snapshot.still_holds():
+            return
         for entry in self.entries:
             for slot in entry.slots:
                 held = slot.holder.get(slot.attribute)
@@ -110,11 +113,9 @@ class ModuleStore:
     # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
 
     @torch.compiler.disable
-    def parameters(self) -> list[_C.StoredParameter]:
+    def describe(self) -> _C.Snapshot:
+        self.snapshot = None
         self.notice_replacements()
-        if self._described is not None and all(map(Entry.is_as_described, self.entries)):
-            return self._described
-        self._described = None
         self._follow_freezing()
         for entry in self.entries:
             if (device := local_of(entry.stored).device).type != entry.cut.device.type:
@@ -125,7 +126,7 @@ class ModuleStore:
                 )
         described = [entry.describe() for entry in self.entries]
         self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
-        return self._described
+        return self._take_snapshot()
 
     @torch.compiler.disable
     def trainable(self) -> list[bool]:
@@ -141,6 +142,7 @@ class ModuleStore:
         remaining = iter(parts)
         for entry, tensor in zip(self.entries, gathered, strict=False):
             entry.adopt(tensor, list(itertools.islice(remaining, entry.part_count)))
+        self._take_snapshot()
         return [*(entry.gathered for entry in self.entries), *parts]
 
     @torch.compiler.disable
@@ -200,13 +202,21 @@ class ModuleStore:
                 if entry.gathered is not None:
                     run_post_accumulate_hooks(entry.gathered, entry.stored)
 
+    def _take_snapshot(self) -> _C.Snapshot:
+        slots = [(s.holder, s.attribute, entry.stored, entry.gathered) for entry in self.entries for s in entry.slots]
+        tensors = [tensor for entry in self.entries for tensor in (entry.stored, entry.gathered) if tensor is not None]
+        # A wrapper's parts are made anew for every forward.
+        is_lasting = not any(entry.is_assembled for entry in self.entries)
+        self.snapshot = _C.Snapshot(self._described, slots, tensors, is_lasting)
+        return self.snapshot
+
     def _part_count(self) -> int:
         return sum(entry.part_count for entry in self.entries)
 
     def _follow_freezing(self) -> None:
         for entry in self.entries:
             if entry.follow_freezing():
-                self._described = None
+                self.snapshot = None
 
 
 def _show_stored(entry: Entry) -> None:

@@ -112,11 +112,6 @@ def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
     return tensor if issubclass(tensor_class, nn.Parameter) else as_parameter(tensor)
 
 
-def has_own_grad_dtype(parameter: Tensor) -> bool:
-    """Older releases cannot tell one that was set to the parameter's dtype from none."""
-    return getattr(parameter, "_has_grad_dtype_override", None) or parameter.grad_dtype != parameter.dtype
-
-
 def take_hooks(source: Tensor) -> tuple[Any, Any]:
     hooks = source._backward_hooks, source._post_accumulate_grad_hooks
     if hooks[0] is not None:

@@ -1,6 +1,7 @@
 // What the Python side needs of torch's internals, and cannot reach from Python.
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
 #include <string>
@@ -57,7 +58,20 @@ void share_version(const at::Tensor& alias, const at::Tensor& tensor) {
 
 }  // namespace
 
+const void* local_of(const py::object& tensor) {
+  static auto* const name = new py::str("_local_tensor");
+  if (!THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python)) return nullptr;
+  const py::object local = py::getattr(tensor, *name, py::none());
+  return THPVariable_Check(local.ptr()) ? THPVariable_Unpack(local.ptr()).unsafeGetTensorImpl() : nullptr;
+}
+
+bool has_own_grad_dtype(const at::Tensor& tensor) {
+  const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && (meta->grad_dtype_.has_value() || meta->allow_grad_dtype_mismatch_);
+}
+
 void bind_torch_internals(py::module_& module) {
+  module.def("has_own_grad_dtype", &has_own_grad_dtype);
   module.def("advise_on_errors", &advise_on_errors);
   module.def("share_version", &share_version);
 }

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "bindings.h"
+#include "snapshot.h"
 
 namespace isoshard::bindings {
 namespace {
@@ -14,17 +15,16 @@ class PythonStore final : public ParameterStore {
 
   const std::vector<StoredParameter>& parameters() override {
     const py::gil_scoped_acquire gil;
-    // The same list again says that nothing changed, which saves converting it on every step.
-    py::object described = store_->attr("parameters")();
-    if (!described.is(*described_)) {
-      parameters_ = described.cast<std::vector<StoredParameter>>();
-      *described_ = std::move(described);
-    }
-    return parameters_;
+    *snapshot_ = snapshot_that_holds();
+    if (snapshot_->is_none()) *snapshot_ = store_->attr("describe")();
+    return snapshot_->cast<const Snapshot&>().parameters();
   }
 
   std::vector<bool> trainable() override {
     const py::gil_scoped_acquire gil;
+    // A snapshot that the engine has not seen may be newer than what it knows.
+    const py::object snapshot = snapshot_that_holds();
+    if (!snapshot.is_none() && snapshot.is(*snapshot_)) return {};
     return store_->attr("trainable")().cast<std::vector<bool>>();
   }
 
@@ -60,6 +60,11 @@ class PythonStore final : public ParameterStore {
   void announce_gradients() override { call("announce_gradients"); }
 
  private:
+  py::object snapshot_that_holds() const {
+    py::object snapshot = store_->attr("snapshot");
+    return !snapshot.is_none() && snapshot.cast<const Snapshot&>().still_holds() ? snapshot : py::none();
+  }
+
   template <typename... Arguments>
   void call(const char* method, const Arguments&... arguments) {
     const py::gil_scoped_acquire gil;
@@ -67,8 +72,7 @@ class PythonStore final : public ParameterStore {
   }
 
   std::shared_ptr<py::object> store_;
-  std::shared_ptr<py::object> described_ = share(py::none());
-  std::vector<StoredParameter> parameters_;
+  std::shared_ptr<py::object> snapshot_ = share(py::none());
 };
 
 Precision make_precision(MaybeDtype param_dtype, MaybeDtype reduce_dtype,
@@ -95,6 +99,10 @@ void bind_unit(py::module_& module) {
            py::arg("compute_dtype"), py::arg("is_written") = false, py::arg("is_assembled") = false,
            py::arg("shard_dim") = 0, py::arg("is_wrapped") = false, py::arg("is_derived") = false,
            py::arg("grad_dtype") = py::none(), py::arg("takes_any_grad_dtype") = false);
+
+  py::class_<Snapshot>(module, "Snapshot")
+      .def(py::init<std::vector<StoredParameter>, std::vector<Snapshot::Slot>, std::vector<py::object>, bool>())
+      .def("still_holds", &Snapshot::still_holds);
 
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
