@@ -92,6 +92,7 @@ class Unit {
   void abandon_forward() const;
 
   // Collective for a sharded unit. Gathers it, and leaves it so until a forward, a backward or `release` lets it go.
+  // What the user writes to a gathered parameter reaches the stored one at any of those.
   void gather() const;
   void release() const;
 
@@ -110,9 +111,8 @@ class Unit {
   // The user has cleared these parameters' `.grad`, so what was kept for them goes too.
   void note_cleared_gradients(const std::vector<std::size_t>& parameters) const;
 
-  // Copies what the user has written to the gathered parameters into the stored ones. Forwards, backwards and `release`
-  // do this too.
-  void store_writes() const;
+  // The user has loaded other values into the parameters. Under HSDP the next forward compares the replicas again.
+  void note_loaded() const;
 
   // Drops the references that autograd's nodes hold to the shards, until the next forward.
   void let_go_of_shards() const;

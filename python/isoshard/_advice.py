@@ -1,21 +1,13 @@
 """Adds what to do to the errors that DTensor raises about shards."""
 
-import functools
-
 import torch
 from torch.optim import Optimizer
 
-from . import _C
 from ._model import live_units, unit_holding
 from ._torch_internals import frames
 
 _MIXED = "got mixed torch.Tensor and DTensor"
 _UNSUPPORTED = ("Sharding propagation failed", "does not have a sharding strategy")
-
-
-@functools.cache
-def watch() -> None:
-    _C.advise_on_errors(_advise)
 
 
 def running_optimizer() -> Optimizer | None:
@@ -24,7 +16,7 @@ def running_optimizer() -> Optimizer | None:
     return next((owner for owner in owners if isinstance(owner, Optimizer)), None)
 
 
-def _advise(raw: bytes) -> str | None:
+def advise(raw: bytes) -> str | None:
     """`None` leaves the error as it is."""
     text = raw.decode(errors="replace")
     if text.startswith("isoshard") or not any(sign in text for sign in (_MIXED, *_UNSUPPORTED)):

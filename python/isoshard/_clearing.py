@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ._model import live_units, unit_holding
 from ._stand_ins import stored_for, swap_in_stored_parameters
-from ._torch_internals import local_of
+from ._torch_internals import is_same_memory, local_of
 from ._unit import Unit
 
 # Sharded units that may be keeping gradients.
@@ -125,7 +125,7 @@ def _note_zeroed(tensor: DTensor) -> None:
             _unsynchronised.discard(unit)
         for place in kept:
             gradient = unit.store.entries[place].stored.grad
-            if gradient is not None and local_of(gradient).is_set_to(local_of(tensor)):
+            if gradient is not None and is_same_memory(local_of(gradient), local_of(tensor)):
                 unit.core.note_cleared_gradients([place])
                 return
 
@@ -135,9 +135,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if torch.compiler.is_compiling():
         return
     by_unit = _places_by_unit(_parameters_of(optimizer))
+    # A copy that stayed gathered is about to be out of date.
     for unit in by_unit:
         if unit.store.shows_gathered:
-            unit.core.store_writes()
+            unit.core.release()
     if not _has_closure(args, kwargs):
         _require_exchanged(by_unit)
 

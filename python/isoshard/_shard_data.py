@@ -1,7 +1,7 @@
 """Makes a shard follow what plain PyTorch lets users do to a parameter behind autograd's back.
 
 A DTensor keeps its values in a Python attribute. `shard.data = ...` leaves that as it was, so the write is lost, and
-`shard.data.mul_(...)` moves no counter that the engine could read.
+neither `shard.data.mul_(...)` nor a `foreach` operator moves a counter that the engine could read.
 """
 
 import functools
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import _C
+from ._advice import advise
 from ._model import unit_holding
 from ._shards import placed_like
 from ._stand_ins import stored_for
@@ -21,6 +22,7 @@ _plain_data = vars(Tensor.__base__)["data"]
 
 @functools.cache
 def watch() -> None:
+    _C.watch_dtensor_operators(DTensor, advise)
     DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
     swap_tensors = torch.utils.swap_tensors
 

@@ -14,7 +14,14 @@ from ._gradients import local_gradient, set_local_gradient
 from ._placing import Placing
 from ._shards import Cut
 from ._slots import Slot, SlotKey
-from ._torch_internals import completed, local_of, parameter_slots, run_post_accumulate_hooks
+from ._torch_internals import (
+    completed,
+    has_post_accumulate_hooks,
+    local_of,
+    never_compiled,
+    parameter_slots,
+    run_post_accumulate_hooks,
+)
 from ._visitors import is_visitor
 
 # Finds ties across units. It goes by `id`, since `Module.to` refuses to convert a DTensor that has a weak reference.
@@ -37,7 +44,7 @@ class ModuleStore:
         self.has_new_values = False
         self._policy = policy
         self.shows_gathered = False
-        self._newly_set: dict[int, Entry] = {}
+        self._to_announce: dict[int, Entry] = {}
         self.snapshot: _C.Snapshot | None = None
         self._described: list[_C.StoredParameter] = []
 
@@ -112,7 +119,7 @@ class ModuleStore:
 
     # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
 
-    @torch.compiler.disable
+    @never_compiled
     def describe(self) -> _C.Snapshot:
         self.snapshot = None
         self.notice_replacements()
@@ -128,15 +135,16 @@ class ModuleStore:
         self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
         return self._take_snapshot()
 
-    @torch.compiler.disable
+    @never_compiled
     def trainable(self) -> list[bool]:
         self._follow_freezing()
         return [entry.requires_grad for entry in self.entries] + [False] * self._part_count()
 
+    @never_compiled
     def parameter(self, index: int) -> Tensor | None:
         return self.entries[index].stored if index < len(self.entries) else None
 
-    @torch.compiler.disable
+    @never_compiled
     def adopt(self, gathered: list[Tensor]) -> list[Tensor | None]:
         parts = gathered[len(self.entries) :]
         remaining = iter(parts)
@@ -145,7 +153,7 @@ class ModuleStore:
         self._take_snapshot()
         return [*(entry.gathered for entry in self.entries), *parts]
 
-    @torch.compiler.disable
+    @never_compiled
     def show_gathered(self) -> None:
         self.shows_gathered = True
         for entry in self.entries:
@@ -157,18 +165,19 @@ class ModuleStore:
                     if slot.holder.get(slot.attribute) is entry.stored:
                         slot.holder[slot.attribute] = entry.gathered
 
+    @never_compiled
     def assembled(self, index: int) -> Tensor:
         entry = self.entries[index]
         return entry.stored if entry.gathered is None else entry.gathered
 
-    @torch.compiler.disable
+    @never_compiled
     def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
         """Sequence parallelism leaves a partial sum on each tensor-parallel rank."""
         with torch.set_grad_enabled(gradient.requires_grad):
             summed = gradient.redistribute(placements=self.entries[index].cut.parallel_placements)
             return summed.to_local() if summed.requires_grad else completed(local_of(summed))
 
-    @torch.compiler.disable
+    @never_compiled
     def show_stored(self) -> None:
         for entry in self.entries:
             if (gathered := entry.gathered) is not None:
@@ -179,23 +188,25 @@ class ModuleStore:
                 entry.assembly.release()
         self.shows_gathered = False
 
-    @torch.compiler.disable
+    @never_compiled
     def gradients(self) -> list[Tensor | None]:
         return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
 
-    @torch.compiler.disable
+    @never_compiled
     def set_gradients(self, gradients: list[Tensor | None]) -> None:
         for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
             if gradient is not None:
                 set_local_gradient(entry.stored, gradient)
-                self._newly_set[index] = entry
+                if has_post_accumulate_hooks(entry.stored) or has_post_accumulate_hooks(entry.gathered):
+                    self._to_announce[index] = entry
 
+    @never_compiled
     def clear_gradient(self, index: int) -> None:
         self.entries[index].stored.grad = None
 
-    @torch.compiler.disable
+    @never_compiled
     def announce_gradients(self) -> None:
-        entries, self._newly_set = self._newly_set, {}
+        entries, self._to_announce = self._to_announce, {}
         for entry in entries.values():
             if entry.stored.grad is not None:
                 run_post_accumulate_hooks(entry.stored, entry.stored)

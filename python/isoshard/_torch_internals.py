@@ -11,7 +11,9 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._dynamo.decorators import skip
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -132,6 +134,10 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: b for name in module._non_persistent_buffers_set if (b := module._buffers.get(name)) is not None}
 
 
+def is_same_memory(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second) and first.numel() == second.numel()
+
+
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -218,6 +224,10 @@ def is_state_dict(value: object) -> bool:
     return hasattr(value, "_metadata")
 
 
+def has_post_accumulate_hooks(tensor: Tensor | None) -> bool:
+    return tensor is not None and bool(tensor._post_accumulate_grad_hooks)
+
+
 def run_post_accumulate_hooks(owner: Tensor, parameter: Tensor) -> None:
     for hook in list((owner._post_accumulate_grad_hooks or {}).values()):
         hook(parameter)
@@ -250,6 +260,12 @@ def not_traced(function: Function) -> Function:
     `torch.compiler.disable(recursive=False)` adds a wrapper, which torch 2.10 takes off a method along with its `self`.
     """
     return skip(function)  # type: ignore[return-value]
+
+
+def never_compiled(function: Function) -> Function:
+    """For a function that only C++ calls. As `torch.compiler.disable`, without the time that its wrapper takes."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def in_backward() -> bool:

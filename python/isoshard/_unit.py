@@ -204,6 +204,7 @@ class Unit:
 
     def _after_loading(self, *_: object) -> None:
         self.store.notice_replacements()
+        self.core.note_loaded()
 
 
 @functools.cache

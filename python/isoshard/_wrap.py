@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _C, _advice, _clearing, _shard_data
+from . import _C, _clearing, _shard_data
 from ._engines import default_device_type, default_mesh, require_supported
 from ._model import is_wrapped, keep_replicas_in_step
 from ._modules import give_methods
@@ -135,5 +135,4 @@ def _wrap(
     _clearing.watch()
     if not placing.is_replicated:
         _shard_data.watch()
-        _advice.watch()
     return unit

@@ -20,8 +20,30 @@ py::object& adviser() {
   return *function;
 }
 
-// What torch's own fallback for that key does, and then a look at any error.
-void run_with_advice(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+py::object& dtensor_class() {
+  static auto* const type = new py::object();
+  return *type;
+}
+
+// The `foreach` and fused operators move version counters in their kernels, which a DTensor never reaches.
+void count_writes_to_lists(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  if (arguments.empty() || arguments.front().alias_info() == nullptr || !arguments.front().alias_info()->isWrite())
+    return;
+  const c10::IValue& first = stack[stack.size() - arguments.size()];
+  if (!first.isTensorList()) return;
+  const py::gil_scoped_acquire gil;
+  for (const c10::IValue& element : first.toListRef()) {
+    const at::Tensor& tensor = element.toTensor();
+    if (!tensor.is_inference() && py::type::of(py::cast(tensor)).is(dtensor_class())) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+}
+
+// What torch's own fallback for that key does, between a look at what is written and a look at any error.
+void run_watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  count_writes_to_lists(op, *stack);
   try {
     const at::impl::MaybeSetTLSOnEntryGuard guard;
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstKeyOfSubclasses), stack);
@@ -36,17 +58,17 @@ void run_with_advice(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   }
 }
 
-// DTensor raises its errors from C++, where no Python hook runs. Only operators on tensor subclasses pass this key.
-void advise_on_errors(py::object function) {
-  const bool is_first = !adviser();
-  adviser() = std::move(function);
-  if (!is_first) return;
+// DTensor dispatches in C++, where no Python hook runs. Only operators on tensor subclasses pass this key. Call it
+// once.
+void watch_dtensor_operators(py::object type, py::object advise) {
+  dtensor_class() = std::move(type);
+  adviser() = std::move(advise);
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kFirstKeyOfSubclasses, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = name.getNamespace() == "aten" ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
     if (!op || op->hasKernelForDispatchKey(kFirstKeyOfSubclasses)) continue;
-    library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_with_advice>());
+    library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_watched>());
   }
 }
 
@@ -72,7 +94,7 @@ bool has_own_grad_dtype(const at::Tensor& tensor) {
 
 void bind_torch_internals(py::module_& module) {
   module.def("has_own_grad_dtype", &has_own_grad_dtype);
-  module.def("advise_on_errors", &advise_on_errors);
+  module.def("watch_dtensor_operators", &watch_dtensor_operators);
   module.def("share_version", &share_version);
 }
 

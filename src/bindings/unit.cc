@@ -142,7 +142,7 @@ void bind_unit(py::module_& module) {
       .def("discard_kept_gradients", &Unit::discard_kept_gradients, WithoutGil())
       .def("kept_gradients", &Unit::kept_gradients, WithoutGil())
       .def("note_cleared_gradients", &Unit::note_cleared_gradients, WithoutGil())
-      .def("store_writes", &Unit::store_writes, WithoutGil())
+      .def("note_loaded", &Unit::note_loaded, WithoutGil())
       .def("let_go_of_shards", &Unit::let_go_of_shards, WithoutGil())
       .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
       .def("lookup_sink", &Unit::lookup_sink, WithoutGil())

@@ -1,6 +1,5 @@
 #include "engine/exchange.h"
 
-#include "engine/unit_gradients.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
 #include "tensor/trace.h"
@@ -23,9 +22,11 @@ Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::
       grad_dtypes_[index] = is_used_[index] ? c10::promoteTypes(grad_dtypes_[index], dtype) : dtype;
       is_used_[index] = true;
     }
-    creates_graph_ = creates_graph_ || offer.creates_graph;
+    if (offer.creates_graph) graph_stream_ = current_stream(unit_->device());
   }
   ++unit_->stats.exchanges;
+  // The store may have to convert them, which is work for the computing's stream. They must outlive the fold.
+  if (stream.is_beside(unit_->device())) existing_ = existing_gradients(*unit_);
   const auto start = [&] {
     terms_ = transport.sums() ? sum_natively(*unit_, gradients, is_used_, transport)
                               : send_terms(unit_, gradients, offers_, transport, stream.is_beside(unit_->device()));
@@ -61,7 +62,7 @@ void Exchange::take_stage() {
 
 void Exchange::fold_shards(const Terms& terms) {
   stage_ = Stage::Stored;
-  store_gradients(*unit_, grad_dtypes_, creates_graph_,
+  store_gradients(*unit_, grad_dtypes_, graph_stream_,
                   [&](std::size_t index, const at::Tensor& previous, const at::Tensor& total) {
                     fold_into(terms[index], previous, unit_->fold_rule(), total);
                   });
@@ -82,7 +83,7 @@ void Exchange::finish_spreading() {
   stage_ = Stage::Stored;
   const at::Tensor whole = std::exchange(spread_, {})().front();
   const Layout layout = unit_->layout_for(grad_dtypes_);
-  store_gradients(*unit_, grad_dtypes_, creates_graph_,
+  store_gradients(*unit_, grad_dtypes_, graph_stream_,
                   [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
                     cast_into(view_bytes(whole, layout.in_whole(index), grad_dtypes_[index]), total);
                   });
@@ -106,7 +107,7 @@ void Exchange::start_relay(Terms terms) {
         partial_sum(terms[index], parameter.stored().values.numel(), at::TensorOptions(dtype).device(unit_->device()));
   }
   stage_ = relays ? Stage::Relaying : Stage::Stored;
-  if (relays) relay_.emplace(unit_, std::move(terms), std::move(sum_dtypes), grad_dtypes_, creates_graph_, transport_);
+  if (relays) relay_.emplace(unit_, std::move(terms), std::move(sum_dtypes), grad_dtypes_, graph_stream_, transport_);
 }
 
 }  // namespace isoshard

@@ -10,6 +10,7 @@
 #include "engine/relay.h"
 #include "engine/request.h"
 #include "engine/terms.h"
+#include "engine/unit_gradients.h"
 #include "engine/unit_state.h"
 #include "tensor/side_stream.h"
 #include "transport/transport.h"
@@ -43,7 +44,8 @@ class Exchange {
   SideStream& stream_;
   std::vector<bool> is_used_;
   std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.
-  bool creates_graph_ = false;
+  GraphStream graph_stream_;
+  std::vector<at::Tensor> existing_;
   ArrivingTerms terms_;
   Transfer spread_;
   std::optional<Relay> relay_;

@@ -26,6 +26,7 @@ void GradientTaps::tap(const at::Tensor& parameter, const at::Tensor& copy) {
     });
     parameter_.node = std::move(node);
     parameter_shape_ = parameter.sizes().vec();
+    parameter_device_ = parameter.device();
   }
   if (copy_.node) internals::pass_on_to(*copy_.node, parameter);
 }
@@ -84,14 +85,19 @@ at::Tensor GradientTaps::route_from_copy(const at::Tensor& gradient) {
                 "', and a rank computes that of the whole. Use the module's own member for it.");
   }
   copy_.fired_in = copy_passed_in_ = backward;
-  return total;
+  // An offloaded parameter's gradient visits the CPU.
+  return total.defined() ? total.to(parameter_device_) : total;
 }
 
 bool GradientTaps::take_from_parameter(const at::Tensor& gradient) {
   const int backward = internals::backward_id();
   // What reaches a shard directly, as from a penalty on it, is the gradient of all ranks. Autograd may store it.
   const bool is_local = setting_.is_replicated || copy_passed_in_ == backward;
-  if (is_local && (gradient.defined() || !copy_.node)) deliver(LocalGradient::Source::Stored, gradient);
+  if (is_local && gradient.defined()) {
+    deliver(LocalGradient::Source::Stored, gradient.to(setting_.compute_device));
+  } else if (!copy_.node) {
+    deliver(LocalGradient::Source::Stored, gradient);
+  }
   parameter_.fired_in = backward;
   return is_local;
 }

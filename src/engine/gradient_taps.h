@@ -25,6 +25,7 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
   struct Setting {
     std::string name;
     bool is_replicated;
+    c10::Device compute_device;
     Gate gate;
     std::function<at::Tensor(const at::Tensor&)> unwrap;  // Empty unless the copy is a tensor subclass.
   };
@@ -72,6 +73,7 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
   Tap copy_;
   Tap parameter_;
   std::vector<std::int64_t> parameter_shape_;
+  c10::Device parameter_device_ = c10::kCPU;
   at::Tensor sink_;
 
   // The sum over lookups, on its way round the copy, whose dtype would round it.

@@ -30,7 +30,7 @@ Parameter::Parameter(StoredParameter stored, Setting setting)
       stored_device_(stored_.values.device()),
       needs_copy_(!stored_.is_assembled &&
                   (!setting_.is_replicated || compute_dtype() != stored_dtype_ || stored_.is_written)) {
-  GradientTaps::Setting taps{name(), setting_.is_replicated, setting_.gate};
+  GradientTaps::Setting taps{name(), setting_.is_replicated, setting_.compute_device, setting_.gate};
   if (stored_.is_wrapped) {
     taps.unwrap = [store = setting_.store, index = setting_.index](const at::Tensor& gradient) {
       return store->unwrap_gradient(index, gradient);

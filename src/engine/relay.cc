@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include "engine/unit_gradients.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
 
@@ -15,12 +14,12 @@ at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elemen
 }
 
 Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
-             bool creates_graph, Transport& transport)
+             GraphStream graph_stream, Transport& transport)
     : unit_(std::move(unit)),
       terms_(std::move(terms)),
       sum_dtypes_(std::move(sum_dtypes)),
       grad_dtypes_(std::move(grad_dtypes)),
-      creates_graph_(creates_graph),
+      graph_stream_(graph_stream),
       rank_(transport.rank()) {
   // A sum goes on from the gradient that is there. A mean is added to it at the end.
   if (replica() == 0 && unit_->fold_rule().divisor == 1) {
@@ -93,7 +92,7 @@ bool Relay::advance(Transport& transport) {
   const int last = unit_->replicas() - 1;
   if (holder_ == last) {
     if (replica() != last) results_ = pieces_in_parcel(grad_dtypes_);
-    store_gradients(*unit_, grad_dtypes_, creates_graph_,
+    store_gradients(*unit_, grad_dtypes_, graph_stream_,
                     [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
                       queue_copy(results_[index], total);
                     });

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/terms.h"
+#include "engine/unit_gradients.h"
 #include "engine/unit_state.h"
 #include "transport/transport.h"
 
@@ -17,7 +18,7 @@ class Relay {
  public:
   // Collective. Both lists of dtypes have `kUnused` for a parameter that no rank used.
   Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
-        bool creates_graph, Transport& transport);
+        GraphStream graph_stream, Transport& transport);
 
   // Collective. Waits for the hop that is under way and starts the next. Returns true once `.grad` is set.
   bool advance(Transport& transport);
@@ -31,7 +32,7 @@ class Relay {
   Terms terms_;
   std::vector<at::ScalarType> sum_dtypes_;
   std::vector<at::ScalarType> grad_dtypes_;
-  bool creates_graph_;
+  GraphStream graph_stream_;
   int rank_;
   int holder_ = 0;  // The replica whose turn it is.
   Transfer transfer_;

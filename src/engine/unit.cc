@@ -103,9 +103,9 @@ void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) co
   isoshard::note_cleared_gradients(*state_, parameters);
 }
 
-void Unit::store_writes() const {
+void Unit::note_loaded() const {
   const Scheduler::Entry entry(*scheduler_);
-  if (!entry.interrupts() && !state_->is_in_use()) scheduler_->coordinator().store_writes(*state_);
+  state_->schedule.replicas_compared_at.reset();
 }
 
 void Unit::let_go_of_shards() const {

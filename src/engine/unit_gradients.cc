@@ -1,6 +1,7 @@
 #include "engine/unit_gradients.h"
 
 #include <ATen/ops/empty_like.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 
@@ -182,27 +183,31 @@ void note_cleared_gradients(UnitState& unit, const std::vector<std::size_t>& par
   }
 }
 
-void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, bool creates_graph,
+void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
                      const GradientWriter& write) {
-  std::vector<at::Tensor> totals = existing_gradients(unit);
+  const auto making_nodes = [&](const auto& step) {
+    const c10::OptionalStreamGuard guard(graph_stream);
+    return step();
+  };
+  std::vector<at::Tensor> totals = making_nodes([&] { return existing_gradients(unit); });
   for (std::size_t index = 0; index < totals.size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
     const at::Tensor previous = std::exchange(totals[index], {});
-    std::vector<at::Tensor> history = parameter.gradient().take_history();
+    const std::vector<at::Tensor> history = parameter.gradient().take_history();
     if (dtypes[index] == kUnused) continue;
     // As in autograd, a gradient that is there changes in place, unless a graph is being made of it. A new one gets new
     // memory, since the user may still hold the last step's.
-    const bool is_in_place = previous.defined() && !creates_graph;
+    const bool is_in_place = previous.defined() && !graph_stream;
     const at::Tensor& total = totals[index] = is_in_place ? previous : new_gradient(unit, parameter, dtypes[index]);
     if (is_in_place) total.unsafeGetTensorImpl()->bump_version();
     const at::Tensor flat = parameter.flat_rows(total);
     write(index, is_in_place ? flat : (previous.defined() ? parameter.flat_rows(previous) : previous), flat);
     const at::Tensor rows = parameter.rows_first(total);
     if (!rows.is_contiguous()) rows.copy_(flat.view(rows.sizes()));
-    if (creates_graph) set_exchanged_history(unit, parameter, total, previous, std::move(history));
+    if (graph_stream) making_nodes([&] { set_exchanged_history(unit, parameter, total, previous, history); });
     if (unit.is_replicated()) parameter.kept.note(total);
   }
-  unit.store().set_gradients(totals);
+  making_nodes([&] { unit.store().set_gradients(totals); });
 }
 
 }  // namespace isoshard

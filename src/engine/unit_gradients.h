@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "engine/unit_state.h"
@@ -27,10 +28,13 @@ void keep_gradients(UnitState& unit, bool creates_graph);
 void discard_kept_gradients(UnitState& unit);
 void note_cleared_gradients(UnitState& unit, const std::vector<std::size_t>& parameters);
 
+// For a backward with `create_graph`: the stream that it computes on. Autograd runs a node on the stream that made it.
+using GraphStream = std::optional<c10::Stream>;
+
 // Sets `.grad` for each parameter whose dtype is not `kUnused`. `write` fills this rank's flat rows, given those
 // already there, if any.
 using GradientWriter = std::function<void(std::size_t index, const at::Tensor& previous, const at::Tensor& total)>;
-void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, bool creates_graph,
+void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
                      const GradientWriter& write);
 
 }  // namespace isoshard

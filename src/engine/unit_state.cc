@@ -136,6 +136,10 @@ void UnitState::validate(const StoredParameter& stored) const {
                 ", so rank ", rank_, " should hold ", rows, " rows of it, but it holds ", stored.values.sizes(),
                 ". Cut shards as torch.chunk does.");
   }
+  const at::Tensor& values = stored.values;
+  if (!stored.is_assembled && values.is_contiguous() && values.storage().nbytes() < values.nbytes()) {
+    throw Error("in unit '", name, "', the memory of '", stored.names.front(), "' has been freed. Restore it first.");
+  }
 }
 
 void UnitState::rebuild(const std::vector<StoredParameter>& stored) {

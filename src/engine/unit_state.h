@@ -59,7 +59,7 @@ struct Schedule {
   std::uint64_t watched_in_forward = 0;
 
   // Under HSDP, what `UnitState::count_replacements` was when the replicas were last compared.
-  std::int64_t replicas_compared_at = -1;
+  std::optional<std::int64_t> replicas_compared_at;
 
   int running_calls = 0;
   // The backward that is using the unit, which a forward on another thread must not disturb.

@@ -12,9 +12,9 @@ namespace {
 // Its few short kernels hold up a transfer, so they go before the long ones of the computing.
 constexpr int kHighPriority = -1;
 
-c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
-
 }  // namespace
+
+c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
 class Fence::State {
  public:

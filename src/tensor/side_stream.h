@@ -16,6 +16,8 @@
 
 namespace isoshard {
 
+c10::Stream current_stream(c10::Device device);
+
 // Who must wait for a piece of work: the host too, if the work reads or writes its memory.
 enum class Waiter : std::uint8_t { Stream, Host };
 

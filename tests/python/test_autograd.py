@@ -8,11 +8,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
 import reference
-from checks import STRATEGIES, assert_close, assert_same_bits, gradients_of, rank, ranks, run_backwards, wrap
+from checks import (
+    STRATEGIES,
+    assert_close,
+    assert_same_bits,
+    device,
+    gradients_of,
+    rank,
+    ranks,
+    run_backwards,
+    weights_of,
+    whole,
+    wrap,
+)
 from models import LanguageModel, Perceptron, feature_batches, next_token_loss, square_loss, token_batches
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -90,6 +103,68 @@ def test_a_penalty_on_grad_trains_after_create_graph(strategy):
         each.zero_grad()
         penalty.backward()
     assert_close(gradients_of(model), gradients_of(plain), 1e-12)
+
+
+def tensor_parallel(model):
+    mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("dp", "tp"))
+    parallelize_module(model.blocks[1][0], mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
+    return {"mesh": mesh["dp"]}
+
+
+LAYOUTS = {
+    "hsdp": lambda model: {"mesh": init_device_mesh(device(), (2, 2))},
+    "columns": lambda model: {"shard_placement_fn": lambda parameter: Shard(-1)},
+    "offload": lambda model: {"offload_policy": isoshard.CPUOffloadPolicy()},
+    "tensor parallel": tensor_parallel,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.ranks(4, transports=["c10d"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_hooks_and_create_graph_work_in_every_layout(layout):
+    plain = Perceptron().double()
+    plain.gain = nn.Parameter(torch.tensor(1.5, dtype=torch.float64))
+    plain.register_forward_hook(lambda module, inputs, output: output * module.gain)
+    model = copy.deepcopy(plain)
+    options = LAYOUTS[layout](model)
+    for module in [*model.blocks, model]:
+        isoshard.fully_shard(module, **options)
+    parameters, shares = list(model.parameters()), 2 if layout == "tensor parallel" else 4
+    batches = [batch.double() for batch in feature_batches(shares)]
+    for each in (plain, model):
+        each.blocks[1][0].weight.register_hook(lambda gradient: 3 * gradient)
+    (sum(square_loss(plain, batch) for batch in batches) / shares).backward(create_graph=True)
+    square_loss(model, batches[rank() * shares // 4]).backward(create_graph=True)
+    assert_close(gradients_of(model), gradients_of(plain), 1e-12)
+    penalties = [sum(whole(p.grad).square().sum() for p in each) for each in (plain.parameters(), parameters)]
+    for each, penalty in zip((plain, model), penalties, strict=True):
+        each.zero_grad()
+        penalty.backward()
+    assert_close(gradients_of(model), gradients_of(plain), 1e-12)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_hook_works_in_compiled_blocks_and_a_compiled_optimizer_steps():
+    torch.compiler.reset()
+    model, batches = wrap(Perceptron(), dtype=None), feature_batches(4)
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    model.blocks[1][0].weight.register_hook(torch.zeros_like)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), weights_of(model)
+
+    @torch.compile(backend="aot_eager")
+    def step(batch):
+        square_loss(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model.set_requires_gradient_sync(False)
+    square_loss(model, batches[rank()]).backward()
+    model.set_requires_gradient_sync(True)
+    step(batches[2 + rank()])
+    gradients = reference.gradients(Perceptron(), square_loss, batches) | {"blocks.1.0.weight": 0}
+    assert_close(weights_of(model), {name: before[name] - gradients[name] for name in before}, 1e-5)
 
 
 class WideProduct(torch.autograd.Function):
@@ -229,8 +304,12 @@ def test_a_frozen_pass_between_forward_and_backward_leaves_no_trace(strategy, re
     assert_same_bits(run_backwards(wrap(build(), strategy, None), loss_of, feature_batches(4)), expected)
 
 
+def foreach_sgd(parameters):
+    return torch.optim.SGD(parameters, foreach=True)
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, isoshard.AdamW])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, foreach_sgd, isoshard.AdamW])
 def test_a_step_between_forward_and_backward_is_refused_as_in_plain_pytorch(optimizer):
     model, batch = wrap(Perceptron(), dtype=None), feature_batches(1)[0]
     optimizer = optimizer(model.parameters())

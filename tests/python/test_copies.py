@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import reference
-from checks import STRATEGIES, assert_same_bits, rank, run_backwards, weights_of, wrap
+import simulator
+from checks import STRATEGIES, assert_same_bits, device, rank, run_backwards, weights_of, wrap
 from models import Perceptron, feature_batches, square_loss
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -34,6 +35,7 @@ WRITES = {
     "in place": lambda weight: weight.mul_(0.5),
     "data": lambda weight: weight.data.mul_(0.5),
     "rebind": rebind,
+    "foreach": lambda weight: torch._foreach_mul_([weight], 0.5),
 }
 
 
@@ -54,6 +56,9 @@ def assert_runs_like_plain(model, plain, prepare, steps=4):
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("first_step", [0, 3])
 def test_shards_that_change_during_a_forward_are_seen(write, first_step):
+    if first_step and device() == simulator.DEVICE:
+        pytest.skip("the write races with a gather whose result is dropped")
+
     def prepare(model, now):
         def change(*_):
             if now[0] >= first_step:
@@ -79,6 +84,7 @@ def test_a_change_that_no_counter_shows_and_one_rank_makes_is_seen():
     assert_runs_like_plain(wrap(Perceptron(layers=5), dtype=None), Perceptron(layers=5), prepare)
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["shm"])
 def test_such_a_change_that_begins_late_is_an_error_on_every_rank():
     model, batch = wrap(Perceptron(layers=5), dtype=None), feature_batches(1)[0]
@@ -98,6 +104,24 @@ def test_a_unit_that_was_unsharded_before_a_step_is_gathered_again():
     for parameter in [*shards, *plain.parameters()]:
         parameter.data.mul_(0.5)
     assert torch.equal(model(batch), plain(batch))
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_module_never_shows_the_weights_from_before_a_step():
+    model, batch = wrap(Perceptron(), "zero2", None), feature_batches(1)[0]
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), weights_of(model)
+    gradients = run_backwards(model, square_loss, [batch] * 2)
+    with torch.no_grad():
+        model(batch)
+    optimizer.step()
+    assert_same_bits(weights_of(model), {name: before[name] - gradients[name] for name in before})
+
+
+def test_a_shard_whose_memory_was_freed_is_not_read():
+    model = wrap(Perceptron(), dtype=None)
+    model.blocks[1][0].weight.detach().to_local().untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="the memory of '0.weight' has been freed"):
+        model(feature_batches(1)[0])
 
 
 @pytest.mark.ranks(3)

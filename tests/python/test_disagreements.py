@@ -148,17 +148,18 @@ def test_all_ranks_agree_on_the_transport(cluster, choices, outcome):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("when", ["at the start", "after a replacement"])
+@pytest.mark.parametrize("when", ["at the start", "after a replacement", "after a load"])
 def test_replicas_that_start_from_different_weights_are_refused(when):
     model, mesh = LanguageModel(), init_device_mesh(device(), (2, 2))
     for module in [*model.blocks, model]:
         isoshard.fully_shard(module, mesh=mesh)
+    values = torch.arange(37.0) * (1 + (rank() == 3))
+    for _ in range(0 if when == "at the start" else 2):
+        run_backwards(model)
     if when == "after a replacement":
-        for _ in range(2):
-            run_backwards(model)
-        model.blocks[1].up.bias = nn.Parameter(torch.arange(37.0) * (1 + (rank() == 3)))
-    elif rank() == 3:
-        model.blocks[1].up.bias.detach().to_local()[-1] += 1
+        model.blocks[1].up.bias = nn.Parameter(values)
+    else:
+        model.load_state_dict({"blocks.1.up.bias": values}, strict=False)
     with pytest.raises(RuntimeError, match=r"'blocks\.1', 'up\.bias' differs between rank 1 and rank 3.*same seed"):
         run_backwards(model)
 

@@ -81,6 +81,7 @@ def test_gradients_for_each_sample(strategy):
     assert_same_bits(for_each_sample(wrap(Perceptron(), strategy, None)), for_each_sample(Perceptron()))
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 def test_transformers_knows_a_wrapped_model_by_its_class(strategy, tmp_path):
