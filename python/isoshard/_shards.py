@@ -1,6 +1,7 @@
 """How a parameter is cut into shards, and the DTensors that hold one rank's."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -88,10 +89,10 @@ def placed_like(tensor: Tensor, shard: DTensor) -> Tensor:
     """A whole tensor, or a DTensor of any placement, cut like `shard`. Collective unless each rank has its part."""
     mesh, placements = shard.device_mesh, shard.placements
     if isinstance(tensor, DTensor) and tensor.device_mesh == mesh:
-        placed = tensor.detach().redistribute(placements=placements)
+        placed = cast(DTensor, tensor.detach()).redistribute(placements=placements)
     else:
-        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach().to_dense()
-        placed = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.to_dense()
+        placed = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
     return distribute_like(completed(local_of(placed)).to(local_of(shard).device).contiguous(), shard)
 
 

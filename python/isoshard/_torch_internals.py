@@ -135,7 +135,7 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def is_same_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second) and first.numel() == second.numel()
+    return torch._C._is_alias_of(first, second) and first.numel() == second.numel()  # type: ignore
 
 
 def version_of(tensor: Tensor) -> int:

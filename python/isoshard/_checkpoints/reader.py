@@ -78,7 +78,12 @@ class Reader:
         sharers = [rank for rank, (_, copy) in enumerate(seen) if copy == seen[ranks.rank][1]]
         share = sorted((checksums or {}).items())[sharers.index(ranks.rank) :: len(sharers)]
         ranks.each(lambda: self._parse_index(checksums))
-        ranks.each(lambda: [manifest.verify(self.path / name, c) for name, c in share if name != folder.METADATA])
+        ranks.each(lambda: self._verify_data_files(dict(share)))
+
+    def _verify_data_files(self, checksums: Manifest) -> None:
+        for name, checksum in checksums.items():
+            if name != folder.METADATA:
+                manifest.verify(self.path / name, checksum)
 
     def _lock_manifest(self, stamp: object) -> Manifest | None:
         file = folder.manifest_in_force(self.path) if self.path.is_dir() else None
