@@ -141,7 +141,7 @@ def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
         local, entry.part_shape = cut.own_rows(part), part.shape
     entry.stored = nn.Parameter(cut.distribute(local, whole), whole.requires_grad)
     if not is_wrapper(whole):
-        vars(entry.stored).update({key: value for key, value in vars(whole).items() if not key.startswith("_isoshard")})
+        vars(entry.stored).update(_stand_ins.users_attributes(whole))
     give_hooks(entry.stored, take_hooks(whole))
     if _C.has_own_grad_dtype(whole):
         entry.stored.grad_dtype = whole.grad_dtype

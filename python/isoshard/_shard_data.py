@@ -5,6 +5,7 @@ neither `shard.data.mul_(...)` nor a `foreach` operator moves a counter that the
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,19 @@ def watch() -> None:
         if keeps_grad_dtype:
             t1.grad_dtype = grad_dtype
 
+    apply = nn.Module._apply
+
+    @functools.wraps(apply)
+    def apply_to_shards(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """A layer of a unit that stayed gathered would convert only its copies."""
+        for parameter in module.parameters(recurse=False):
+            if (stored := stored_for(parameter)) is not parameter and (unit := unit_holding(stored)) is not None:
+                unit.core.release()
+                break
+        return apply(module, *args, **kwargs)
+
     torch.utils.swap_tensors = swap_shard
+    nn.Module._apply = apply_to_shards  # type: ignore[method-assign,assignment]
 
 
 def _get_data(tensor: DTensor) -> Tensor:

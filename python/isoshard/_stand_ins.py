@@ -9,10 +9,15 @@ import torch
 from torch import Tensor
 
 _ATTRIBUTE = "_isoshard_stored"
+_REDIRECTED = ("register_hook", "register_post_accumulate_grad_hook")
 
 
 def mark(stand_in: Tensor, stored: Tensor) -> None:
     vars(stand_in)[_ATTRIBUTE] = stored
+
+
+def users_attributes(tensor: Tensor) -> dict[str, object]:
+    return {key: value for key, value in vars(tensor).items() if key not in (_ATTRIBUTE, *_REDIRECTED)}
 
 
 def stored_for(tensor: Tensor) -> Tensor:
@@ -20,7 +25,9 @@ def stored_for(tensor: Tensor) -> Tensor:
     return vars(tensor).get(_ATTRIBUTE, tensor)
 
 
-def forbid_training(original: Tensor, name: str) -> None:
+def retire(original: Tensor, stored: Tensor, name: str) -> None:
+    """For a parameter that has been sharded, and that the user may still hold."""
+
     def complain(gradient: Tensor) -> NoReturn:
         raise RuntimeError(
             f"isoshard: {name} was sharded, but the tensor that it was before is still being trained through "
@@ -28,7 +35,10 @@ def forbid_training(original: Tensor, name: str) -> None:
         )
 
     if original.requires_grad:
-        original.register_hook(complain)
+        Tensor.register_hook(original, complain)
+    mark(original, stored)
+    for method in _REDIRECTED:
+        setattr(original, method, getattr(stored, method))
 
 
 def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:

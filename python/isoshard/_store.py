@@ -77,8 +77,7 @@ class ModuleStore:
                     slot.holder[slot.attribute] = entry.stored
             _stores_by_parameter[id(entry.stored)] = self
             if parameter is not entry.stored:
-                _stand_ins.mark(parameter, entry.stored)
-                _stand_ins.forbid_training(parameter, f"'{entry.names[0]}' of '{self.label}'")
+                _stand_ins.retire(parameter, entry.stored, f"'{entry.names[0]}' of '{self.label}'")
         self.entries = entries
         self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
         self.places = {id(entry.stored): index for index, entry in enumerate(entries)}

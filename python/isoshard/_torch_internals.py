@@ -286,6 +286,7 @@ def complete_index(checkpoint_metadata: Any, write_results: Sequence[Any], write
     checkpoint_metadata.version = dcp_filesystem.CURRENT_DCP_VERSION
     checkpoint_metadata.storage_data = {result.index: result.storage_data for result in write_results}
     checkpoint_metadata.storage_meta = writer.storage_meta()
+    checkpoint_metadata.storage_meta.checkpoint_id = None  # It would name the staging folder.
 
 
 def stored_pieces(checkpoint_metadata: Any) -> dict[Any, Any]:

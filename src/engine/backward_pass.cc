@@ -147,7 +147,6 @@ void BackwardPass::finish() {
     unit->schedule.calls_to_recompute = 0;
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
     unit->schedule.is_held = !unit->behaviour().reshard_after_backward && !synchronises(*unit);
-    if (unit->schedule.is_held && unit->residence() == Residence::Gathered) unit->watch_values();
     keep_gradients(*unit, creates_graph_);
   }
   end();

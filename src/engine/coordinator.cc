@@ -66,8 +66,9 @@ std::vector<Request> Coordinator::meet(Request request) {
   return requests;
 }
 
-void Coordinator::store_writes(UnitState& unit) {
-  if (const auto fingerprint = unit.store_writes()) written_since_round_.push_back({unit.schedule.id, *fingerprint});
+void Coordinator::store_writes(UnitState& unit, bool ends_forward) {
+  if (const auto fingerprint = unit.store_writes(ends_forward))
+    written_since_round_.push_back({unit.schedule.id, *fingerprint});
 }
 
 void Coordinator::require_same_writes(const std::vector<Request>& requests) const {

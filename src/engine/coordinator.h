@@ -31,7 +31,7 @@ class Coordinator {
   void forget_uses() { used_since_round_.clear(); }
 
   // As `UnitState::store_writes`. The next round checks that all ranks wrote the same.
-  void store_writes(UnitState& unit);
+  void store_writes(UnitState& unit, bool ends_forward = false);
 
   // Returns every rank's request. Throws on all ranks if the requests cannot be served together.
   std::vector<Request> meet(Request request);

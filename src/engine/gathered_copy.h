@@ -11,7 +11,7 @@ namespace isoshard {
 
 enum class Write : std::uint8_t {
   None,
-  Possible,  // NumPy has had the memory.
+  Possible,  // No counter has moved, but only the values can tell.
   Certain,   // An in-place operator has run, though it may have changed no value.
 };
 

@@ -1,5 +1,6 @@
 #include "engine/parameter.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 #include <c10/util/Exception.h>
 
@@ -170,12 +171,18 @@ bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
   return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(copy_->values());
 }
 
-Write Parameter::take_write() {
-  const Write write = needs_copy_ ? copy_->take_write(name()) : Write::None;
-  return stored_.is_written ? Write::None : write;
+Write Parameter::take_write(bool ends_forward) {
+  if (!needs_copy_) return Write::None;
+  const Write write = copy_->take_write(name());
+  if (stored_.is_written) return Write::None;
+  if (write == Write::Certain) return write;
+  if (!ends_forward || stored_.is_derived) return Write::None;
+  if (hidden_writes_ == HiddenWrites::Absent) return write;
+  if (hidden_writes_ == HiddenWrites::Unknown) hidden_writes_ = HiddenWrites::Absent;
+  return Write::Possible;
 }
 
-void Parameter::store_write(const std::string& unit_name) {
+void Parameter::store_write(const std::string& unit_name, Write write) {
   at::Tensor written = copy_->values();
   if (!setting_.is_replicated && written.dim() > 0) {
     const Rows rows = owned_rows(cut_shape_.front(), setting_.owner, setting_.owners);
@@ -184,8 +191,11 @@ void Parameter::store_write(const std::string& unit_name) {
   // This alias moves no version counter. The write has moved the copy's, if it is of a kind that should.
   const at::Tensor values = stored_.values.variable_data();
   written = written.to(values.device()).reshape(values.sizes());
-  const at::Tensor is_changed = bits_of(written).ne(bits_of(values.to(compute_dtype()))).any(-1);
-  if (!is_changed.any().item<bool>()) return;
+  const at::Tensor as_gathered = at::empty(values.sizes(), written.options());
+  cast_into(values, as_gathered);
+  if (bits_of(written).equal(bits_of(as_gathered))) return;
+  const at::Tensor is_changed = bits_of(written).ne(bits_of(as_gathered)).any(-1);
+  if (write == Write::Possible) hidden_writes_ = HiddenWrites::Present;
   if (stored_.is_derived) {
     throw Error("in unit '", unit_name, "', '", name(), "' was changed in place while it was gathered, and the change ",
                 "cannot reach the stored tensor. Change parameters outside the forward, after calling reshard().");
@@ -212,7 +222,7 @@ at::Tensor Parameter::take_assigned_gradient() {
 
 at::Tensor Parameter::take_term() {
   const at::Tensor term = add_widened(kept.take(), gradient().take());
-  if (!term.defined()) return term;
+  if (!term.defined()) return {};
   return (term.dim() == 0 ? term.expand(cut_shape_) : rows_first(term)).contiguous();
 }
 

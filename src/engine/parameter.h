@@ -77,9 +77,10 @@ class Parameter {
 
   bool shares_memory_with(const at::Tensor& tensor) const;
 
-  Write take_write();
+  // Only at the end of a forward is it ever `Possible`. Elsewhere the stored values may have changed unseen instead.
+  Write take_write(bool ends_forward);
   // Gives the stored values those elements of this rank's rows that differ in the copy.
-  void store_write(const std::string& unit_name);
+  void store_write(const std::string& unit_name, Write write);
   const at::Tensor& gathered_values() const { return copy_->values(); }
 
   bool is_computed_with(const at::Tensor& tensor) const { return leaf_.is_same(tensor); }
@@ -116,6 +117,10 @@ class Parameter {
   std::optional<internals::Version> version_;
   std::int64_t replacements_ = 0;
   std::optional<std::int64_t> version_at_last_gather_;
+
+  // Some writes move no counter, as in `weight[0].data.zero_()`. The first forward shows whether the model makes any.
+  enum class HiddenWrites : std::uint8_t { Unknown, Absent, Present };
+  HiddenWrites hidden_writes_ = HiddenWrites::Unknown;
 };
 
 }  // namespace isoshard

@@ -75,7 +75,11 @@ std::vector<at::Tensor> Scheduler::after_forward(const UnitRef& unit, std::vecto
   const auto [forward, frame] = pop_frame(unit);
   try {
     // In a backward, ranks need not reach a unit between the same two rounds, so they cannot compare their writes.
-    frame.is_in_backward ? static_cast<void>(unit->store_writes()) : coordinator_.store_writes(*unit);
+    if (frame.is_in_backward) {
+      unit->store_writes(/*ends_forward=*/true);
+    } else {
+      coordinator_.store_writes(*unit, /*ends_forward=*/true);
+    }
     for (const auto& parameter : unit->parameters()) parameter->follow_accumulator();
     if (unit->behaviour().widen_lookups) unit->widen_lookups(outputs, frame.begin);
     const bool made_nodes = frame.records_graph && internals::next_sequence() > frame.begin;
@@ -191,7 +195,6 @@ void Scheduler::gather(const UnitRef& unit) {
   const auto forward = forward_around(unit);
   (forward == forwards_.end() ? alone : forward->pass).gather(unit, /*records_graph=*/false);
   unit->show_gathered();
-  unit->watch_values();
   unit->schedule.is_held = true;
 }
 

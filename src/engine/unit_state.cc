@@ -279,6 +279,7 @@ void UnitState::finish_gather(bool keeps_team_copy) {
     parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)));
   }
   if (keeps_team_copy) keep_team_copy(whole);
+  watched_values_.clear();
   stats.gathered_bytes = whole.numel();
   residence_ = Residence::Gathered;
 }
@@ -315,11 +316,12 @@ void UnitState::show_stored() {
   showing_ = Showing::Stored;
 }
 
-std::optional<std::uint64_t> UnitState::store_writes() {
+std::optional<std::uint64_t> UnitState::store_writes(bool ends_forward) {
   if (residence_ != Residence::Gathered) return {};
   std::vector<std::pair<Parameter*, Write>> writes;
   for (const auto& parameter : parameters_) {
-    if (const Write write = parameter->take_write(); write != Write::None) writes.emplace_back(parameter.get(), write);
+    if (const Write write = parameter->take_write(ends_forward); write != Write::None)
+      writes.emplace_back(parameter.get(), write);
   }
   if (writes.empty()) return {};
   // Against newer stored values, every element of the copy would look written to.
@@ -331,12 +333,11 @@ std::optional<std::uint64_t> UnitState::store_writes() {
                   "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
     }
     if (is_outdated) continue;
-    parameter->store_write(name);
+    parameter->store_write(name, write);
     if (write != Write::Certain || is_replicated() || ranks_ == 1) continue;
     fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
   }
   if (fingerprint) drop_team_copy();
-  if (!is_outdated && !watched_values_.empty()) watch_values();
   return fingerprint;
 }
 

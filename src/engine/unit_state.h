@@ -114,7 +114,7 @@ class UnitState {
   std::vector<std::uint64_t> fingerprint_shards() const;
 
   // Whether the stored values have changed since the gather that is under way or done, or else since `watch_values`.
-  // It sees what moves a version counter and, on the CPU after `watch_values`, any change at all.
+  // It sees what moves a version counter. On the CPU, from `watch_values` until a gather ends, it sees any change.
   bool is_stale() const;
   void watch_values();
 
@@ -137,7 +137,7 @@ class UnitState {
 
   // Copies what the user wrote to the gathered parameters into the stored ones. If a sharded unit was written to,
   // returns a fingerprint of the result, which every rank must have alike.
-  std::optional<std::uint64_t> store_writes();
+  std::optional<std::uint64_t> store_writes(bool ends_forward = false);
   bool has_written_parameter() const;
   bool has_assembled_parameter() const;
   bool shares_memory_with(const at::Tensor& tensor) const;

@@ -8,7 +8,7 @@ namespace {
 
 // Word i goes to chain i mod 64 in every variant. Each step of a chain can be undone, so a change of one word always
 // shows. So many chains hide the multiplication's latency.
-std::uint64_t fingerprint(const void* data, std::size_t bytes) {
+inline std::uint64_t fingerprint(const void* data, std::size_t bytes) {
   constexpr std::size_t kChains = 64;
   constexpr std::size_t kStripe = 4 * kChains;
   Words chains[kChains / kLanes] = {};

@@ -25,6 +25,7 @@ Options options_with(const Settings& settings) {
 template <typename Start>
 c10::intrusive_ptr<c10d::Work> with_fresh_state(const Start& start) {
   static const auto* const fresh = std::async(std::launch::async, [] { return new at::ThreadLocalState(); }).get();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the guard replaces the original.
   const at::RecordFunctionTLS callbacks = at::get_record_function_tls_();
   const auto profiler = c10::ThreadLocalDebugInfo::current();
   const at::ThreadLocalStateGuard guard(*fresh);

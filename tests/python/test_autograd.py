@@ -34,17 +34,19 @@ BF16 = torch.bfloat16
 
 @pytest.mark.ranks(2)
 @every_strategy
-@pytest.mark.parametrize("when", ["before wrapping", "after wrapping"])
+@pytest.mark.parametrize("when", ["before wrapping", "after wrapping", "after, on the original"])
 def test_a_hook_sees_each_whole_local_gradient_unrounded_until_it_is_removed(strategy, when):
     def clamp(gradient):
         return gradient.clamp(-0.5, 0.5)
 
     def register():
-        return [model.get_parameter(name).register_hook(clamp) for name in hooked]
+        owner = model if when == "after wrapping" else originals
+        return [owner.get_parameter(name).register_hook(clamp) for name in hooked]
 
     model, hooked, batches = LanguageModel(), ("embed.weight", "blocks.1.up.weight"), token_batches(4)
     terms = [reference.gradients(model, next_token_loss, [batch], dtype=BF16) for batch in batches]
     expected = {name: sum(clamp(term[name]) for term in terms) for name in hooked}
+    originals = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     handles = register() if when == "before wrapping" else []
     wrap(model, strategy).to(torch.float32)
     handles = handles or register()

@@ -57,6 +57,17 @@ def test_a_checkpoint_of_format_version_1_still_loads():
     assert whole(optimizer.state[layer.bias]["exp_avg"]).tolist() == [0.5] * 3
 
 
+def test_a_checkpoint_with_every_section_still_loads():
+    layers = [isoshard.fully_shard(nn.Linear(2, 3)) for _ in range(2)]
+    layers[0].register_buffer("table", torch.zeros(2), persistent=False)
+    layers[0].to_empty(device="cpu")
+    optimizers = [torch.optim.SGD(layer.parameters()) for layer in layers]
+    extra = isoshard.load(Path(__file__).parent / "data" / "checkpoint-v1-lists", layers, optimizers)
+    assert [whole(layer.bias).tolist() for layer in layers] == [[0, 1, 2], [3, 4, 5]]
+    assert [optimizer.param_groups[0]["lr"] for optimizer in optimizers] == [0.5, 0.25]
+    assert whole(extra["average"]).tolist() == [0, 2, 4] and layers[0].table.tolist() == [7, 8]
+
+
 def built_with(library, seed):
     model = LanguageModel(tied=True, seed=seed)
     for module in [*model.blocks, model]:

@@ -117,6 +117,14 @@ def test_a_module_never_shows_the_weights_from_before_a_step():
     assert_same_bits(weights_of(model), {name: before[name] - gradients[name] for name in before})
 
 
+def test_a_copy_cannot_be_given_another_dtype():
+    model = wrap(Perceptron())
+    before(model.blocks[1][0], lambda weight: setattr(weight, "data", weight.data.half()))
+    model.blocks[1][0].forward = lambda x: x
+    with pytest.raises(RuntimeError, match="'0.weight' was changed in place while it was gathered, from bfloat16"):
+        model(feature_batches(1)[0])
+
+
 def test_a_shard_whose_memory_was_freed_is_not_read():
     model = wrap(Perceptron(), dtype=None)
     model.blocks[1][0].weight.detach().to_local().untyped_storage().resize_(0)
@@ -126,14 +134,14 @@ def test_a_shard_whose_memory_was_freed_is_not_read():
 
 @pytest.mark.ranks(3)
 @every_strategy
-@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("write", [*WRITES, "a view's data"])
 def test_a_write_to_the_gathered_copy_counts_once_and_lasts(strategy, write):
     def prepare(model, now):
         @torch.no_grad()
         def take_turns(weight):
             for turn in range(3):
                 if turn == rank():
-                    WRITES[write](weight)
+                    WRITES.get(write, lambda weight: weight[1:4].data.mul_(0.5))(weight)
                 dist.barrier()
 
         before(model.blocks[1][0], take_turns)

@@ -162,12 +162,14 @@ def test_a_stock_policy_is_accepted_with_its_own_override_function():
     assert (layer.weight.dtype, layer.bias.dtype) == (torch.bfloat16, FP32)
 
 
-def test_casting_a_layer_of_a_gathered_unit_is_refused():
-    model = wrap(LanguageModel(), "zero2")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_casting_a_layer_of_a_gathered_unit_reaches_its_shards(dtype):
+    model, plain = wrap(LanguageModel(), "zero2"), LanguageModel()
     model(token_batches()[0])
-    model.head.half()
-    with pytest.raises(RuntimeError, match=r"'head\.weight' was changed in place while it was gathered"):
-        model(token_batches()[0])
+    for each in (model, plain):
+        each.head.to(dtype)
+    expected = reference.gradients(plain, next_token_loss, token_batches(1), dtype=torch.bfloat16)
+    assert_same_bits(run_backwards(model, batches=token_batches(1)), expected)
 
 
 @pytest.mark.ranks(3)
