@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "isoshard/error.h"
+#include "isoshard/fingerprint.h"
 #include "isoshard/precision.h"
 #include "tensor/bytes.h"
 #include "tensor/fold.h"
@@ -157,6 +158,9 @@ void Parameter::attach(const at::Tensor& bytes) {
     rows.copy_(view_bytes(bytes, all, compute_dtype()).view(rows.sizes()));
   }
   copy_->attach(memory);
+  if (hidden_writes_ != HiddenWrites::Absent && !stored_.is_written && !stored_.is_derived) {
+    last_fingerprint_ = fingerprint_of(copy_->values());
+  }
 }
 
 void Parameter::detach(const std::string& unit_name) {
@@ -179,7 +183,8 @@ Write Parameter::take_write(bool ends_forward) {
   if (!ends_forward || stored_.is_derived) return Write::None;
   if (hidden_writes_ == HiddenWrites::Absent) return write;
   if (hidden_writes_ == HiddenWrites::Unknown) hidden_writes_ = HiddenWrites::Absent;
-  return Write::Possible;
+  const std::uint64_t fingerprint = fingerprint_of(copy_->values());
+  return std::exchange(last_fingerprint_, fingerprint) == fingerprint ? Write::None : Write::Possible;
 }
 
 void Parameter::store_write(const std::string& unit_name, Write write) {

@@ -121,6 +121,8 @@ class Parameter {
   // Some writes move no counter, as in `weight[0].data.zero_()`. The first forward shows whether the model makes any.
   enum class HiddenWrites : std::uint8_t { Unknown, Absent, Present };
   HiddenWrites hidden_writes_ = HiddenWrites::Unknown;
+  // Of the copy, unless they are absent. The stored values cannot tell, since they may be what has changed.
+  std::uint64_t last_fingerprint_ = 0;
 };
 
 }  // namespace isoshard

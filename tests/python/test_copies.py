@@ -161,6 +161,18 @@ def test_a_mask_on_a_cast_copy_leaves_the_other_elements_unrounded(strategy):
     assert_same_bits(weights_of(model), weights_of(plain))
 
 
+@pytest.mark.ranks(2)
+@every_strategy
+def test_an_older_copy_never_undoes_a_write_to_the_stored_values(strategy):
+    model = wrap(Perceptron(), strategy)
+    stored = model.blocks[1][0].weight.detach()
+    stored = stored if strategy == "replicate" else stored.to_local()
+    before(model.blocks[1][0], lambda _: stored[:].data.mul_(0.5))
+    for batch in feature_batches(2):
+        model(batch).sum().backward()
+    assert torch.equal(weights_of(model)["blocks.1.0.weight"], Perceptron().blocks[1][0].weight / 4)
+
+
 def warnings_of_scaling_a_cast_copy():
     model = wrap(Perceptron())
     before(model.blocks[1][0], WRITES["data"])
