@@ -4,7 +4,7 @@ import torch
 from torch.optim import Optimizer
 
 from ._model import live_units, unit_holding
-from ._torch_internals import frames
+from ._torch_internals import frames, in_backward
 
 _MIXED = "got mixed torch.Tensor and DTensor"
 _UNSUPPORTED = ("Sharding propagation failed", "does not have a sharding strategy")
@@ -32,6 +32,13 @@ def advise(raw: bytes) -> str | None:
         )
     if _MIXED not in text or all(unit.store.placing.is_replicated for unit in [*live_units.values()]):
         return None
+    # A recomputed forward runs with gradients on.
+    if in_backward() and not torch.is_grad_enabled():
+        return (
+            "a backward mixed a DTensor with a plain tensor. That happens when a shard that has a hook is also used "
+            "directly, as by a penalty: the hook needs the whole gradient, and the penalty gives a shard of it. Remove "
+            f"the hook, or give the penalty a backward of its own. DTensor says: {cause}"
+        )
     return (
         "an operator got both a DTensor and a plain tensor. A parameter under fully_shard is a DTensor shard, except "
         "while its unit is gathered: in that module's own call, and after it if it does not reshard, as the root does "

@@ -221,6 +221,22 @@ def test_a_penalty_on_a_shard_adds_to_its_gradient(statistic):
     assert_close(gradients_of(model), gradients_of(plain), 1e-6)
 
 
+@pytest.mark.ranks(2)
+def test_a_penalty_on_a_shard_that_has_a_hook_needs_its_own_backward():
+    plain, batches = Perceptron(), feature_batches(2)
+    model = wrap(copy.deepcopy(plain), dtype=None)
+    weight, plain_weight = model.blocks[1][0].weight, plain.blocks[1][0].weight
+    for each in (weight, plain_weight):
+        each.register_hook(lambda gradient: gradient * 2)
+    with pytest.raises(RuntimeError, match="give the penalty a backward of its own"):
+        (square_loss(model, batches[rank()]) + weight.var().full_tensor()).backward()
+    model.zero_grad()
+    square_loss(model, batches[rank()]).backward()
+    weight.var().full_tensor().backward()
+    (sum(square_loss(plain, batch) for batch in batches) + plain_weight.var()).backward()
+    assert_close(gradients_of(model), gradients_of(plain), 1e-6)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("placement", [Replicate(), Shard(1), Partial(), None], ids=str)
 def test_a_grad_that_is_placed_otherwise_is_continued_from(placement):
