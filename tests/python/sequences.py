@@ -159,6 +159,8 @@ class Player:
         ours, theirs = self.graphs.pop()
         (gradient,) = torch.autograd.grad(ours, self.parameters[name], allow_unused=True)
         assert_same_bits({name: gradient}, {name: self.plain.local_gradients(theirs[rank()], [name])[name]})
+        # As under FSDP2, it exchanges what earlier backwards have kept.
+        self.plain.backward(theirs, [], self.synchronises)
 
     def evaluate(self, mode):
         inputs = self._next_inputs()[rank()]

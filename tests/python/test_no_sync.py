@@ -112,6 +112,18 @@ def test_a_closure_may_hold_the_backward_that_exchanges():
     assert_close(gradients_of(model), reference.gradients(Perceptron(), square_loss, batches), 1e-6)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_autograd_grad_exchanges_what_was_kept_and_adds_nothing(strategy):
+    model, batches = wrap(Perceptron(), strategy, None), feature_batches(4)
+    model.set_requires_gradient_sync(False)
+    square_loss(model, batches[rank()]).backward()
+    model.set_requires_gradient_sync(True)
+    features = batches[2 + rank()].requires_grad_()
+    torch.autograd.grad(square_loss(model, features), features)
+    assert_same_bits(gradients_of(model), reference.gradients(Perceptron(), square_loss, batches[:2]))
+
+
 @pytest.mark.ranks(2, transports=["shm"])
 def test_kept_gradients_outlast_a_change_to_another_parameter():
     model, batches = wrap(Perceptron(), dtype=None, units=[]), feature_batches(4)
