@@ -70,6 +70,7 @@ void KeptGradient::follow(const at::Tensor& grad, bool is_mean, const std::strin
 }
 
 void KeptGradient::show(const at::Tensor& term, const at::Tensor& grad, bool is_new) {
+  if (!is_shown_) is_shown_in_new_grad_ = is_new;
   if (!std::exchange(is_shown_, true) && !is_new) {
     earlier_was_as_noted_ = is_as_noted(grad);
     if (!earlier_was_as_noted_ || !noted_->is_zero) earlier_ = grad.clone();

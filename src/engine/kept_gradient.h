@@ -39,8 +39,10 @@ class KeptGradient {
   // again. `follow` must precede both, and takes up what the user has done. `grad` is written to in place.
   void follow(const at::Tensor& grad, bool is_mean, const std::string& name);
   void show(const at::Tensor& term, const at::Tensor& grad, bool is_new);
-  // Returns whether `grad` held anything before the sum.
+  // Returns whether `grad` held more than zeros before the sum.
   bool hide(const at::Tensor& grad);
+  // Whether `.grad` was undefined before it showed the sum.
+  bool is_shown_in_new_grad() const { return is_shown_in_new_grad_; }
 
   // Equal on two ranks if their `grad` is.
   std::uint64_t signature_of(const at::Tensor& grad) const;
@@ -61,6 +63,7 @@ class KeptGradient {
   // While it is shown and `sum_` is undefined, `.grad` is itself the sum.
   bool is_shown_ = false;
   at::Tensor earlier_;  // What `.grad` held before, from all ranks.
+  bool is_shown_in_new_grad_ = false;
   bool earlier_was_as_noted_ = false;
 };
 

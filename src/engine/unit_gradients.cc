@@ -164,7 +164,14 @@ void discard_kept_gradients(UnitState& unit) {
   const std::vector<at::Tensor> existing = shows ? follow_user(unit) : std::vector<at::Tensor>();
   for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
-    if (shows && !parameter.kept.hide(existing[index])) unit.store().clear_gradient(index);
+    if (shows && !parameter.kept.hide(existing[index])) {
+      // An optimizer skips a missing gradient, but not one of zeros.
+      if (parameter.kept.is_shown_in_new_grad()) {
+        unit.store().clear_gradient(index);
+      } else {
+        parameter.kept.note_cleared(existing[index].zero_());
+      }
+    }
     parameter.kept.forget();
     parameter.take_assigned_gradient();
     parameter.gradient().discard();

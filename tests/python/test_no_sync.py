@@ -125,6 +125,19 @@ def test_autograd_grad_exchanges_what_was_kept_and_adds_nothing(strategy):
 
 
 @pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_load_leaves_the_zeros_that_were_under_kept_gradients(strategy, tmp_path):
+    model, batch = wrap(Perceptron(), strategy, None), feature_batches(2)[rank()]
+    isoshard.save(tmp_path, model)
+    square_loss(model, batch).backward()
+    model.zero_grad(set_to_none=False)
+    model.set_requires_gradient_sync(False)
+    square_loss(model, batch).backward()
+    isoshard.load(tmp_path, model)
+    assert_same_bits(gradients_of(model), {name: torch.zeros_like(p) for name, p in Perceptron().named_parameters()})
+
+
+@pytest.mark.ranks(2, transports=["shm"])
 def test_kept_gradients_outlast_a_change_to_another_parameter():
     model, batches = wrap(Perceptron(), dtype=None, units=[]), feature_batches(4)
     model.set_requires_gradient_sync(False)
