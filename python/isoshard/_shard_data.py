@@ -15,7 +15,7 @@ from . import _C
 from ._advice import advise
 from ._model import unit_holding
 from ._shards import placed_like
-from ._stand_ins import stored_for
+from ._stand_ins import is_shard, stored_for
 from ._torch_internals import give_hooks, is_placed_like, local_of, rebind, take_hooks
 
 _plain_data = vars(Tensor.__base__)["data"]
@@ -66,7 +66,7 @@ def _get_data(tensor: DTensor) -> Tensor:
 def _set_data(tensor: DTensor, value: Tensor) -> None:
     stored = stored_for(tensor)
     unit = unit_holding(stored)
-    if not isinstance(value, Tensor) or (unit is None and isinstance(tensor, nn.Parameter)):
+    if not isinstance(value, Tensor) or (unit is None and isinstance(tensor, nn.Parameter) and not is_shard(tensor)):
         _plain_data.__set__(tensor, value)  # Stock FSDP2 keeps an alias of its shards, and must not lose it.
         return
     if unit is not None and value.shape != tensor.shape:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _ATTRIBUTE = "_isoshard_stored"
+_SHARD = "_isoshard_shard"
 _REDIRECTED = ("register_hook", "register_post_accumulate_grad_hook")
 
 
@@ -17,7 +18,12 @@ def mark(stand_in: Tensor, stored: Tensor) -> None:
 
 
 def users_attributes(tensor: Tensor) -> dict[str, object]:
-    return {key: value for key, value in vars(tensor).items() if key not in (_ATTRIBUTE, *_REDIRECTED)}
+    return {key: value for key, value in vars(tensor).items() if key not in (_ATTRIBUTE, _SHARD, *_REDIRECTED)}
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """It stays so after its model has been deleted."""
+    return _SHARD in vars(tensor)
 
 
 def stored_for(tensor: Tensor) -> Tensor:
@@ -37,6 +43,7 @@ def retire(original: Tensor, stored: Tensor, name: str) -> None:
     if original.requires_grad:
         Tensor.register_hook(original, complain)
     mark(original, stored)
+    vars(stored)[_SHARD] = True
     for method in _REDIRECTED:
         setattr(original, method, getattr(stored, method))
 

@@ -1,5 +1,7 @@
 """A gathered copy is never stale, a write to it counts once, and what is kept of it stays readable."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -171,6 +173,14 @@ def test_an_older_copy_never_undoes_a_write_to_the_stored_values(strategy):
     for batch in feature_batches(2):
         model(batch).sum().backward()
     assert torch.equal(weights_of(model)["blocks.1.0.weight"], Perceptron().blocks[1][0].weight / 4)
+
+
+@pytest.mark.ranks(2)
+def test_a_shard_that_outlives_its_model_still_takes_new_data():
+    weight = wrap(Perceptron()).blocks[1][0].weight
+    gc.collect()
+    rebind(weight)
+    assert torch.equal(weight.full_tensor(), Perceptron().blocks[1][0].weight / 2)
 
 
 def warnings_of_scaling_a_cast_copy():
