@@ -11,15 +11,22 @@ from pathlib import Path
 LAYERS = {
     "kernels": "",
     "layout": "rows",
-    "tensor": "error fingerprint precision",
-    "transport": "process_group settings traffic",
-    "engine": "engine parameter_store unit",
-    "training": "adamw clipping expert_losses plan step_loss",
+    "device": "error fingerprint precision",
+    "comm": "process_group settings traffic",
+    "autograd": "",
+    "unit": "parameter_store unit_options",
+    "reduce": "plan",
+    "schedule": "engine unit",
+    "optim": "adamw clipping",
+    "losses": "expert_losses step_loss",
     "parity": "comparison gradient_dump",
-    "modules": "isoshard job launch optimizer wrapped",
+    "libtorch": "isoshard job launch optimizer wrapped",
     "bindings": "",
 }
-FORBIDDEN = {"parity": {"transport", "engine", "training"}, "bindings": {"modules"}}
+FORBIDDEN = {
+    "parity": {"comm", "autograd", "unit", "reduce", "schedule", "optim", "losses"},
+    "bindings": {"libtorch"},
+}
 WITHOUT_TORCH = {"kernels", "layout"}
 HEADER_LAYERS = {f"{name}.h": layer for layer, names in LAYERS.items() for name in names.split()}
 

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "tensor/fold.h"
+#include "device/fold.h"
 
 namespace isoshard {
 namespace {

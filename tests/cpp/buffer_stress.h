@@ -8,8 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "tensor/bytes.h"
-#include "transport/transport.h"
+#include "comm/communicator.h"
+#include "device/bytes.h"
 
 namespace isoshard {
 

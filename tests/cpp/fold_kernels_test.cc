@@ -1,7 +1,7 @@
+#include "device/fold.h"
+#include "device/formats.h"
 #include "isoshard/error.h"
 #include "kernel_test.h"
-#include "tensor/fold.h"
-#include "tensor/formats.h"
 
 namespace isoshard::kernels {
 namespace {

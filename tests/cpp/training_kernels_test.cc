@@ -2,10 +2,10 @@
 #include <cmath>
 #include <random>
 
+#include "device/formats.h"
+#include "device/sums.h"
 #include "kernel_test.h"
 #include "kernels/exact_sum.h"
-#include "tensor/formats.h"
-#include "tensor/sums.h"
 
 namespace isoshard::kernels {
 namespace {

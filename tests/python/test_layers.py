@@ -14,10 +14,10 @@ from places import ROOT
     [
         ("src/kernels/tile.h", "", None),
         ("src/kernels/tile.h", "#include <ATen/ATen.h>", "includes torch"),
-        ("src/transport/connect.cc", '#include "engine/scheduler.h"', "must not use"),
-        ("src/tensor/fold.cc", '#include "isoshard/unit.h"', "must not use"),
+        ("src/comm/connect.cc", '#include "schedule/scheduler.h"', "must not use"),
+        ("src/device/fold.cc", '#include "isoshard/unit.h"', "must not use"),
         ("src/parity/rules.cc", '#include "isoshard/engine.h"', "must not use"),
-        ("src/bindings/unit.cc", '#include "engine/scheduler.h"', "not public"),
+        ("src/bindings/unit.cc", '#include "schedule/scheduler.h"', "not public"),
         ("include/isoshard/new.h", "", "in no layer"),
         ("python/isoshard/_slots.py", "from ._unit import Unit", "in a ring"),
         ("python/isoshard/_slots.py", "import torch._dynamo", "Private torch names"),

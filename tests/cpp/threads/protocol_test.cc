@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "../buffer_stress.h"
-#include "transport/shm/shm_transport.h"
+#include "comm/shm/shm_communicator.h"
 
 namespace isoshard {
 namespace {

@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "transport/shm/segment.h"
+#include "comm/shm/segment.h"
 
 namespace isoshard::shm {
 namespace {

@@ -1,0 +1,87 @@
+// Takes one parameter's gradient out of autograd, at the last point where no user can miss it.
+//
+//   lookups --> sink --> the copy's accumulator --> the parameter's accumulator
+//   other uses of the copy --^                        ^-- uses of the parameter itself
+//
+// Ordinarily each gradient is taken where it first arrives, in its own dtype. If the user watches a later point,
+// through a hook or `autograd.grad`, it travels on to there. The edge to the parameter also lets `backward(inputs=...)`
+// find the copy.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "autograd/local_gradient.h"
+#include "autograd/torch_internals.h"
+
+namespace isoshard {
+
+class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
+ public:
+  // Runs `accept` if this backward's gradients count. Autograd's threads call it.
+  using Gate = std::function<void(const std::function<void()>& accept)>;
+
+  struct Setting {
+    std::string name;
+    bool is_replicated;
+    c10::Device compute_device;
+    Gate gate;
+    std::function<at::Tensor(const at::Tensor&)> unwrap;  // Empty unless the copy is a tensor subclass.
+  };
+
+  explicit GradientTaps(Setting setting) : setting_(std::move(setting)) {}
+
+  // `parameter` is what users hold, and `copy` is what the forward computes with, if that is another tensor.
+  // Both must require a gradient. Either may be undefined, which leaves its tap as it is.
+  void tap(const at::Tensor& parameter, const at::Tensor& copy);
+  bool has_parameter() const { return parameter_.node != nullptr; }
+  void let_go_of_parameter();
+
+  // As in plain PyTorch, a parameter that was frozen after its forward gets nothing.
+  void set_frozen(bool is_frozen) { is_frozen_ = is_frozen; }
+
+  // `leaf` is what the forward computes with.
+  bool is_accumulator(const internals::Node* node) const { return first().node.get() == node; }
+  bool is_tapping(const at::Tensor& leaf) const {
+    return first().node && internals::has_accumulator(leaf, *first().node);
+  }
+  at::Tensor lookup_sink(const at::Tensor& leaf, at::ScalarType dtype);
+
+  bool awaits_gradient(const internals::GraphTask& task) const;
+
+  void receive(LocalGradient::Source source, const at::Tensor& gradient);
+  LocalGradient& gradient() { return gradient_; }
+
+ private:
+  static constexpr int kNever = -1;
+
+  struct Tap {
+    internals::NodeRef node;  // Held, so that every graph uses this one.
+    int fired_in = kNever;    // A backward's id.
+  };
+
+  const Tap& first() const { return copy_.node ? copy_ : parameter_; }
+  bool passes_on() const;
+  void deliver(LocalGradient::Source source, const at::Tensor& gradient);
+  bool take_from_lookups(const at::Tensor& gradient);
+  at::Tensor route_from_copy(const at::Tensor& gradient);
+  bool take_from_parameter(const at::Tensor& gradient);
+
+  Setting setting_;
+  bool is_frozen_ = false;
+  Tap copy_;
+  Tap parameter_;
+  std::vector<std::int64_t> parameter_shape_;
+  c10::Device parameter_device_ = c10::kCPU;
+  at::Tensor sink_;
+
+  // The sum over lookups, on its way round the copy, whose dtype would round it.
+  at::Tensor passing_lookups_;
+  int lookups_passed_in_ = kNever;
+  int copy_passed_in_ = kNever;
+
+  LocalGradient gradient_;
+};
+
+}  // namespace isoshard

@@ -1,0 +1,350 @@
+#include "autograd/torch_internals.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <tuple>
+#include <unordered_set>
+
+namespace isoshard::internals {
+namespace {
+
+namespace autograd = torch::autograd;
+
+using Plan = std::unordered_map<Node*, autograd::GraphTask::ExecInfo>;
+using NodeSet = std::unordered_set<Node*>;
+
+// Torch held nodes by `shared_ptr`, and later by `intrusive_ptr`.
+using TorchNodeRef = decltype(autograd::Edge::function);
+
+template <typename Derived, typename Ref = TorchNodeRef, typename... Arguments>
+Ref make_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Ref, std::shared_ptr<Node>>) {
+    return std::make_shared<Derived>(std::forward<Arguments>(arguments)...);
+  } else {
+    return c10::make_intrusive<Derived>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+NodeRef shared(TorchNodeRef node) {
+  const auto owner = std::make_shared<TorchNodeRef>(std::move(node));
+  return {owner, owner->get()};
+}
+
+// Any holder beyond those that are expected is a node that may yet change the gradient in place.
+at::Tensor unshared(const at::Tensor& gradient, std::size_t expected_holders) {
+  const bool is_shared = gradient.defined() && !autograd::impl::is_tensor_stealable(gradient, expected_holders);
+  return is_shared ? gradient.clone() : gradient;
+}
+
+class RouteGradient final : public autograd::AccumulateGrad {
+ public:
+  RouteGradient(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route)
+      : AccumulateGrad(leaf), route_(std::move(route)) {
+    add_next_edge({});
+  }
+
+  std::string name() const override { return "isoshard::RouteGradient"; }
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    return {route_(unshared(gradients.front(), 1))};
+  }
+
+ private:
+  std::function<at::Tensor(const at::Tensor&)> route_;
+};
+
+class History final : public Node {
+ public:
+  explicit History(Backward backward) : backward_(std::move(backward)) {}
+
+  std::string name() const override { return "isoshard::ExchangeBackward"; }
+  autograd::variable_list apply(autograd::variable_list&& gradients) override { return backward_(gradients.front()); }
+
+ private:
+  Backward backward_;
+};
+
+// `.data` gives each alias a version counter of its own, which nothing else can read. These aliases share one.
+class Hollow final : public c10::TensorImpl {
+ public:
+  explicit Hollow(const at::Tensor& empty)
+      : TensorImpl(c10::Storage(empty.storage()), empty.key_set(), empty.dtype()) {}
+
+  std::int64_t writes() const { return version_counter().current_version() + data_version_.current_version(); }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allows_metadata_change) const override {
+    const bool is_new = version.enabled() && version.unique() && &version != &version_counter();
+    return TensorImpl::shallow_copy_and_detach(is_new ? data_version_ : version, allows_metadata_change);
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allows_metadata_change) const override {
+    return shallow_copy_and_detach(std::as_const(version), allows_metadata_change);
+  }
+
+ private:
+  c10::VariableVersion data_version_{0};
+};
+
+class Hook final : public autograd::FunctionPreHook {
+ public:
+  explicit Hook(std::function<void(autograd::variable_list&)> body) : body_(std::move(body)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& incoming) override {
+    autograd::variable_list gradients = incoming;
+    body_(gradients);
+    return gradients;
+  }
+
+ private:
+  std::function<void(autograd::variable_list&)> body_;
+};
+
+// An accumulator runs the leaf's post-accumulate hooks even when it has nothing to add. This puts them back afterwards.
+class HeldHooks final : public autograd::FunctionPostHook {
+ public:
+  explicit HeldHooks(Node& node) : node_(node) {}
+
+  void hold() { hooks_ = std::move(node_.tensor_post_acc_grad_hooks()); }
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    if (hooks_) node_.tensor_post_acc_grad_hooks() = std::move(hooks_);
+    return outputs;
+  }
+
+ private:
+  Node& node_;
+  std::unique_ptr<autograd::PostAccumulateGradHook> hooks_;
+};
+
+// An empty plan means that the whole graph runs.
+bool plan_runs(const Plan* plan, const Node* node) {
+  if (plan == nullptr || plan->empty()) return true;
+  const auto entry = plan->find(const_cast<Node*>(node));
+  return entry != plan->end() && entry->second.needed_;
+}
+
+// Torch 2.10 can make a storage throw on access but has no way back. An explicit instantiation may name a private
+// member, which gives one that works in every release.
+bool& throws_on_access(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::*Flag>
+struct ThrowFlag {
+  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct ThrowFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+}  // namespace
+
+Sequence next_sequence() { return at::sequence_number::peek(); }
+std::uint64_t this_thread() { return at::RecordFunction::currentThreadId(); }
+
+// A custom function turns both kinds of differentiation off, and `no_grad` only one.
+bool in_custom_forward() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
+bool in_backward() { return backward_id() != -1; }
+int backward_id() { return autograd::get_current_graph_task_id(); }
+
+void keep_backwards_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
+
+GraphTask::GraphTask()
+    : id_(autograd::get_current_graph_task_id()),
+      keeps_graph_(autograd::get_current_graph_task_keep_graph()),
+      nodes_(autograd::get_current_graph_task_nodes_in_graph()),
+      plan_(autograd::get_current_graph_task_exec_info()) {}
+
+bool GraphTask::is_current() const { return autograd::get_current_graph_task_id() == id_; }
+
+bool GraphTask::will_run(const Node* node) const {
+  return static_cast<const NodeSet*>(nodes_)->contains(const_cast<Node*>(node)) &&
+         plan_runs(static_cast<const Plan*>(plan_), node);
+}
+
+std::vector<GraphTask::Entry> GraphTask::nodes() const {
+  std::vector<Entry> entries;
+  for (Node* node : *static_cast<const NodeSet*>(nodes_)) {
+    if (node->sequence_nr() != kUnordered) entries.push_back({node->thread_id(), node->sequence_nr(), node});
+  }
+  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return std::tie(a.thread, a.sequence) < std::tie(b.thread, b.sequence);
+  });
+  return entries;
+}
+
+Sequence GraphTask::running() {
+  const auto node = autograd::get_current_node();
+  return node ? node->sequence_nr() : kUnordered;
+}
+
+void GraphTask::at_end(std::function<void()> callback) {
+  autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+std::vector<GraphTask::Entry> entries_of(const at::Tensor& output, Sequence since) {
+  std::vector<GraphTask::Entry> entries;
+  const auto add = [&](const at::TensorBase& tensor) {
+    Node* node = tensor.grad_fn().get();
+    if (node != nullptr && node->sequence_nr() >= since && node->sequence_nr() != kUnordered) {
+      entries.push_back({node->thread_id(), node->sequence_nr(), node});
+    }
+  };
+  if (!output.defined() || !output.requires_grad()) return entries;
+  add(output);
+  // If the caller changes a view in place, its gradient goes straight to the base and skips the view's node.
+  if (output.is_view()) add(output._base());
+  return entries;
+}
+
+void run_before(Node& node, std::function<void()> hook) {
+  node.add_pre_hook(
+      std::make_unique<Hook>([hook = std::move(hook)](autograd::variable_list& /*gradients*/) { hook(); }));
+}
+
+NodeRef accumulator_of(const at::Tensor& leaf) { return shared(autograd::impl::grad_accumulator(leaf)); }
+
+bool has_accumulator(const at::Tensor& leaf, const Node& node) {
+  return autograd::impl::try_get_grad_accumulator(leaf).get() == &node;
+}
+
+void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
+  auto divert = [&node, take = std::move(take),
+                 held = static_cast<HeldHooks*>(nullptr)](autograd::variable_list& gradients) mutable {
+    // Autograd and this hook each hold it once.
+    if (take(unshared(gradients.front(), 2))) gradients.front().reset();
+    if (gradients.front().defined() || !node.tensor_post_acc_grad_hooks()) return;
+    if (held == nullptr) {
+      node.post_hooks().insert(node.post_hooks().begin(), std::make_unique<HeldHooks>(node));
+      held = static_cast<HeldHooks*>(node.post_hooks().front().get());
+    }
+    held->hold();
+  };
+  node.add_pre_hook(std::make_unique<Hook>(std::move(divert)));
+}
+
+NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route) {
+  TorchNodeRef node = make_node<RouteGradient>(leaf, std::move(route));
+  autograd::impl::set_grad_accumulator(leaf, decltype(autograd::AutogradMeta::grad_accumulator_)(node));
+  return shared(std::move(node));
+}
+
+// Torch's own setter refuses once a graph uses the node, to keep topological numbers right. Those only let a backward
+// skip nodes numbered below its inputs, and both accumulators are at zero.
+void pass_on_to(Node& accumulator, const at::Tensor& leaf) {
+  accumulator.next_edges().front() = leaf.defined() ? autograd::impl::gradient_edge(leaf) : autograd::Edge();
+}
+
+void set_history(const at::Tensor& output, const std::vector<at::Tensor>& inputs, Backward backward) {
+  TorchNodeRef node = make_node<History>(std::move(backward));
+  for (const at::Tensor& input : inputs) {
+    node->add_next_edge(input.defined() && input.requires_grad() ? autograd::impl::gradient_edge(input)
+                                                                 : autograd::Edge());
+  }
+  autograd::create_gradient_edge(const_cast<at::Tensor&>(output), std::move(node));
+}
+
+at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype) {
+  const at::NoGradGuard no_grad;
+  at::Tensor sink = at::zeros({}, at::TensorOptions().dtype(dtype).device(leaf.device())).expand(leaf.sizes());
+  sink = sink.variable_data();  // Not a view, whose history autograd would rebuild.
+  TorchNodeRef node = make_node<autograd::Identity>();
+  node->set_sequence_nr(kUnordered);
+  node->add_next_edge(autograd::impl::gradient_edge(leaf));
+  autograd::create_gradient_edge(sink, std::move(node));
+  return sink;
+}
+
+Node& node_of(const at::Tensor& sink) { return *sink.grad_fn(); }
+
+bool is_gradient_watched(Node& accumulator) {
+  if (!accumulator.tensor_pre_hooks().empty()) return true;
+  const Plan* plan = autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr) return false;
+  const auto entry = plan->find(&accumulator);
+  return entry != plan->end() && entry->second.captures_ != nullptr;
+}
+
+void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
+                      const std::function<at::Tensor(const Node*)>& sink_for) {
+  NodeSet seen;
+  std::vector<Node*> pending;
+  const auto visit = [&](Node* node) {
+    if (node == nullptr || node->sequence_nr() < since || node->sequence_nr() == kUnordered) return;
+    if (seen.insert(node).second) pending.push_back(node);
+  };
+  for (const at::Tensor& output : outputs) {
+    if (output.defined()) visit(output.grad_fn().get());
+  }
+  while (!pending.empty()) {
+    Node* node = pending.back();
+    pending.pop_back();
+    for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
+
+    if (node->num_outputs() != 1) continue;
+    autograd::Edge& edge = node->next_edges().front();
+    if (!edge.function || edge.function->sequence_nr() != kUnordered || node->name() != "EmbeddingBackward0") continue;
+    const at::Tensor sink = sink_for(edge.function.get());
+    if (!sink.defined()) continue;
+    edge = autograd::impl::gradient_edge(sink);
+    node->add_pre_hook(std::make_unique<Hook>([dtype = sink.scalar_type()](autograd::variable_list& gradients) {
+      if (gradients.front().defined()) gradients.front() = gradients.front().to(dtype);
+    }));
+  }
+}
+
+at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options) {
+  at::Tensor hollow = at::detail::make_tensor<Hollow>(at::empty({0}, options));
+  if (strides.empty()) {
+    hollow.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  } else {
+    hollow.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+  }
+  return hollow;
+}
+
+std::int64_t count_writes(const at::Tensor& hollow) {
+  return static_cast<const Hollow*>(hollow.unsafeGetTensorImpl())->writes();
+}
+
+bool is_exported(const at::Tensor& tensor) { return !tensor.storage().resizable(); }
+
+void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory) {
+  c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();
+  throws_on_access(storage) = false;
+  // The storage itself is held, not the tensor, whose owner could point it elsewhere.
+  const auto let_go = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  storage.set_data_ptr(at::DataPtr(memory.data_ptr(), new c10::Storage(memory.storage()), let_go, memory.device()));
+  storage.set_nbytes(memory.nbytes());
+}
+
+void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint) {
+  c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, hollow.device()));
+  storage.set_nbytes(keeps_size ? hollow.nbytes() : 0);
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint);
+}
+
+struct QuietScope::Guards {
+  c10::InferenceMode inference{false};
+  at::NoGradGuard no_grad;
+  c10::impl::TorchDispatchModeTLS modes = c10::impl::TorchDispatchModeTLS::get_state();
+};
+
+QuietScope::QuietScope() : guards_(std::make_unique<Guards>()) { c10::impl::TorchDispatchModeTLS::set_state({}); }
+QuietScope::~QuietScope() { c10::impl::TorchDispatchModeTLS::set_state(std::move(guards_->modes)); }
+
+}  // namespace isoshard::internals

@@ -1,0 +1,144 @@
+#include "comm/shm/board.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <climits>
+
+#include "comm/communicator.h"
+#include "layout/layout.h"
+
+namespace isoshard::shm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Ranks in step are usually this close, and sleeping costs tens of microseconds. The spin yields, so that ranks
+// which share a core still make way for each other.
+constexpr auto kSpin = std::chrono::microseconds(2000);
+
+// How soon a sleeping rank notices a dead peer or Ctrl-C.
+constexpr timespec kNap{0, 50'000'000};
+
+void futex(std::atomic<Board::Step>& word, int operation, std::uint32_t value, const timespec* timeout) {
+  ::syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+bool has_reached(Board::Step progress, Board::Step step) { return static_cast<std::int32_t>(progress - step) >= 0; }
+
+}  // namespace
+
+struct Letter {
+  std::uint64_t message_bytes;
+  std::array<char, Board::kMostLetterBytes> text;
+};
+
+// Fresh shared memory is zero, which is every member's starting value.
+struct alignas(kAlignment) Board::Post {
+  std::atomic<Step> progress;
+  std::atomic<std::uint32_t> sleepers;
+  std::atomic<bool> gave_up;
+  // Two are enough: a rank writes letter n + 2 only after all have posted n + 1, and so have read n.
+  std::array<Letter, 2> letters;
+};
+
+Board::Board(std::shared_ptr<Segment> segment, int rank, int ranks, std::chrono::milliseconds timeout,
+             std::function<void()> check_interrupt)
+    : segment_(std::move(segment)),
+      rank_(rank),
+      ranks_(ranks),
+      timeout_(timeout),
+      check_interrupt_(std::move(check_interrupt)) {
+  segment_->reserve(bytes());
+}
+
+std::int64_t Board::bytes() const { return aligned(static_cast<std::int64_t>(sizeof(Post)) * ranks_, page_bytes()); }
+
+Board::Post& Board::post_of(int rank) const { return reinterpret_cast<Post*>(segment_->data())[rank]; }
+
+Board::Step Board::advance() {
+  Post& post = post_of(rank_);
+  // Sequentially consistent: either this sees the sleeper, or the sleeper's futex sees the new value.
+  post.progress.store(++steps_);
+  if (post.sleepers.load() > 0) futex(post.progress, FUTEX_WAKE, INT_MAX, nullptr);
+  return steps_;
+}
+
+void Board::await(Step step) const {
+  for (int peer = 0; peer < ranks_; ++peer) {
+    if (!has_reached(post_of(peer).progress.load(), step)) await_peer(peer, step);
+  }
+}
+
+void Board::await_peer(int peer, Step step) const {
+  Post& post = post_of(peer);
+  const auto start = Clock::now();
+  while (Clock::now() - start < kSpin) {
+    if (has_reached(post.progress.load(), step)) return;
+    ::sched_yield();
+  }
+  while (true) {
+    const Step progress = post.progress.load();
+    if (has_reached(progress, step)) return;
+    // A short wait spares the system calls for every peer.
+    if (const auto waited = Clock::now() - start; waited > 10 * kSpin) require_hope(step, waited > timeout_);
+    post.sleepers.fetch_add(1);
+    futex(post.progress, FUTEX_WAIT, progress, &kNap);
+    post.sleepers.fetch_sub(1);
+    if (check_interrupt_ && !has_reached(post.progress.load(), step)) check_interrupt_();
+  }
+}
+
+// The rank that is being waited for may itself be waiting, so this looks for the one that is to blame.
+void Board::require_hope(Step step, bool is_late) const {
+  int quitter = -1;
+  int slowest = -1;
+  for (int peer = 0; peer < ranks_; ++peer) {
+    const Post& post = post_of(peer);
+    // Looked at before the progress, since a rank may take its last step and then leave.
+    const bool gave_up = post.gave_up.load();
+    const bool is_gone = peer != rank_ && !segment_->is_present(peer);
+    const Step progress = post.progress.load();
+    if (has_reached(progress, step)) continue;
+    if (is_gone && !gave_up) throw TransportFailure("rank " + std::to_string(peer) + " has exited or was killed");
+    const auto is_behind = [&](int other) {
+      return other < 0 || !has_reached(progress, post_of(other).progress.load());
+    };
+    if (gave_up && is_behind(quitter)) quitter = peer;
+    if (is_behind(slowest)) slowest = peer;
+  }
+  if (quitter >= 0) throw TransportFailure("rank " + std::to_string(quitter) + " stopped on an error of its own");
+  if (is_late && slowest >= 0) {
+    throw TransportFailure("rank " + std::to_string(slowest) + " did not answer within the timeout of " +
+                           std::to_string(timeout_.count()) + " ms");
+  }
+}
+
+std::vector<std::string> Board::share(const std::string& message, std::size_t letter_bytes) {
+  std::vector<std::string> messages(ranks_);
+  std::size_t sent = 0;
+  std::size_t longest = 0;
+  do {
+    const std::size_t box = letters_++ % 2;
+    Letter& outgoing = post_of(rank_).letters[box];
+    outgoing.message_bytes = message.size();
+    if (sent < message.size()) message.copy(outgoing.text.data(), letter_bytes, sent);
+    await(advance());
+    for (int peer = 0; peer < ranks_; ++peer) {
+      const Letter& incoming = post_of(peer).letters[box];
+      messages[peer].append(incoming.text.data(),
+                            std::min(letter_bytes, incoming.message_bytes - messages[peer].size()));
+      longest = std::max(longest, incoming.message_bytes);
+    }
+    sent += letter_bytes;
+  } while (sent < longest);
+  return messages;
+}
+
+void Board::give_up() noexcept { post_of(rank_).gave_up.store(true); }
+
+}  // namespace isoshard::shm

@@ -1,0 +1,79 @@
+#include "device/side_stream.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include <exception>
+#include <utility>
+
+namespace isoshard {
+namespace {
+
+// Its few short kernels hold up a transfer, so they go before the long ones of the computing.
+constexpr int kHighPriority = -1;
+
+}  // namespace
+
+c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+
+class Fence::State {
+ public:
+  State(c10::Stream worker, c10::Stream caller, Waiter waiter)
+      : event_(worker.device_type()), caller_(caller), waiter_(waiter) {
+    event_.record(worker);
+  }
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  ~State() {
+    try {
+      if (!is_passed_) pass(caller_);
+    } catch (const std::exception& error) {
+      TORCH_WARN("isoshard could not wait for a stream: ", error.what());
+    }
+  }
+
+  void pass() { pass(current_stream(caller_.device())); }
+
+ private:
+  void pass(c10::Stream stream) {
+    is_passed_ = true;
+    waiter_ == Waiter::Host ? event_.synchronize() : event_.block(stream);
+  }
+
+  c10::Event event_;
+  c10::Stream caller_;
+  Waiter waiter_;
+  bool is_passed_ = false;
+};
+
+Fence::Fence(c10::Stream worker, c10::Stream caller, Waiter waiter)
+    : state_(std::make_shared<State>(worker, caller, waiter)) {}
+
+void Fence::pass() {
+  if (state_) std::exchange(state_, nullptr)->pass();
+}
+
+Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<void()>& work) {
+  if (device.is_cpu() || (!overlaps_ && waiter == Waiter::Stream)) {
+    work();
+    return {};
+  }
+  const c10::Stream caller = current_stream(device);
+  if (!stream_ || stream_->device() != caller.device()) {
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getNewStream(caller.device(), kHighPriority);
+  }
+  const c10::StreamGuard guard(overlaps_ ? *stream_ : caller);
+  Fence(caller, guard.current_stream(), Waiter::Stream).pass();
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  Fence done(guard.current_stream(), caller, waiter);  // What failed work has queued is waited for too.
+  if (failure) std::rethrow_exception(failure);
+  return done;
+}
+
+}  // namespace isoshard

@@ -1,0 +1,168 @@
+#include "libtorch/archive.h"
+
+#include <caffe2/serialize/inline_container.h>
+#include <fcntl.h>
+#include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/csrc/jit/serialization/import_read.h>
+#include <torch/csrc/jit/serialization/pickler.h>
+
+#include <fstream>
+#include <sstream>
+
+#include "comm/shm/descriptor.h"
+#include "isoshard/error.h"
+#include "kernels/hash.h"
+
+namespace isoshard {
+namespace {
+
+using torch::serialize::OutputArchive;
+
+Archive tree_of(const torch::jit::Module& module) {
+  Archive archive;
+  for (const auto& attribute : module.named_attributes(/*recurse=*/false)) {
+    if (attribute.value.isModule()) {
+      archive.folders[attribute.name] = tree_of(attribute.value.toModule());
+    } else if (attribute.name != "training" && attribute.name != "_is_full_backward_hook") {
+      archive.values[attribute.name] = attribute.value;
+    }
+  }
+  return archive;
+}
+
+void fill(const Archive& archive, OutputArchive& output) {
+  for (const auto& [key, value] : archive.values) output.write(key, value);
+  for (const auto& [key, folder] : archive.folders) {
+    OutputArchive nested(output.compilation_unit());
+    fill(folder, nested);
+    output.write(key, nested);
+  }
+}
+
+Archive tree_of(const c10::impl::GenericDict& dictionary) {
+  Archive archive;
+  for (const auto& item : dictionary) {
+    const std::string& key = item.key().toStringRef();
+    if (item.value().isGenericDict() && key != kExtra) {
+      archive.folders[key] = tree_of(item.value().toGenericDict());
+    } else {
+      archive.values[key] = item.value();
+    }
+  }
+  return archive;
+}
+
+c10::IValue dictionary_of(const Archive& archive) {
+  c10::impl::GenericDict dictionary(c10::StringType::get(), c10::AnyType::get());
+  for (const auto& [key, value] : archive.values) dictionary.insert(key, value);
+  for (const auto& [key, folder] : archive.folders) dictionary.insert(key, dictionary_of(folder));
+  return dictionary;
+}
+
+// `torch::pickle_save` would copy every tensor, and add type tags that `weights_only` refuses.
+void pickle_to(const Archive& archive, std::ostream& stream) {
+  std::string pickled;
+  torch::jit::Pickler pickler([&](const char* data, std::size_t size) { pickled.append(data, size); }, nullptr, nullptr,
+                              nullptr, nullptr, /*tag_aggregates=*/false);
+  pickler.protocol();
+  pickler.pushIValue(dictionary_of(archive));
+  pickler.stop();
+  // Torch's writer may abort the process when a write fails, so the stream alone keeps the failure.
+  caffe2::serialize::PyTorchStreamWriter writer([&](const void* data, std::size_t size) {
+    stream.write(static_cast<const char*>(data), static_cast<std::streamsize>(size));
+    return size;
+  });
+  writer.writeRecord("data.pkl", pickled.data(), pickled.size());
+  std::size_t number = 0;
+  for (const at::Tensor& tensor : pickler.tensorData()) {
+    const torch::jit::WriteableTensorData data = torch::jit::getWriteableTensorData(tensor);
+    writer.writeRecord("data/" + std::to_string(number++), data.data(), data.sizeInBytes());
+  }
+  writer.writeEndOfFile();
+}
+
+Archive read_file(const std::string& path) {
+  caffe2::serialize::PyTorchStreamReader reader(path);
+  if (!reader.hasRecord("constants.pkl")) {
+    const c10::IValue saved = torch::jit::readArchiveAndTensors("data", "", "", {}, {}, c10::Device(c10::kCPU), reader);
+    return tree_of(saved.toGenericDict());
+  }
+  Archive archive;
+  tree_of(torch::jit::load(path, c10::Device(c10::kCPU)))
+      .for_each(
+          [&](const std::string& name, const c10::IValue& value) { archive.folders[kModel].values[name] = value; });
+  return archive;
+}
+
+void flush_to_disk(const std::filesystem::path& path) {
+  const shm::Descriptor file(shm::checked(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open the checkpoint"));
+  shm::checked(::fsync(file.number()), "flush the checkpoint");
+}
+
+}  // namespace
+
+Archive Archive::from_bytes(const std::string& bytes) {
+  std::istringstream stream(bytes);
+  return tree_of(torch::jit::load(stream));
+}
+
+Archive Archive::from_file(const std::filesystem::path& path) {
+  if (!is_regular_file(path)) throw Error("there is no checkpoint at ", path, ". Give the file that was saved.");
+  try {
+    return read_file(path.string());
+  } catch (const std::exception& error) {
+    const std::string reason = error.what();
+    throw Error("", path, " is damaged, or is not a LibTorch archive (", reason.substr(0, reason.find('\n')),
+                "). Load another checkpoint.");
+  }
+}
+
+std::string Archive::to_bytes() const {
+  OutputArchive output;
+  fill(*this, output);
+  std::ostringstream stream;
+  output.save_to(stream);
+  return stream.str();
+}
+
+void Archive::to_file(const std::filesystem::path& path) const {
+  const std::filesystem::path folder = absolute(path).parent_path();
+  const std::filesystem::path partial = path.string() + ".partial";
+  create_directories(folder);
+  try {
+    std::ofstream stream(partial, std::ios::binary);
+    pickle_to(*this, stream);
+    stream.close();
+    if (!stream) throw Error("could not write ", path, ": ", std::strerror(errno), ". The old checkpoint is intact.");
+    flush_to_disk(partial);
+    rename(partial, path);
+  } catch (...) {
+    std::error_code ignored;
+    remove(partial, ignored);
+    throw;
+  }
+  flush_to_disk(folder);
+}
+
+void Archive::for_each(const std::function<void(const std::string&, c10::IValue&)>& visit, const std::string& prefix) {
+  for (auto& [key, value] : values) visit(prefix + key, value);
+  for (auto& [key, folder] : folders) folder.for_each(visit, prefix + key + '.');
+}
+
+std::int64_t Archive::checksum() {
+  std::uint64_t hash = 1;
+  for_each([&](const std::string& /*name*/, const c10::IValue& value) {
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const at::Tensor dense = value.toTensor().contiguous();
+    const auto* bytes = static_cast<const char*>(dense.const_data_ptr());
+    for (std::size_t at = 0; at < dense.nbytes(); at += sizeof(hash)) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, bytes + at, std::min(sizeof(word), dense.nbytes() - at));
+      hash = mix_into(hash, word);
+    }
+  });
+  return static_cast<std::int64_t>(hash);
+}
+
+}  // namespace isoshard

@@ -1,0 +1,131 @@
+#include "isoshard/job.h"
+
+#include <set>
+
+#include "isoshard/clipping.h"
+#include "isoshard/error.h"
+#include "isoshard/gradient_dump.h"
+#include "libtorch/registry.h"
+
+namespace isoshard {
+
+using torch::nn::Module;
+
+Job::Job(const Settings& settings)
+    : registry_(std::make_shared<Registry>(groups_from_environment(settings), settings)) {}
+
+Job::Job(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device, const Settings& settings)
+    : registry_(std::make_shared<Registry>(groups_from(group, device, settings), settings)) {}
+
+const Engine& Job::engine() const { return registry_->engine; }
+
+std::shared_ptr<ModuleUnit> Job::make_unit(const std::shared_ptr<Module>& module, Strategy strategy,
+                                           const WrapOptions& options) {
+  if (registry_->unit_of(unwrapped(*module)))
+    throw Error("this ", module->name(), " is already wrapped. Wrap it once.");
+  std::vector<std::pair<std::string, std::shared_ptr<Module>>> own{{"", module}};
+  walk(*module, [&](const std::string& prefix, const std::shared_ptr<Module>& child) {
+    if (registry_->unit_of(*child)) return false;
+    own.emplace_back(prefix, child);
+    return true;
+  });
+  const auto store = std::make_shared<ModuleStore>(own);
+  for (std::size_t index = 0; index < store->entries().size(); ++index) {
+    if (const auto [other, stored] = registry_->find(store->entries()[index].member); other) {
+      throw Error("'", store->stored()[index].names[0], "' of ", module->name(), " is tied to '", stored->names[0],
+                  "' of unit '", other->unit.name(), "'. Leave both to the module that contains them.");
+    }
+  }
+
+  const Unit core(engine(), module->name(), store, strategy, options.precision, {options.replicas, registry_->device});
+  core.set_behaviour({.reshard_after_forward = options.reshard_after_forward});
+  store->take(engine(), registry_->device, strategy, options);
+  auto unit = std::make_shared<ModuleUnit>(ModuleUnit{registry_, store, core, strategy, options});
+  for (const auto& entry : own) {
+    unit->own_modules.push_back(entry.second);
+    for (const at::Tensor& buffer : entry.second->buffers(/*recurse=*/false)) {
+      if (buffer.device() != registry_->device) buffer.set_data(buffer.to(registry_->device));
+    }
+  }
+  registry_->add(*module, unit);
+  Unit::link(registry_->units_under(*module));
+  if (strategy == Strategy::Replicate) {
+    std::vector<at::Tensor> values;
+    for (const StoredParameter& stored : store->stored()) values.push_back(stored.values);
+    engine().broadcast("the copying of rank 0's parameters", values);
+    unit->copy_buffers_from_first_rank(engine());
+  }
+  return unit;
+}
+
+std::vector<Unit> Job::units(const Module& model) const {
+  std::vector<Unit> units;
+  for (const auto& entry : registry_->units_under(model)) units.push_back(entry.second);
+  if (units.empty()) throw Error("this ", model.name(), " has no unit of this job. Shard or replicate it first.");
+  return units;
+}
+
+void Job::configure(const Module& model, const std::function<void(Behaviour&)>& change) const {
+  for (const Unit& unit : units(model)) {
+    Behaviour behaviour = unit.behaviour();
+    change(behaviour);
+    unit.set_behaviour(behaviour);
+  }
+}
+
+void Job::set_gradient_reduce_sum(const Module& model) const {
+  configure(model, [](Behaviour& behaviour) { behaviour.divide_factor = 1; });
+}
+
+StepLoss Job::step_loss(const Module& model, std::vector<at::Tensor> weights) const {
+  return {engine(), units(model), std::move(weights)};
+}
+
+double Job::clip_grad_norm_(const Module& model, double max_norm, double norm_type) const {
+  Gradients counted{.sharded_over = engine()};
+  Gradients whole;
+  for (const ModelParameter& parameter : registry_->parameters_of(model)) {
+    const at::Tensor& gradient = parameter.values.grad();
+    if (!gradient.defined()) continue;
+    // Under HSDP, the first replica counts for all.
+    (parameter.shards == 1       ? whole.tensors
+     : rank() < parameter.shards ? counted.tensors
+                                 : counted.copies)
+        .push_back(gradient);
+  }
+  return clip_gradient_norm({counted, whole}, {max_norm, norm_type}).norm;
+}
+
+at::Tensor Job::whole(const at::Tensor& parameter, const at::Tensor& cut_alike) const {
+  const ModelParameter known = registry_->describe(parameter);
+  return registry_->whole(known, cut_alike.defined() ? cut_alike : known.values);
+}
+
+void Job::dump_gradients(const std::filesystem::path& path, const Module& model) const {
+  const std::vector<ModelParameter> parameters = registry_->parameters_of(model);
+  std::set<std::string> layers{layer_of(unwrapped(model))};
+  walk(model, [&](const std::string& /*prefix*/, const std::shared_ptr<Module>& module) {
+    layers.insert(layer_of(unwrapped(*module)));
+    return true;
+  });
+  std::optional<GradientDump> dump;
+  const auto on_first_rank = [&](const std::function<void()>& step) {
+    registry_->together(
+        "the dump of gradients", rank() == 0 ? step : [] {});
+  };
+  on_first_rank([&] { dump.emplace(path, DumpedRun{ranks(), "isoshard", {layers.begin(), layers.end()}}); });
+  for (const ModelParameter& parameter : parameters) {
+    const at::Tensor& gradient = parameter.values.grad();
+    const auto dtype = gradient.defined() ? std::optional(gradient.scalar_type()) : std::nullopt;
+    const at::Tensor weight = registry_->whole(parameter, parameter.values);
+    on_first_rank([&] { dump->describe({parameter.names, parameter.layer, parameter.compute_dtype, dtype}, weight); });
+  }
+  for (const ModelParameter& parameter : parameters) {
+    if (!parameter.values.grad().defined()) continue;
+    const at::Tensor gradient = registry_->whole(parameter, parameter.values.grad());
+    on_first_rank([&] { dump->write(parameter.names.front(), gradient); });
+  }
+  on_first_rank([&] { dump->finish(); });
+}
+
+}  // namespace isoshard

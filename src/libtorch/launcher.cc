@@ -1,0 +1,88 @@
+#include "libtorch/launcher.h"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include "isoshard/error.h"
+
+namespace isoshard {
+namespace {
+
+struct Launcher {
+  const char* ranks;
+  const char* rank;
+  const char* local_ranks;
+};
+
+// The innermost first: torchrun and mpirun may themselves run under srun.
+constexpr std::array kLaunchers{
+    Launcher{"WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"},
+    Launcher{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    Launcher{"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"},
+    Launcher{"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"},
+};
+
+std::string text_of(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+int number_in(const char* name, int least, int most) {
+  const std::string text = text_of(name);
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < least || value > most) {
+    throw Error("", name, " is '", text, "'. Set it to a number from ", least, " to ", most, ".");
+  }
+  return value;
+}
+
+// Of a list such as "gpu[07-09,12]-ib,login".
+std::string first_host_in(const std::string& list) {
+  std::string host;
+  for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = std::min(list.find(']', at), list.size());
+  }
+  return host;
+}
+
+// Two jobs on one host must not meet at one port. These lie below those that the kernel hands out.
+std::uint16_t port_for_this_job() {
+  std::uint32_t hash = 0;
+  for (const char* name : {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    for (const char symbol : text_of(name) + '/') hash = hash * 31 + static_cast<unsigned char>(symbol);
+  }
+  return static_cast<std::uint16_t>(20000 + hash % 10000);
+}
+
+}  // namespace
+
+std::optional<Launch> launch_from_environment() {
+  for (const Launcher& launcher : kLaunchers) {
+    if (text_of(launcher.ranks).empty()) continue;
+    Launch launch{.ranks = number_in(launcher.ranks, 1, 1 << 24)};
+    if (launch.ranks == 1) return {};
+    launch.rank = number_in(launcher.rank, 0, launch.ranks - 1);
+    launch.is_on_one_host = text_of(launcher.local_ranks) == text_of(launcher.ranks);
+    launch.address = text_of("MASTER_ADDR");
+    if (launch.address.empty()) {
+      launch.address = launch.is_on_one_host ? "127.0.0.1" : first_host_in(text_of("SLURM_STEP_NODELIST"));
+    }
+    if (launch.address.empty()) {
+      throw Error("", launcher.ranks, " is ", launch.ranks, ", but rank 0's address is unknown. Set MASTER_ADDR.");
+    }
+    launch.port = text_of("MASTER_PORT").empty() ? port_for_this_job() : number_in("MASTER_PORT", 1, 65535);
+    launch.launcher_has_store = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    launch.attempt = text_of("TORCHELASTIC_RESTART_COUNT");
+    return launch;
+  }
+  return {};
+}
+
+}  // namespace isoshard

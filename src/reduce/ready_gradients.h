@@ -1,0 +1,54 @@
+// What a rank says of its gradients before they are exchanged.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+#include <vector>
+
+#include "unit/parameter_group.h"
+
+namespace isoshard {
+
+struct Wish {
+  UnitId unit = kNoUnit;
+  std::uint64_t signature = 0;
+
+  bool operator==(const Wish&) const = default;
+  auto fields() { return std::tie(unit, signature); }
+};
+
+inline Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
+
+// A table whose gradient travels as in touched_rows.h.
+struct PackedTable {
+  std::uint32_t parameter = 0;
+  std::int64_t room = 0;
+
+  bool operator==(const PackedTable&) const = default;
+  auto fields() { return std::tie(parameter, room); }
+};
+
+// "I am done with this unit in this backward, and these are my gradients."
+struct Offer {
+  Wish unit;
+  bool is_withheld = false;             // Synchronisation is off on this rank.
+  std::vector<c10::ScalarType> dtypes;  // By parameter; `kUnused` for one that this rank did not use.
+
+  std::vector<PackedTable> packed;
+
+  bool creates_graph = false;
+  // Of what a replicated unit's `.grad` holds already. Each rank adds to its own rows of that, for all.
+  std::uint64_t existing = 0;
+
+  // Zero for a gradient that travels whole.
+  std::int64_t room_for(std::size_t parameter) const {
+    for (const PackedTable& table : packed) {
+      if (table.parameter == parameter) return table.room;
+    }
+    return 0;
+  }
+
+  auto fields() { return std::tie(unit, is_withheld, dtypes, packed, creates_graph, existing); }
+};
+
+}  // namespace isoshard

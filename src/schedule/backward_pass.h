@@ -1,0 +1,92 @@
+// One outermost backward on one rank: gathers units as autograd reaches them, and releases and exchanges them as it
+// leaves them.
+//
+// Ranks may have different graphs, so they need not take the same path. A gather that any rank needs is served in
+// the round in which it asks. An exchange starts in the round in which the last rank offers that unit. A rank that
+// has finished keeps joining rounds until all have.
+#pragma once
+
+#include <list>
+#include <map>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "reduce/exchange.h"
+#include "schedule/backward_progress.h"
+#include "schedule/coordinator.h"
+#include "schedule/ready_book.h"
+
+namespace isoshard {
+
+class BackwardPass {
+ public:
+  BackwardPass(Coordinator& coordinator, BackwardProgress progress);
+
+  // Autograd is about to run a node of the call that began at `begin`.
+  void enter(const UnitRef& unit, internals::Sequence begin);
+
+  // Checkpointing is about to run the unit's forward again.
+  void recompute(const UnitRef& unit, bool records_graph);
+
+  // A gradient has reached the unit.
+  void touch(const UnitRef& unit);
+
+  // This backward builds a graph of its own, whose nodes have no hooks, so nothing is released.
+  void note_creates_graph() { creates_graph_ = true; }
+
+  // Whether this thread is running this backward, or one that is nested in it.
+  bool claims_this_thread();
+  bool began_on_this_thread() const { return threads_.front() == std::this_thread::get_id(); }
+
+  std::vector<std::string> share(const std::string& purpose, const std::string& message);
+
+  void finish();
+
+  // For a backward that threw.
+  void abandon();
+
+  // Units whose gradients became final since the last call.
+  std::vector<UnitRef> take_finished() { return std::exchange(finished_, {}); }
+
+ private:
+  void take_up(const UnitRef& unit);
+  void end();
+  void gather(const UnitRef& unit, bool needs_values);
+  std::vector<Wish> choose_prefetch(const UnitRef& unit);
+  bool synchronises(const UnitState& unit) const;
+  bool is_done_with(const UnitState& unit) const;
+  bool is_exchanging(const UnitState& unit) const;
+  void let_go(UnitState& unit) const;
+  std::vector<UnitRef> units_of_touched_models() const;
+
+  void make_offers();
+  void make_offer(const UnitRef& unit);
+
+  std::vector<Request> hold_round(Request request);
+  void require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request);
+  void offer_again_with_existing(std::map<UnitId, std::vector<Offer>>& offers);
+  void serve_gathers(const std::vector<Request>& requests);
+  void advance_exchanges(std::size_t count, bool to_the_end);
+
+  Coordinator& coordinator_;
+  BackwardProgress progress_;
+  bool autograd_is_done_ = false;
+  bool creates_graph_ = false;
+  std::vector<std::thread::id> threads_{std::this_thread::get_id()};
+  std::uint32_t rounds_ = 0;
+
+  std::map<UnitId, UnitRef> touched_;
+  std::map<UnitId, UnitRef> open_;  // Touched, and not yet released and offered.
+
+  std::vector<Offer> unsent_;  // They go with the next round.
+  std::int64_t unsent_bytes_ = 0;
+  OfferBook book_;
+  std::map<UnitId, std::vector<at::Tensor>> offered_;
+  std::list<Exchange> exchanges_;
+  std::vector<UnitRef> served_;
+  std::vector<UnitRef> finished_;
+};
+
+}  // namespace isoshard

@@ -1,0 +1,54 @@
+// How far one rank's backward has come, and so which units it is done with.
+//
+// Autograd runs nodes in the reverse of the order in which the forward made them. A unit is therefore finished once
+// the backward has passed the start of its earliest call. That needs no node on the unit's inputs, which would change
+// the order in which their gradients are summed, and it holds for frozen units and unused parameters alike.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "schedule/call.h"
+
+namespace isoshard {
+
+class BackwardProgress {
+ public:
+  // Finds which of the calls this backward goes through, and removes those that it uses up. Where it will enter a
+  // call by a node that is not an output (a loss left on the module, say), `hook` is given that node.
+  BackwardProgress(std::deque<Call>& calls, const std::function<void(internals::Node&, const Call&)>& hook);
+
+  // Notes the node that autograd is running.
+  void update();
+
+  // The unit is needed until the backward has passed both `sequence` and the node that is running.
+  void need_until(const UnitRef& unit, internals::Sequence sequence);
+
+  // False in a nested backward.
+  bool is_current() const { return task_.is_current(); }
+
+  bool has_passed(const UnitState& unit) const;
+
+  // Units whose calls the backward was already inside when this object was made.
+  std::vector<UnitRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
+
+  // Visits the units that the backward will reach after `current`, in order, for as long as `visit` returns true.
+  void look_ahead(const UnitState* current, const std::function<bool(const UnitRef&)>& visit);
+
+ private:
+  struct Visit {
+    internals::Sequence first_node;
+    UnitRef unit;
+  };
+
+  internals::GraphTask task_;
+  internals::Sequence position_ = internals::kUnordered;
+  std::unordered_map<const UnitState*, internals::Sequence> needed_until_;
+  std::vector<Visit> visits_;  // The next is last.
+  std::vector<UnitRef> entered_at_start_;
+};
+
+}  // namespace isoshard

@@ -1,0 +1,220 @@
+#include "unit/gradients.h"
+
+#include <ATen/ops/empty_like.h>
+#include <c10/core/StreamGuard.h>
+
+#include <algorithm>
+
+#include "device/formats.h"
+#include "isoshard/error.h"
+#include "kernels/hash.h"
+#include "unit/gradient_history.h"
+
+namespace isoshard {
+namespace {
+
+at::Tensor new_gradient(const UnitState& unit, const Parameter& parameter, at::ScalarType dtype) {
+  const at::Tensor& values = parameter.stored().values;
+  return at::empty_like(values, values.options().dtype(dtype).pinned_memory(unit.is_offloaded() && values.is_pinned()));
+}
+
+bool keeps_any(const UnitState& unit) {
+  return std::any_of(unit.parameters().begin(), unit.parameters().end(), [](auto& p) { return !p->kept.is_empty(); });
+}
+
+bool is_mean(const UnitState& unit) { return unit.fold_rule().divisor == unit.ranks(); }
+
+// Takes up what the user has done to `.grad` since gradients were last kept, and returns `.grad`.
+std::vector<at::Tensor> follow_user(UnitState& unit) {
+  std::vector<at::Tensor> existing = existing_gradients(unit);
+  for (std::size_t index = 0; index < existing.size(); ++index) {
+    Parameter& parameter = *unit.parameters()[index];
+    if (unit.is_replicated()) {
+      parameter.kept.follow(existing[index], is_mean(unit), parameter.name());
+    } else if (unit.store().needs_stand_in_gradients()) {
+      parameter.kept.follow_clearing(existing[index]);
+    }
+  }
+  return existing;
+}
+
+void receive_assigned_gradients(UnitState& unit) {
+  for (const auto& parameter : unit.parameters()) {
+    parameter->taps().receive(LocalGradient::Source::Gathered, parameter->take_assigned_gradient());
+  }
+}
+
+void show_kept_gradients(UnitState& unit, bool creates_graph) {
+  std::vector<at::Tensor> shown = follow_user(unit);
+  for (std::size_t index = 0; index < shown.size(); ++index) {
+    Parameter& parameter = *unit.parameters()[index];
+    const at::Tensor earlier = std::exchange(shown[index], {});
+    const at::Tensor term = parameter.gradient().take();
+    if (!term.defined()) continue;
+    if (!earlier.defined()) {
+      shown[index] = new_gradient(unit, parameter, parameter.grad_dtype(term.scalar_type()));
+    } else {
+      shown[index] = creates_graph ? earlier.clone() : earlier;
+    }
+    parameter.kept.show(term, shown[index], /*is_new=*/!earlier.defined());
+    if (creates_graph) set_local_history(shown[index], earlier, parameter.gradient().take_history());
+  }
+  unit.store().set_gradients(shown);
+}
+
+void leave_stand_in_gradients(UnitState& unit) {
+  std::vector<at::Tensor> existing = existing_gradients(unit);
+  for (std::size_t index = 0; index < existing.size(); ++index) {
+    Parameter& parameter = *unit.parameters()[index];
+    if (parameter.kept.is_empty()) continue;
+    if (!existing[index].defined()) {
+      existing[index] = new_gradient(unit, parameter, parameter.grad_dtype(parameter.compute_dtype()));
+      fill_with_nothing(existing[index]);
+    }
+    parameter.kept.note(existing[index]);
+  }
+  unit.store().set_gradients(existing);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> existing_gradients(const UnitState& unit) {
+  std::vector<at::Tensor> gradients = unit.store().gradients();
+  if (gradients.size() != unit.parameters().size()) {
+    throw Error("unit '", unit.name, "' gained or lost a parameter between a forward and its backward. ",
+                "Change the model between steps.");
+  }
+  for (std::size_t index = 0; index < gradients.size(); ++index) {
+    const at::Tensor& gradient = gradients[index];
+    const at::Tensor& values = unit.parameters()[index]->stored().values;
+    if (!gradient.defined() || (gradient.layout() == at::kStrided && !is_subclass(gradient) &&
+                                gradient.sizes() == values.sizes() && gradient.device() == values.device())) {
+      continue;
+    }
+    throw Error("in unit '", unit.name, "', this rank holds ", values.sizes(), " of '",
+                unit.parameters()[index]->name(), "' on ", values.device(),
+                ", and its .grad is not a plain dense tensor like that: it is ", gradient.sizes(), " on ",
+                gradient.device(), ". Clear it, or give it one that is.");
+  }
+  return gradients;
+}
+
+bool has_gradients_to_exchange(const UnitState& unit) {
+  return std::any_of(unit.parameters().begin(), unit.parameters().end(), [&](const auto& parameter) {
+    return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
+           (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
+  });
+}
+
+std::vector<std::size_t> parameters_with_kept_gradients(const UnitState& unit) {
+  std::vector<std::size_t> indices;
+  for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
+    const Parameter& parameter = *unit.parameters()[index];
+    if (!parameter.kept.is_empty() || parameter.has_assigned_gradient()) indices.push_back(index);
+  }
+  return indices;
+}
+
+std::uint64_t prepare_terms(UnitState& unit) {
+  receive_assigned_gradients(unit);
+  if (!unit.is_replicated() || unit.parameters().empty()) {
+    if (keeps_any(unit)) follow_user(unit);
+    return 0;
+  }
+  const std::vector<at::Tensor> existing = follow_user(unit);
+  std::uint64_t signature = 1;
+  for (std::size_t index = 0; index < existing.size(); ++index) {
+    KeptGradient& kept = unit.parameters()[index]->kept;
+    kept.hide(existing[index]);
+    if (unit.ranks() > 1) signature = mix_into(signature, kept.signature_of(existing[index]));
+  }
+  return signature;
+}
+
+void take_back_with_existing(UnitState& unit, const std::vector<at::Tensor>& terms) {
+  if (!is_mean(unit)) {
+    throw Error("in unit '", unit.name, "', the gradients that are in .grad already differ between ranks, and it is ",
+                "not known whether they should be summed. Call zero_grad on every rank. Add a rank's own gradients ",
+                "by a backward, or assign them after one under no_sync.");
+  }
+  const std::vector<at::Tensor> existing = existing_gradients(unit);
+  for (std::size_t index = 0; index < existing.size(); ++index) {
+    KeptGradient& kept = unit.parameters()[index]->kept;
+    kept.add(existing[index]);
+    kept.add(terms[index]);
+    if (existing[index].defined()) fill_with_nothing(existing[index]);
+    kept.note_cleared(existing[index]);
+  }
+}
+
+void keep_gradients(UnitState& unit, bool creates_graph) {
+  const auto& parameters = unit.parameters();
+  receive_assigned_gradients(unit);
+  const bool has_new =
+      std::any_of(parameters.begin(), parameters.end(), [](auto& p) { return !p->gradient().is_empty(); });
+  if (has_new && unit.is_replicated()) return show_kept_gradients(unit, creates_graph);
+  const bool needs_stand_ins = !unit.is_replicated() && unit.store().needs_stand_in_gradients();
+  if (needs_stand_ins && keeps_any(unit)) follow_user(unit);
+  for (const auto& parameter : parameters) parameter->kept.add(parameter->gradient().take());
+  if (needs_stand_ins && keeps_any(unit)) leave_stand_in_gradients(unit);
+}
+
+void discard_kept_gradients(UnitState& unit) {
+  const bool shows = unit.is_replicated() && keeps_any(unit);
+  const std::vector<at::Tensor> existing = shows ? follow_user(unit) : std::vector<at::Tensor>();
+  for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
+    Parameter& parameter = *unit.parameters()[index];
+    if (shows && !parameter.kept.hide(existing[index])) {
+      // An optimizer skips a missing gradient, but not one of zeros.
+      if (parameter.kept.is_shown_in_new_grad()) {
+        unit.store().clear_gradient(index);
+      } else {
+        parameter.kept.note_cleared(existing[index].zero_());
+      }
+    }
+    parameter.kept.forget();
+    parameter.take_assigned_gradient();
+    parameter.gradient().discard();
+  }
+}
+
+void note_cleared_gradients(UnitState& unit, const std::vector<std::size_t>& parameters) {
+  const std::vector<at::Tensor> existing = unit.is_replicated() ? unit.store().gradients() : std::vector<at::Tensor>();
+  for (const std::size_t index : parameters) {
+    if (index >= unit.parameters().size()) continue;
+    Parameter& parameter = *unit.parameters()[index];
+    parameter.kept.forget();
+    parameter.take_assigned_gradient();
+    parameter.gradient().take_history();
+    if (index < existing.size()) parameter.kept.note_cleared(existing[index]);
+  }
+}
+
+void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
+                     const GradientWriter& write) {
+  const auto making_nodes = [&](const auto& step) {
+    const c10::OptionalStreamGuard guard(graph_stream);
+    return step();
+  };
+  std::vector<at::Tensor> totals = making_nodes([&] { return existing_gradients(unit); });
+  for (std::size_t index = 0; index < totals.size(); ++index) {
+    Parameter& parameter = *unit.parameters()[index];
+    const at::Tensor previous = std::exchange(totals[index], {});
+    const std::vector<at::Tensor> history = parameter.gradient().take_history();
+    if (dtypes[index] == kUnused) continue;
+    // As in autograd, a gradient that is there changes in place, unless a graph is being made of it. A new one gets new
+    // memory, since the user may still hold the last step's.
+    const bool is_in_place = previous.defined() && !graph_stream;
+    const at::Tensor& total = totals[index] = is_in_place ? previous : new_gradient(unit, parameter, dtypes[index]);
+    if (is_in_place) total.unsafeGetTensorImpl()->bump_version();
+    const at::Tensor flat = parameter.flat_rows(total);
+    write(index, is_in_place ? flat : (previous.defined() ? parameter.flat_rows(previous) : previous), flat);
+    const at::Tensor rows = parameter.rows_first(total);
+    if (!rows.is_contiguous()) rows.copy_(flat.view(rows.sizes()));
+    if (graph_stream) making_nodes([&] { set_exchanged_history(unit, parameter, total, previous, history); });
+    if (unit.is_replicated()) parameter.kept.note(total);
+  }
+  making_nodes([&] { unit.store().set_gradients(totals); });
+}
+
+}  // namespace isoshard

@@ -1,0 +1,73 @@
+// What one rank has added up for one parameter while synchronisation was off, and how that stands to `.grad`.
+//
+// A replicated parameter shows the sum in `.grad`, as under DDP, and whatever the user then does to `.grad` counts. A
+// shard has no room to show it, and the sum lasts until `.grad` is cleared.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "autograd/torch_internals.h"
+
+namespace isoshard {
+
+class KeptGradient {
+ public:
+  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_; }
+  bool has_local_sum() const { return sum_.defined() || is_shown_; }
+
+  // Under HSDP: this replica's sum, while it is not shared with the others.
+  at::Tensor for_replicas;
+
+  // `term` is not changed, then or later.
+  void add(const at::Tensor& term);
+  at::Tensor take() { return std::exchange(sum_, {}); }
+  void forget();
+
+  // Remembers `grad`, which may be undefined, as what the engine left there.
+  void note(const at::Tensor& grad);
+  // It holds only zeros.
+  void note_cleared(const at::Tensor& grad);
+
+  // For a shard: forgets the sums if `grad` was cleared since `note`.
+  void follow_clearing(const at::Tensor& grad);
+
+  // For a replicated parameter. `show` adds `term` to what `grad` shows, and `hide` takes the whole local sum out of it
+  // again. `follow` must precede both, and takes up what the user has done. `grad` is written to in place.
+  void follow(const at::Tensor& grad, bool is_mean, const std::string& name);
+  void show(const at::Tensor& term, const at::Tensor& grad, bool is_new);
+  // Returns whether `grad` held more than zeros before the sum.
+  bool hide(const at::Tensor& grad);
+  // Whether `.grad` was undefined before it showed the sum.
+  bool is_shown_in_new_grad() const { return is_shown_in_new_grad_; }
+
+  // Equal on two ranks if their `grad` is.
+  std::uint64_t signature_of(const at::Tensor& grad) const;
+
+ private:
+  struct Sighting {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    std::int64_t version;
+    bool is_zero;
+  };
+
+  bool is_as_noted(const at::Tensor& grad) const;
+  at::Tensor to_show(const at::Tensor& grad) const;
+
+  at::Tensor sum_;
+  std::optional<Sighting> noted_;
+
+  // While it is shown and `sum_` is undefined, `.grad` is itself the sum.
+  bool is_shown_ = false;
+  at::Tensor earlier_;  // What `.grad` held before, from all ranks.
+  bool is_shown_in_new_grad_ = false;
+  bool earlier_was_as_noted_ = false;
+};
+
+// -0, which changes no number that it is added to.
+void fill_with_nothing(const at::Tensor& gradient);
+
+}  // namespace isoshard

@@ -1,0 +1,376 @@
+#include "unit/parameter_group.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+
+#include "device/bytes.h"
+#include "device/trace.h"
+#include "isoshard/error.h"
+#include "isoshard/fingerprint.h"
+#include "kernels/hash.h"
+
+namespace isoshard {
+
+UnitState::UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
+                     Placement placement, int rank, int ranks)
+    : name(std::move(name)),
+      store_(std::move(store)),
+      strategy_(strategy),
+      precision_(std::move(precision)),
+      placement_(placement),
+      rank_(rank),
+      ranks_(ranks),
+      layout_({}, 1) {
+  precision_.validate();
+  if (replicas() < 1 || ranks % replicas() != 0 || (is_replicated() && replicas() > 1)) {
+    throw Error("unit '", this->name, "' cannot have ", replicas(), " replicas on ", ranks,
+                " ranks. Use a sharded unit, and a number that divides the ranks.");
+  }
+}
+
+void UnitState::set_behaviour(const Behaviour& behaviour) {
+  const double factor = behaviour.divide_factor.value_or(1);
+  if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
+    throw Error("the gradient divide factor is ", factor,
+                ". Use a positive number that fp32 can hold; 1 gives the sum.");
+  }
+  if (const int team = behaviour.team_after_forward; team < 0 || (team > 0 && owners() % team != 0)) {
+    throw Error("reshard_after_forward is ", team, ". Use True, False, or a divisor of the ", owners(), " shards.");
+  }
+  const auto shared = [](const Behaviour& b) {
+    return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
+  };
+  if (shared(behaviour) != shared(behaviour_)) signature_.reset();
+  behaviour_ = behaviour;
+}
+
+c10::Device UnitState::device() const {
+  if (placement_.compute_device) return *placement_.compute_device;
+  return parameters_.empty() ? c10::Device(c10::kCPU) : parameters_.front()->stored().values.device();
+}
+
+bool UnitState::is_offloaded() const {
+  return !parameters_.empty() && parameters_.front()->stored().values.device() != device();
+}
+
+bool UnitState::is_trained() const {
+  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
+}
+
+std::vector<Extent> UnitState::extents_for(const std::vector<at::ScalarType>& dtypes) const {
+  std::vector<Extent> extents;
+  for (std::size_t index = 0; index < dtypes.size(); ++index) {
+    extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
+  }
+  return extents;
+}
+
+FoldRule UnitState::fold_rule() const { return {behaviour_.divide_factor.value_or(ranks_), precision_.reduce_dtype}; }
+
+void UnitState::refresh() {
+  const std::vector<StoredParameter>& stored = store_->parameters();
+  for (const StoredParameter& parameter : stored) validate(parameter);
+  const auto can_follow = [](const auto& parameter, const StoredParameter& now) { return parameter->can_follow(now); };
+  const bool is_alike = std::equal(parameters_.begin(), parameters_.end(), stored.begin(), stored.end(), can_follow);
+  if (!is_alike || !is_adopted_) rebuild(stored);
+  for (std::size_t index = 0; index < stored.size(); ++index) {
+    if (parameters_[index]->stored().requires_grad != stored[index].requires_grad) signature_.reset();
+    parameters_[index]->follow(stored[index]);
+  }
+}
+
+void UnitState::follow_freezing() {
+  const std::vector<bool> trainable = store_->trainable();
+  for (std::size_t index = 0; index < parameters_.size() && trainable.size() == parameters_.size(); ++index) {
+    if (parameters_[index]->stored().requires_grad == trainable[index]) continue;
+    signature_.reset();
+    parameters_[index]->set_requires_grad(trainable[index]);
+  }
+}
+
+std::int64_t UnitState::count_replacements() const {
+  std::int64_t count = replacements_before_rebuild_;
+  for (const auto& parameter : parameters_) count += parameter->count_replacements();
+  return count;
+}
+
+std::int64_t UnitState::count_changes() const {
+  std::int64_t count = 0;
+  for (const auto& parameter : parameters_) count += parameter->count_changes();
+  return count;
+}
+
+std::vector<std::uint64_t> UnitState::fingerprint_shards() const {
+  std::vector<std::uint64_t> fingerprints;
+  fingerprints.reserve(parameters_.size());
+  for (const auto& parameter : parameters_) {
+    fingerprints.push_back(parameter->stored().is_assembled ? 0 : fingerprint_of(parameter->stored().values));
+  }
+  return fingerprints;
+}
+
+// On an accelerator, looking at values would make the host wait.
+void UnitState::watch_values() {
+  if (residence_ == Residence::Sharded) changes_at_gather_ = count_changes();
+  if (device().is_cpu()) watched_values_ = fingerprint_shards();
+}
+
+bool UnitState::is_stale() const {
+  return count_changes() != changes_at_gather_ || (!watched_values_.empty() && fingerprint_shards() != watched_values_);
+}
+
+void UnitState::validate(const StoredParameter& stored) const {
+  const auto dimensions = static_cast<std::int64_t>(is_replicated() ? 0 : stored.shape.size());
+  if (stored.shard_dim < 0 || stored.shard_dim >= std::max<std::int64_t>(1, dimensions)) {
+    throw Error("in unit '", name, "', '", stored.names.front(), "' cannot be cut along dimension ", stored.shard_dim,
+                ". Name one that it has.");
+  }
+  const Extent extent = extent_of(cut_shape_of(stored), stored.values.scalar_type());
+  const bool is_whole = is_replicated() || stored.shape.empty();
+  const std::int64_t rows = is_whole ? extent.rows : owned_rows(extent.rows, rank_ % owners(), owners()).count;
+  if (static_cast<std::int64_t>(stored.values.nbytes()) != rows * extent.row_bytes) {
+    throw Error("in unit '", name, "', '", stored.names.front(), "' has shape ", at::IntArrayRef(stored.shape),
+                ", so rank ", rank_, " should hold ", rows, " rows of it, but it holds ", stored.values.sizes(),
+                ". Cut shards as torch.chunk does.");
+  }
+  const at::Tensor& values = stored.values;
+  if (!stored.is_assembled && values.is_contiguous() && values.storage().nbytes() < values.nbytes()) {
+    throw Error("in unit '", name, "', the memory of '", stored.names.front(), "' has been freed. Restore it first.");
+  }
+}
+
+void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
+  release();
+  drop_team_copy();
+  std::vector<std::shared_ptr<Parameter>> parameters;
+  std::vector<at::Tensor> gathered;
+  std::vector<Extent> extents;
+  for (const StoredParameter& parameter : stored) {
+    const at::ScalarType dtype = parameter.values.scalar_type();
+    const at::ScalarType compute = parameter.compute_dtype.value_or(precision_.compute_dtype(parameter.names, dtype));
+    if (precision_.reduce_dtype == at::kDouble && parameter.requires_grad && dtype != at::kDouble &&
+        compute != at::kDouble) {
+      throw Error("reduce_dtype is float64, but in unit '", name, "', '", parameter.names.front(), "' is ",
+                  dtype_name(dtype), " and is summed in float32. Leave reduce_dtype unset, or store it in float64.");
+    }
+    const c10::Device device = placement_.compute_device.value_or(parameter.values.device());
+    parameters.push_back(std::make_shared<Parameter>(
+        parameter, Parameter::Setting{store_.get(), parameters.size(), compute, precision_.grad_dtype, device,
+                                      is_replicated(), rank_ % owners(), owners(), gate}));
+    gathered.push_back(parameters.back()->make_gathered());
+    extents.push_back(parameters.back()->gathered_extent());
+  }
+  // If the store is interrupted, it holds some of the old leaves and some of the new.
+  is_adopted_ = false;
+  const std::vector<at::Tensor> leaves = store_->adopt(gathered);
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    parameters[index]->set_leaf(leaves.at(index));
+    parameters[index]->detach(name);
+  }
+  // Gradients that wait for synchronisation stay with their parameters.
+  for (const auto& earlier : parameters_) {
+    if (earlier->kept.is_empty()) continue;
+    for (const auto& parameter : parameters) {
+      const bool is_same = parameter->name() == earlier->name() && parameter->stored().shape == earlier->stored().shape;
+      if (is_same) parameter->kept = earlier->kept;
+    }
+  }
+  replacements_before_rebuild_ = count_replacements();
+  parameters_ = std::move(parameters);
+  is_adopted_ = true;
+  compute_bytes_ = 0;
+  for (const auto& parameter : parameters_) {
+    const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
+    compute_bytes_ += extent.rows * extent.row_bytes;
+  }
+  layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
+  signature_.reset();
+}
+
+Description UnitState::describe() const {
+  Description facts;
+  const auto add = [&](const std::string& subject, std::string value) {
+    facts.push_back({"In unit '" + name + "', " + subject, std::move(value)});
+  };
+  add("parameters are", is_replicated() ? "replicated" : c10::str("cut into ", owners(), " shards"));
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    const Parameter& parameter = *parameters_[index];
+    const StoredParameter& stored = parameter.stored();
+    const std::string quoted = "'" + parameter.name() + "'";
+    add(c10::str("parameter ", index, " is"), "'" + c10::Join("' tied to '", stored.names) + "'");
+    add(quoted + " has shape", c10::str(at::IntArrayRef(stored.shape)));
+    add(quoted + " is cut along dimension", std::to_string(stored.shard_dim));
+    add(quoted + " has dtype", dtype_name(stored.values.scalar_type()));
+    add(quoted + " has compute dtype", dtype_name(parameter.compute_dtype()));
+    add(quoted + " has grad_dtype", stored.takes_any_grad_dtype ? "None" : dtype_name(parameter.grad_dtype(kUnused)));
+    add(quoted + " has requires_grad", stored.requires_grad ? "True" : "False");
+  }
+  add(c10::str("parameter ", parameters_.size(), " is"), "absent");
+  add("reduce_dtype is", precision_.reduce_dtype ? dtype_name(*precision_.reduce_dtype) : "None");
+  add("the policy's grad_dtype is", precision_.grad_dtype ? dtype_name(*precision_.grad_dtype) : "None");
+  add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
+  add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
+  add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
+  add("requires_all_reduce is", behaviour_.sync_replicas ? "True" : "False");
+  return facts;
+}
+
+std::uint64_t UnitState::signature() {
+  if (!signature_) signature_ = signature_of(describe());
+  return *signature_;
+}
+
+Transfer UnitState::publish(Transport& transport, SideStream& stream) {
+  const TraceRange range("gather", name);
+  if (is_replicated() || parameters_.empty()) return publish_shards(*make_solo_transport());
+  ++stats.gathers;
+  Transfer transfer;
+  Fence published = stream.run(device(), waiter(), [&] { transfer = publish_shards(transport); });
+  if (!published.is_pending()) return transfer;
+  // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.
+  return [published = std::move(published), transfer = std::move(transfer)]() mutable {
+    published.pass();
+    return transfer();
+  };
+}
+
+Transfer UnitState::publish_shards(Transport& transport) const {
+  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
+    const Parameter& parameter = *parameters_[index];
+    cast_into(parameter.rows_first(fetched_to(bytes.device(), parameter.stored().values)),
+              view_flat(bytes, parameter.compute_dtype()));
+  };
+  if (!team_copy_.defined()) return transport.gather(layout_, device(), write);
+  const Layout layout = layout_.recut(team_);
+  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(rank_ % team_);
+  return transport.gather(layout, device(), [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
+    cast_into(view_bytes(team_copy_, pieces[index]), bytes);
+  });
+}
+
+void UnitState::keep_team_copy(const at::Tensor& whole) {
+  team_ = behaviour_.team_after_forward;
+  const Layout layout = layout_.recut(team_);
+  team_copy_ = allocate_bytes(layout.parcel_bytes(rank_ % team_), device());
+  const auto copy = [&](std::size_t index, int owner, const at::Tensor& bytes) {
+    cast_into(view_bytes(whole, layout.piece_in_whole(index, owner)), bytes);
+  };
+  write_parcel(layout, rank_ % team_, copy, team_copy_);
+}
+
+void UnitState::start_gather(Transfer transfer) {
+  if (!team_copy_.defined()) {
+    for (const auto& parameter : parameters_) parameter->note_gather();
+    changes_at_gather_ = count_changes();
+  }
+  watched_values_.clear();
+  arrival_ = std::move(transfer);
+  residence_ = Residence::Gathering;
+}
+
+void UnitState::finish_gather(bool keeps_team_copy) {
+  if (residence_ != Residence::Gathering) return;
+  residence_ = Residence::Sharded;
+  const at::Tensor whole = std::exchange(arrival_, {})().front();
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)));
+  }
+  if (keeps_team_copy) keep_team_copy(whole);
+  watched_values_.clear();
+  stats.gathered_bytes = whole.numel();
+  residence_ = Residence::Gathered;
+}
+
+void UnitState::release() {
+  store_writes();
+  // First, so that the module never shows a copy that has no memory.
+  show_stored();
+  if (residence_ == Residence::Gathered) {
+    for (const auto& parameter : parameters_) parameter->detach(name);
+    // The store can now free what it has assembled.
+    if (has_assembled_parameter()) store_->show_stored();
+  }
+  arrival_ = {};
+  stats.gathered_bytes = 0;
+  schedule.is_held = false;
+  residence_ = Residence::Sharded;
+}
+
+void UnitState::show_gathered() {
+  if (showing_ == Showing::Gathered) return;
+  showing_ = Showing::Unknown;
+  store_->show_gathered();
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index]->stored().is_assembled) parameters_[index]->set_assembled_leaf(store_->assembled(index));
+  }
+  showing_ = Showing::Gathered;
+}
+
+void UnitState::show_stored() {
+  if (showing_ == Showing::Stored) return;
+  showing_ = Showing::Unknown;
+  store_->show_stored();
+  showing_ = Showing::Stored;
+}
+
+std::optional<std::uint64_t> UnitState::store_writes(bool ends_forward) {
+  if (residence_ != Residence::Gathered) return {};
+  std::vector<std::pair<Parameter*, Write>> writes;
+  for (const auto& parameter : parameters_) {
+    if (const Write write = parameter->take_write(ends_forward); write != Write::None)
+      writes.emplace_back(parameter.get(), write);
+  }
+  if (writes.empty()) return {};
+  // Against newer stored values, every element of the copy would look written to.
+  const bool is_outdated = is_stale();
+  std::optional<std::uint64_t> fingerprint;
+  for (const auto& [parameter, write] : writes) {
+    if (is_outdated && write == Write::Certain) {
+      throw Error("in unit '", name, "', '", parameter->name(), "' was changed in place while it was gathered, and ",
+                  "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
+    }
+    if (is_outdated) continue;
+    parameter->store_write(name, write);
+    if (write != Write::Certain || is_replicated() || ranks_ == 1) continue;
+    fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
+  }
+  if (fingerprint) drop_team_copy();
+  return fingerprint;
+}
+
+bool UnitState::has_written_parameter() const {
+  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_written; });
+}
+
+bool UnitState::has_assembled_parameter() const {
+  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_assembled; });
+}
+
+bool UnitState::shares_memory_with(const at::Tensor& tensor) const {
+  return std::any_of(parameters_.begin(), parameters_.end(),
+                     [&](const auto& p) { return p->shares_memory_with(tensor); });
+}
+
+bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since) {
+  bool found = false;
+  internals::redirect_lookups(outputs, since, [&](const internals::Node* accumulator) {
+    for (const auto& parameter : parameters_) {
+      if (!parameter->taps().is_accumulator(accumulator)) continue;
+      at::Tensor sink = parameter->lookup_sink();
+      found = found || sink.defined();
+      return sink;
+    }
+    return at::Tensor();
+  });
+  return found;
+}
+
+bool UnitState::awaits_gradients(const internals::GraphTask& task) const {
+  return std::any_of(parameters_.begin(), parameters_.end(),
+                     [&](const auto& p) { return p->taps().awaits_gradient(task); });
+}
+
+}  // namespace isoshard
