@@ -20,7 +20,7 @@
 
 namespace isoshard {
 
-class UnitState;
+class ParameterGroup;
 
 // A cheap handle. The unit lives while a handle or an autograd graph needs it.
 class Unit {
@@ -89,10 +89,10 @@ class Unit {
   UnitStats stats() const;
 
  private:
-  std::vector<std::weak_ptr<UnitState>> states_of(const std::vector<Unit>& units) const;
+  std::vector<std::weak_ptr<ParameterGroup>> states_of(const std::vector<Unit>& units) const;
 
   std::shared_ptr<Scheduler> scheduler_;
-  std::shared_ptr<UnitState> state_;
+  std::shared_ptr<ParameterGroup> state_;
 };
 
 }  // namespace isoshard

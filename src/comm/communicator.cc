@@ -5,9 +5,9 @@
 namespace isoshard {
 namespace {
 
-class SoloTransport final : public Transport {
+class SoloCommunicator final : public Communicator {
  public:
-  SoloTransport() : Transport(0, 1, 1) {}
+  SoloCommunicator() : Communicator(0, 1, 1) {}
 
   const char* name() const override { return "solo"; }
   bool works_in_background() const override { return false; }
@@ -26,7 +26,7 @@ class SoloTransport final : public Transport {
 
 }  // namespace
 
-Transfer exchange(Transport& transport, const std::vector<Layout>& by_sender, c10::Device device,
+Transfer exchange(Communicator& transport, const std::vector<Layout>& by_sender, c10::Device device,
                   const PieceWriter& write) {
   const int team = by_sender.front().ranks();
   const auto bytes = [&](int sender, int receiver) {
@@ -51,6 +51,6 @@ void write_parcel(const Layout& layout, int owner, const PieceWriter& write, con
   }
 }
 
-std::unique_ptr<Transport> make_solo_transport() { return std::make_unique<SoloTransport>(); }
+std::unique_ptr<Communicator> make_solo_communicator() { return std::make_unique<SoloCommunicator>(); }
 
 }  // namespace isoshard

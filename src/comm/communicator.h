@@ -18,7 +18,7 @@
 namespace isoshard {
 
 // A peer died, stalled or gave up. The transport is of no more use.
-class TransportFailure : public std::runtime_error {
+class CommunicationFailure : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
@@ -38,13 +38,13 @@ using ParcelSizes = std::function<std::int64_t(int sender, int receiver)>;
 // Fills a parcel that is not empty.
 using ParcelWriter = std::function<void(int receiver, const at::Tensor& parcel)>;
 
-class Transport {
+class Communicator {
  public:
-  Transport(int rank, int ranks, std::int64_t threshold_divisor)
+  Communicator(int rank, int ranks, std::int64_t threshold_divisor)
       : rank_(rank), ranks_(ranks), threshold_divisor_(threshold_divisor) {}
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
-  virtual ~Transport() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
@@ -84,7 +84,7 @@ class Transport {
 };
 
 // Each rank sends every other in its team that owner's pieces, in the sender's own layout.
-Transfer exchange(Transport& transport, const std::vector<Layout>& by_sender, c10::Device device,
+Transfer exchange(Communicator& transport, const std::vector<Layout>& by_sender, c10::Device device,
                   const PieceWriter& write);
 
 // Write into buffers that are arranged as a layout says.
@@ -92,6 +92,6 @@ void write_into_whole(const Layout& layout, int owner, const PieceWriter& write,
 void write_parcel(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& parcel);
 
 // A group of one, so that callers need no special case.
-std::unique_ptr<Transport> make_solo_transport();
+std::unique_ptr<Communicator> make_solo_communicator();
 
 }  // namespace isoshard

@@ -22,7 +22,7 @@ struct Preference {
   auto fields() { return std::tie(transport, poison, native_reduction, threshold_divisor, token); }
 };
 
-std::vector<Preference> share_preferences(const Settings& settings, Transport& network) {
+std::vector<Preference> share_preferences(const Settings& settings, Communicator& network) {
   std::random_device entropy;
   const Preference mine{settings.transport, settings.poison_released_memory, settings.native_reduction,
                         settings.threshold_divisor, std::uniform_int_distribution<std::uint64_t>()(entropy)};
@@ -53,7 +53,7 @@ Settings agree_on(Settings settings, const std::vector<Preference>& preferences)
 }
 
 // Runs one step of the set-up on every rank. Returns what stopped the first rank that it failed on, or nothing.
-std::string obstacle_to(Transport& network, const std::function<void()>& step) {
+std::string obstacle_to(Communicator& network, const std::function<void()>& step) {
   std::string mine;
   try {
     step();
@@ -67,16 +67,16 @@ std::string obstacle_to(Transport& network, const std::function<void()>& step) {
 }
 
 struct Attempt {
-  std::unique_ptr<Transport> transport;
+  std::unique_ptr<Communicator> transport;
   std::string obstacle;
 };
 
-Attempt try_shared_memory(Transport& network, const Settings& settings) {
+Attempt try_shared_memory(Communicator& network, const Settings& settings) {
   const bool leads = network.rank() == 0;
   shm::Descriptor file;
   std::optional<shm::Giver> giver;
   std::optional<shm::Taker> taker;
-  std::unique_ptr<Transport> transport;
+  std::unique_ptr<Communicator> transport;
 
   const std::vector<std::function<void()>> steps{
       [&] {
@@ -93,7 +93,7 @@ Attempt try_shared_memory(Transport& network, const Settings& settings) {
       },
       [&] {
         auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), network.rank());
-        transport = shm::make_transport(std::move(segment), network.rank(), network.ranks(), settings);
+        transport = shm::make_communicator(std::move(segment), network.rank(), network.ranks(), settings);
       }};
   for (const auto& step : steps) {
     if (std::string obstacle = obstacle_to(network, step); !obstacle.empty()) return {nullptr, std::move(obstacle)};
@@ -102,7 +102,7 @@ Attempt try_shared_memory(Transport& network, const Settings& settings) {
 }
 
 // Null if the network itself is the choice.
-std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const Settings& agreed) {
+std::unique_ptr<Communicator> choose(Communicator& network, c10::Device device, const Settings& agreed) {
   if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
     throw Error(
         "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
@@ -120,19 +120,19 @@ std::unique_ptr<Transport> choose(Transport& network, c10::Device device, const 
 }  // namespace
 
 Connection connect(const ProcessGroups& groups, const Settings& settings) {
-  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return {make_solo_transport()};
+  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return {make_solo_communicator()};
   Settings until_agreed = settings;
   until_agreed.threshold_divisor = 1;
-  const std::unique_ptr<Transport> network = make_c10d_transport(groups, until_agreed);
+  const std::unique_ptr<Communicator> network = make_c10d_communicator(groups, until_agreed);
   try {
     const std::vector<Preference> preferences = share_preferences(settings, *network);
     const Settings agreed = agree_on(settings, preferences);
-    std::unique_ptr<Transport> better = choose(*network, groups.device, agreed);
-    return {better ? std::move(better) : make_c10d_transport(groups, agreed),
+    std::unique_ptr<Communicator> better = choose(*network, groups.device, agreed);
+    return {better ? std::move(better) : make_c10d_communicator(groups, agreed),
             RollCall(*groups.control, preferences.front().token)};
   } catch (const Error&) {
     throw;  // Every rank has it, and the group is sound.
-  } catch (const TransportFailure& failure) {
+  } catch (const CommunicationFailure& failure) {
     throw Error("while rank ", network->rank(), " was connecting to the others: ", failure.what(), ". ", kAfterFailure);
   } catch (...) {
     network->give_up();

@@ -11,7 +11,7 @@
 namespace isoshard {
 
 struct Connection {
-  std::unique_ptr<Transport> transport;
+  std::unique_ptr<Communicator> transport;
   RollCall roll_call;
 };
 

@@ -8,10 +8,10 @@
 
 namespace isoshard {
 
-class MeteredTransport final : public Transport {
+class MeteredCommunicator final : public Communicator {
  public:
-  explicit MeteredTransport(std::unique_ptr<Transport> inner)
-      : Transport(inner->rank(), inner->ranks(), inner->threshold_divisor()), inner_(std::move(inner)) {}
+  explicit MeteredCommunicator(std::unique_ptr<Communicator> inner)
+      : Communicator(inner->rank(), inner->ranks(), inner->threshold_divisor()), inner_(std::move(inner)) {}
 
   Traffic traffic() const;
 
@@ -31,7 +31,7 @@ class MeteredTransport final : public Transport {
  private:
   Transfer timed(Transfer transfer);
 
-  std::unique_ptr<Transport> inner_;
+  std::unique_ptr<Communicator> inner_;
   std::int64_t transfers_begun_ = 0;
   std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();  // A transfer may outlive this object.
 };

@@ -12,7 +12,7 @@ namespace isoshard {
 // `to` is contiguous, and has as many elements as `from`.
 void cast_into(const at::Tensor& from, const at::Tensor& to);
 
-// Copies between the host and a device that do not wait for pinned memory. The host must pass a `Fence` before it
+// Copies between the host and a device that do not wait for pinned memory. The host must wait for a `Fence` before it
 // touches that memory again.
 at::Tensor fetched_to(c10::Device device, const at::Tensor& tensor);
 void queue_copy(const at::Tensor& from, const at::Tensor& to);

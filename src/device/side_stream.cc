@@ -27,31 +27,31 @@ class Fence::State {
 
   ~State() {
     try {
-      if (!is_passed_) pass(caller_);
+      if (!was_awaited_) wait(caller_);
     } catch (const std::exception& error) {
       TORCH_WARN("isoshard could not wait for a stream: ", error.what());
     }
   }
 
-  void pass() { pass(current_stream(caller_.device())); }
+  void wait() { wait(current_stream(caller_.device())); }
 
  private:
-  void pass(c10::Stream stream) {
-    is_passed_ = true;
+  void wait(c10::Stream stream) {
+    was_awaited_ = true;
     waiter_ == Waiter::Host ? event_.synchronize() : event_.block(stream);
   }
 
   c10::Event event_;
   c10::Stream caller_;
   Waiter waiter_;
-  bool is_passed_ = false;
+  bool was_awaited_ = false;
 };
 
 Fence::Fence(c10::Stream worker, c10::Stream caller, Waiter waiter)
     : state_(std::make_shared<State>(worker, caller, waiter)) {}
 
-void Fence::pass() {
-  if (state_) std::exchange(state_, nullptr)->pass();
+void Fence::wait() {
+  if (state_) std::exchange(state_, nullptr)->wait();
 }
 
 Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<void()>& work) {
@@ -64,7 +64,7 @@ Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<voi
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getNewStream(caller.device(), kHighPriority);
   }
   const c10::StreamGuard guard(overlaps_ ? *stream_ : caller);
-  Fence(caller, guard.current_stream(), Waiter::Stream).pass();
+  Fence(caller, guard.current_stream(), Waiter::Stream).wait();
   std::exception_ptr failure;
   try {
     work();

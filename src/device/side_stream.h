@@ -3,7 +3,7 @@
 // [Memory across streams] An allocator gives a freed buffer straight back to the stream that allocated it. Two rules
 // make that safe without `record_stream`, which would let memory use depend on timing:
 //   1. A side stream waits for its caller's stream before any work. So the caller may use and free its buffers.
-//   2. The caller keeps its own tensors unchanged and alive until it has passed the work's fence.
+//   2. The caller keeps its own tensors unchanged and alive until it has waited for the work's fence.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -21,7 +21,7 @@ c10::Stream current_stream(c10::Device device);
 // Who must wait for a piece of work: the host too, if the work reads or writes its memory.
 enum class Waiter : std::uint8_t { Stream, Host };
 
-// The end of a piece of work. Copies share it, and dropping the last one passes it.
+// The end of a piece of work. Copies share it, and dropping the last one waits for it.
 class Fence {
  public:
   Fence() = default;
@@ -30,7 +30,7 @@ class Fence {
   bool is_pending() const { return state_ != nullptr; }
 
   // Whatever the waiter does from now on comes after the work.
-  void pass();
+  void wait();
 
  private:
   class State;

@@ -6,8 +6,8 @@
 
 namespace isoshard {
 
-Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::vector<Offer> offers,
-                   Transport& transport, SideStream& stream)
+Exchange::Exchange(GroupRef unit, const std::vector<at::Tensor>& gradients, std::vector<ReadyGradients> offers,
+                   Communicator& transport, SideStream& stream)
     : unit_(std::move(unit)),
       offers_(std::move(offers)),
       transport_(transport),
@@ -15,7 +15,7 @@ Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::
       is_used_(gradients.size()),
       grad_dtypes_(gradients.size(), kUnused) {
   const TraceRange range("exchange", unit_->name);
-  for (const Offer& offer : offers_) {
+  for (const ReadyGradients& offer : offers_) {
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       if (offer.dtypes[index] == kUnused) continue;
       const at::ScalarType dtype = unit_->parameters()[index]->grad_dtype(offer.dtypes[index]);
@@ -32,7 +32,7 @@ Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::
                               : send_terms(unit_, gradients, offers_, transport, stream.is_beside(unit_->device()));
   };
   // The computing waits for the packing alone, and can then reuse the gradients' memory.
-  stream.run(unit_->device(), Waiter::Stream, start).pass();
+  stream.run(unit_->device(), Waiter::Stream, start).wait();
   if (!stream.is_beside(unit_->device())) return;
   // A wait only orders streams there, so every stage is queued now. The computing waits for them a round later.
   stored_ = stream.run(unit_->device(), unit_->waiter(), [&] {
@@ -43,7 +43,7 @@ Exchange::Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::
 void Exchange::advance() {
   const TraceRange range("fold", unit_->name);
   if (stage_ != Stage::Stored) stored_ = stream_.run(unit_->device(), unit_->waiter(), [&] { take_stage(); });
-  stored_.pass();
+  stored_.wait();
 }
 
 void Exchange::take_stage() {
@@ -98,7 +98,7 @@ void Exchange::start_relay(Terms terms) {
     if (!is_used_[index] && !kept.defined()) continue;
     if (!is_used_[index]) grad_dtypes_[index] = parameter.grad_dtype(kept.scalar_type());
     at::ScalarType& dtype = sum_dtypes[index] = widened(grad_dtypes_[index]);
-    for (const Offer& offer : offers_) {
+    for (const ReadyGradients& offer : offers_) {
       if (offer.dtypes[index] != kUnused) dtype = c10::promoteTypes(dtype, offer.dtypes[index]);
     }
     if (kept.defined()) terms[index].insert(terms[index].begin(), std::exchange(kept, {}));

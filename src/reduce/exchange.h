@@ -20,10 +20,10 @@ namespace isoshard {
 class Exchange {
  public:
   // Collective. `gradients` are this rank's by parameter, and `offers` say what each rank has.
-  Exchange(UnitRef unit, const std::vector<at::Tensor>& gradients, std::vector<Offer> offers, Transport& transport,
-           SideStream& stream);
+  Exchange(GroupRef unit, const std::vector<at::Tensor>& gradients, std::vector<ReadyGradients> offers,
+           Communicator& transport, SideStream& stream);
 
-  const UnitRef& unit() const { return unit_; }
+  const GroupRef& unit() const { return unit_; }
   bool is_done() const { return stage_ == Stage::Stored && !stored_.is_pending(); }
 
   // Collective. Waits for what is under way, and takes the next stage.
@@ -38,9 +38,9 @@ class Exchange {
   void finish_spreading();
   void start_relay(Terms terms);
 
-  UnitRef unit_;
-  std::vector<Offer> offers_;
-  Transport& transport_;
+  GroupRef unit_;
+  std::vector<ReadyGradients> offers_;
+  Communicator& transport_;
   SideStream& stream_;
   std::vector<bool> is_used_;
   std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.

@@ -9,28 +9,28 @@
 
 namespace isoshard {
 
-struct Wish {
-  UnitId unit = kNoUnit;
+struct GatherRequest {
+  GroupId unit = kNoGroup;
   std::uint64_t signature = 0;
 
-  bool operator==(const Wish&) const = default;
+  bool operator==(const GatherRequest&) const = default;
   auto fields() { return std::tie(unit, signature); }
 };
 
-inline Wish wish_for(UnitState& unit) { return {unit.schedule.id, unit.signature()}; }
+inline GatherRequest gather_request_for(ParameterGroup& unit) { return {unit.schedule.id, unit.signature()}; }
 
 // A table whose gradient travels as in touched_rows.h.
 struct PackedTable {
   std::uint32_t parameter = 0;
-  std::int64_t room = 0;
+  std::int64_t row_capacity = 0;
 
   bool operator==(const PackedTable&) const = default;
-  auto fields() { return std::tie(parameter, room); }
+  auto fields() { return std::tie(parameter, row_capacity); }
 };
 
 // "I am done with this unit in this backward, and these are my gradients."
-struct Offer {
-  Wish unit;
+struct ReadyGradients {
+  GatherRequest unit;
   bool is_withheld = false;             // Synchronisation is off on this rank.
   std::vector<c10::ScalarType> dtypes;  // By parameter; `kUnused` for one that this rank did not use.
 
@@ -41,9 +41,9 @@ struct Offer {
   std::uint64_t existing = 0;
 
   // Zero for a gradient that travels whole.
-  std::int64_t room_for(std::size_t parameter) const {
+  std::int64_t row_capacity_of(std::size_t parameter) const {
     for (const PackedTable& table : packed) {
-      if (table.parameter == parameter) return table.room;
+      if (table.parameter == parameter) return table.row_capacity;
     }
     return 0;
   }

@@ -13,8 +13,8 @@ at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elemen
   return sum;
 }
 
-Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
-             GraphStream graph_stream, Transport& transport)
+Relay::Relay(GroupRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes,
+             std::vector<at::ScalarType> grad_dtypes, GraphStream graph_stream, Communicator& transport)
     : unit_(std::move(unit)),
       terms_(std::move(terms)),
       sum_dtypes_(std::move(sum_dtypes)),
@@ -32,7 +32,7 @@ Relay::Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, 
   hand_on(transport);
 }
 
-void Relay::hand_on(Transport& transport) {
+void Relay::hand_on(Communicator& transport) {
   const int owners = unit_->owners();
   const Layout layout = unit_->layout_for(sum_dtypes_);
   const auto bytes = [&](int sender, int receiver) {
@@ -49,7 +49,7 @@ void Relay::hand_on(Transport& transport) {
   if (replica() == holder_) terms_.clear();
 }
 
-void Relay::share_result(Transport& transport) {
+void Relay::share_result(Communicator& transport) {
   const int owners = unit_->owners();
   const std::vector<at::ScalarType>& dtypes = grad_dtypes_;
   const Layout layout = unit_->layout_for(dtypes);
@@ -78,7 +78,7 @@ void Relay::share_result(Transport& transport) {
   });
 }
 
-bool Relay::advance(Transport& transport) {
+bool Relay::advance(Communicator& transport) {
   const int owner = rank_ % unit_->owners();
   const at::Tensor parcel = std::exchange(transfer_, {})()[holder_ * unit_->owners() + owner];
   const auto pieces_in_parcel = [&](const std::vector<at::ScalarType>& dtypes) {

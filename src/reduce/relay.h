@@ -17,18 +17,18 @@ at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elemen
 class Relay {
  public:
   // Collective. Both lists of dtypes have `kUnused` for a parameter that no rank used.
-  Relay(UnitRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
-        GraphStream graph_stream, Transport& transport);
+  Relay(GroupRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
+        GraphStream graph_stream, Communicator& transport);
 
   // Collective. Waits for the hop that is under way and starts the next. Returns true once `.grad` is set.
-  bool advance(Transport& transport);
+  bool advance(Communicator& transport);
 
  private:
-  void hand_on(Transport& transport);
-  void share_result(Transport& transport);
+  void hand_on(Communicator& transport);
+  void share_result(Communicator& transport);
   int replica() const { return rank_ / unit_->owners(); }
 
-  UnitRef unit_;
+  GroupRef unit_;
   Terms terms_;
   std::vector<at::ScalarType> sum_dtypes_;
   std::vector<at::ScalarType> grad_dtypes_;

@@ -7,21 +7,22 @@
 namespace isoshard {
 namespace {
 
-std::int64_t row_bytes_of(const UnitState& unit, std::size_t parameter, at::ScalarType dtype) {
+std::int64_t row_bytes_of(const ParameterGroup& unit, std::size_t parameter, at::ScalarType dtype) {
   return extent_of(unit.parameters()[parameter]->cut_shape(), dtype).row_bytes;
 }
 
-Layout layout_of(const Offer& offer, const UnitState& unit) {
+Layout layout_of(const ReadyGradients& offer, const ParameterGroup& unit) {
   std::vector<Extent> extents = unit.extents_for(offer.dtypes);
   for (const PackedTable& table : offer.packed) {
-    extents[table.parameter] = extent_of_touched_rows(extents[table.parameter], table.room, unit.owners());
+    extents[table.parameter] = extent_of_touched_rows(extents[table.parameter], table.row_capacity, unit.owners());
   }
   return {std::move(extents), unit.owners()};
 }
 
-at::Tensor term_in(const at::Tensor& piece, const Offer& offer, std::size_t index, const UnitState& unit, int owner) {
+at::Tensor term_in(const at::Tensor& piece, const ReadyGradients& offer, std::size_t index, const ParameterGroup& unit,
+                   int owner) {
   const at::ScalarType dtype = offer.dtypes[index];
-  if (offer.room_for(index) == 0) return view_flat(piece, dtype);
+  if (offer.row_capacity_of(index) == 0) return view_flat(piece, dtype);
   const Rows rows = owned_rows(unit.parameters()[index]->cut_shape().front(), owner, unit.owners());
   const at::Tensor dense = allocate_bytes(rows.count * row_bytes_of(unit, index, dtype), c10::kCPU);
   unpack_touched_rows(piece, row_bytes_of(unit, index, dtype), dense);
@@ -29,7 +30,7 @@ at::Tensor term_in(const at::Tensor& piece, const Offer& offer, std::size_t inde
 }
 
 // One collective has one dtype, so everything travels in the widest.
-at::ScalarType widest_real_dtype(const UnitState& unit) {
+at::ScalarType widest_real_dtype(const ParameterGroup& unit) {
   for (const auto& parameter : unit.parameters()) {
     for (const at::ScalarType dtype : {parameter->compute_dtype(), parameter->grad_dtype(parameter->compute_dtype())}) {
       if (c10::toRealValueType(dtype) == at::kDouble) return at::kDouble;
@@ -40,17 +41,17 @@ at::ScalarType widest_real_dtype(const UnitState& unit) {
 
 }  // namespace
 
-ArrivingTerms send_terms(const UnitRef& unit, const std::vector<at::Tensor>& gradients,
-                         const std::vector<Offer>& offers, Transport& transport, bool copies_own) {
+ArrivingTerms send_terms(const GroupRef& unit, const std::vector<at::Tensor>& gradients,
+                         const std::vector<ReadyGradients>& offers, Communicator& transport, bool copies_own) {
   const int rank = transport.rank();
   const int owners = unit->owners();
   std::vector<Layout> layouts;
   layouts.reserve(offers.size());
-  for (const Offer& offer : offers) layouts.push_back(layout_of(offer, *unit));
+  for (const ReadyGradients& offer : offers) layouts.push_back(layout_of(offer, *unit));
   Transfer transfer =
       exchange(transport, layouts, unit->device(), [&](std::size_t index, int owner, const at::Tensor& bytes) {
         const at::Tensor piece = owned_piece(gradients[index], owner, owners);
-        if (offers[rank].room_for(index) > 0) {
+        if (offers[rank].row_capacity_of(index) > 0) {
           pack_touched_rows(piece, row_bytes_of(*unit, index, piece.scalar_type()), bytes);
         } else {
           cast_into(piece, view_flat(bytes, piece.scalar_type()));
@@ -81,8 +82,8 @@ ArrivingTerms send_terms(const UnitRef& unit, const std::vector<at::Tensor>& gra
       };
 }
 
-ArrivingTerms sum_natively(const UnitState& unit, const std::vector<at::Tensor>& gradients,
-                           const std::vector<bool>& is_used, Transport& transport) {
+ArrivingTerms sum_natively(const ParameterGroup& unit, const std::vector<at::Tensor>& gradients,
+                           const std::vector<bool>& is_used, Communicator& transport) {
   const at::ScalarType real = widest_real_dtype(unit);
   std::vector<at::ScalarType> dtypes;
   for (std::size_t index = 0; index < gradients.size(); ++index) {

@@ -1,7 +1,8 @@
 // Sends only those rows of a table's gradient that a micro-batch touched. The owner puts the zeros back, so the fold
 // sees the same bits.
 //
-// Each owner's piece has room for the same number of records: a row's place in that owner's shard, or -1, then the row.
+// Each owner's piece has row_capacity for the same number of records: a row's place in that owner's shard, or -1, then
+// the row.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,9 +14,9 @@
 namespace isoshard {
 
 // How many records each piece needs, or zero if the whole gradient is about as small.
-std::int64_t room_for_touched_rows(const at::Tensor& gradient, int owners);
+std::int64_t row_capacity_for(const at::Tensor& gradient, int owners);
 
-Extent extent_of_touched_rows(Extent whole, std::int64_t room, int owners);
+Extent extent_of_touched_rows(Extent whole, std::int64_t row_capacity, int owners);
 
 // `rows` is one owner's flat piece of the gradient.
 void pack_touched_rows(const at::Tensor& rows, std::int64_t row_bytes, const at::Tensor& piece);

@@ -49,7 +49,7 @@ bool BackwardPass::claims_this_thread() {
   return progress_.is_current();
 }
 
-void BackwardPass::take_up(const UnitRef& unit) {
+void BackwardPass::take_up(const GroupRef& unit) {
   if (unit->schedule.backward == this) return;
   if (unit->schedule.backward != nullptr) {
     throw Error("two threads are running backwards through unit '", unit->name, "' at once. Let them take turns.");
@@ -63,60 +63,60 @@ void BackwardPass::end() {
   for (const auto& [id, unit] : touched_) unit->schedule.backward = nullptr;
 }
 
-void BackwardPass::touch(const UnitRef& unit) {
-  if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
+void BackwardPass::touch(const GroupRef& unit) {
+  if (unit->schedule.id == kNoGroup) coordinator_.enrol({unit});
   take_up(unit);
   open_.try_emplace(unit->schedule.id, unit);
 }
 
-void BackwardPass::enter(const UnitRef& unit, internals::Sequence begin) {
+void BackwardPass::enter(const GroupRef& unit, internals::Sequence begin) {
   progress_.update();
   progress_.need_until(unit, begin);
-  for (const UnitRef& entered : progress_.take_entered_at_start()) gather(entered, /*needs_values=*/true);
+  for (const GroupRef& entered : progress_.take_entered_at_start()) gather(entered, /*needs_values=*/true);
   gather(unit, unit->behaviour().gather_in_backward || begin == internals::kUnordered);
 }
 
-void BackwardPass::recompute(const UnitRef& unit, bool records_graph) {
+void BackwardPass::recompute(const GroupRef& unit, bool records_graph) {
   if (records_graph && unit->schedule.calls_to_recompute > 0) --unit->schedule.calls_to_recompute;
   if (!touched_.contains(unit->schedule.id) && unit->residence() == Residence::Sharded) unit->refresh();
   enter(unit, internals::kUnordered);
 }
 
-void BackwardPass::gather(const UnitRef& unit, bool needs_values) {
+void BackwardPass::gather(const GroupRef& unit, bool needs_values) {
   touch(unit);
   unit->store_writes();
   make_offers();
   Request request{.purpose = Purpose::Backward, .subject = unit->name, .prefetch = choose_prefetch(unit)};
   if (unit->residence() == Residence::Sharded && unit->is_replicated()) {
-    unit->start_gather(coordinator_.publish(*unit));
+    unit->start_gather(coordinator_.start_all_gather(*unit));
   } else if (unit->residence() == Residence::Sharded && needs_values) {
-    request.needed = wish_for(*unit);
+    request.needed = gather_request_for(*unit);
   }
-  if (request.needed.unit != kNoUnit || !request.prefetch.empty() ||
+  if (request.needed.unit != kNoGroup || !request.prefetch.empty() ||
       unsent_bytes_ >= coordinator_.transport().threshold(kBytesInRound))
     hold_round(request);
   coordinator_.wait_for(request, [&] { unit->finish_gather(); });
   if (unit->residence() == Residence::Gathered) unit->show_gathered();
 }
 
-std::vector<Wish> BackwardPass::choose_prefetch(const UnitRef& unit) {
-  std::vector<Wish> wishes;
-  const auto wish = [&](const UnitRef& next) {
+std::vector<GatherRequest> BackwardPass::choose_prefetch(const GroupRef& unit) {
+  std::vector<GatherRequest> requests;
+  const auto ask_for = [&](const GroupRef& next) {
     if (!next || next == unit || next->is_replicated() || next->residence() != Residence::Sharded) return;
-    const bool is_wished = std::find(wishes.begin(), wishes.end(), wish_for(*next)) != wishes.end();
-    if (!is_wished && next->behaviour().gather_in_backward && !progress_.has_passed(*next))
-      wishes.push_back(wish_for(*next));
+    const bool is_asked_for = std::find(requests.begin(), requests.end(), gather_request_for(*next)) != requests.end();
+    if (!is_asked_for && next->behaviour().gather_in_backward && !progress_.has_passed(*next))
+      requests.push_back(gather_request_for(*next));
   };
-  for (const auto& named : unit->schedule.backward_prefetch) wish(named.lock());
-  if (!unit->schedule.backward_prefetch.empty()) return wishes;
+  for (const auto& named : unit->schedule.backward_prefetch) ask_for(named.lock());
+  if (!unit->schedule.backward_prefetch.empty()) return requests;
   Lookahead lookahead(coordinator_.transport());
-  progress_.look_ahead(unit.get(), [&](const UnitRef& next) {
+  progress_.look_ahead(unit.get(), [&](const GroupRef& next) {
     // The last batch has not run out.
     if (next->residence() == Residence::Gathering || !lookahead.takes(*next)) return false;
-    wish(next);
+    ask_for(next);
     return true;
   });
-  return wishes;
+  return requests;
 }
 
 std::vector<std::string> BackwardPass::share(const std::string& purpose, const std::string& message) {
@@ -130,8 +130,8 @@ std::vector<std::string> BackwardPass::share(const std::string& purpose, const s
 void BackwardPass::finish() {
   autograd_is_done_ = true;
   // A unit that this rank's loss did not depend on must also show its shards again, and may hold kept gradients.
-  const std::vector<UnitRef> units = units_of_touched_models();
-  for (const UnitRef& unit : units) open_.try_emplace(unit->schedule.id, unit);
+  const std::vector<GroupRef> units = units_of_touched_models();
+  for (const GroupRef& unit : units) open_.try_emplace(unit->schedule.id, unit);
   while (true) {
     make_offers();
     Request request{.purpose = Purpose::Backward};
@@ -142,8 +142,8 @@ void BackwardPass::finish() {
     break;
   }
   // Every rank served the same units, whichever of them it ran.
-  for (const UnitRef& unit : served_) unit->drop_team_copy();
-  for (const UnitRef& unit : units) {
+  for (const GroupRef& unit : served_) unit->drop_team_copy();
+  for (const GroupRef& unit : units) {
     unit->schedule.calls_to_recompute = 0;
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
     unit->schedule.is_held = !unit->behaviour().reshard_after_backward && !synchronises(*unit);
@@ -154,18 +154,18 @@ void BackwardPass::finish() {
 
 void BackwardPass::abandon() {
   end();
-  for (const UnitRef& unit : units_of_touched_models()) {
+  for (const GroupRef& unit : units_of_touched_models()) {
     unit->schedule.calls_to_recompute = 0;
     for (const auto& parameter : unit->parameters()) parameter->gradient().discard();
     if (unit->schedule.running_calls == 0) unit->release();
   }
 }
 
-std::vector<UnitRef> BackwardPass::units_of_touched_models() const {
+std::vector<GroupRef> BackwardPass::units_of_touched_models() const {
   std::set<const void*> models;
   for (const auto& [id, unit] : touched_) models.insert(unit->schedule.model.get());
-  std::vector<UnitRef> units = coordinator_.units();
-  std::erase_if(units, [&](const UnitRef& unit) {
+  std::vector<GroupRef> units = coordinator_.units();
+  std::erase_if(units, [&](const GroupRef& unit) {
     const bool is_elsewhere = unit->schedule.backward != nullptr && unit->schedule.backward != this;
     return is_elsewhere || !models.contains(unit->schedule.model.get());
   });
@@ -173,21 +173,21 @@ std::vector<UnitRef> BackwardPass::units_of_touched_models() const {
 }
 
 // The back end's own sum spans all replicas, so while they are to be left apart, each rank keeps its gradients.
-bool BackwardPass::synchronises(const UnitState& unit) const {
+bool BackwardPass::synchronises(const ParameterGroup& unit) const {
   const bool replicas_wait = unit.replicas() > 1 && !unit.behaviour().sync_replicas;
   return unit.behaviour().sync_gradients && !(replicas_wait && coordinator_.transport().sums());
 }
 
-bool BackwardPass::is_done_with(const UnitState& unit) const {
+bool BackwardPass::is_done_with(const ParameterGroup& unit) const {
   return autograd_is_done_ || (unit.schedule.calls_to_recompute == 0 && progress_.has_passed(unit));
 }
 
-bool BackwardPass::is_exchanging(const UnitState& unit) const {
+bool BackwardPass::is_exchanging(const ParameterGroup& unit) const {
   return offered_.contains(unit.schedule.id) ||
          std::any_of(exchanges_.begin(), exchanges_.end(), [&](const Exchange& e) { return e.unit().get() == &unit; });
 }
 
-void BackwardPass::let_go(UnitState& unit) const {
+void BackwardPass::let_go(ParameterGroup& unit) const {
   if (unit.schedule.running_calls > 0) return;
   const bool stays = creates_graph_ || !unit.behaviour().reshard_after_backward;
   if (!stays || unit.residence() == Residence::Gathering) {
@@ -199,7 +199,7 @@ void BackwardPass::let_go(UnitState& unit) const {
 
 void BackwardPass::make_offers() {
   std::erase_if(open_, [&](const auto& entry) {
-    UnitState& unit = *entry.second;
+    ParameterGroup& unit = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
     if (!is_done_with(unit)) return false;
     if (!synchronises(unit)) return true;
@@ -209,8 +209,8 @@ void BackwardPass::make_offers() {
     if (has_gradients_to_exchange(unit)) make_offer(entry.second);
     return true;
   });
-  for (const UnitId id : book_.awaiting(coordinator_.transport().rank())) {
-    const UnitRef unit = coordinator_.unit(id);
+  for (const GroupId id : book_.awaiting(coordinator_.transport().rank())) {
+    const GroupRef unit = coordinator_.unit(id);
     if (is_exchanging(*unit) || !is_done_with(*unit)) continue;
     // This rank may never have run the unit since it was last changed.
     if (unit->is_replicated() && unit->residence() == Residence::Sharded) unit->refresh();
@@ -220,21 +220,21 @@ void BackwardPass::make_offers() {
   }
 }
 
-void BackwardPass::make_offer(const UnitRef& unit) {
-  const Transport& transport = coordinator_.transport();
+void BackwardPass::make_offer(const GroupRef& unit) {
+  const Communicator& transport = coordinator_.transport();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
   const bool packs = transport.works_in_background() && !transport.sums() && unit->device().is_cpu();
   take_up(unit);
-  Offer offer{.unit = wish_for(*unit),
-              .is_withheld = !synchronises(*unit),
-              .creates_graph = creates_graph_,
-              .existing = prepare_terms(*unit)};
+  ReadyGradients offer{.unit = gather_request_for(*unit),
+                       .is_withheld = !synchronises(*unit),
+                       .creates_graph = creates_graph_,
+                       .existing = prepare_terms(*unit)};
   std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
   for (const auto& parameter : unit->parameters()) {
     const bool may_pack = packs && !parameter->kept.has_local_sum() && parameter->gradient().is_from_lookups_alone();
     const at::Tensor& term = terms.emplace_back(parameter->take_term());
-    if (const std::int64_t room = may_pack ? room_for_touched_rows(term, unit->owners()) : 0; room > 0) {
-      offer.packed.push_back({static_cast<std::uint32_t>(offer.dtypes.size()), room});
+    if (const std::int64_t row_capacity = may_pack ? row_capacity_for(term, unit->owners()) : 0; row_capacity > 0) {
+      offer.packed.push_back({static_cast<std::uint32_t>(offer.dtypes.size()), row_capacity});
     }
     offer.dtypes.push_back(term.defined() ? term.scalar_type() : kUnused);
   }
@@ -247,12 +247,12 @@ std::vector<Request> BackwardPass::hold_round(Request request) {
   request.earlier_rounds = rounds_++;
   std::vector<Request> requests = coordinator_.meet(request);
   require_same_backward(requests);
-  std::map<UnitId, std::vector<Offer>> complete = book_.enter(requests);
+  std::map<GroupId, std::vector<ReadyGradients>> complete = book_.enter(requests);
   require_agreement(complete, request);
   require_all_can_share(requests);
   offer_again_with_existing(complete);
 
-  Transport& transport = coordinator_.transport();
+  Communicator& transport = coordinator_.transport();
   coordinator_.carry_out(request, [&] {
     const std::size_t earlier = exchanges_.size();
     for (auto& [id, offers] : complete) {
@@ -267,7 +267,8 @@ std::vector<Request> BackwardPass::hold_round(Request request) {
   return requests;
 }
 
-void BackwardPass::require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request) {
+void BackwardPass::require_agreement(const std::map<GroupId, std::vector<ReadyGradients>>& offers,
+                                     const Request& request) {
   for (const auto& [id, by_rank] : offers) {
     for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
       if (by_rank[rank].unit != by_rank.front().unit) coordinator_.explain_mismatch(*coordinator_.unit(id), request);
@@ -280,12 +281,12 @@ void BackwardPass::require_agreement(const std::map<UnitId, std::vector<Offer>>&
 }
 
 // Takes out the units whose `.grad` already differs between ranks.
-void BackwardPass::offer_again_with_existing(std::map<UnitId, std::vector<Offer>>& offers) {
+void BackwardPass::offer_again_with_existing(std::map<GroupId, std::vector<ReadyGradients>>& offers) {
   std::erase_if(offers, [&](const auto& entry) {
-    const std::vector<Offer>& by_rank = entry.second;
-    const auto is_like_first = [&](const Offer& offer) { return offer.existing == by_rank.front().existing; };
+    const std::vector<ReadyGradients>& by_rank = entry.second;
+    const auto is_like_first = [&](const ReadyGradients& offer) { return offer.existing == by_rank.front().existing; };
     if (std::all_of(by_rank.begin(), by_rank.end(), is_like_first)) return false;
-    const UnitRef unit = coordinator_.unit(entry.first);
+    const GroupRef unit = coordinator_.unit(entry.first);
     take_back_with_existing(*unit, offered_.extract(entry.first).mapped());
     make_offer(unit);
     return true;
@@ -293,21 +294,21 @@ void BackwardPass::offer_again_with_existing(std::map<UnitId, std::vector<Offer>
 }
 
 void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
-  Transport& transport = coordinator_.transport();
-  const auto serve = [&](UnitId id, bool is_wanted_here) {
-    const UnitRef unit = coordinator_.unit(id);
-    Transfer transfer = coordinator_.publish(*unit);
+  Communicator& transport = coordinator_.transport();
+  const auto serve = [&](GroupId id, bool is_wanted_here) {
+    const GroupRef unit = coordinator_.unit(id);
+    Transfer transfer = coordinator_.start_all_gather(*unit);
     served_.push_back(unit);
     if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
     take_up(unit);
     unit->start_gather(std::move(transfer));
   };
-  std::set<UnitId> needed;
+  std::set<GroupId> needed;
   for (const Request& request : requests) {
-    if (request.needed.unit != kNoUnit) needed.insert(request.needed.unit);
+    if (request.needed.unit != kNoGroup) needed.insert(request.needed.unit);
   }
-  for (const UnitId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
-  for (const UnitId id : agreed_prefetch(requests)) serve(id, true);
+  for (const GroupId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
+  for (const GroupId id : agreed_prefetch(requests)) serve(id, true);
 }
 
 void BackwardPass::advance_exchanges(std::size_t count, bool to_the_end) {

@@ -25,13 +25,13 @@ class BackwardPass {
   BackwardPass(Coordinator& coordinator, BackwardProgress progress);
 
   // Autograd is about to run a node of the call that began at `begin`.
-  void enter(const UnitRef& unit, internals::Sequence begin);
+  void enter(const GroupRef& unit, internals::Sequence begin);
 
   // Checkpointing is about to run the unit's forward again.
-  void recompute(const UnitRef& unit, bool records_graph);
+  void recompute(const GroupRef& unit, bool records_graph);
 
   // A gradient has reached the unit.
-  void touch(const UnitRef& unit);
+  void touch(const GroupRef& unit);
 
   // This backward builds a graph of its own, whose nodes have no hooks, so nothing is released.
   void note_creates_graph() { creates_graph_ = true; }
@@ -48,25 +48,25 @@ class BackwardPass {
   void abandon();
 
   // Units whose gradients became final since the last call.
-  std::vector<UnitRef> take_finished() { return std::exchange(finished_, {}); }
+  std::vector<GroupRef> take_finished() { return std::exchange(finished_, {}); }
 
  private:
-  void take_up(const UnitRef& unit);
+  void take_up(const GroupRef& unit);
   void end();
-  void gather(const UnitRef& unit, bool needs_values);
-  std::vector<Wish> choose_prefetch(const UnitRef& unit);
-  bool synchronises(const UnitState& unit) const;
-  bool is_done_with(const UnitState& unit) const;
-  bool is_exchanging(const UnitState& unit) const;
-  void let_go(UnitState& unit) const;
-  std::vector<UnitRef> units_of_touched_models() const;
+  void gather(const GroupRef& unit, bool needs_values);
+  std::vector<GatherRequest> choose_prefetch(const GroupRef& unit);
+  bool synchronises(const ParameterGroup& unit) const;
+  bool is_done_with(const ParameterGroup& unit) const;
+  bool is_exchanging(const ParameterGroup& unit) const;
+  void let_go(ParameterGroup& unit) const;
+  std::vector<GroupRef> units_of_touched_models() const;
 
   void make_offers();
-  void make_offer(const UnitRef& unit);
+  void make_offer(const GroupRef& unit);
 
   std::vector<Request> hold_round(Request request);
-  void require_agreement(const std::map<UnitId, std::vector<Offer>>& offers, const Request& request);
-  void offer_again_with_existing(std::map<UnitId, std::vector<Offer>>& offers);
+  void require_agreement(const std::map<GroupId, std::vector<ReadyGradients>>& offers, const Request& request);
+  void offer_again_with_existing(std::map<GroupId, std::vector<ReadyGradients>>& offers);
   void serve_gathers(const std::vector<Request>& requests);
   void advance_exchanges(std::size_t count, bool to_the_end);
 
@@ -77,16 +77,16 @@ class BackwardPass {
   std::vector<std::thread::id> threads_{std::this_thread::get_id()};
   std::uint32_t rounds_ = 0;
 
-  std::map<UnitId, UnitRef> touched_;
-  std::map<UnitId, UnitRef> open_;  // Touched, and not yet released and offered.
+  std::map<GroupId, GroupRef> touched_;
+  std::map<GroupId, GroupRef> open_;  // Touched, and not yet released and offered.
 
-  std::vector<Offer> unsent_;  // They go with the next round.
+  std::vector<ReadyGradients> unsent_;  // They go with the next round.
   std::int64_t unsent_bytes_ = 0;
-  OfferBook book_;
-  std::map<UnitId, std::vector<at::Tensor>> offered_;
+  ReadyBook book_;
+  std::map<GroupId, std::vector<at::Tensor>> offered_;
   std::list<Exchange> exchanges_;
-  std::vector<UnitRef> served_;
-  std::vector<UnitRef> finished_;
+  std::vector<GroupRef> served_;
+  std::vector<GroupRef> finished_;
 };
 
 }  // namespace isoshard

@@ -15,7 +15,7 @@ BackwardProgress::BackwardProgress(std::deque<Call>& calls,
     return std::tie(node.thread, node.sequence) < std::tie(call.thread, call.end);
   };
   std::erase_if(calls, [&](const Call& call) {
-    const UnitRef unit = call.unit.lock();
+    const GroupRef unit = call.unit.lock();
     if (!unit) return true;
     const auto past = std::lower_bound(nodes.begin(), nodes.end(), call, precedes_end);
     if (past == nodes.begin()) return false;
@@ -39,17 +39,17 @@ void BackwardProgress::update() {
   if (task_.is_current()) position_ = std::min(position_, GraphTask::running());
 }
 
-void BackwardProgress::need_until(const UnitRef& unit, internals::Sequence sequence) {
+void BackwardProgress::need_until(const GroupRef& unit, internals::Sequence sequence) {
   const auto entry = needed_until_.try_emplace(unit.get(), sequence).first;
   entry->second = std::min({entry->second, sequence, position_});
 }
 
-bool BackwardProgress::has_passed(const UnitState& unit) const {
+bool BackwardProgress::has_passed(const ParameterGroup& unit) const {
   const auto entry = needed_until_.find(&unit);
   return (entry == needed_until_.end() || position_ < entry->second) && !unit.awaits_gradients(task_);
 }
 
-void BackwardProgress::look_ahead(const UnitState* current, const std::function<bool(const UnitRef&)>& visit) {
+void BackwardProgress::look_ahead(const ParameterGroup* current, const std::function<bool(const GroupRef&)>& visit) {
   while (!visits_.empty() && (visits_.back().first_node > position_ || visits_.back().unit.get() == current)) {
     visits_.pop_back();
   }

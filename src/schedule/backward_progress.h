@@ -25,30 +25,30 @@ class BackwardProgress {
   void update();
 
   // The unit is needed until the backward has passed both `sequence` and the node that is running.
-  void need_until(const UnitRef& unit, internals::Sequence sequence);
+  void need_until(const GroupRef& unit, internals::Sequence sequence);
 
   // False in a nested backward.
   bool is_current() const { return task_.is_current(); }
 
-  bool has_passed(const UnitState& unit) const;
+  bool has_passed(const ParameterGroup& unit) const;
 
   // Units whose calls the backward was already inside when this object was made.
-  std::vector<UnitRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
+  std::vector<GroupRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
 
   // Visits the units that the backward will reach after `current`, in order, for as long as `visit` returns true.
-  void look_ahead(const UnitState* current, const std::function<bool(const UnitRef&)>& visit);
+  void look_ahead(const ParameterGroup* current, const std::function<bool(const GroupRef&)>& visit);
 
  private:
   struct Visit {
     internals::Sequence first_node;
-    UnitRef unit;
+    GroupRef unit;
   };
 
   internals::GraphTask task_;
   internals::Sequence position_ = internals::kUnordered;
-  std::unordered_map<const UnitState*, internals::Sequence> needed_until_;
+  std::unordered_map<const ParameterGroup*, internals::Sequence> needed_until_;
   std::vector<Visit> visits_;  // The next is last.
-  std::vector<UnitRef> entered_at_start_;
+  std::vector<GroupRef> entered_at_start_;
 };
 
 }  // namespace isoshard

@@ -41,7 +41,7 @@ std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tens
 }
 
 // Rank 0 owns all of a parameter that has one row, so gathering such parameters is a broadcast.
-void send(const std::vector<at::Tensor>& batch, Transport& transport) {
+void send(const std::vector<at::Tensor>& batch, Communicator& transport) {
   std::vector<Extent> extents;
   extents.reserve(batch.size());
   for (const at::Tensor& part : batch) extents.push_back({1, part.numel()});

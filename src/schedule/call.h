@@ -9,7 +9,7 @@
 namespace isoshard {
 
 struct Call {
-  std::weak_ptr<UnitState> unit;
+  std::weak_ptr<ParameterGroup> unit;
   std::uint64_t thread = 0;
   internals::Sequence begin = 0;
   internals::Sequence end = 0;

@@ -43,7 +43,7 @@ void explain_staleness(const std::vector<Request>& requests) {
 // A request stands for the uses that came before it, and then for itself.
 Request Coordinator::step_of(const Request& request, std::size_t index) const {
   if (index == request.used_before.size()) return request;
-  const UnitId id = request.used_before[index];
+  const GroupId id = request.used_before[index];
   return {.purpose = Purpose::Gather, .subject = unit(id)->name, .needed = {id}};
 }
 
@@ -51,9 +51,9 @@ std::vector<Request> Coordinator::meet(Request request) {
   request.used_before = std::exchange(used_since_round_, {});
   request.written_before = std::exchange(written_since_round_, {});
   std::vector<Request> requests = wire::decode_each<Request>(share(request, wire::encode(request)));
-  const std::vector<UnitId>& first = requests.front().used_before;
+  const std::vector<GroupId>& first = requests.front().used_before;
   for (std::size_t rank = 1; rank < requests.size(); ++rank) {
-    const std::vector<UnitId>& other = requests[rank].used_before;
+    const std::vector<GroupId>& other = requests[rank].used_before;
     if (first == other && go_together(requests.front(), requests[rank])) continue;
     explain_staleness(requests);
     const auto index = std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin();
@@ -66,15 +66,15 @@ std::vector<Request> Coordinator::meet(Request request) {
   return requests;
 }
 
-void Coordinator::store_writes(UnitState& unit, bool ends_forward) {
+void Coordinator::store_writes(ParameterGroup& unit, bool ends_forward) {
   if (const auto fingerprint = unit.store_writes(ends_forward))
     written_since_round_.push_back({unit.schedule.id, *fingerprint});
 }
 
 void Coordinator::require_same_writes(const std::vector<Request>& requests) const {
-  const std::vector<Wish>& first = requests.front().written_before;
+  const std::vector<GatherRequest>& first = requests.front().written_before;
   for (std::size_t rank = 1; rank < requests.size(); ++rank) {
-    const std::vector<Wish>& other = requests[rank].written_before;
+    const std::vector<GatherRequest>& other = requests[rank].written_before;
     if (first == other) continue;
     const auto [in_first, in_other] = std::mismatch(first.begin(), first.end(), other.begin(), other.end());
     throw Error(
@@ -109,7 +109,7 @@ void Coordinator::guard(const Request& request, const std::function<void()>& wor
   };
   try {
     work();
-  } catch (const TransportFailure& failure) {
+  } catch (const CommunicationFailure& failure) {
     fail(failure.what());
     throw Error("", failure_, ". ", kAfterFailure);
   } catch (const std::exception& error) {
@@ -123,7 +123,7 @@ void Coordinator::agree_on(const Description& description, Request request) {
   if (!all_need_the_same(meet(request))) compare(description, request);
 }
 
-void Coordinator::enrol(const std::vector<UnitRef>& units) {
+void Coordinator::enrol(const std::vector<GroupRef>& units) {
   Description description;
   for (std::size_t index = 0; index < units.size(); ++index) {
     units[index]->refresh();
@@ -136,12 +136,12 @@ void Coordinator::enrol(const std::vector<UnitRef>& units) {
 
   agree_on(description, {.purpose = Purpose::Enrol, .subject = units.front()->name});
   std::erase_if(units_, [](const auto& entry) { return entry.second.expired(); });
-  for (const UnitRef& unit : units) {
-    if (unit->schedule.id == kNoUnit) units_[unit->schedule.id = next_id_++] = unit;
+  for (const GroupRef& unit : units) {
+    if (unit->schedule.id == kNoGroup) units_[unit->schedule.id = next_id_++] = unit;
   }
 }
 
-void Coordinator::explain_mismatch(const UnitState& unit, const Request& request) {
+void Coordinator::explain_mismatch(const ParameterGroup& unit, const Request& request) {
   compare(unit.describe(), request);
   throw Error("ranks disagree about unit '", unit.name, "'. Change it in the same way on every rank.");
 }
@@ -150,17 +150,17 @@ void Coordinator::compare(const Description& description, const Request& request
   require_same(wire::decode_each<Description>(share(request, wire::encode(description))));
 }
 
-UnitRef Coordinator::unit(UnitId id) const {
+GroupRef Coordinator::unit(GroupId id) const {
   const auto entry = units_.find(id);
-  UnitRef unit = entry == units_.end() ? nullptr : entry->second.lock();
+  GroupRef unit = entry == units_.end() ? nullptr : entry->second.lock();
   if (!unit) throw Error("another rank is using a model that this rank has deleted. Keep it alive on every rank.");
   return unit;
 }
 
-std::vector<UnitRef> Coordinator::units() const {
-  std::vector<UnitRef> alive;
+std::vector<GroupRef> Coordinator::units() const {
+  std::vector<GroupRef> alive;
   for (const auto& [id, weak] : units_) {
-    if (UnitRef unit = weak.lock()) alive.push_back(std::move(unit));
+    if (GroupRef unit = weak.lock()) alive.push_back(std::move(unit));
   }
   return alive;
 }
@@ -177,9 +177,9 @@ bool all_need_the_same(const std::vector<Request>& requests) {
                      [&](const Request& r) { return r.needed == requests[0].needed; });
 }
 
-std::vector<UnitId> agreed_prefetch(const std::vector<Request>& requests) {
-  std::vector<UnitId> units;
-  for (const Wish& wish : requests.front().prefetch) {
+std::vector<GroupId> agreed_prefetch(const std::vector<Request>& requests) {
+  std::vector<GroupId> units;
+  for (const GatherRequest& wish : requests.front().prefetch) {
     const auto wants = [&](const Request& r) {
       return std::find(r.prefetch.begin(), r.prefetch.end(), wish) != r.prefetch.end();
     };

@@ -16,22 +16,22 @@ namespace isoshard {
 class Coordinator {
  public:
   explicit Coordinator(Connection connection)
-      : transport_(std::make_unique<MeteredTransport>(std::move(connection.transport))),
+      : transport_(std::make_unique<MeteredCommunicator>(std::move(connection.transport))),
         roll_call_(std::move(connection.roll_call)),
         gather_stream_(transport_->works_in_background()),
         exchange_stream_(transport_->works_in_background()) {}
 
-  Transport& transport() const { return *transport_; }
-  Transfer publish(UnitState& unit) { return unit.publish(*transport_, gather_stream_); }
+  Communicator& transport() const { return *transport_; }
+  Transfer start_all_gather(ParameterGroup& unit) { return unit.start_all_gather(*transport_, gather_stream_); }
   SideStream& exchange_stream() { return exchange_stream_; }
   Traffic traffic() const { return transport_->traffic(); }
 
   // This rank has used a prefetched unit with no round of its own. The next round checks that all ranks did.
-  void note_use(UnitId id) { used_since_round_.push_back(id); }
+  void note_use(GroupId id) { used_since_round_.push_back(id); }
   void forget_uses() { used_since_round_.clear(); }
 
-  // As `UnitState::store_writes`. The next round checks that all ranks wrote the same.
-  void store_writes(UnitState& unit, bool ends_forward = false);
+  // As `ParameterGroup::store_writes`. The next round checks that all ranks wrote the same.
+  void store_writes(ParameterGroup& unit, bool ends_forward = false);
 
   // Returns every rank's request. Throws on all ranks if the requests cannot be served together.
   std::vector<Request> meet(Request request);
@@ -47,14 +47,14 @@ class Coordinator {
   void agree_on(const Description& description, Request request);
 
   // Checks that all ranks have these units, and numbers them.
-  void enrol(const std::vector<UnitRef>& units);
+  void enrol(const std::vector<GroupRef>& units);
 
   // For when ranks gave different signatures for a unit. All of them call it, and all throw.
-  [[noreturn]] void explain_mismatch(const UnitState& unit, const Request& request);
+  [[noreturn]] void explain_mismatch(const ParameterGroup& unit, const Request& request);
 
   // Throws if this rank has dropped the unit.
-  UnitRef unit(UnitId id) const;
-  std::vector<UnitRef> units() const;
+  GroupRef unit(GroupId id) const;
+  std::vector<GroupRef> units() const;
 
  private:
   void guard(const Request& request, const std::function<void()>& work, const std::function<bool()>& is_in_step);
@@ -64,14 +64,14 @@ class Coordinator {
 
   Request step_of(const Request& request, std::size_t index) const;
 
-  std::unique_ptr<MeteredTransport> transport_;
+  std::unique_ptr<MeteredCommunicator> transport_;
   RollCall roll_call_;
   SideStream gather_stream_;
   SideStream exchange_stream_;
-  std::vector<UnitId> used_since_round_;
-  std::vector<Wish> written_since_round_;
-  std::map<UnitId, std::weak_ptr<UnitState>> units_;
-  UnitId next_id_ = 0;
+  std::vector<GroupId> used_since_round_;
+  std::vector<GatherRequest> written_since_round_;
+  std::map<GroupId, std::weak_ptr<ParameterGroup>> units_;
+  GroupId next_id_ = 0;
   std::string failure_;
 };
 
@@ -80,6 +80,6 @@ std::vector<std::string> messages_of(const std::vector<Request>& requests);
 bool all_need_the_same(const std::vector<Request>& requests);
 
 // The units that every rank wants prefetched.
-std::vector<UnitId> agreed_prefetch(const std::vector<Request>& requests);
+std::vector<GroupId> agreed_prefetch(const std::vector<Request>& requests);
 
 }  // namespace isoshard

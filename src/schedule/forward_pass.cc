@@ -9,7 +9,7 @@ namespace isoshard {
 
 namespace {
 
-void require_same_replicas(const UnitState& unit, const std::vector<Request>& requests) {
+void require_same_replicas(const ParameterGroup& unit, const std::vector<Request>& requests) {
   for (std::size_t rank = unit.owners(); rank < requests.size(); ++rank) {
     const std::vector<std::uint64_t>& first = requests[rank % unit.owners()].shards;
     const std::vector<std::uint64_t>& other = requests[rank].shards;
@@ -24,7 +24,7 @@ void require_same_replicas(const UnitState& unit, const std::vector<Request>& re
 }  // namespace
 
 void ForwardPass::finish() {
-  const UnitRef root = root_;
+  const GroupRef root = root_;
   if (last_gathered_) last_gathered_->schedule.successor.reset();
   end();
   // Without this round, a rank that skipped the last unit would leave the others waiting for it.
@@ -44,14 +44,14 @@ void ForwardPass::end() {
   last_gathered_.reset();
 }
 
-bool ForwardPass::is_fresh(const UnitState& unit) const {
+bool ForwardPass::is_fresh(const ParameterGroup& unit) const {
   if (unit.residence() != Residence::Gathered) return false;
   // Between its calls a replicated unit shows plain parameters, whose `.data` hides writes, and casting again is cheap.
   const bool is_reusable = !unit.is_replicated() || unit.has_written_parameter();
   return unit.schedule.is_held || (is_reusable && root_ && unit.schedule.gathered_in_forward == number_);
 }
 
-void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
+void ForwardPass::gather(const GroupRef& unit, bool records_graph) {
   if (unit->schedule.running_calls > 0) return;
   // A backward on another thread is computing with this very memory.
   if (unit->is_in_use() && unit->residence() != Residence::Sharded) {
@@ -74,9 +74,9 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
   if (unit == root_) begin_trials();
   if (unit->residence() == Residence::Gathered) return;
 
-  if (unit->schedule.id == kNoUnit) coordinator_.enrol({unit});
+  if (unit->schedule.id == kNoGroup) coordinator_.enrol({unit});
   if (unit->is_replicated()) {
-    unit->start_gather(coordinator_.publish(*unit));
+    unit->start_gather(coordinator_.start_all_gather(*unit));
     unit->finish_gather();
   } else {
     gather_shards(unit, records_graph, was_watched, /*was_stale=*/was_watched && is_stale);
@@ -88,7 +88,7 @@ void ForwardPass::gather(const UnitRef& unit, bool records_graph) {
 void ForwardPass::begin_trials() {
   if (!root_->schedule.has_nested_units || root_->schedule.prefetching != Prefetching::Untried) return;
   root_->schedule.prefetching = Prefetching::OnTrial;
-  for (const UnitRef& unit : coordinator_.units()) {
+  for (const GroupRef& unit : coordinator_.units()) {
     if (unit == root_ || unit->schedule.model != root_->schedule.model || unit->is_replicated()) continue;
     if (unit->residence() != Residence::Sharded || unit->schedule.prefetching != Prefetching::Untried) continue;
     unit->schedule.prefetching = Prefetching::OnTrial;
@@ -97,31 +97,32 @@ void ForwardPass::begin_trials() {
   }
 }
 
-std::vector<Wish> ForwardPass::choose_prefetch(const UnitRef& unit) {
-  std::vector<Wish> wishes;
-  const auto wish = [&](const UnitRef& next) {
+std::vector<GatherRequest> ForwardPass::choose_prefetch(const GroupRef& unit) {
+  std::vector<GatherRequest> requests;
+  const auto ask_for = [&](const GroupRef& next) {
     if (!next || next == unit || next->is_replicated() || next->schedule.model != root_->schedule.model) return false;
     if (is_fresh(*next) || next->is_in_use() || next->residence() == Residence::Gathering) return false;
     if (next->schedule.prefetching == Prefetching::Never) return false;
-    if (std::any_of(wishes.begin(), wishes.end(), [&](const Wish& w) { return w.unit == next->schedule.id; }))
+    if (std::any_of(requests.begin(), requests.end(),
+                    [&](const GatherRequest& w) { return w.unit == next->schedule.id; }))
       return false;
     coordinator_.store_writes(*next);
     next->release();
     next->refresh();
-    wishes.push_back(wish_for(*next));
+    requests.push_back(gather_request_for(*next));
     return true;
   };
   if (!root_) return {};
   const Schedule& schedule = unit->schedule;
-  for (const auto& named : schedule.forward_prefetch) wish(named.lock());
+  for (const auto& named : schedule.forward_prefetch) ask_for(named.lock());
   Lookahead lookahead(coordinator_.transport());
-  UnitRef next = schedule.forward_prefetch.empty() ? schedule.successor.lock() : nullptr;
-  while (next && lookahead.takes(*next) && wish(next)) next = next->schedule.successor.lock();
-  return wishes;
+  GroupRef next = schedule.forward_prefetch.empty() ? schedule.successor.lock() : nullptr;
+  while (next && lookahead.takes(*next) && ask_for(next)) next = next->schedule.successor.lock();
+  return requests;
 }
 
 // The ranks agreed on the unit when they prefetched it. A later round is sure to come, and checks the order.
-bool ForwardPass::needs_no_round(const UnitRef& unit) const {
+bool ForwardPass::needs_no_round(const GroupRef& unit) const {
   const bool is_plain = unit->schedule.forward_prefetch.empty() && unit->behaviour().team_after_forward == 0;
   const bool more_are_fetched = prefetched_.size() > 1;
   const bool is_trusted = unit->schedule.prefetching == Prefetching::Trusted && !must_compare_replicas(*unit);
@@ -129,11 +130,11 @@ bool ForwardPass::needs_no_round(const UnitRef& unit) const {
 }
 
 // Not in a gather outside a forward, which may come before the weights are initialised.
-bool ForwardPass::must_compare_replicas(const UnitState& unit) const {
+bool ForwardPass::must_compare_replicas(const ParameterGroup& unit) const {
   return root_ && unit.replicas() > 1 && unit.schedule.replicas_compared_at != unit.count_replacements();
 }
 
-void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool was_watched, bool was_stale) {
+void ForwardPass::gather_shards(const GroupRef& unit, bool records_graph, bool was_watched, bool was_stale) {
   if (root_ && last_gathered_) last_gathered_->schedule.successor = unit;
   if (root_) last_gathered_ = unit;
   // After a wrong guess, what else was fetched is probably of no use either.
@@ -148,7 +149,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
   const bool compares_replicas = must_compare_replicas(*unit);
   const Request request{.purpose = Purpose::Gather,
                         .subject = unit->name,
-                        .needed = wish_for(*unit),
+                        .needed = gather_request_for(*unit),
                         .is_on_its_way = unit->residence() == Residence::Gathering,
                         .was_watched = was_watched,
                         .was_stale = was_stale,
@@ -161,7 +162,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
   if (compares_replicas) unit->schedule.replicas_compared_at = unit->count_replacements();
   ranks_met_at_root_ = ranks_met_at_root_ || unit == root_;
 
-  Transport& transport = coordinator_.transport();
+  Communicator& transport = coordinator_.transport();
   const auto all = [&](bool Request::*flag) {
     return std::all_of(requests.begin(), requests.end(), std::mem_fn(flag));
   };
@@ -170,14 +171,14 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
   } else if (all(&Request::was_watched) && unit->schedule.prefetching != Prefetching::Never) {
     unit->schedule.prefetching = Prefetching::Trusted;
   }
-  const auto start = [&](const UnitRef& wanted) {
+  const auto start = [&](const GroupRef& wanted) {
     wanted->drop_team_copy();
-    wanted->start_gather(coordinator_.publish(*wanted));
+    wanted->start_gather(coordinator_.start_all_gather(*wanted));
     prefetched_.insert(wanted);
   };
   coordinator_.carry_out(request, [&] {
     if (!all(&Request::is_on_its_way)) start(unit);
-    for (const UnitId id : agreed_prefetch(requests)) {
+    for (const GroupId id : agreed_prefetch(requests)) {
       start(coordinator_.unit(id));
       coordinator_.unit(id)->watch_values();
     }
@@ -190,7 +191,7 @@ void ForwardPass::gather_shards(const UnitRef& unit, bool records_graph, bool wa
 }
 
 void ForwardPass::drop_prefetch() {
-  for (const UnitRef& unit : std::exchange(prefetched_, {})) {
+  for (const GroupRef& unit : std::exchange(prefetched_, {})) {
     if (unit->residence() == Residence::Gathering) unit->release();
   }
 }

@@ -16,29 +16,29 @@ class ForwardPass {
 
   // For an outermost forward, whose number is not zero. Only inside one is it safe to prefetch, or to reuse a gathered
   // copy: after it, the optimizer may step at any time.
-  ForwardPass(Coordinator& coordinator, UnitRef root, std::uint64_t number)
+  ForwardPass(Coordinator& coordinator, GroupRef root, std::uint64_t number)
       : coordinator_(coordinator), number_(number), root_(std::move(root)) {}
   void finish();
   void abandon();
 
-  void gather(const UnitRef& unit, bool records_graph);
+  void gather(const GroupRef& unit, bool records_graph);
 
  private:
-  bool is_fresh(const UnitState& unit) const;
+  bool is_fresh(const ParameterGroup& unit) const;
   void begin_trials();
-  std::vector<Wish> choose_prefetch(const UnitRef& unit);
-  void gather_shards(const UnitRef& unit, bool records_graph, bool was_watched, bool was_stale);
-  bool needs_no_round(const UnitRef& unit) const;
-  bool must_compare_replicas(const UnitState& unit) const;
+  std::vector<GatherRequest> choose_prefetch(const GroupRef& unit);
+  void gather_shards(const GroupRef& unit, bool records_graph, bool was_watched, bool was_stale);
+  bool needs_no_round(const GroupRef& unit) const;
+  bool must_compare_replicas(const ParameterGroup& unit) const;
   void drop_prefetch();
   void end();
 
   Coordinator& coordinator_;
   std::uint64_t number_ = 0;
-  UnitRef root_;
+  GroupRef root_;
   bool ranks_met_at_root_ = false;
-  UnitRef last_gathered_;
-  std::set<UnitRef> prefetched_;
+  GroupRef last_gathered_;
+  std::set<GroupRef> prefetched_;
 };
 
 }  // namespace isoshard

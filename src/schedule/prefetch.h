@@ -14,10 +14,10 @@ inline constexpr std::int64_t kBytesInRound = 4 << 20;
 class Lookahead {
  public:
   // Where transfers overlap with computing, one unit is worth fetching however large it is.
-  explicit Lookahead(const Transport& transport)
+  explicit Lookahead(const Communicator& transport)
       : takes_any_(transport.works_in_background()), most_bytes_(transport.threshold(kBytesInRound)) {}
 
-  bool takes(const UnitState& unit) {
+  bool takes(const ParameterGroup& unit) {
     bytes_ += unit.compute_bytes();
     return std::exchange(takes_any_, false) || (bytes_ <= most_bytes_ && ++units_ <= kMostUnits);
   }

@@ -10,14 +10,14 @@
 
 namespace isoshard {
 
-class OfferBook {
+class ReadyBook {
  public:
   // Enters a round's offers. Takes out and returns, by unit and then by rank, those that every rank has now made.
-  std::map<UnitId, std::vector<Offer>> enter(const std::vector<Request>& requests) {
-    std::map<UnitId, std::vector<Offer>> complete;
+  std::map<GroupId, std::vector<ReadyGradients>> enter(const std::vector<Request>& requests) {
+    std::map<GroupId, std::vector<ReadyGradients>> complete;
     for (std::size_t rank = 0; rank < requests.size(); ++rank) {
-      for (const Offer& offer : requests[rank].offers) {
-        std::map<std::size_t, Offer>& by_rank = open_[offer.unit.unit];
+      for (const ReadyGradients& offer : requests[rank].offers) {
+        std::map<std::size_t, ReadyGradients>& by_rank = open_[offer.unit.unit];
         by_rank[rank] = offer;
         if (by_rank.size() < requests.size()) continue;
         for (auto& entry : by_rank) complete[offer.unit.unit].push_back(std::move(entry.second));
@@ -28,8 +28,8 @@ class OfferBook {
   }
 
   // Units that others have offered and this rank has not.
-  std::vector<UnitId> awaiting(int rank) const {
-    std::vector<UnitId> units;
+  std::vector<GroupId> awaiting(int rank) const {
+    std::vector<GroupId> units;
     for (const auto& [unit, by_rank] : open_) {
       if (!by_rank.contains(rank)) units.push_back(unit);
     }
@@ -39,7 +39,7 @@ class OfferBook {
   bool is_empty() const { return open_.empty(); }
 
  private:
-  std::map<UnitId, std::map<std::size_t, Offer>> open_;
+  std::map<GroupId, std::map<std::size_t, ReadyGradients>> open_;
 };
 
 }  // namespace isoshard

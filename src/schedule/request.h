@@ -29,21 +29,22 @@ struct Request {
   Purpose purpose = Purpose::Share;
   std::string subject;  // A unit's name, or what a share is for.
 
-  Wish needed;
+  GatherRequest needed;
   bool is_on_its_way = false;  // `needed` was prefetched.
   bool was_watched = false;    // That, or it is on trial.
   bool was_stale = false;      // Its shards have changed since.
   bool records_graph = false;
-  std::vector<Wish> prefetch;
+  std::vector<GatherRequest> prefetch;
   std::vector<std::uint64_t> shards;  // Under HSDP, the fingerprints of `needed`'s, if they are new.
 
   BackwardStage stage = BackwardStage::Running;
   std::uint32_t earlier_rounds = 0;  // In this backward.
-  std::vector<Offer> offers;
+  std::vector<ReadyGradients> offers;
 
   std::string message;
-  std::vector<UnitId> used_before;
-  std::vector<Wish> written_before;  // Gathered copies that the user wrote to, each with a fingerprint of the result.
+  std::vector<GroupId> used_before;
+  std::vector<GatherRequest>
+      written_before;  // Gathered copies that the user wrote to, each with a fingerprint of the result.
 
   auto fields() {
     return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, records_graph, prefetch, shards,

@@ -22,7 +22,7 @@ void Scheduler::Entry::require_idle_engine(const std::string& purpose) const {
               "handler, and act on it between steps.");
 }
 
-void Scheduler::before_forward(const UnitRef& unit, std::uintptr_t tag) {
+void Scheduler::before_forward(const GroupRef& unit, std::uintptr_t tag) {
   const bool records_graph = at::GradMode::is_enabled();
   const bool is_checkpointed = internals::in_custom_forward();
   const bool is_in_backward = internals::in_backward();
@@ -37,7 +37,7 @@ void Scheduler::before_forward(const UnitRef& unit, std::uintptr_t tag) {
   }
   auto forward = forward_around(unit);
   if (forward == forwards_.end()) {
-    const UnitRef root = is_in_backward ? nullptr : unit;
+    const GroupRef root = is_in_backward ? nullptr : unit;
     forward = forwards_.insert(forward, {ForwardPass(coordinator_, root, ++forwards_begun_)});
   }
   std::vector<Frame>& frames = forward->frames;
@@ -59,7 +59,7 @@ void Scheduler::before_forward(const UnitRef& unit, std::uintptr_t tag) {
   frames.push_back({unit, std::this_thread::get_id(), tag, internals::next_sequence(), records_graph, is_in_backward});
 }
 
-std::vector<at::Tensor> Scheduler::after_forward(const UnitRef& unit, std::vector<at::Tensor> outputs,
+std::vector<at::Tensor> Scheduler::after_forward(const GroupRef& unit, std::vector<at::Tensor> outputs,
                                                  bool more_follows) {
   try {
     // The gathered memory is about to be used for something else. The copy is part of the user's graph.
@@ -97,7 +97,7 @@ std::vector<at::Tensor> Scheduler::after_forward(const UnitRef& unit, std::vecto
   return outputs;
 }
 
-void Scheduler::abandon_forward(const UnitRef& unit, std::uintptr_t tag) {
+void Scheduler::abandon_forward(const GroupRef& unit, std::uintptr_t tag) {
   const Entry entry(*this);
   const auto has_tag = [&](const Forward& forward) {
     return std::any_of(forward.frames.begin(), forward.frames.end(), [&](const Frame& f) { return f.tag == tag; });
@@ -109,7 +109,7 @@ void Scheduler::abandon_forward(const UnitRef& unit, std::uintptr_t tag) {
 }
 
 // This thread's own, or else that of a root which may have handed the unit to this thread.
-Scheduler::Forwards::iterator Scheduler::forward_around(const UnitRef& unit) {
+Scheduler::Forwards::iterator Scheduler::forward_around(const GroupRef& unit) {
   const auto own = std::find_if(forwards_.begin(), forwards_.end(), [](const Forward& forward) {
     return std::any_of(forward.frames.begin(), forward.frames.end(),
                        [](const Frame& frame) { return frame.thread == std::this_thread::get_id(); });
@@ -117,12 +117,12 @@ Scheduler::Forwards::iterator Scheduler::forward_around(const UnitRef& unit) {
   if (own != forwards_.end()) return own;
   return std::find_if(forwards_.begin(), forwards_.end(), [&](const Forward& forward) {
     if (forward.frames.empty() || forward.frames.front().is_in_backward) return false;
-    const UnitState& root = *forward.frames.front().unit;
+    const ParameterGroup& root = *forward.frames.front().unit;
     return root.schedule.has_nested_units && &root != unit.get() && root.schedule.model == unit->schedule.model;
   });
 }
 
-std::pair<Scheduler::Forwards::iterator, Scheduler::Frame> Scheduler::pop_frame(const UnitRef& unit) {
+std::pair<Scheduler::Forwards::iterator, Scheduler::Frame> Scheduler::pop_frame(const GroupRef& unit) {
   for (auto forward = forwards_.begin(); forward != forwards_.end(); ++forward) {
     std::vector<Frame>& frames = forward->frames;
     const auto last = std::find_if(frames.rbegin(), frames.rend(),
@@ -174,7 +174,7 @@ void Scheduler::hook_node(internals::Node& node, const Call& call) {
 }
 
 void Scheduler::settle(const Frame& frame, bool must_stay) {
-  UnitState& unit = *frame.unit;
+  ParameterGroup& unit = *frame.unit;
   if (frame.is_in_backward || unit.is_in_use()) return;
   if (unit.is_replicated()) {
     unit.show_stored();
@@ -184,7 +184,7 @@ void Scheduler::settle(const Frame& frame, bool must_stay) {
   }
 }
 
-void Scheduler::gather(const UnitRef& unit) {
+void Scheduler::gather(const GroupRef& unit) {
   const Entry entry(*this);
   if (internals::in_backward()) {
     backward().recompute(unit, /*records_graph=*/false);
@@ -198,7 +198,7 @@ void Scheduler::gather(const UnitRef& unit) {
   unit->schedule.is_held = true;
 }
 
-void Scheduler::release(const UnitRef& unit) {
+void Scheduler::release(const GroupRef& unit) {
   const Entry entry(*this);
   // A backward may be about to compute with it, and lets it go in any case.
   if (entry.interrupts() || unit->is_in_use()) return;
@@ -206,10 +206,10 @@ void Scheduler::release(const UnitRef& unit) {
   unit->release();
 }
 
-GradientTaps::Gate Scheduler::gate_for(const UnitRef& unit) {
+GradientTaps::Gate Scheduler::gate_for(const GroupRef& unit) {
   return [weak_self = weak_from_this(), weak_unit = std::weak_ptr(unit)](const std::function<void()>& accept) {
     const auto self = weak_self.lock();
-    const UnitRef unit = weak_unit.lock();
+    const GroupRef unit = weak_unit.lock();
     if (!self || !unit) return;
     const bool creates_graph = at::GradMode::is_enabled();
     const Entry entry(*self);
@@ -267,10 +267,10 @@ void Scheduler::abandon_backward(const std::shared_ptr<BackwardPass>& pass) {
 }
 
 // Users' hooks run here, and may call the engine, which is between two of its steps.
-void Scheduler::announce(const std::vector<UnitRef>& units) {
+void Scheduler::announce(const std::vector<GroupRef>& units) {
   if (units.empty()) return;
   const auto restore = c10::make_scope_exit([this, depth = std::exchange(depth_, 0)] { depth_ = depth; });
-  for (const UnitRef& unit : units) unit->store().announce_gradients();
+  for (const GroupRef& unit : units) unit->store().announce_gradients();
 }
 
 }  // namespace isoshard

@@ -41,20 +41,20 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Coordinator& coordinator() { return coordinator_; }
 
   // See `Unit::before_tagged_forward`. Zero is no tag.
-  void before_forward(const UnitRef& unit, std::uintptr_t tag);
-  std::vector<at::Tensor> after_forward(const UnitRef& unit, std::vector<at::Tensor> outputs, bool more_follows);
-  void abandon_forward(const UnitRef& unit, std::uintptr_t tag);
+  void before_forward(const GroupRef& unit, std::uintptr_t tag);
+  std::vector<at::Tensor> after_forward(const GroupRef& unit, std::vector<at::Tensor> outputs, bool more_follows);
+  void abandon_forward(const GroupRef& unit, std::uintptr_t tag);
 
-  void gather(const UnitRef& unit);
-  void release(const UnitRef& unit);
+  void gather(const GroupRef& unit);
+  void release(const GroupRef& unit);
 
-  GradientTaps::Gate gate_for(const UnitRef& unit);
+  GradientTaps::Gate gate_for(const GroupRef& unit);
 
   std::vector<std::string> share(const std::string& purpose, const std::string& message);
 
  private:
   struct Frame {
-    UnitRef unit;
+    GroupRef unit;
     std::thread::id thread;
     std::uintptr_t tag;
     internals::Sequence begin;
@@ -69,8 +69,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   };
   using Forwards = std::list<Forward>;
 
-  Forwards::iterator forward_around(const UnitRef& unit);
-  std::pair<Forwards::iterator, Frame> pop_frame(const UnitRef& unit);
+  Forwards::iterator forward_around(const GroupRef& unit);
+  std::pair<Forwards::iterator, Frame> pop_frame(const GroupRef& unit);
   void abandon_if_over(Forwards::iterator forward);
   bool hook_outputs(const Frame& frame, const std::vector<at::Tensor>& outputs);
   void hook_node(internals::Node& node, const Call& call);
@@ -79,7 +79,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   BackwardPass& backward();
   void finish_backward(const std::shared_ptr<BackwardPass>& pass);
   void abandon_backward(const std::shared_ptr<BackwardPass>& pass);
-  void announce(const std::vector<UnitRef>& units);
+  void announce(const std::vector<GroupRef>& units);
 
   std::recursive_mutex mutex_;
   int depth_ = 0;

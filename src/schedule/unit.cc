@@ -14,8 +14,8 @@ namespace isoshard {
 Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
            Precision precision, Placement placement)
     : scheduler_(engine.scheduler_),
-      state_(std::make_shared<UnitState>(std::move(name), std::move(store), strategy, std::move(precision), placement,
-                                         engine.rank(), engine.ranks())) {
+      state_(std::make_shared<ParameterGroup>(std::move(name), std::move(store), strategy, std::move(precision),
+                                              placement, engine.rank(), engine.ranks())) {
   state_->gate = scheduler_->gate_for(state_);
   state_->share = [weak = std::weak_ptr(scheduler_)](const std::string& purpose, const std::string& message) {
     if (const auto scheduler = weak.lock()) return scheduler->share(purpose, message);
@@ -27,7 +27,7 @@ Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStor
 void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
   const auto identity = std::make_shared<char>();
   // Units on other process groups have other engines, and each engine checks its own.
-  std::vector<std::pair<Scheduler*, std::vector<UnitRef>>> by_engine;
+  std::vector<std::pair<Scheduler*, std::vector<GroupRef>>> by_engine;
   for (const auto& [name, unit] : model) {
     unit.state_->name = name;
     unit.state_->schedule.model = identity;
@@ -40,7 +40,7 @@ void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
 
   for (const auto& [scheduler, units] : by_engine) {
     const Scheduler::Entry entry(*scheduler);
-    if (std::any_of(units.begin(), units.end(), [](const UnitRef& unit) { return unit->schedule.id == kNoUnit; })) {
+    if (std::any_of(units.begin(), units.end(), [](const GroupRef& unit) { return unit->schedule.id == kNoGroup; })) {
       scheduler->coordinator().enrol(units);
     }
   }
@@ -58,8 +58,8 @@ void Unit::abandon_tagged_forward(std::uintptr_t tag) const { scheduler_->abando
 void Unit::gather() const { scheduler_->gather(state_); }
 void Unit::release() const { scheduler_->release(state_); }
 
-std::vector<std::weak_ptr<UnitState>> Unit::states_of(const std::vector<Unit>& units) const {
-  std::vector<std::weak_ptr<UnitState>> states;
+std::vector<std::weak_ptr<ParameterGroup>> Unit::states_of(const std::vector<Unit>& units) const {
+  std::vector<std::weak_ptr<ParameterGroup>> states;
   for (const Unit& unit : units) {
     if (unit.scheduler_ != scheduler_) {
       throw Error("unit '", name(), "' cannot prefetch '", unit.name(), "', which is on other ranks. Leave it out.");
@@ -81,7 +81,7 @@ void Unit::set_backward_prefetch(const std::vector<Unit>& units) const {
 
 // A backward that reaches the unit and brings nothing. Its end exchanges whatever is waiting.
 void Unit::exchange_kept_gradients() const {
-  if (state_->schedule.id == kNoUnit) return;
+  if (state_->schedule.id == kNoGroup) return;
   const c10::InferenceMode inference(false);
   const at::Tensor leaf = at::zeros({}).requires_grad_();
   leaf.register_hook([state = state_](const at::Tensor& /*gradient*/) { state->gate([] {}); });

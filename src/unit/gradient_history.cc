@@ -40,7 +40,7 @@ void set_local_history(const at::Tensor& total, const at::Tensor& previous, std:
   });
 }
 
-void set_exchanged_history(const UnitState& unit, const Parameter& parameter, const at::Tensor& total,
+void set_exchanged_history(const ParameterGroup& unit, const Parameter& parameter, const at::Tensor& total,
                            const at::Tensor& previous, std::vector<at::Tensor> terms) {
   const int first_owner = unit.rank() - unit.rank() % unit.owners();
   const auto for_terms = [share = unit.share, name = parameter.name(), shape = parameter.cut_shape(),

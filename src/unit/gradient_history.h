@@ -14,7 +14,7 @@ namespace isoshard {
 void set_local_history(const at::Tensor& total, const at::Tensor& previous, std::vector<at::Tensor> terms);
 
 // For this rank's part of an exchanged gradient. A backward through it is collective.
-void set_exchanged_history(const UnitState& unit, const Parameter& parameter, const at::Tensor& total,
+void set_exchanged_history(const ParameterGroup& unit, const Parameter& parameter, const at::Tensor& total,
                            const at::Tensor& previous, std::vector<at::Tensor> terms);
 
 }  // namespace isoshard

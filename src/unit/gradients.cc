@@ -13,19 +13,19 @@
 namespace isoshard {
 namespace {
 
-at::Tensor new_gradient(const UnitState& unit, const Parameter& parameter, at::ScalarType dtype) {
+at::Tensor new_gradient(const ParameterGroup& unit, const Parameter& parameter, at::ScalarType dtype) {
   const at::Tensor& values = parameter.stored().values;
   return at::empty_like(values, values.options().dtype(dtype).pinned_memory(unit.is_offloaded() && values.is_pinned()));
 }
 
-bool keeps_any(const UnitState& unit) {
+bool keeps_any(const ParameterGroup& unit) {
   return std::any_of(unit.parameters().begin(), unit.parameters().end(), [](auto& p) { return !p->kept.is_empty(); });
 }
 
-bool is_mean(const UnitState& unit) { return unit.fold_rule().divisor == unit.ranks(); }
+bool is_mean(const ParameterGroup& unit) { return unit.fold_rule().divisor == unit.ranks(); }
 
 // Takes up what the user has done to `.grad` since gradients were last kept, and returns `.grad`.
-std::vector<at::Tensor> follow_user(UnitState& unit) {
+std::vector<at::Tensor> follow_user(ParameterGroup& unit) {
   std::vector<at::Tensor> existing = existing_gradients(unit);
   for (std::size_t index = 0; index < existing.size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
@@ -38,13 +38,13 @@ std::vector<at::Tensor> follow_user(UnitState& unit) {
   return existing;
 }
 
-void receive_assigned_gradients(UnitState& unit) {
+void receive_assigned_gradients(ParameterGroup& unit) {
   for (const auto& parameter : unit.parameters()) {
     parameter->taps().receive(LocalGradient::Source::Gathered, parameter->take_assigned_gradient());
   }
 }
 
-void show_kept_gradients(UnitState& unit, bool creates_graph) {
+void show_kept_gradients(ParameterGroup& unit, bool creates_graph) {
   std::vector<at::Tensor> shown = follow_user(unit);
   for (std::size_t index = 0; index < shown.size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
@@ -62,7 +62,7 @@ void show_kept_gradients(UnitState& unit, bool creates_graph) {
   unit.store().set_gradients(shown);
 }
 
-void leave_stand_in_gradients(UnitState& unit) {
+void leave_stand_in_gradients(ParameterGroup& unit) {
   std::vector<at::Tensor> existing = existing_gradients(unit);
   for (std::size_t index = 0; index < existing.size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
@@ -78,7 +78,7 @@ void leave_stand_in_gradients(UnitState& unit) {
 
 }  // namespace
 
-std::vector<at::Tensor> existing_gradients(const UnitState& unit) {
+std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit) {
   std::vector<at::Tensor> gradients = unit.store().gradients();
   if (gradients.size() != unit.parameters().size()) {
     throw Error("unit '", unit.name, "' gained or lost a parameter between a forward and its backward. ",
@@ -99,14 +99,14 @@ std::vector<at::Tensor> existing_gradients(const UnitState& unit) {
   return gradients;
 }
 
-bool has_gradients_to_exchange(const UnitState& unit) {
+bool has_gradients_to_exchange(const ParameterGroup& unit) {
   return std::any_of(unit.parameters().begin(), unit.parameters().end(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
            (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
   });
 }
 
-std::vector<std::size_t> parameters_with_kept_gradients(const UnitState& unit) {
+std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& unit) {
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
     const Parameter& parameter = *unit.parameters()[index];
@@ -115,7 +115,7 @@ std::vector<std::size_t> parameters_with_kept_gradients(const UnitState& unit) {
   return indices;
 }
 
-std::uint64_t prepare_terms(UnitState& unit) {
+std::uint64_t prepare_terms(ParameterGroup& unit) {
   receive_assigned_gradients(unit);
   if (!unit.is_replicated() || unit.parameters().empty()) {
     if (keeps_any(unit)) follow_user(unit);
@@ -131,7 +131,7 @@ std::uint64_t prepare_terms(UnitState& unit) {
   return signature;
 }
 
-void take_back_with_existing(UnitState& unit, const std::vector<at::Tensor>& terms) {
+void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms) {
   if (!is_mean(unit)) {
     throw Error("in unit '", unit.name, "', the gradients that are in .grad already differ between ranks, and it is ",
                 "not known whether they should be summed. Call zero_grad on every rank. Add a rank's own gradients ",
@@ -147,7 +147,7 @@ void take_back_with_existing(UnitState& unit, const std::vector<at::Tensor>& ter
   }
 }
 
-void keep_gradients(UnitState& unit, bool creates_graph) {
+void keep_gradients(ParameterGroup& unit, bool creates_graph) {
   const auto& parameters = unit.parameters();
   receive_assigned_gradients(unit);
   const bool has_new =
@@ -159,7 +159,7 @@ void keep_gradients(UnitState& unit, bool creates_graph) {
   if (needs_stand_ins && keeps_any(unit)) leave_stand_in_gradients(unit);
 }
 
-void discard_kept_gradients(UnitState& unit) {
+void discard_kept_gradients(ParameterGroup& unit) {
   const bool shows = unit.is_replicated() && keeps_any(unit);
   const std::vector<at::Tensor> existing = shows ? follow_user(unit) : std::vector<at::Tensor>();
   for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
@@ -178,7 +178,7 @@ void discard_kept_gradients(UnitState& unit) {
   }
 }
 
-void note_cleared_gradients(UnitState& unit, const std::vector<std::size_t>& parameters) {
+void note_cleared_gradients(ParameterGroup& unit, const std::vector<std::size_t>& parameters) {
   const std::vector<at::Tensor> existing = unit.is_replicated() ? unit.store().gradients() : std::vector<at::Tensor>();
   for (const std::size_t index : parameters) {
     if (index >= unit.parameters().size()) continue;
@@ -190,7 +190,7 @@ void note_cleared_gradients(UnitState& unit, const std::vector<std::size_t>& par
   }
 }
 
-void store_gradients(UnitState& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
+void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
                      const GradientWriter& write) {
   const auto making_nodes = [&](const auto& step) {
     const c10::OptionalStreamGuard guard(graph_stream);

@@ -14,8 +14,8 @@
 
 namespace isoshard {
 
-UnitState::UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
-                     Placement placement, int rank, int ranks)
+ParameterGroup::ParameterGroup(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
+                               Precision precision, Placement placement, int rank, int ranks)
     : name(std::move(name)),
       store_(std::move(store)),
       strategy_(strategy),
@@ -31,7 +31,7 @@ UnitState::UnitState(std::string name, std::shared_ptr<ParameterStore> store, St
   }
 }
 
-void UnitState::set_behaviour(const Behaviour& behaviour) {
+void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
   const double factor = behaviour.divide_factor.value_or(1);
   if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
     throw Error("the gradient divide factor is ", factor,
@@ -47,20 +47,20 @@ void UnitState::set_behaviour(const Behaviour& behaviour) {
   behaviour_ = behaviour;
 }
 
-c10::Device UnitState::device() const {
+c10::Device ParameterGroup::device() const {
   if (placement_.compute_device) return *placement_.compute_device;
   return parameters_.empty() ? c10::Device(c10::kCPU) : parameters_.front()->stored().values.device();
 }
 
-bool UnitState::is_offloaded() const {
+bool ParameterGroup::is_offloaded() const {
   return !parameters_.empty() && parameters_.front()->stored().values.device() != device();
 }
 
-bool UnitState::is_trained() const {
+bool ParameterGroup::is_trained() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
 }
 
-std::vector<Extent> UnitState::extents_for(const std::vector<at::ScalarType>& dtypes) const {
+std::vector<Extent> ParameterGroup::extents_for(const std::vector<at::ScalarType>& dtypes) const {
   std::vector<Extent> extents;
   for (std::size_t index = 0; index < dtypes.size(); ++index) {
     extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
@@ -68,9 +68,11 @@ std::vector<Extent> UnitState::extents_for(const std::vector<at::ScalarType>& dt
   return extents;
 }
 
-FoldRule UnitState::fold_rule() const { return {behaviour_.divide_factor.value_or(ranks_), precision_.reduce_dtype}; }
+FoldRule ParameterGroup::fold_rule() const {
+  return {behaviour_.divide_factor.value_or(ranks_), precision_.reduce_dtype};
+}
 
-void UnitState::refresh() {
+void ParameterGroup::refresh() {
   const std::vector<StoredParameter>& stored = store_->parameters();
   for (const StoredParameter& parameter : stored) validate(parameter);
   const auto can_follow = [](const auto& parameter, const StoredParameter& now) { return parameter->can_follow(now); };
@@ -82,7 +84,7 @@ void UnitState::refresh() {
   }
 }
 
-void UnitState::follow_freezing() {
+void ParameterGroup::follow_freezing() {
   const std::vector<bool> trainable = store_->trainable();
   for (std::size_t index = 0; index < parameters_.size() && trainable.size() == parameters_.size(); ++index) {
     if (parameters_[index]->stored().requires_grad == trainable[index]) continue;
@@ -91,19 +93,19 @@ void UnitState::follow_freezing() {
   }
 }
 
-std::int64_t UnitState::count_replacements() const {
+std::int64_t ParameterGroup::count_replacements() const {
   std::int64_t count = replacements_before_rebuild_;
   for (const auto& parameter : parameters_) count += parameter->count_replacements();
   return count;
 }
 
-std::int64_t UnitState::count_changes() const {
+std::int64_t ParameterGroup::count_changes() const {
   std::int64_t count = 0;
   for (const auto& parameter : parameters_) count += parameter->count_changes();
   return count;
 }
 
-std::vector<std::uint64_t> UnitState::fingerprint_shards() const {
+std::vector<std::uint64_t> ParameterGroup::fingerprint_shards() const {
   std::vector<std::uint64_t> fingerprints;
   fingerprints.reserve(parameters_.size());
   for (const auto& parameter : parameters_) {
@@ -113,16 +115,16 @@ std::vector<std::uint64_t> UnitState::fingerprint_shards() const {
 }
 
 // On an accelerator, looking at values would make the host wait.
-void UnitState::watch_values() {
+void ParameterGroup::watch_values() {
   if (residence_ == Residence::Sharded) changes_at_gather_ = count_changes();
   if (device().is_cpu()) watched_values_ = fingerprint_shards();
 }
 
-bool UnitState::is_stale() const {
+bool ParameterGroup::is_stale() const {
   return count_changes() != changes_at_gather_ || (!watched_values_.empty() && fingerprint_shards() != watched_values_);
 }
 
-void UnitState::validate(const StoredParameter& stored) const {
+void ParameterGroup::validate(const StoredParameter& stored) const {
   const auto dimensions = static_cast<std::int64_t>(is_replicated() ? 0 : stored.shape.size());
   if (stored.shard_dim < 0 || stored.shard_dim >= std::max<std::int64_t>(1, dimensions)) {
     throw Error("in unit '", name, "', '", stored.names.front(), "' cannot be cut along dimension ", stored.shard_dim,
@@ -142,7 +144,7 @@ void UnitState::validate(const StoredParameter& stored) const {
   }
 }
 
-void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
+void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   release();
   drop_team_copy();
   std::vector<std::shared_ptr<Parameter>> parameters;
@@ -190,7 +192,7 @@ void UnitState::rebuild(const std::vector<StoredParameter>& stored) {
   signature_.reset();
 }
 
-Description UnitState::describe() const {
+Description ParameterGroup::describe() const {
   Description facts;
   const auto add = [&](const std::string& subject, std::string value) {
     facts.push_back({"In unit '" + name + "', " + subject, std::move(value)});
@@ -218,26 +220,26 @@ Description UnitState::describe() const {
   return facts;
 }
 
-std::uint64_t UnitState::signature() {
+std::uint64_t ParameterGroup::signature() {
   if (!signature_) signature_ = signature_of(describe());
   return *signature_;
 }
 
-Transfer UnitState::publish(Transport& transport, SideStream& stream) {
+Transfer ParameterGroup::start_all_gather(Communicator& transport, SideStream& stream) {
   const TraceRange range("gather", name);
-  if (is_replicated() || parameters_.empty()) return publish_shards(*make_solo_transport());
+  if (is_replicated() || parameters_.empty()) return all_gather_shards(*make_solo_communicator());
   ++stats.gathers;
   Transfer transfer;
-  Fence published = stream.run(device(), waiter(), [&] { transfer = publish_shards(transport); });
+  Fence published = stream.run(device(), waiter(), [&] { transfer = all_gather_shards(transport); });
   if (!published.is_pending()) return transfer;
   // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.
   return [published = std::move(published), transfer = std::move(transfer)]() mutable {
-    published.pass();
+    published.wait();
     return transfer();
   };
 }
 
-Transfer UnitState::publish_shards(Transport& transport) const {
+Transfer ParameterGroup::all_gather_shards(Communicator& transport) const {
   const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
     const Parameter& parameter = *parameters_[index];
     cast_into(parameter.rows_first(fetched_to(bytes.device(), parameter.stored().values)),
@@ -251,7 +253,7 @@ Transfer UnitState::publish_shards(Transport& transport) const {
   });
 }
 
-void UnitState::keep_team_copy(const at::Tensor& whole) {
+void ParameterGroup::keep_team_copy(const at::Tensor& whole) {
   team_ = behaviour_.team_after_forward;
   const Layout layout = layout_.recut(team_);
   team_copy_ = allocate_bytes(layout.parcel_bytes(rank_ % team_), device());
@@ -261,7 +263,7 @@ void UnitState::keep_team_copy(const at::Tensor& whole) {
   write_parcel(layout, rank_ % team_, copy, team_copy_);
 }
 
-void UnitState::start_gather(Transfer transfer) {
+void ParameterGroup::start_gather(Transfer transfer) {
   if (!team_copy_.defined()) {
     for (const auto& parameter : parameters_) parameter->note_gather();
     changes_at_gather_ = count_changes();
@@ -271,7 +273,7 @@ void UnitState::start_gather(Transfer transfer) {
   residence_ = Residence::Gathering;
 }
 
-void UnitState::finish_gather(bool keeps_team_copy) {
+void ParameterGroup::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
   const at::Tensor whole = std::exchange(arrival_, {})().front();
@@ -284,7 +286,7 @@ void UnitState::finish_gather(bool keeps_team_copy) {
   residence_ = Residence::Gathered;
 }
 
-void UnitState::release() {
+void ParameterGroup::release() {
   store_writes();
   // First, so that the module never shows a copy that has no memory.
   show_stored();
@@ -299,7 +301,7 @@ void UnitState::release() {
   residence_ = Residence::Sharded;
 }
 
-void UnitState::show_gathered() {
+void ParameterGroup::show_gathered() {
   if (showing_ == Showing::Gathered) return;
   showing_ = Showing::Unknown;
   store_->show_gathered();
@@ -309,14 +311,14 @@ void UnitState::show_gathered() {
   showing_ = Showing::Gathered;
 }
 
-void UnitState::show_stored() {
+void ParameterGroup::show_stored() {
   if (showing_ == Showing::Stored) return;
   showing_ = Showing::Unknown;
   store_->show_stored();
   showing_ = Showing::Stored;
 }
 
-std::optional<std::uint64_t> UnitState::store_writes(bool ends_forward) {
+std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
   if (residence_ != Residence::Gathered) return {};
   std::vector<std::pair<Parameter*, Write>> writes;
   for (const auto& parameter : parameters_) {
@@ -341,20 +343,20 @@ std::optional<std::uint64_t> UnitState::store_writes(bool ends_forward) {
   return fingerprint;
 }
 
-bool UnitState::has_written_parameter() const {
+bool ParameterGroup::has_written_parameter() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_written; });
 }
 
-bool UnitState::has_assembled_parameter() const {
+bool ParameterGroup::has_assembled_parameter() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_assembled; });
 }
 
-bool UnitState::shares_memory_with(const at::Tensor& tensor) const {
+bool ParameterGroup::shares_memory_with(const at::Tensor& tensor) const {
   return std::any_of(parameters_.begin(), parameters_.end(),
                      [&](const auto& p) { return p->shares_memory_with(tensor); });
 }
 
-bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since) {
+bool ParameterGroup::widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since) {
   bool found = false;
   internals::redirect_lookups(outputs, since, [&](const internals::Node* accumulator) {
     for (const auto& parameter : parameters_) {
@@ -368,7 +370,7 @@ bool UnitState::widen_lookups(const std::vector<at::Tensor>& outputs, internals:
   return found;
 }
 
-bool UnitState::awaits_gradients(const internals::GraphTask& task) const {
+bool ParameterGroup::awaits_gradients(const internals::GraphTask& task) const {
   return std::any_of(parameters_.begin(), parameters_.end(),
                      [&](const auto& p) { return p->taps().awaits_gradient(task); });
 }

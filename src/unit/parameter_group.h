@@ -20,14 +20,14 @@ namespace isoshard {
 enum class Residence : std::uint8_t { Sharded, Gathering, Gathered };
 
 // The same number on every rank, given when the ranks first agree on a unit.
-using UnitId = std::int64_t;
-inline constexpr UnitId kNoUnit = -1;
+using GroupId = std::int64_t;
+inline constexpr GroupId kNoGroup = -1;
 
 // In a list of dtypes by parameter, one that has no gradient.
 inline constexpr at::ScalarType kUnused = at::ScalarType::Undefined;
 
-class UnitState;
-using UnitRef = std::shared_ptr<UnitState>;
+class ParameterGroup;
+using GroupRef = std::shared_ptr<ParameterGroup>;
 
 // Whether the shards stay as they are between a prefetch and the unit's turn. A momentum encoder's do not.
 enum class Prefetching : std::uint8_t {
@@ -39,17 +39,17 @@ enum class Prefetching : std::uint8_t {
 
 // What the forward and backward passes remember about a unit.
 struct Schedule {
-  UnitId id = kNoUnit;
+  GroupId id = kNoGroup;
 
   // Units that were linked together have the same model. Only a root may have nested units.
   std::shared_ptr<const void> model;
   bool has_nested_units = false;
 
   // The unit that was gathered next, the last time.
-  std::weak_ptr<UnitState> successor;
+  std::weak_ptr<ParameterGroup> successor;
   // What the user asked to have prefetched.
-  std::vector<std::weak_ptr<UnitState>> forward_prefetch;
-  std::vector<std::weak_ptr<UnitState>> backward_prefetch;
+  std::vector<std::weak_ptr<ParameterGroup>> forward_prefetch;
+  std::vector<std::weak_ptr<ParameterGroup>> backward_prefetch;
 
   // A gathered copy is trusted within the outermost forward that made it, or when the user asked to hold it.
   // Otherwise the shards may have changed, and no version counter can tell: `.data` writes bypass it.
@@ -59,7 +59,7 @@ struct Schedule {
   Prefetching prefetching = Prefetching::Untried;
   std::uint64_t watched_in_forward = 0;
 
-  // Under HSDP, what `UnitState::count_replacements` was when the replicas were last compared.
+  // Under HSDP, what `ParameterGroup::count_replacements` was when the replicas were last compared.
   std::optional<std::int64_t> replicas_compared_at;
 
   int running_calls = 0;
@@ -70,10 +70,10 @@ struct Schedule {
   int calls_to_recompute = 0;
 };
 
-class UnitState {
+class ParameterGroup {
  public:
-  UnitState(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
-            Placement placement, int rank, int ranks);
+  ParameterGroup(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
+                 Placement placement, int rank, int ranks);
 
   std::string name;
   Schedule schedule;
@@ -124,10 +124,10 @@ class UnitState {
   std::uint64_t signature();
 
   // Collective unless the unit is replicated. The unit's state does not change.
-  Transfer publish(Transport& transport, SideStream& stream);
+  Transfer start_all_gather(Communicator& transport, SideStream& stream);
 
   void start_gather(Transfer transfer);
-  // All ranks must keep a team copy, and drop it, at the same point. In between, `publish` gathers from it.
+  // All ranks must keep a team copy, and drop it, at the same point. In between, `start_all_gather` gathers from it.
   void finish_gather(bool keeps_team_copy = false);
   void release();
   void drop_team_copy() { team_copy_.reset(); }
@@ -150,7 +150,7 @@ class UnitState {
 
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
-  Transfer publish_shards(Transport& transport) const;
+  Transfer all_gather_shards(Communicator& transport) const;
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   std::int64_t count_changes() const;

@@ -22,7 +22,7 @@ inline bool is_filled_with(const at::Tensor& bytes, int value) {
 
 inline int mark(int round, int sender, int owner) { return (round * 9 + sender * 3 + owner) % 251; }
 
-inline void stress_buffers(Transport& transport, int rounds) {
+inline void stress_buffers(Communicator& transport, int rounds) {
   const int rank = transport.rank();
   std::mt19937 common(1);
   std::mt19937 own(rank);

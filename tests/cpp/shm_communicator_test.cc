@@ -18,7 +18,7 @@ constexpr int kRanks = kStressRanks;
 class SharedMemory : public testing::Test {
  protected:
   // Runs `body` in a process for each rank, and expects each to pass.
-  void on_ranks(const std::function<void(Transport&)>& body) {
+  void on_ranks(const std::function<void(Communicator&)>& body) {
     std::fflush(stdout);  // Or each child would print what is buffered.
     std::vector<pid_t> children;
     for (int rank = 0; rank < kRanks; ++rank) {
@@ -39,15 +39,15 @@ class SharedMemory : public testing::Test {
   }
 
  private:
-  [[noreturn]] void run_rank(int rank, const std::function<void(Transport&)>& body) {
+  [[noreturn]] void run_rank(int rank, const std::function<void(Communicator&)>& body) {
     try {
       at::set_num_threads(1);
       const auto segment = std::make_shared<shm::Segment>(std::move(file_), rank);
       for (int peer = 0; peer < kRanks; ++peer) {
         while (peer != rank && !segment->is_present(peer)) std::this_thread::yield();
       }
-      body(*shm::make_transport(segment, rank, kRanks,
-                                {.timeout = std::chrono::seconds(60), .poison_released_memory = true}));
+      body(*shm::make_communicator(segment, rank, kRanks,
+                                   {.timeout = std::chrono::seconds(60), .poison_released_memory = true}));
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();
     }
@@ -60,7 +60,7 @@ class SharedMemory : public testing::Test {
 };
 
 TEST_F(SharedMemory, MessagesOfAnySizeArriveWhole) {
-  on_ranks([](Transport& transport) {
+  on_ranks([](Communicator& transport) {
     for (const std::size_t size : {0, 1, 8180, 8192, 100'000}) {
       const auto message_of = [&](int rank) { return std::string(size * rank, static_cast<char>('a' + rank)); };
       const std::vector<std::string> messages = transport.share(message_of(transport.rank()));
@@ -71,11 +71,11 @@ TEST_F(SharedMemory, MessagesOfAnySizeArriveWhole) {
 
 // Released memory is poisoned.
 TEST_F(SharedMemory, NoBufferIsReadEarlyOrReusedWhileARankHoldsIt) {
-  on_ranks([](Transport& transport) { stress_buffers(transport, 600); });
+  on_ranks([](Communicator& transport) { stress_buffers(transport, 600); });
 }
 
 TEST_F(SharedMemory, AWriteToAGatheredBufferStaysWithItsRankAndEndsWithTheBuffer) {
-  on_ranks([](Transport& transport) {
+  on_ranks([](Communicator& transport) {
     for (int round = 0; round < 6; ++round) {
       const auto write = [&](std::size_t, int, const at::Tensor& bytes) { bytes.fill_(round); };
       transport.share("");
@@ -89,7 +89,7 @@ TEST_F(SharedMemory, AWriteToAGatheredBufferStaysWithItsRankAndEndsWithTheBuffer
 }
 
 TEST_F(SharedMemory, MemoryThatStaysIdleGoesBackToTheSystem) {
-  on_ranks([this](Transport& transport) {
+  on_ranks([this](Communicator& transport) {
     const auto gather = [&](std::int64_t row_bytes) {
       const auto write = [](std::size_t, int, const at::Tensor& bytes) { bytes.fill_(5); };
       transport.share("");
@@ -104,13 +104,13 @@ TEST_F(SharedMemory, MemoryThatStaysIdleGoesBackToTheSystem) {
 }
 
 TEST_F(SharedMemory, ARankThatGivesUpEndsItsPeersWait) {
-  on_ranks([](Transport& transport) {
+  on_ranks([](Communicator& transport) {
     transport.share("");
     if (transport.rank() == 1) return transport.give_up();
     try {
       transport.share("");
       ADD_FAILURE() << "the wait ended without an error";
-    } catch (const TransportFailure& failure) {
+    } catch (const CommunicationFailure& failure) {
       EXPECT_STREQ(failure.what(), "rank 1 stopped on an error of its own");
     }
   });

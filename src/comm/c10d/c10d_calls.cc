@@ -80,9 +80,9 @@ bool checked_wait(const Wait& wait) {
   try {
     return wait();
   } catch (const c10::Error& error) {
-    throw TransportFailure(std::string("the process group failed: ") + error.what_without_backtrace());
+    throw CommunicationFailure(std::string("the process group failed: ") + error.what_without_backtrace());
   } catch (const std::exception& error) {
-    throw TransportFailure(std::string("the process group failed: ") + error.what());
+    throw CommunicationFailure(std::string("the process group failed: ") + error.what());
   }
 }
 
@@ -146,7 +146,7 @@ Completion all_to_all(c10d::ProcessGroup& group, at::Tensor output, std::vector<
 AddToCounter counters_of(c10d::ProcessGroup& group) {
   return [weak = c10::weak_intrusive_ptr<c10d::Store>(group.getStore())](const std::string& key, std::int64_t amount) {
     const c10::intrusive_ptr<c10d::Store> store = weak.lock();
-    if (!store) throw TransportFailure("the process group has no store");
+    if (!store) throw CommunicationFailure("the process group has no store");
     return store->add(key, amount);
   };
 }

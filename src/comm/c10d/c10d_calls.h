@@ -19,7 +19,7 @@
 
 namespace isoshard::c10d_calls {
 
-// Waits for the collective, or on a GPU makes the current stream wait. Throws `TransportFailure`.
+// Waits for the collective, or on a GPU makes the current stream wait. Throws `CommunicationFailure`.
 // Dropping it gives a collective on the CPU a moment to end, so that none is left running as the process exits.
 using Completion = std::function<void()>;
 

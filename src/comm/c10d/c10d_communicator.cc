@@ -67,10 +67,10 @@ std::string missing_ranks(c10d::ProcessGroup& control, const at::Tensor& records
   return c10::str(missing.size() == 1 ? "rank " : "ranks ", c10::Join(", ", missing), " did not answer, and ");
 }
 
-class C10dTransport final : public Transport {
+class C10dCommunicator final : public Communicator {
  public:
-  C10dTransport(ProcessGroups groups, const Settings& settings)
-      : Transport(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data), settings.threshold_divisor),
+  C10dCommunicator(ProcessGroups groups, const Settings& settings)
+      : Communicator(c10d_calls::rank(*groups.data), c10d_calls::ranks(*groups.data), settings.threshold_divisor),
         groups_(std::move(groups)),
         settings_(settings) {}
 
@@ -157,8 +157,8 @@ class C10dTransport final : public Transport {
     return [wait = std::move(wait), control = groups_.control, records = std::move(records)] {
       try {
         wait();
-      } catch (const TransportFailure& failure) {
-        throw TransportFailure(missing_ranks(*control, records) + failure.what());
+      } catch (const CommunicationFailure& failure) {
+        throw CommunicationFailure(missing_ranks(*control, records) + failure.what());
       }
     };
   }
@@ -206,8 +206,8 @@ class C10dTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, const Settings& settings) {
-  return std::make_unique<C10dTransport>(std::move(groups), settings);
+std::unique_ptr<Communicator> make_c10d_communicator(ProcessGroups groups, const Settings& settings) {
+  return std::make_unique<C10dCommunicator>(std::move(groups), settings);
 }
 
 }  // namespace isoshard

@@ -9,6 +9,6 @@
 
 namespace isoshard {
 
-std::unique_ptr<Transport> make_c10d_transport(ProcessGroups groups, const Settings& settings);
+std::unique_ptr<Communicator> make_c10d_communicator(ProcessGroups groups, const Settings& settings);
 
 }  // namespace isoshard

@@ -85,7 +85,7 @@ void Board::await_peer(int peer, Step step) const {
     const Step progress = post.progress.load();
     if (has_reached(progress, step)) return;
     // A short wait spares the system calls for every peer.
-    if (const auto waited = Clock::now() - start; waited > 10 * kSpin) require_hope(step, waited > timeout_);
+    if (const auto waited = Clock::now() - start; waited > 10 * kSpin) throw_if_peer_failed(step, waited > timeout_);
     post.sleepers.fetch_add(1);
     futex(post.progress, FUTEX_WAIT, progress, &kNap);
     post.sleepers.fetch_sub(1);
@@ -94,7 +94,7 @@ void Board::await_peer(int peer, Step step) const {
 }
 
 // The rank that is being waited for may itself be waiting, so this looks for the one that is to blame.
-void Board::require_hope(Step step, bool is_late) const {
+void Board::throw_if_peer_failed(Step step, bool is_late) const {
   int quitter = -1;
   int slowest = -1;
   for (int peer = 0; peer < ranks_; ++peer) {
@@ -104,17 +104,17 @@ void Board::require_hope(Step step, bool is_late) const {
     const bool is_gone = peer != rank_ && !segment_->is_present(peer);
     const Step progress = post.progress.load();
     if (has_reached(progress, step)) continue;
-    if (is_gone && !gave_up) throw TransportFailure("rank " + std::to_string(peer) + " has exited or was killed");
+    if (is_gone && !gave_up) throw CommunicationFailure("rank " + std::to_string(peer) + " has exited or was killed");
     const auto is_behind = [&](int other) {
       return other < 0 || !has_reached(progress, post_of(other).progress.load());
     };
     if (gave_up && is_behind(quitter)) quitter = peer;
     if (is_behind(slowest)) slowest = peer;
   }
-  if (quitter >= 0) throw TransportFailure("rank " + std::to_string(quitter) + " stopped on an error of its own");
+  if (quitter >= 0) throw CommunicationFailure("rank " + std::to_string(quitter) + " stopped on an error of its own");
   if (is_late && slowest >= 0) {
-    throw TransportFailure("rank " + std::to_string(slowest) + " did not answer within the timeout of " +
-                           std::to_string(timeout_.count()) + " ms");
+    throw CommunicationFailure("rank " + std::to_string(slowest) + " did not answer within the timeout of " +
+                               std::to_string(timeout_.count()) + " ms");
   }
 }
 

@@ -27,7 +27,7 @@ class Board {
 
   Step advance();
 
-  // Throws `TransportFailure` if a rank dies, gives up or stalls first.
+  // Throws `CommunicationFailure` if a rank dies, gives up or stalls first.
   void await(Step step) const;
 
   // A message longer than a letter goes in several.
@@ -41,7 +41,7 @@ class Board {
 
   Post& post_of(int rank) const;
   void await_peer(int peer, Step step) const;
-  void require_hope(Step step, bool is_late) const;
+  void throw_if_peer_failed(Step step, bool is_late) const;
 
   std::shared_ptr<Segment> segment_;
   int rank_;

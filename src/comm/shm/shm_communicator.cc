@@ -46,10 +46,10 @@ struct Message {
 
 // Every rank keeps the same books for the arena. They stay the same because allocations follow the common order of
 // calls, and releases count only once they have been announced in a message.
-class SharedMemoryTransport final : public Transport {
+class SharedMemoryCommunicator final : public Communicator {
  public:
-  SharedMemoryTransport(std::shared_ptr<Segment> segment, int rank, int ranks, const Settings& settings)
-      : Transport(rank, ranks, settings.threshold_divisor),
+  SharedMemoryCommunicator(std::shared_ptr<Segment> segment, int rank, int ranks, const Settings& settings)
+      : Communicator(rank, ranks, settings.threshold_divisor),
         segment_(std::move(segment)),
         board_(std::make_shared<Board>(segment_, rank, ranks, settings.timeout.value_or(kDefaultTimeout),
                                        settings.check_interrupt)),
@@ -114,7 +114,7 @@ class SharedMemoryTransport final : public Transport {
     try {
       segment_->reserve(board_->bytes() + range.end());
     } catch (const std::system_error& error) {
-      throw TransportFailure(std::string("could not ") + error.what() + "; free memory, or wrap smaller units");
+      throw CommunicationFailure(std::string("could not ") + error.what() + "; free memory, or wrap smaller units");
     }
     return range;
   }
@@ -172,9 +172,9 @@ class SharedMemoryTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_transport(std::shared_ptr<Segment> segment, int rank, int ranks,
-                                          const Settings& settings) {
-  return std::make_unique<SharedMemoryTransport>(std::move(segment), rank, ranks, settings);
+std::unique_ptr<Communicator> make_communicator(std::shared_ptr<Segment> segment, int rank, int ranks,
+                                                const Settings& settings) {
+  return std::make_unique<SharedMemoryCommunicator>(std::move(segment), rank, ranks, settings);
 }
 
 }  // namespace isoshard::shm

@@ -10,7 +10,7 @@
 
 namespace isoshard::shm {
 
-std::unique_ptr<Transport> make_transport(std::shared_ptr<Segment> segment, int rank, int ranks,
-                                          const Settings& settings);
+std::unique_ptr<Communicator> make_communicator(std::shared_ptr<Segment> segment, int rank, int ranks,
+                                                const Settings& settings);
 
 }  // namespace isoshard::shm

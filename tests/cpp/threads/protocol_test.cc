@@ -16,7 +16,7 @@ TEST(SharedMemoryProtocol, HasNoRaceUnderSeededDelaysAtEveryStep) {
   for (int rank = 0; rank < kStressRanks; ++rank) {
     ranks.emplace_back([rank] {
       const auto segment = std::make_shared<shm::Segment>(shm::Descriptor(), rank);
-      stress_buffers(*shm::make_transport(segment, rank, kStressRanks, {.timeout = std::chrono::seconds(60)}), 300);
+      stress_buffers(*shm::make_communicator(segment, rank, kStressRanks, {.timeout = std::chrono::seconds(60)}), 300);
     });
   }
 }
