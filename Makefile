@@ -75,7 +75,7 @@ test-installs: $(VENV)/.test-gpu
 	$(PYTEST) -q tests/installs $(ARGS)
 
 soak: build $(VENV)/.test
-	$(PYTEST) -q --soak $(addprefix tests/python/,test_faults.py test_endurance.py test_sequences.py) $(ARGS)
+	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py) $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized
@@ -85,7 +85,7 @@ test-sanitizers: $(VENV)/.test
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
 	cmake --build $(SANITIZED) -j $(JOBS)
 	$(SANITIZED)/tests/cpp/isoshard_tests --gtest_brief=1
-	ISOSHARD_BUILD=$(SANITIZED) $(PYTEST) -q tests/python/test_cpp.py -k front_end
+	ISOSHARD_BUILD=$(SANITIZED) $(PYTEST) -q tests/python/project/test_cpp.py -k front_end
 
 RESULTS := build/results
 STEPS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps

@@ -55,23 +55,14 @@ def cpp_faults(root: Path) -> Iterator[str]:
                     yield f"{name} includes {included}, which is not public."
 
 
-def imports_in(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
-    """Those that run."""
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        yield node
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_in(child)
-
-
 def python_faults(root: Path) -> Iterator[str]:
     uses: dict[Path, set[Path]] = {}
     for file in sorted((root / "python").rglob("*.py")):
         text, name = file.read_text(), file.relative_to(root)
-        if file.name != "_torch_internals.py" and (private := re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*", text)):
-            yield f"{name} uses {private[0]}. Private torch names belong in _torch_internals.py."
+        if file.name != "torch_internals.py" and (private := re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*", text)):
+            yield f"{name} uses {private[0]}. Private torch names belong in torch_internals.py."
         uses[name] = set()
-        for node in imports_in(ast.parse(text)):
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = name.parents[node.level - 1].joinpath(*(node.module or "").split("."))
                 for module in [base] if node.module else [base / alias.name for alias in node.names]:

@@ -7,17 +7,20 @@ __path__.append(_extension_folder())
 # ruff: noqa: E402
 from torch.distributed.fsdp import UnshardHandle
 
-from ._auto import auto_shard
+from ._api.auto import auto_shard
+from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, stats
+from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
+from ._api.wrap import fully_shard, replicate
 from ._checkpoints import load, save
-from ._controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, stats
-from ._losses import ExpertLosses, StepLoss, loss_weights
-from ._modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
-from ._optim import AdamW, clip_grad_norm_
+from ._compat.pickles import keep_released_names as _keep_released_names
+from ._compat.switch import replace_fsdp2
 from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
-from ._policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from ._sampler import MicroBatchSampler, Step
-from ._switch import replace_fsdp2
-from ._wrap import fully_shard, replicate
+from ._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._training.losses import ExpertLosses, StepLoss, loss_weights
+from ._training.optim import AdamW, clip_grad_norm_
+from ._training.sampler import MicroBatchSampler, Step
+
+_keep_released_names()
 
 __version__ = "0.1.0"
 

@@ -8,7 +8,7 @@
 namespace isoshard::bindings {
 namespace {
 
-// Forwards to `isoshard._store.ModuleStore`.
+// Forwards to `isoshard._parameters.store.ModuleStore`.
 class PythonStore final : public ParameterStore {
  public:
   explicit PythonStore(py::object store) : store_(share(std::move(store))) {}

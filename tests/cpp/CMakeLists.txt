@@ -18,7 +18,7 @@ isoshard_add_kernel_variant(isoshard_tests portable_wide 16)
 
 add_test(NAME isoshard_tests COMMAND isoshard_tests)
 
-# tests/python/test_cpp.py starts this one on several ranks.
+# tests/python/project/test_cpp.py starts this one on several ranks.
 add_executable(isoshard_rank_tests ranks/job_test.cc)
 target_link_libraries(isoshard_rank_tests PRIVATE isoshard GTest::gtest_main)
 target_compile_definitions(isoshard_rank_tests PRIVATE ISOSHARD_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")

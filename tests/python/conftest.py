@@ -11,8 +11,12 @@ import pytest
 
 import simulator
 from cluster import TRANSPORTS, Cluster
+from places import SUPPORT
 
 _started = []
+
+# For the scripts that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
 
 # Inductor would start a pool of workers, and try out each instruction set in a new interpreter, on every rank.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

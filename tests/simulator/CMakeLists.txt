@@ -1,4 +1,4 @@
-# An accelerator without hardware: see timeline.h. tests/python/simulator.py loads it.
+# An accelerator without hardware: see timeline.h. tests/python/support/simulator.py loads it.
 file(GLOB simulator_sources CONFIGURE_DEPENDS *.cc)
 add_library(isoshard_simulator MODULE ${simulator_sources})
 target_link_libraries(isoshard_simulator PRIVATE isoshard::torch)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from .._ranks import Ranks
+from .._runtime.ranks import Ranks
 from .folder import local_path
 from .reader import Reader
 

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.metadata import Metadata
 
-from .._torch_internals import data_file_sizes, rename_data_files
+from .._compat.torch_internals import data_file_sizes, rename_data_files
 from . import locks, manifest
 from .manifest import Checksum, Manifest
 

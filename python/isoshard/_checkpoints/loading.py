@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._model import unit_holding
-from .._ranks import Ranks
-from .._slots import plain_name
-from .._torch_internals import local_of
+from .._compat.torch_internals import local_of
+from .._parameters.slots import plain_name
+from .._runtime.model import unit_holding
+from .._runtime.ranks import Ranks
 from . import buffers, extra, names, optimizers, signals
 from .names import Models
 from .reader import Reader

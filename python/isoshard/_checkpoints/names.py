@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._slots import plain_name
-from .._stand_ins import stored_for
-from .._torch_internals import uncompiled
+from .._compat.torch_internals import uncompiled
+from .._parameters.slots import plain_name
+from .._parameters.stand_ins import stored_for
 
 
 def modules_in(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._optim import initial_adam_state
-from .._slots import plain_name
+from .._parameters.slots import plain_name
+from .._training.optim import initial_adam_state
 from . import names
 from .names import Models
 from .reader import KeyPath, Reader, nest

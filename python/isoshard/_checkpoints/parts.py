@@ -17,8 +17,8 @@ from typing import Any, TypedDict
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from .._ranks import Ranks
-from .._torch_internals import job_store, stored_pieces
+from .._compat.torch_internals import job_store, stored_pieces
+from .._runtime.ranks import Ranks
 from . import fingerprints, folder, locks
 
 _ATTRIBUTE = "isoshard_part"

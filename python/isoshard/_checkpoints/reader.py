@@ -12,9 +12,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from .._ranks import Ranks
-from .._slots import plain_name
-from .._torch_internals import data_file_sizes, stored_pieces
+from .._compat.torch_internals import data_file_sizes, stored_pieces
+from .._parameters.slots import plain_name
+from .._runtime.ranks import Ranks
 from . import folder, locks, manifest
 from .coverage import is_covered
 from .manifest import Checksum, Manifest

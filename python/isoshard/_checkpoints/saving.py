@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._model import unit_holding
-from .._ranks import Ranks
+from .._runtime.model import unit_holding
+from .._runtime.ranks import Ranks
 from . import buffers, fingerprints, folder, names, optimizers, parts, signals
 from . import extra as extras
 from .manifest import Checksum, Manifest

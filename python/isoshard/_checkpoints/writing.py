@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 
-from .._ranks import Ranks
-from .._torch_internals import complete_index, local_of
+from .._compat.torch_internals import complete_index, local_of
+from .._runtime.ranks import Ranks
 from . import fingerprints
 from .coverage import is_covered
 from .fingerprints import Fingerprints

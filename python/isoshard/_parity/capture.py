@@ -14,13 +14,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _C
+from .._api.controls import stock_fsdp_modules
 from .._checkpoints.names import unwrapped
-from .._controls import stock_fsdp_modules
-from .._model import named_units
-from .._ranks import Ranks
-from .._slots import plain_name
-from .._stand_ins import stored_for
-from .._torch_internals import is_wrapper, local_of, stock_fsdp_policy
+from .._compat.torch_internals import is_wrapper, local_of, stock_fsdp_policy
+from .._parameters.slots import plain_name
+from .._parameters.stand_ins import stored_for
+from .._runtime.model import named_units
+from .._runtime.ranks import Ranks
 
 
 @dataclass

@@ -22,8 +22,8 @@ from torch import Tensor
 
 from .._checkpoints import folder as checkpoint_folder
 from .._checkpoints.reader import Reader
-from .._ranks import Ranks
-from .._torch_internals import is_state_dict, is_wrapper, local_of
+from .._compat.torch_internals import is_state_dict, is_wrapper, local_of
+from .._runtime.ranks import Ranks
 from .runs import Read, Run
 
 MOST_TENSORS = 1_000_000

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C
-from .._engines import is_launched
-from .._trees import cast_floats
+from .._runtime.engines import is_launched
+from .._runtime.trees import cast_floats
 from .capture import parameters_of, run_of, weight_of, whole
 from .comparing import diagnose
 from .page import html_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._slots import plain_name
+from .._parameters.slots import plain_name
 
 _VERSION_KEY, _FACTS_KEY = "isoshard_gradients_version", "isoshard_gradients"
 _VERSION = "1"

@@ -10,13 +10,13 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard as stock_fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from .._auto import units_of
-from .._controls import set_embedding_accumulation
-from .._engines import default_mesh
-from .._lookups import is_table
-from .._policies import MixedPrecisionPolicy
-from .._trees import cast_floats
-from .._wrap import fully_shard
+from .._api.auto import units_of
+from .._api.controls import set_embedding_accumulation
+from .._api.wrap import fully_shard
+from .._precision.lookups import is_table
+from .._precision.policies import MixedPrecisionPolicy
+from .._runtime.engines import default_mesh
+from .._runtime.trees import cast_floats
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,228 @@
+"""The methods that wrapping gives a module."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp import register_fsdp_forward_method as register_stock_forward_method
+from torch.nn.utils import parametrize
+
+from .. import _C
+from .._compat.torch_internals import not_traced
+from .._parameters import buffers
+from .._runtime import clearing
+from .._runtime.model import named_units
+from .._runtime.unit import Unit, unit_of
+
+
+class WrappedModule:
+    """What sharded and replicated modules have in common."""
+
+    _isoshard_unit: Unit
+    _isoshard_plain_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Slicing a container makes a new one of the same class, and that one is not wrapped.
+        return cls._isoshard_plain_class(*args, **kwargs)
+
+    # Not forward hooks: those would be traced when the module is compiled, and would break its graph.
+    @not_traced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self._isoshard_plain_class.__call__.__get__(self)
+        return self._isoshard_unit.run(cast(nn.Module, self), forward, args, kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        self._isoshard_unit.__reduce_ex__(protocol)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._isoshard_unit.core.release()
+        result = self._isoshard_plain_class._apply(cast(nn.Module, self), *args, **kwargs)
+        self._isoshard_unit.store.notice_replacements()
+        return result
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        module = cast(nn.Module, self)
+        result = self._isoshard_plain_class.to_empty(module, device=device, recurse=recurse)
+        buffers.note_emptied(module.modules() if recurse else [module])
+        return result
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divides each backward's sum over ranks by `factor`, for this unit. 1 gives the exact sum."""
+        self._isoshard_unit.configure(divide_factor=float(factor))
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """Off, gradients add up on each rank until a backward with it on. A shard's `.grad` does not show them."""
+        for unit in self._units(recurse):
+            unit.configure(sync_gradients=bool(requires_gradient_sync), sync_replicas=True)
+            clearing.note_synchronisation(unit)
+
+    def _units(self, recurse: bool) -> list[Unit]:
+        return list(named_units(cast(nn.Module, self))) if recurse else [self._isoshard_unit]
+
+
+class ReplicatedModule(WrappedModule):
+    """A module that `replicate` has wrapped."""
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backwards in this context do not communicate. The first one after it exchanges their sum."""
+        before = {unit: unit.core.behaviour().sync_gradients for unit in self._units(recurse=True)}
+        self.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            for unit, sync_gradients in before.items():
+                unit.configure(sync_gradients=sync_gradients)
+
+
+class FSDPModule(WrappedModule, fsdp.FSDPModule):
+    """A module that `fully_shard` has wrapped. Its methods mean what torch's do, or refuse."""
+
+    def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
+        """Gathers this unit. With `async_op` the handle is already complete."""
+        self._isoshard_unit.gather()
+        return fsdp.UnshardHandle() if async_op else None
+
+    def reshard(self) -> None:
+        self._isoshard_unit.core.release()
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"isoshard: reshard_after_forward is {reshard_after_forward!r}. Use True or False.")
+        for unit in self._units(recurse):
+            unit.reshards_if_nested = False
+            unit.configure(reshard_after_forward=reshard_after_forward, team_after_forward=0)
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        for unit in self._units(recurse):
+            unit.configure(reshard_after_backward=bool(reshard_after_backward))
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        self.set_gradient_divide_factor(factor)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Off, each HSDP replica adds up its own gradients, unseen in `.grad`, until a backward with it on."""
+        for unit in self._units(recurse):
+            unit.configure(sync_replicas=bool(requires_all_reduce) or unit.store.placing.replicas == 1)
+            clearing.note_synchronisation(unit)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        self._isoshard_unit.configure(gather_in_backward=bool(unshard_in_backward))
+
+    def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        self._isoshard_unit.core.set_forward_prefetch(_cores_of(modules))
+
+    def set_modules_to_backward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        self._isoshard_unit.core.set_backward_prefetch(_cores_of(modules))
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Exchanges what has added up while synchronisation was off. With `async_op` the handle is complete."""
+        for unit in {unit.engine: unit for unit in self._units(recurse=True)}.values():
+            unit.core.exchange_kept_gradients()
+        return getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)() if async_op else None
+
+    def reset_iter_state(self) -> None:
+        """Reshards, and drops the gradients that wait for synchronisation."""
+        for unit in self._units(recurse=True):
+            unit.core.release()
+            unit.core.discard_kept_gradients()
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        if keep:
+            raise NotImplementedError("isoshard: gathered copies cannot keep one address, as CUDA graphs would need.")
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Changes nothing: no collective here ever scales."""
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Changes nothing: every backward finishes its own exchanges."""
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Changes nothing: every backward finishes its own exchanges, and `finalize_backward` may always follow."""
+
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """Changes nothing: ranks may always use different parameters."""
+
+    def set_post_optim_event(self, event: object) -> None:
+        """Changes nothing: a gather already waits for all that precedes it on the current stream."""
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Changes nothing: gathered copies always belong to the current stream."""
+
+
+def _cores_of(modules: list[fsdp.FSDPModule]) -> list[_C.Unit]:
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(
+                f"isoshard: a {type(module).__name__} is not a unit. Call isoshard.fully_shard on it first."
+            )
+    return [cast(FSDPModule, module)._isoshard_unit.core for module in modules]
+
+
+def share_comm_ctx(modules: list[fsdp.FSDPModule]) -> None:
+    """Changes nothing: units on the same ranks already share one engine."""
+    _cores_of(modules)
+
+
+_REASONS = {
+    "the order of the sum is fixed, so no collective can be replaced or followed by a hook": (
+        *("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce", "set_all_reduce_hook"),
+        "set_reduce_scatter_input_fn",
+    ),
+    "it tunes buffers, streams or groups of FSDP2's that isoshard does not have": (
+        *("set_reduce_scatter_max_input_buffers", "set_separate_reduce_scatter_group", "set_symm_mem_for_comm"),
+        *("set_allocate_memory_from_process_group_for_comm", "get_all_gather_copy_in_stream"),
+    ),
+}
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    reason = next((reason for reason, names in _REASONS.items() if name in names), "it is newer than this isoshard")
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"isoshard: FSDPModule.{name} is not supported: {reason}. Remove the call.")
+
+    return refuse
+
+
+# Torch's own methods would look for state that is not there.
+for _name, _method in vars(fsdp.FSDPModule).items():
+    if not _name.startswith("_") and getattr(FSDPModule, _name) is _method:
+        setattr(FSDPModule, _name, _refusal(_name))
+
+
+def give_methods(module: nn.Module, is_replicated: bool) -> None:
+    plain_class: type = parametrize.type_before_parametrizations(module)
+    wrapped = _wrapped_class(plain_class, is_replicated)
+    if parametrize.is_parametrized(module):
+        # Removing a parametrization expects its own class to be the module's, and goes back to that class's base.
+        wrapped = type(type(module).__name__, (wrapped,), dict(vars(type(module))))
+    module.__class__ = wrapped
+
+
+@functools.cache
+def _wrapped_class(plain_class: type, is_replicated: bool) -> type:
+    """It has the plain class's names, since libraries look a model up by them, and write them into its files."""
+    members = {name: getattr(plain_class, name) for name in ("__module__", "__qualname__", "__doc__")}
+    base = ReplicatedModule if is_replicated else FSDPModule
+    return type(plain_class.__name__, (base, plain_class), members | {"_isoshard_plain_class": plain_class})
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Makes another method, such as `generate`, gather the unit as `forward` does. Unwrapped modules are left alone."""
+    unit = unit_of(module)
+    if unit is None:
+        register_stock_forward_method(module, method_name)
+        return
+    if not hasattr(module, method_name):
+        raise ValueError(f"isoshard: {type(module).__name__} has no method '{method_name}'.")
+    method = getattr(module, method_name)
+
+    @functools.wraps(method)
+    def run_gathered(*args: Any, **kwargs: Any) -> Any:
+        return unit.run(module, method, args, kwargs)
+
+    setattr(module, method_name, run_gathered)

@@ -1,0 +1,141 @@
+"""`fully_shard` and `replicate`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import _C
+from .._compat.torch_internals import mark_as_sharded
+from .._parameters import shard_data
+from .._parameters.placing import Placing
+from .._parameters.shards import Cut
+from .._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .._runtime import clearing
+from .._runtime.engines import default_device_type, default_mesh, require_supported
+from .._runtime.model import Model, keep_replicas_in_step
+from .._runtime.unit import Unit, is_wrapped
+from .modules import give_methods
+
+Modules = TypeVar("Modules", bound=nn.Module | list[nn.Module])
+
+_AS_STORED = MixedPrecisionPolicy()
+_NO_OFFLOAD = OffloadPolicy()
+
+
+def fully_shard(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
+    mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: set[nn.Parameter] | None = None,
+    dp_mesh_dims: object = None,
+) -> Modules:
+    """Shards the parameters of `module` that no inner call has taken, as one unit. A list of modules is one unit too.
+
+    Wrap inner modules first, and make the optimizer afterwards: the parameters are replaced by DTensors.
+
+    `reshard_after_forward=False` keeps the unit gathered from its forward to its backward (ZeRO-2). `None` means
+    that for the outermost unit, and `True` for the others. A mesh of two dimensions replicates over the first and
+    shards over the second (HSDP). docs/migrating.md compares each option with FSDP2's.
+    """
+    if dp_mesh_dims is not None:
+        raise NotImplementedError(
+            "isoshard: fully_shard does not support dp_mesh_dims. Pass the data-parallel slice as the mesh, and place "
+            "parameters on the tensor-parallel slice alone."
+        )
+    modules = _checked(module)
+    mesh = default_mesh(default_device_type()) if mesh is None else mesh
+    cut = _cut_for(mesh, offload_policy)
+    team = _team_for(reshard_after_forward, cut.shards)
+    unit = _wrap(modules, Placing(cut, choose=shard_placement_fn), mp_policy, ignored_params)
+    unit.reshards_if_nested = reshard_after_forward is None
+    reshards = bool(reshard_after_forward) and (reshard_after_forward is True or reshard_after_forward != 1)
+    unit.configure(reshard_after_forward=reshards, team_after_forward=team)
+    for member in modules:
+        if hasattr(member, "generate"):
+            mark_as_sharded(member)
+    return module
+
+
+def _cut_for(mesh: DeviceMesh, offload_policy: OffloadPolicy = _NO_OFFLOAD) -> Cut:
+    require_supported(mesh)
+    if not isinstance(offload_policy, OffloadPolicy | None):
+        raise TypeError(f"isoshard: offload_policy is {offload_policy!r}. Pass a CPUOffloadPolicy, or leave it out.")
+    if not isinstance(offload_policy, CPUOffloadPolicy) or mesh.device_type == "cpu":
+        return Cut(mesh)
+    return Cut(mesh, offloads=True, pins=offload_policy.pin_memory)
+
+
+def _team_for(reshard_after_forward: object, shards: int) -> int:
+    """One rank that keeps a copy is `False`, and all of them is `True`: neither needs a team."""
+    if isinstance(reshard_after_forward, bool | None):
+        return 0
+    if not isinstance(reshard_after_forward, int) or reshard_after_forward < 1 or shards % reshard_after_forward:
+        raise ValueError(
+            f"isoshard: reshard_after_forward is {reshard_after_forward!r}. Use True, False, None, or a divisor of "
+            f"the {shards} shards."
+        )
+    return 0 if reshard_after_forward in (1, shards) else reshard_after_forward
+
+
+def replicate(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
+    ignored_params: set[nn.Parameter] | None = None,
+) -> Modules:
+    """DDP on the same engine: every rank keeps the whole parameters, starting from rank 0's values.
+
+    The module changes in place, and keeps its parameters and their names. Each call makes one unit, whose gradients
+    are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`.
+    """
+    modules = _checked(module)
+    if mesh is None:
+        devices = (p.device.type for module in modules for p in module.parameters() if not p.is_meta)
+        mesh = default_mesh(next(devices, None) or default_device_type())
+    unit = _wrap(modules, Placing(_cut_for(mesh), is_replicated=True), mp_policy, ignored_params)
+    buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
+    # A model on the meta device has no values yet. Its first forward does this.
+    if not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]):
+        _C.Unit.link([(unit.store.label, unit.core)])
+        keep_replicas_in_step([unit])
+    return module
+
+
+def _checked(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
+    modules = list(module) if isinstance(module, list) else [module]
+    if not modules:
+        raise ValueError("isoshard: the list of modules is empty.")
+    for member in modules:
+        name = type(member).__name__
+        if not isinstance(member, nn.Module):
+            raise TypeError(f"isoshard: a {name} cannot be wrapped. Pass an nn.Module, or a list of them.")
+        if isinstance(member, (nn.ModuleList, nn.ModuleDict)) and type(member).forward is nn.Module.forward:
+            raise ValueError(f"isoshard: a {name} has no forward to gather for. Wrap each module in it.")
+        if is_wrapped(member):
+            raise ValueError(f"isoshard: this {name} is already wrapped. Wrap each module once.")
+    inner = {child for member in modules for child in member.modules() if child is not member}
+    return [member for member in dict.fromkeys(modules) if member not in inner]
+
+
+def _wrap(
+    modules: list[nn.Module],
+    placing: Placing,
+    policy: fsdp.MixedPrecisionPolicy,
+    ignored_params: Iterable[nn.Parameter] | None,
+) -> Unit:
+    unit = Unit(modules, placing, policy, ignored_params or ())
+    Model(unit)
+    for module in modules:
+        give_methods(module, placing.is_replicated)
+    clearing.watch()
+    if not placing.is_replicated:
+        shard_data.watch()
+    return unit

@@ -1,0 +1,1 @@
+"""What depends on torch's private names, or stands in for torch's own."""

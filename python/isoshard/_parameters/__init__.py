@@ -1,0 +1,1 @@
+"""How parameters and their gradients lie in modules, as shards or whole."""

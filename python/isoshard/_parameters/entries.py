@@ -1,0 +1,150 @@
+"""One parameter of a unit: how it is stored, and how it is described to the engine."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C
+from .._compat.torch_internals import as_parameter, give_hooks, is_wrapper, local_of, take_hooks
+from . import stand_ins, subclasses
+from .placing import Placing
+from .shards import Cut, unusual_strides
+from .slots import Slot
+
+
+@dataclass
+class Entry:
+    slots: list[Slot]  # A tie puts one parameter in several.
+    stored: nn.Parameter
+    cut: Cut
+    # Of what the unit gathers.
+    part_shape: torch.Size
+    strides: list[int]
+    plain_class: type = nn.Parameter
+    assembly: subclasses.Assembly | None = None
+    compute_dtype: torch.dtype | None = None
+    gathered: Tensor | None = None
+
+    # What the engine was last told.
+    is_assembled: bool = False
+    shape: torch.Size | None = None
+    requires_grad: bool = False
+    part_count: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [name for slot in self.slots for name in slot.names]
+
+    def follow_freezing(self) -> bool:
+        """Freezing a module that shows gathered parameters reaches only those. Returns whether anything changed."""
+        gathered, stored = self.gathered, self.stored
+        if gathered is not None and gathered.requires_grad != self.requires_grad and self.shape is not None:
+            stored.requires_grad_(gathered.requires_grad)
+        if stored.requires_grad == self.requires_grad:
+            return False
+        if gathered is not None and (gathered.is_floating_point() or gathered.is_complex()):
+            gathered.requires_grad_(stored.requires_grad)
+        self.requires_grad = stored.requires_grad
+        return True
+
+    def describe(self) -> tuple[_C.StoredParameter, list[_C.StoredParameter]]:
+        """The parameter, and the frozen parts that a wrapper subclass travels as."""
+        values = local_of(self.stored)
+        self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
+        self.is_assembled = is_assembled = is_wrapper(values)
+        parts = self.assembly.take_apart(values) if self.assembly else []
+        self.part_count = len(parts)
+        keeps_dtype = subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
+        parameter = _C.StoredParameter(
+            names=self.names,
+            shape=self.part_shape if self.cut.parallel_mesh else self.shape,
+            strides=self.strides,
+            values=_placeholder_for(values) if is_assembled else values,
+            requires_grad=self.requires_grad,
+            compute_dtype=values.dtype if keeps_dtype else self.compute_dtype,
+            is_written=any(slot.is_written for slot in self.slots),
+            is_assembled=is_assembled,
+            shard_dim=self.cut.dim,
+            is_wrapped=self.cut.parallel_mesh is not None,
+            grad_dtype=self.stored.grad_dtype if _C.has_own_grad_dtype(self.stored) else None,
+            takes_any_grad_dtype=self.stored.grad_dtype is None,
+        )
+        return parameter, [
+            _C.StoredParameter(
+                [f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype, is_derived=True
+            )
+            for index, (shape, part) in enumerate(parts)
+        ]
+
+    def adopt(self, gathered: Tensor | None, parts: list[Tensor]) -> None:
+        self.gathered = None
+        if gathered is not None and self.assembly:
+            self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
+        elif gathered is not None and not self.is_assembled:
+            if self.cut.parallel_mesh is None:
+                self.set_gathered(subclasses.dress_as(self.plain_class, gathered, self.stored))
+            else:
+                self.set_gathered(as_parameter(self.cut.as_parallel(gathered, self.stored.shape)))
+
+    def set_gathered(self, gathered: Tensor) -> None:
+        stand_ins.mark(gathered, self.stored)
+        self.gathered = gathered.requires_grad_(self.requires_grad)
+
+
+def _placeholder_for(wrapper: Tensor) -> Tensor:
+    return torch.empty((), dtype=wrapper.dtype, device=wrapper.device).expand(wrapper.shape)
+
+
+def make_entry(
+    slots: list[Slot], given: nn.Parameter, name: str, earlier: Entry | None, placing: Placing, policy: object
+) -> Entry:
+    """Shards `given` if it needs it. It takes the place of `earlier`'s parameter, if there was one."""
+    is_like_earlier = earlier is not None and earlier.stored.shape == given.shape
+    cut = placing.cut_for(given, name, earlier.cut if earlier and is_like_earlier else None)
+    entry = Entry(slots, given, cut, given.shape, [] if is_wrapper(given) else unusual_strides(given))
+    is_replicated = placing.is_replicated
+    if earlier is not None:
+        entry.compute_dtype, entry.gathered = earlier.compute_dtype, earlier.gathered
+    if is_replicated:
+        if not given.is_meta and given.device != cut.device:
+            given.data = given.data.to(cut.device)
+    elif not cut.made(given):
+        _shard(entry, given, policy)
+    elif earlier is not None and is_like_earlier:
+        entry.part_shape, entry.strides, entry.plain_class = earlier.part_shape, earlier.strides, earlier.plain_class
+        entry.assembly = earlier.assembly if is_wrapper(local_of(given)) else None
+        vars(given).update({key: value for key, value in vars(earlier.stored).items() if key not in vars(given)})
+    if not is_replicated and is_wrapper(local_of(entry.stored)) and entry.assembly is None:
+        raise NotImplementedError(
+            f"isoshard: '{entry.names[0]}' is a DTensor of {type(local_of(given)).__name__} shards. Quantize the "
+            "model before wrapping it."
+        )
+    if entry.gathered is not None:
+        stand_ins.mark(entry.gathered, entry.stored)
+    return entry
+
+
+def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
+    cut = entry.cut
+    if is_wrapper(local_of(whole)):
+        entry.assembly = subclasses.assembly_for(whole, cut, entry.slots[0].module, policy)
+        try:
+            local = entry.assembly.shard_of(whole)
+        except (AssertionError, RuntimeError) as error:
+            raise NotImplementedError(
+                f"isoshard: '{entry.names[0]}' is a {type(whole).__name__} that cannot be cut into {cut.shards} "
+                f"shards ({error}). Pass it in ignored_params."
+            ) from error
+    else:
+        entry.plain_class = nn.Parameter if type(whole) is Tensor else type(whole)
+        part = cut.part_of(local_of(whole).as_subclass(Tensor) if cut.parallel_mesh is None else whole)
+        local, entry.part_shape = cut.own_rows(part), part.shape
+    entry.stored = nn.Parameter(cut.distribute(local, whole), whole.requires_grad)
+    if not is_wrapper(whole):
+        vars(entry.stored).update(stand_ins.users_attributes(whole))
+    give_hooks(entry.stored, take_hooks(whole))
+    if _C.has_own_grad_dtype(whole):
+        entry.stored.grad_dtype = whole.grad_dtype
+    if whole.grad is not None:
+        entry.stored.grad = cut.shard(whole.grad)

@@ -1,0 +1,276 @@
+"""A unit's parameters as they lie in `nn.Module`s: the Python side of the engine's `ParameterStore`."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C
+from .._compat.torch_internals import (
+    completed,
+    has_post_accumulate_hooks,
+    local_of,
+    never_compiled,
+    parameter_slots,
+    run_post_accumulate_hooks,
+)
+from . import stand_ins
+from .entries import Entry, make_entry
+from .gradients import local_gradient, set_local_gradient
+from .placing import Placing
+from .shards import Cut
+from .slots import Slot, SlotKey
+from .visitors import is_visitor
+
+# Finds ties across units. It goes by `id`, since `Module.to` refuses to convert a DTensor that has a weak reference.
+_stores_by_parameter: "weakref.WeakValueDictionary[int, ModuleStore]" = weakref.WeakValueDictionary()
+
+
+def store_of(parameter: Tensor) -> "ModuleStore | None":
+    """For a stored parameter."""
+    store = _stores_by_parameter.get(id(parameter))
+    return store if store is not None and id(parameter) in store.places else None
+
+
+class ModuleStore:
+    def __init__(self, label: str, placing: Placing, policy: object) -> None:
+        self.label = label
+        self.placing = placing
+        self.entries: list[Entry] = []
+        self.places: dict[int, int] = {}  # Of the entries, by the `id` of their stored parameters.
+        self.cuts: dict[SlotKey, Cut] = {}
+        self.has_new_values = False
+        self._policy = policy
+        self.shows_gathered = False
+        self._to_announce: dict[int, Entry] = {}
+        self.snapshot: _C.Snapshot | None = None
+        self._described: list[_C.StoredParameter] = []
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for entry in self.entries for slot in entry.slots]
+
+    def take(self, slots: list[Slot], name_of: Callable[[Slot], str | None] = lambda _: None) -> None:
+        """Makes these the unit's slots, and shards what is in them. If it raises, the module is as it was.
+
+        `name_of` may know a fuller name for another unit's slot than that unit does.
+        """
+        earlier = {slot.key: entry for entry in self.entries for slot in entry.slots}
+        groups = _group_ties(slots, earlier)
+        entries = []
+        for group, parameter in groups:
+            name = f"'{group[0].names[0]}' of '{self.label}'"
+            self._require_untied(parameter, name, name_of)
+            entry = earlier.get(group[0].key)
+            if entry is None or entry.stored is not parameter:
+                entry = make_entry(group, parameter, name, entry, self.placing, self._policy)
+                self.has_new_values = True
+            entries.append(entry)
+
+        visited = {slot.key for slot in slots if _is_visited(slot, earlier)}
+        for entry, (group, parameter) in zip(entries, groups, strict=True):
+            entry.slots = group
+            for slot in group:
+                if slot.key not in visited:
+                    slot.holder[slot.attribute] = entry.stored
+            _stores_by_parameter[id(entry.stored)] = self
+            if parameter is not entry.stored:
+                stand_ins.retire(parameter, entry.stored, f"'{entry.names[0]}' of '{self.label}'")
+        self.entries = entries
+        self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
+        self.places = {id(entry.stored): index for index, entry in enumerate(entries)}
+        self.snapshot = None
+
+    def notice_replacements(self) -> None:
+        if self.snapshot is not None and self.snapshot.still_holds():
+            return
+        for entry in self.entries:
+            for slot in entry.slots:
+                held = slot.holder.get(slot.attribute)
+                if held is not entry.stored and (
+                    held is None or not (held is entry.gathered or is_visitor(held, entry))
+                ):
+                    was_showing = self.shows_gathered
+                    self.show_stored()
+                    self.take([slot for slot in self.slots if slot.holder.get(slot.attribute) is not None])
+                    if was_showing:
+                        self.show_gathered()
+                    return
+
+    def stored_behind(self, shown: Tensor) -> Tensor | None:
+        """The parameter that this is the gathered copy of, if it is one."""
+        stored = stand_ins.stored_for(shown)
+        place = self.places.get(id(stored))
+        return stored if place is not None and self.entries[place].gathered is shown else None
+
+    def _require_untied(self, parameter: Tensor, name: str, name_of: Callable[[Slot], str | None]) -> None:
+        stored = stand_ins.stored_for(parameter)
+        store = _stores_by_parameter.get(id(stored), self)
+        for entry in store.entries if store is not self else ():
+            if entry.stored is stored:
+                other = f"'{path}'" if (path := name_of(entry.slots[0])) else f"'{entry.names[0]}' of '{store.label}'"
+                raise ValueError(
+                    f"isoshard: {name} is tied to {other}, which is in another unit. Put both in one unit: leave "
+                    "them to the module that contains both, or wrap their modules as one list."
+                )
+
+    # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
+
+    @never_compiled
+    def describe(self) -> _C.Snapshot:
+        self.snapshot = None
+        self.notice_replacements()
+        self._follow_freezing()
+        for entry in self.entries:
+            if (device := local_of(entry.stored).device).type != entry.cut.device.type:
+                fix = "Call to_empty, then initialise or load it." if device.type == "meta" else "Move it back."
+                raise RuntimeError(
+                    f"isoshard: '{entry.names[0]}' of '{self.label}' is on {device}, and belongs on "
+                    f"{entry.cut.device.type}. {fix}"
+                )
+        described = [entry.describe() for entry in self.entries]
+        self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
+        return self._take_snapshot()
+
+    @never_compiled
+    def trainable(self) -> list[bool]:
+        self._follow_freezing()
+        return [entry.requires_grad for entry in self.entries] + [False] * self._part_count()
+
+    @never_compiled
+    def parameter(self, index: int) -> Tensor | None:
+        return self.entries[index].stored if index < len(self.entries) else None
+
+    @never_compiled
+    def adopt(self, gathered: list[Tensor]) -> list[Tensor | None]:
+        parts = gathered[len(self.entries) :]
+        remaining = iter(parts)
+        for entry, tensor in zip(self.entries, gathered, strict=False):
+            entry.adopt(tensor, list(itertools.islice(remaining, entry.part_count)))
+        self._take_snapshot()
+        return [*(entry.gathered for entry in self.entries), *parts]
+
+    @never_compiled
+    def show_gathered(self) -> None:
+        self.shows_gathered = True
+        for entry in self.entries:
+            if entry.assembly:
+                _show_stored(entry)
+                entry.set_gathered(entry.assembly.assemble(local_of(entry.stored)))
+            if entry.gathered is not None:
+                for slot in entry.slots:
+                    if slot.holder.get(slot.attribute) is entry.stored:
+                        slot.holder[slot.attribute] = entry.gathered
+
+    @never_compiled
+    def assembled(self, index: int) -> Tensor:
+        entry = self.entries[index]
+        return entry.stored if entry.gathered is None else entry.gathered
+
+    @never_compiled
+    def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
+        """Sequence parallelism leaves a partial sum on each tensor-parallel rank."""
+        with torch.set_grad_enabled(gradient.requires_grad):
+            summed = gradient.redistribute(placements=self.entries[index].cut.parallel_placements)
+            return summed.to_local() if summed.requires_grad else completed(local_of(summed))
+
+    @never_compiled
+    def show_stored(self) -> None:
+        for entry in self.entries:
+            if (gathered := entry.gathered) is not None:
+                if gathered.requires_grad != entry.requires_grad:
+                    self._follow_freezing()
+                _show_stored(entry)
+            if entry.assembly:
+                entry.assembly.release()
+        self.shows_gathered = False
+
+    @never_compiled
+    def gradients(self) -> list[Tensor | None]:
+        return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
+
+    @never_compiled
+    def set_gradients(self, gradients: list[Tensor | None]) -> None:
+        for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
+            if gradient is not None:
+                set_local_gradient(entry.stored, gradient)
+                if has_post_accumulate_hooks(entry.stored) or has_post_accumulate_hooks(entry.gathered):
+                    self._to_announce[index] = entry
+
+    @never_compiled
+    def clear_gradient(self, index: int) -> None:
+        self.entries[index].stored.grad = None
+
+    @never_compiled
+    def announce_gradients(self) -> None:
+        entries, self._to_announce = self._to_announce, {}
+        for entry in entries.values():
+            if entry.stored.grad is not None:
+                run_post_accumulate_hooks(entry.stored, entry.stored)
+                if entry.gathered is not None:
+                    run_post_accumulate_hooks(entry.gathered, entry.stored)
+
+    def _take_snapshot(self) -> _C.Snapshot:
+        slots = [(s.holder, s.attribute, entry.stored, entry.gathered) for entry in self.entries for s in entry.slots]
+        tensors = [tensor for entry in self.entries for tensor in (entry.stored, entry.gathered) if tensor is not None]
+        # A wrapper's parts are made anew for every forward.
+        is_lasting = not any(entry.is_assembled for entry in self.entries)
+        self.snapshot = _C.Snapshot(self._described, slots, tensors, is_lasting)
+        return self.snapshot
+
+    def _part_count(self) -> int:
+        return sum(entry.part_count for entry in self.entries)
+
+    def _follow_freezing(self) -> None:
+        for entry in self.entries:
+            if entry.follow_freezing():
+                self.snapshot = None
+
+
+def _show_stored(entry: Entry) -> None:
+    """It goes by what the slots hold, so it also finishes a call that was interrupted."""
+    for slot in entry.slots:
+        if slot.attribute not in slot.holder:
+            _follow_move(slot, entry)
+        # Anything else there is the user's.
+        if entry.gathered is not None and slot.holder.get(slot.attribute) is entry.gathered:
+            slot.holder[slot.attribute] = entry.stored
+
+
+def _follow_move(slot: Slot, entry: Entry) -> None:
+    """A parametrization that is registered during a forward moves the gathered copy into a child."""
+    module = slot.module()
+    for child in () if module is None else module.modules():
+        for attribute, held in parameter_slots(child).items():
+            if held is entry.gathered and held is not None:
+                slot.module, slot.holder, slot.attribute = weakref.ref(child), parameter_slots(child), attribute
+                return
+
+
+def _is_visited(slot: Slot, entries: dict[SlotKey, Entry]) -> bool:
+    return slot.key in entries and is_visitor(slot.holder[slot.attribute], entries[slot.key])
+
+
+def _group_ties(slots: list[Slot], earlier: dict[SlotKey, Entry]) -> list[tuple[list[Slot], nn.Parameter]]:
+    """Slots that hold one parameter are tied, and slots that were tied stay so."""
+
+    def parameter_in(slot: Slot) -> nn.Parameter:
+        return earlier[slot.key].stored if _is_visited(slot, earlier) else slot.holder[slot.attribute]
+
+    # `to_empty` and `load_state_dict(assign=True)` give each slot of a tie a new parameter. The first one wins.
+    replacements: dict[int, nn.Parameter] = {}
+    for slot in slots:
+        entry = earlier.get(slot.key)
+        if entry is not None and parameter_in(slot) is not entry.stored:
+            replacements.setdefault(id(entry), parameter_in(slot))
+    # A weight that is tied while its unit shows gathered parameters is tied to the gathered copy.
+    copies = {id(entry.gathered): entry.stored for entry in earlier.values() if entry.gathered is not None}
+    groups: dict[int, tuple[list[Slot], nn.Parameter]] = {}
+    for slot in slots:
+        parameter = replacements.get(id(earlier.get(slot.key)), parameter_in(slot))
+        parameter = copies.get(id(parameter), parameter)
+        groups.setdefault(id(parameter), ([], parameter))[0].append(slot)
+    return list(groups.values())

@@ -1,0 +1,173 @@
+"""Parameters of tensor subclasses, as quantization libraries make them.
+
+A `Parameter` subclass over plain memory, such as bitsandbytes' `Params4bit`, is sharded like any tensor and gets its
+class back when gathered. A wrapper subclass, as in torchao, has no memory of its own: its inner tensors travel as
+frozen parameters of the same unit, and an `Assembly` puts it together again.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch_internals import as_class, inner_tensors, is_wrapper, with_inner_tensors
+from .shards import Cut
+
+# An inner tensor's whole shape, and this rank's rows of it.
+Part = tuple[tuple[int, ...], Tensor]
+
+
+def refusal_for(tensor: Tensor, ranks: int) -> str | None:
+    """Why this tensor, whole and not yet a DTensor, cannot be in a unit that `ranks` ranks shard."""
+    if hasattr(tensor, "SCB"):
+        return "which keeps its own copy of the weight"  # bitsandbytes' Int8Params
+    if getattr(tensor, "bnb_quantized", True) is False:
+        return "which is not quantized until it is moved to a device"
+    if not is_wrapper(tensor):
+        return None
+    if not _has_protocol(tensor):
+        if tensor.requires_grad or inner_tensors(tensor) is None:
+            return "which has no fsdp_pre_all_gather and fsdp_post_all_gather"
+        inner = (inner_tensors(tensor) or {}).values()
+        if any(map(is_wrapper, inner)) or not any(_runs_along_rows(part, tensor) for part in inner):
+            return "whose data is not laid out row by row"
+    elif tensor.ndim == 0:
+        return "and a scalar"
+    elif len(tensor) % ranks and not _takes_outer_size(tensor):
+        return f"whose fsdp_pre_all_gather needs equal shards, and {ranks} ranks cannot divide its {len(tensor)} rows"
+    return None
+
+
+def holds_packed_bits(tensor: Tensor) -> bool:
+    """bitsandbytes can store its 4-bit codes in a floating dtype, which must not be cast."""
+    return getattr(tensor, "quant_state", None) is not None
+
+
+def dress_as(plain_class: type, gathered: Tensor, stored: Tensor) -> Tensor:
+    """The gathered tensor as a parameter with the class and the attributes that the module's had."""
+    parameter = as_class(plain_class, gathered)
+    vars(parameter).update({key: value for key, value in vars(stored).items() if not key.startswith("_")})
+    return parameter
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    inner = inner_tensors(tensor) if is_wrapper(tensor) else None
+    return [tensor] if inner is None else [part for child in inner.values() for part in plain_parts(child)]
+
+
+def _has_protocol(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fsdp_pre_all_gather") and hasattr(tensor, "fsdp_post_all_gather")
+
+
+def _takes_outer_size(tensor: Any) -> bool:
+    return len(inspect.signature(tensor.fsdp_pre_all_gather).parameters) > 1
+
+
+def _runs_along_rows(inner: Tensor, outer: Tensor) -> bool:
+    return inner.ndim > 0 and inner.shape[:1] == outer.shape[:1]
+
+
+class Assembly(ABC):
+    def __init__(self, whole: Tensor, cut: Cut) -> None:
+        self.shape = whole.shape
+        self.cut = cut
+        self.parts: list[Tensor] = []  # Gathered.
+        self.compute_dtype = whole.dtype
+        self.leaf: Tensor | None = None
+
+    @abstractmethod
+    def shard_of(self, whole: Tensor) -> Tensor:
+        """This rank's shard, in memory of its own."""
+
+    @abstractmethod
+    def take_apart(self, shard: Any) -> list[Part]: ...
+
+    @abstractmethod
+    def assemble(self, shard: Any) -> Tensor:
+        """Makes or refreshes `leaf` once the parts are gathered."""
+
+    def release(self) -> None:  # noqa: B027
+        """Frees whatever `assemble` computed from the parts."""
+
+
+def assembly_for(whole: Tensor, cut: Cut, module: Callable[[], nn.Module | None], policy: object) -> Assembly:
+    return _ByProtocol(whole, cut, module, policy) if _has_protocol(whole) else _ByRows(whole, cut)
+
+
+class _ByRows(Assembly):
+    """For a frozen wrapper. Inner tensors with a row for each of its rows are sharded, and the others are kept."""
+
+    def __init__(self, whole: Tensor, cut: Cut) -> None:
+        super().__init__(whole, cut)
+        inner = inner_tensors(whole) or {}
+        self._shapes = {name: tuple(part.shape) for name, part in inner.items() if _runs_along_rows(part, whole)}
+
+    def shard_of(self, whole: Any) -> Tensor:
+        rows = {name: self.cut.own_rows(getattr(whole, name)) for name in self._shapes}
+        return with_inner_tensors(whole, rows, (len(next(iter(rows.values()))), *self.shape[1:]))
+
+    def take_apart(self, shard: Any) -> list[Part]:
+        return [(shape, getattr(shard, name)) for name, shape in self._shapes.items()]
+
+    def assemble(self, shard: Any) -> Tensor:
+        whole = with_inner_tensors(shard, dict(zip(self._shapes, self.parts, strict=True)), self.shape)
+        self.leaf = nn.Parameter(whole, requires_grad=False)
+        return self.leaf
+
+
+class _ByProtocol(Assembly):
+    """For a wrapper with FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`."""
+
+    def __init__(self, whole: Tensor, cut: Cut, module: Callable[[], nn.Module | None], policy: object) -> None:
+        super().__init__(whole, cut)
+        names = cut.mesh.mesh_dim_names
+        self._shard_mesh = cut.mesh[names[-1]] if names and cut.mesh.ndim > 1 else cut.mesh
+        self._strides = whole.stride()
+        self._module = module
+        self._policy = policy
+        self._metadata: object = None
+        self._computed: list[tuple[torch.UntypedStorage, int]] = []
+
+    def shard_of(self, whole: Tensor) -> Tensor:
+        chunks, rank = torch.chunk(whole.detach(), self.cut.shards), self.cut.owner
+        chunk = chunks[rank] if rank < len(chunks) else chunks[0].new_zeros((0, *whole.shape[1:]))
+        inner = inner_tensors(chunk)
+        if inner is None:
+            return chunk.clone()
+        return with_inner_tensors(chunk, {name: part.clone() for name, part in inner.items()}, chunk.shape)
+
+    def take_apart(self, shard: Any) -> list[Part]:
+        extra = (self.shape, self._strides, self._module(), self._policy) if _takes_outer_size(shard) else ()
+        inputs, self._metadata = shard.fsdp_pre_all_gather(self._shard_mesh, *extra)
+        if not all(isinstance(part, Tensor) or getattr(part, "dim", None) == 0 for part in inputs):
+            raise NotImplementedError(
+                f"isoshard: {type(shard).__name__} gathers along a dimension other than 0. Pass it in ignored_params."
+            )
+        inputs = [part if isinstance(part, Tensor) else part.tensor for part in inputs]
+        parts = [torch.atleast_1d(part.detach()) for part in inputs]
+        return [((len(part) * self.cut.shards, *part.shape[1:]), part) for part in parts]
+
+    def assemble(self, shard: Any) -> Tensor:
+        arguments = (tuple(self.parts), self._metadata, self.compute_dtype)
+        if self.leaf is not None:
+            for storage, size in self._computed:
+                if storage.nbytes() != size:
+                    storage.resize_(size)
+            shard.fsdp_post_all_gather(*arguments, out=self.leaf)
+            return self.leaf
+        whole, inner = shard.fsdp_post_all_gather(*arguments)
+        if whole.shape != self.shape:
+            whole = whole.as_strided(self.shape, self._strides, 0)  # Drops the padding of uneven shards.
+        gathered = {part.untyped_storage().data_ptr() for part in self.parts}
+        storages = [tensor.untyped_storage() for tensor in inner]
+        self._computed = [(storage, storage.nbytes()) for storage in storages if storage.data_ptr() not in gathered]
+        self.leaf = nn.Parameter(whole, requires_grad=False)
+        return self.leaf
+
+    def release(self) -> None:
+        if not any(part.untyped_storage().nbytes() for part in self.parts):
+            for storage, _ in self._computed:
+                storage.resize_(0)

@@ -1,0 +1,1 @@
+"""Which dtype each parameter computes in, and what follows from that."""

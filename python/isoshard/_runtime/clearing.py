@@ -1,0 +1,168 @@
+"""Makes `zero_grad` and an optimizer's step mean what they do in plain PyTorch.
+
+Torch goes by `.grad`, and cannot see a shard behind its gathered copy, or the gradients that a sharded unit keeps while
+synchronisation is off. Clearing a `.grad` that is `None` leaves no trace, and torch has no hook for it. So the calls
+that clear are wrapped, and do for other parameters exactly what they did.
+"""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._compat.torch_internals import is_same_memory, local_of
+from .._parameters.stand_ins import stored_for, swap_in_stored_parameters
+from .model import live_units, unit_holding
+from .unit import Unit
+
+# Sharded units that may be keeping gradients.
+_unsynchronised: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+_steps_taken = 0
+
+
+def steps_taken() -> int:
+    """By all optimizers of this process."""
+    return _steps_taken
+
+
+@functools.cache
+def watch() -> None:
+    module_zero_grad, optimizer_zero_grad = nn.Module.zero_grad, Optimizer.zero_grad
+
+    @functools.wraps(module_zero_grad)
+    def zero_module(self: nn.Module, set_to_none: bool = True) -> None:
+        module_zero_grad(self, set_to_none)
+        if not torch.compiler.is_compiling() and any(_hides_any(unit, set_to_none) for unit in [*live_units.values()]):
+            _clear(self.parameters(), set_to_none)
+
+    @functools.wraps(optimizer_zero_grad)
+    def zero_optimizer(self: Optimizer, set_to_none: bool = True) -> None:
+        optimizer_zero_grad(self, set_to_none)
+        if not torch.compiler.is_compiling():
+            _clear(_parameters_of(self), set_to_none)
+
+    nn.Module.zero_grad = zero_module  # type: ignore[method-assign]
+    Optimizer.zero_grad = zero_optimizer  # type: ignore[method-assign]
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def note_synchronisation(unit: Unit) -> None:
+    """Call it after switching it."""
+    if not unit.store.placing.is_replicated and not _synchronises(unit):
+        _watch_shard_gradients()
+        _unsynchronised.add(unit)
+
+
+def _synchronises(unit: Unit) -> bool:
+    behaviour = unit.core.behaviour()
+    return behaviour.sync_gradients and behaviour.sync_replicas
+
+
+def _hides_any(unit: Unit, set_to_none: bool) -> bool:
+    """The engine also wants to hear of a replica's zeros, which spares it a look at them."""
+    store = unit.store
+    return store.shows_gathered or (store.placing.is_replicated and not set_to_none) or bool(unit.core.kept_gradients())
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _places_by_unit(parameters: Iterable[Tensor]) -> dict[Unit, list[int]]:
+    places = defaultdict(list)
+    unit = None
+    for stored in map(stored_for, parameters):
+        # Neighbours are nearly always in one unit.
+        if unit is None or id(stored) not in unit.store.places:
+            unit = unit_holding(stored)
+        if unit is not None:
+            places[unit].append(unit.store.places[id(stored)])
+    return places
+
+
+def _clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    """Finishes a `zero_grad` that has seen these, some of which may be stand-ins."""
+    parameters = list(parameters)
+    for parameter in parameters:
+        if (stored := stored_for(parameter)) is not parameter and stored.grad is not None:
+            stored.grad = None if set_to_none else stored.grad.detach().zero_()
+    for unit, places in _places_by_unit(parameters).items():
+        if _hides_any(unit, set_to_none):
+            unit.core.note_cleared_gradients(places)
+
+
+@functools.cache
+def _watch_shard_gradients() -> None:
+    """For loops that clear `.grad` themselves."""
+
+    def set_grad(tensor: DTensor, gradient: Tensor | None) -> None:
+        Tensor.grad.__set__(tensor, gradient)  # type: ignore[union-attr]
+        if gradient is None and (unit := unit_holding(tensor)) in _unsynchronised:
+            assert unit is not None
+            unit.core.note_cleared_gradients([unit.store.places[id(tensor)]])
+
+    def zero_(tensor: DTensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            _note_zeroed(tensor)
+        return Tensor.zero_(tensor)
+
+    DTensor.grad = property(Tensor.grad.__get__, set_grad, lambda tensor: set_grad(tensor, None))  # type: ignore
+    DTensor.zero_ = zero_  # type: ignore[method-assign,assignment]
+
+
+def _note_zeroed(tensor: DTensor) -> None:
+    for unit in list(_unsynchronised):
+        kept = unit.core.kept_gradients()
+        if not kept and _synchronises(unit):
+            _unsynchronised.discard(unit)
+        for place in kept:
+            gradient = unit.store.entries[place].stored.grad
+            if gradient is not None and is_same_memory(local_of(gradient), local_of(tensor)):
+                unit.core.note_cleared_gradients([place])
+                return
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    swap_in_stored_parameters(optimizer)
+    if torch.compiler.is_compiling():
+        return
+    by_unit = _places_by_unit(_parameters_of(optimizer))
+    # A copy that stayed gathered is about to be out of date.
+    for unit in by_unit:
+        if unit.store.shows_gathered:
+            unit.core.release()
+    if not _has_closure(args, kwargs):
+        _require_exchanged(by_unit)
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    global _steps_taken
+    if torch.compiler.is_compiling():
+        return
+    _steps_taken += 1
+    # A closure may hold the backward that exchanges.
+    if _has_closure(args, kwargs):
+        _require_exchanged(_places_by_unit(_parameters_of(optimizer)))
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def _require_exchanged(by_unit: dict[Unit, list[int]]) -> None:
+    for unit, places in by_unit.items():
+        if not unit.store.placing.is_replicated and (unseen := set(unit.core.kept_gradients()).intersection(places)):
+            raise RuntimeError(
+                f"isoshard: the optimizer cannot see the gradient of '{unit.store.entries[min(unseen)].names[0]}' of "
+                f"'{unit.store.label}', which has not been exchanged. It was made with synchronisation off, or "
+                "assigned to the gathered copy. Turn synchronisation on for the step's last backward, or turn it on "
+                "and call finalize_backward(). To drop the gradient, call zero_grad."
+            )

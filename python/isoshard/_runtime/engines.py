@@ -1,0 +1,128 @@
+"""Finds the mesh to run on, and the engine that serves it."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .. import _C
+from .._compat import torch_internals
+
+_SETTINGS = ("ISOSHARD_TRANSPORT", "ISOSHARD_REDUCTION", "ISOSHARD_TIMEOUT", "ISOSHARD_POISON", "ISOSHARD_SHRINK")
+_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+# Engines last as long as their process group. Left to the garbage collector, they would end at different times on
+# different ranks, and one rank would start a new engine while another went on with the old.
+_engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[str | None, ...]], _C.Engine] = {}
+_world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
+_flat_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
+atexit.register(_flat_groups.clear)
+atexit.register(_engines.clear)
+atexit.register(_world_meshes.clear)
+
+
+def default_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def is_launched() -> bool:
+    """Whether torchrun started this process as one of several. Another launcher's ranks must not run alone."""
+    launcher = next((name for name in _RANK_COUNTS if name in os.environ), None)
+    if launcher is None or os.environ[launcher] == "1":
+        return False
+    if launcher != "WORLD_SIZE":
+        raise RuntimeError(
+            f"isoshard: {launcher} is {os.environ[launcher]}, but there is no process group. "
+            "Call torch.distributed.init_process_group first, or start the script with torchrun."
+        )
+    return True
+
+
+def default_mesh(device_type: str) -> DeviceMesh:
+    """All ranks. Under torchrun this starts the process group if the script has not."""
+    if not dist.is_initialized():
+        if not is_launched():
+            return torch_internals.mesh_without_process_group(device_type)
+        dist.init_process_group()
+    key = (dist.group.WORLD, device_type)
+    if key not in _world_meshes:
+        _world_meshes[key] = init_device_mesh(device_type, (dist.get_world_size(),))
+    return _world_meshes[key]
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+
+
+def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.ProcessGroup | None:
+    """This rank and those along `dims` of the mesh, by default all. `None` if it is alone.
+
+    Collective the first time, if they span several dimensions.
+    """
+    spanned = [dim for dim in (range(mesh.ndim) if dims is None else dims) if mesh.size(dim) > 1]
+    if len(spanned) < 2:
+        return mesh.get_group(spanned[0]) if spanned else None
+    place = tuple(slice(None) if dim in spanned else index for dim, index in enumerate(mesh.get_coordinate() or ()))
+    ranks = sorted(mesh.mesh[place].flatten().tolist())
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    key = (dist.group.WORLD, tuple(ranks))
+    if key not in _flat_groups:
+        timeout = torch_internals.timeout_of(mesh.get_group(spanned[0]), device_of(mesh))
+        _flat_groups[key] = cast(dist.ProcessGroup, dist.new_group(ranks, timeout, use_local_synchronization=True))
+    return _flat_groups[key]
+
+
+def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> _C.Engine:
+    """Collective the first time that it sees those ranks."""
+    group = group_of(mesh, dims)
+    key = (group, device_of(mesh), tuple(map(os.environ.get, _SETTINGS)))
+    if key not in _engines:
+        _forget_destroyed_groups()
+        _engines[key] = _connect(group, device_of(mesh))
+    return _engines[key]
+
+
+def require_supported(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"isoshard: mesh is a {type(mesh).__name__}. Pass a DeviceMesh, or leave it unset.")
+    if mesh.ndim > 2:
+        raise ValueError(
+            f"isoshard: the mesh has {mesh.ndim} dimensions. Pass its data-parallel ones: one to shard over, or one "
+            "to replicate over and one to shard over."
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"isoshard: rank {dist.get_rank()} is not in {mesh}. Wrap only on the ranks of the mesh.")
+    if (group := group_of(mesh)) and mesh.mesh.flatten().tolist() != dist.get_process_group_ranks(group):
+        raise NotImplementedError(f"isoshard: {mesh} does not list its ranks in its process group's order. Sort them.")
+
+
+def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine:
+    if group is None:
+        return _C.Engine(None, None, device, None)
+    if not torch_internals.carries(group, device.type):
+        raise ValueError(
+            f"isoshard: the mesh is on {device.type}, and its process group has no back end for that. Pass a mesh on "
+            "the group's device, or start the group with both, as in init_process_group('cpu:gloo,cuda:nccl')."
+        )
+    timeout = torch_internals.timeout_of(group, device)
+    control = group
+    if not torch_internals.carries(group, "cpu"):
+        ranks = dist.get_process_group_ranks(group)
+        is_subgroup = len(ranks) < dist.get_world_size()
+        created = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)
+        control = cast(dist.ProcessGroup, created)
+    return _C.Engine(group, control, device, timeout)
+
+
+def _forget_destroyed_groups() -> None:
+    for cache in (_engines, _world_meshes, _flat_groups):
+        for key in [key for key in cache if key[0] is not None and torch_internals.is_destroyed(key[0])]:
+            del cache[key]  # type: ignore[arg-type]

@@ -1,0 +1,117 @@
+"""Losses that are normalised over a whole step, so that nothing in a training loop needs the number of ranks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C
+from .._api.controls import stock_fsdp_modules
+from .._compat.torch_internals import stock_fsdp_groups, stock_fsdp_sums
+from .._runtime.engines import engine_for
+from .._runtime.model import named_units
+
+
+def loss_weights(
+    labels: Tensor,
+    by: Literal["token", "sample", "sqrt"] = "token",
+    *,
+    ignore_index: int = -100,
+    sequence_ids: Tensor | None = None,
+) -> Tensor:
+    """A weight for each label, and zero where the label is `ignore_index`.
+
+    A sample of n valid tokens counts n times by `"token"`, once by `"sample"`, and sqrt(n) times by `"sqrt"`. A sample
+    runs along the last dimension of `labels`. For packed rows, give `sequence_ids` of the same shape: a new sample
+    starts wherever the id changes.
+    """
+    if by not in _C.Weighting.__members__:
+        raise ValueError(f"isoshard: a loss cannot be weighted by {by!r}. Use 'token', 'sample' or 'sqrt'.")
+    return _C.loss_weights(labels, _C.Weighting.__members__[by], ignore_index, sequence_ids)
+
+
+class StepLoss:
+    """The weighted mean of the losses of every token of one optimizer step, on all ranks.
+
+        loss = StepLoss(model, [loss_weights(labels) for _, labels in batches])
+        for index, (inputs, labels) in enumerate(batches):
+            loss.of(index, F.cross_entropy(model(inputs).mT, labels, reduction="none")).backward()
+        print(loss.value())
+
+    Make it on every rank, with the weights of that rank's micro-batches. The model must be in SUM mode.
+    """
+
+    def __init__(self, model: nn.Module, weights: Iterable[Tensor]) -> None:
+        self._core = _C.StepLoss(*_engine_and_units(model), [torch.as_tensor(tensor) for tensor in weights])
+
+    @torch.compiler.disable
+    def of(self, micro_batch: int, losses: Tensor) -> Tensor:
+        """What to call backward on: this micro-batch's part of the step's loss. `losses` has one for each weight."""
+        return self._core.of(micro_batch, losses)
+
+    def value(self) -> float:
+        """What to log: the whole step's loss, the same on every rank. Call it on every rank."""
+        return self._core.value()
+
+    @property
+    def total_weight(self) -> float:
+        """By token, the step's number of valid tokens."""
+        return self._core.total_weight
+
+
+class ExpertLosses:
+    """A step's auxiliary losses for a mixture of experts: means over all its routed tokens, on all ranks.
+
+    Make it on every rank, with a mask for each of that rank's micro-batches that is zero for padding. The methods take
+    one layer's tensor or a list with one for each layer, which they average.
+    """
+
+    def __init__(self, model: nn.Module, masks: Iterable[Tensor]) -> None:
+        self._core = _C.ExpertLosses(*_engine_and_units(model), list(masks))
+
+    @torch.compiler.disable
+    def load_balancing(
+        self, micro_batch: int, logits: Tensor | Sequence[Tensor], choices: Tensor | Sequence[Tensor]
+    ) -> Tensor:
+        """This micro-batch's part of the load-balancing loss, which is 1 for an even load. Call it on every rank.
+
+        `logits` is [tokens..., experts], and `choices` is [tokens..., k]. Each expert's share of the choices is taken
+        over the micro-batches that the ranks are running now: under gradient accumulation, not over the whole step.
+        """
+        return self._core.load_balancing(micro_batch, _layers(logits), _layers(choices))
+
+    @torch.compiler.disable
+    def router_z(self, micro_batch: int, logits: Tensor | Sequence[Tensor]) -> Tensor:
+        """This micro-batch's part of the mean of logsumexp(logits) squared."""
+        return self._core.router_z(micro_batch, _layers(logits))
+
+    def load_balancing_value(self) -> float:
+        """The whole step's, to log. Call it on every rank."""
+        return self._core.load_balancing_value()
+
+    def router_z_value(self) -> float:
+        """The whole step's, to log. Call it on every rank."""
+        return self._core.router_z_value()
+
+
+def _layers(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _engine_and_units(model: nn.Module) -> tuple[_C.Engine, list[_C.Unit]]:
+    units, stock = named_units(model), stock_fsdp_modules(model)
+    if not all(map(stock_fsdp_sums, stock)):
+        raise RuntimeError(
+            "isoshard: this FSDP2 model averages its gradients, and this loss is already divided by the global count. "
+            "Call isoshard.set_gradient_reduce_sum(model) after wrapping."
+        )
+    if units:
+        return next(iter(units)).engine, [unit.core for unit in units]
+    for module in stock:
+        for group in stock_fsdp_groups(module):
+            return engine_for(group.mesh_info.mesh), []
+    raise ValueError(
+        f"isoshard: this {type(model).__name__} has no unit to sum its gradients over ranks. Wrap it with fully_shard "
+        "or replicate, then call isoshard.set_gradient_reduce_sum(model)."
+    )

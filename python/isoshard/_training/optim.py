@@ -1,0 +1,143 @@
+"""AdamW and gradient clipping whose results do not depend on how parameters are cut into shards."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
+
+from .. import _C
+from .._compat.torch_internals import distribute_like, local_of
+from .._parameters.gradients import placed_gradient
+from .._parameters.stand_ins import stored_for
+from .._runtime.engines import engine_for
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW` in one vectorised pass over each shard, with the same arguments and `state_dict`.
+
+    `foreach` and `fused` choose among torch's implementations, and have nothing to choose here.
+    """
+
+    grad_norm: Tensor | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _require_supported({"capturable": capturable, "differentiable": differentiable})
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
+        """With `max_norm`, the weights get the same bits as after `clip_grad_norm_`, in one pass less over memory.
+
+        The gradients themselves then stay unclipped, and their norm is left in `grad_norm`.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            _require_supported(group)
+        scale = 1.0
+        if max_norm is not None:
+            parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+            self.grad_norm, scale = _clip(parameters, max_norm, 2.0, error_if_nonfinite=False, in_place=False)
+        for group in self.param_groups:
+            pairs = [(p, gradient) for p in group["params"] if (gradient := placed_gradient(p)) is not None]
+            rows = [self._tensors_of(p, gradient, group["amsgrad"]) for p, gradient in pairs]
+            lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+            _C.adamw_step(rows, lr, beta1, beta2, group["eps"], group["weight_decay"], group["maximize"], scale)
+            # The update has moved only the counters of the local tensors.
+            torch.autograd.graph.increment_version([p for p, _ in pairs if isinstance(p, DTensor)])
+        return loss
+
+    def _tensors_of(
+        self, parameter: Tensor, gradient: Tensor, amsgrad: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        state, values = self.state[parameter], local_of(parameter)
+        if not state:
+            state.update(initial_adam_state(parameter, amsgrad))
+        largest = local_of(state["max_exp_avg_sq"]) if amsgrad else None
+        return (
+            values,
+            local_of(gradient),
+            state["step"],
+            local_of(state["exp_avg"]),
+            local_of(state["exp_avg_sq"]),
+            largest,
+        )
+
+
+def initial_adam_state(parameter: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+    names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
+    moments = {name: distribute_like(torch.zeros_like(local_of(parameter)), parameter) for name in names}
+    return {"step": torch.zeros((), dtype=torch.float32, device="cpu"), **moments}
+
+
+def _require_supported(options: dict[str, Any]) -> None:
+    for name in ("capturable", "differentiable"):
+        if options[name]:
+            raise NotImplementedError(f"isoshard: AdamW does not support {name}=True. Use torch.optim.AdamW for that.")
+
+
+@torch.compiler.disable
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, from an exact sum. Call it on every rank.
+
+    Returns the norm before clipping as a plain tensor, the same on every rank. `foreach` has nothing to choose here.
+    """
+    tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    return _clip(tensors, max_norm, norm_type, error_if_nonfinite, in_place=True)[0]
+
+
+def _clip(
+    tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
+) -> tuple[Tensor, float]:
+    """The norm, and the scale that clips by it."""
+    # By the ranks that they are sharded over. A rank with no gradients still takes part.
+    groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
+    for parameter in dict.fromkeys(map(stored_for, tensors)):
+        gradient = placed_gradient(parameter)
+        shards = groups.setdefault(_sharded_over(parameter if gradient is None else gradient), [])
+        if gradient is not None:
+            if gradient.is_sparse:
+                raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
+            shards.append(local_of(gradient))
+    engines = [(shards, None if over is None else engine_for(*over)) for over, shards in groups.items()]
+    norm, scale = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
+
+    gradients = [gradient for shards in groups.values() for gradient in shards]
+    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
+    # Filled on the device: a copy would make the host wait. `full` refuses a norm that overflows its dtype.
+    wide = torch.full((), norm, dtype=torch.float64, device=gradients[0].device if gradients else "cpu")
+    return wide.to(dtype), scale
+
+
+def _sharded_over(tensor: Tensor) -> tuple[DeviceMesh, tuple[int, ...]] | None:
+    """A mesh and some of its dimensions, or `None` if every rank has all of the tensor."""
+    if not isinstance(tensor, DTensor):
+        return None
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise NotImplementedError(f"isoshard: clip_grad_norm_ cannot take {tensor.placements}. Use torch's.")
+    dims = tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
+    return (tensor.device_mesh, dims) if dims else None

@@ -1,0 +1,218 @@
+"""Deals micro-batches by their place in the run, so that a step has the same ones on any number of ranks."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import Sampler
+
+from .._api.controls import stock_fsdp_modules
+from .._runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
+from .._runtime.model import named_units
+
+Batch = TypeVar("Batch")
+
+_STATE_VERSION = 1
+
+
+def _mix(*parts: object) -> int:
+    """A seed that is unrelated to its neighbours'."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+
+
+class Step(Generic[Batch]):
+    """This rank's part of one optimizer step."""
+
+    def __init__(self, number: int, batches: list[Batch], seeds: list[int], real_count: int) -> None:
+        self.number = number
+        self.batches = batches[:real_count]  # A filler is not among them.
+        self._all = list(zip(batches, seeds, strict=True))
+
+    def run(self, model: nn.Module) -> Iterator[tuple[int, Batch]]:
+        """Yields each micro-batch with its index. Run one forward and one backward on each.
+
+        Random numbers are seeded by the micro-batch's place in the run. If the last round is short, this rank also
+        gets a filler, whose gradients and losses count as absent.
+        """
+        for index, (batch, seed) in enumerate(self._all):
+            with _seeded(seed), _as_filler(model, index >= len(self.batches)):
+                yield index, batch
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = [torch.accelerator.current_device_index()] if accelerator else []
+    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if accelerator:
+            torch.get_device_module(accelerator).manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _as_filler(model: nn.Module, is_filler: bool) -> Iterator[None]:
+    units = named_units(model) if is_filler else {}
+    if is_filler and (not units or stock_fsdp_modules(model)):
+        raise RuntimeError(
+            "isoshard: this step needs a filler, which only isoshard's own units can leave out. Wrap the model with "
+            "isoshard, or use a number of micro-batches that the ranks divide."
+        )
+    for unit in units:
+        unit.configure(runs_filler=True)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.configure(runs_filler=False)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What decides each micro-batch. The number of ranks is not part of it."""
+
+    samples: int
+    batch_size: int
+    micro_batches: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+
+
+class MicroBatchSampler(Sampler[list[int]]):
+    """A `batch_sampler` that gives micro-batch k of each step to rank k mod W.
+
+        sampler = MicroBatchSampler(dataset, batch_size=4, micro_batches=8)
+        for step in sampler.steps(DataLoader(dataset, batch_sampler=sampler)):
+            for index, batch in step.run(model):
+                ...
+
+    `micro_batches` is the number in a step over all ranks. An epoch's last step may be short, unless `drop_last`.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        micro_batches: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
+        for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"isoshard: {name} is {count!r}. Use a positive integer.")
+        self._plan = _Plan(len(dataset), batch_size, micro_batches, seed, shuffle, drop_last)
+        per_step = batch_size * micro_batches
+        self.steps_per_epoch = len(dataset) // per_step if drop_last else -(-len(dataset) // per_step)
+        if self.steps_per_epoch == 0:
+            raise ValueError(f"isoshard: {len(dataset)} samples do not make one step of {per_step}. Use more data.")
+        mesh = default_mesh(default_device_type()) if mesh is None else mesh
+        require_supported(mesh)
+        group = group_of(mesh)
+        self._rank, self._ranks = 0 if group is None else group.rank(), mesh.size()
+        self._mesh = mesh
+        self._is_dealing_steps = False
+
+        self.next_step = 0  # Counted from the start of the run.
+
+    @property
+    def epoch(self) -> int:
+        return self.next_step // self.steps_per_epoch
+
+    def steps(self, loader: Iterable[Batch], until: int | None = None) -> Iterator[Step[Batch]]:
+        """The rest of this epoch's steps or, through as many epochs as it takes, those numbered below `until`.
+
+        Iterate on every rank.
+        """
+        if getattr(loader, "batch_sampler", self) is not self or not getattr(loader, "in_order", True):
+            raise ValueError("isoshard: the loader must be made with batch_sampler=sampler, and keep its order.")
+        end = self._rest_of_epoch().stop if until is None else until
+        self._require_same_on_all_ranks(end)
+        while self.next_step < end:
+            numbers = self._rest_of_epoch()
+            self._is_dealing_steps = True
+            try:
+                batches = iter(loader)
+                # Some loaders start the sampler only when asked for a batch.
+                batches = itertools.chain([next(batches)], batches)
+            finally:
+                self._is_dealing_steps = False
+            for number in range(numbers.start, min(end, numbers.stop)):
+                count, places = self._places_in(number)
+                seeds = [_mix(self._plan.seed, number, place) for place in places]
+                # The position moves with the consumer, not with a loader that reads ahead.
+                self.next_step = number + 1
+                real_count = sum(place < count for place in places)
+                yield Step(number, list(itertools.islice(batches, len(places))), seeds, real_count)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._deal(self._rest_of_epoch())
+
+    def __len__(self) -> int:
+        return sum(len(self._places_in(number)[1]) for number in self._rest_of_epoch())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Saved in a step's loop body, it resumes after that step. It is the same on every rank."""
+        return {"version": _STATE_VERSION, "next_step": self.next_step, **asdict(self._plan)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise ValueError(f"isoshard: the sampler's state has version {state.get('version')}. Upgrade isoshard.")
+        for name, value in asdict(self._plan).items():
+            if state[name] != value:
+                raise ValueError(
+                    f"isoshard: the sampler was saved with {name}={state[name]} and now has {name}={value}, so it "
+                    "would deal other data. Use the saved value, or set next_step yourself."
+                )
+        self.next_step = state["next_step"]
+
+    def _require_same_on_all_ranks(self, end: int) -> None:
+        """Otherwise some samples would be dealt twice and others never."""
+        if self._ranks == 1:
+            return
+        # A seed is mixed by its `repr`.
+        mine = {name: repr(value) for name, value in (self.state_dict() | {"until": end}).items()}
+        first, *others = map(json.loads, engine_for(self._mesh).share("the sampler", json.dumps(mine).encode()))
+        for rank, other in enumerate(others, 1):
+            if name := next((name for name in first if first[name] != other[name]), None):
+                raise RuntimeError(
+                    f"isoshard: the sampler has {name}={first[name]} on rank 0 and {name}={other[name]} on rank "
+                    f"{rank}. Give it the same dataset, seed and state on every rank: it deals each rank its own part."
+                )
+
+    def _rest_of_epoch(self) -> range:
+        return range(self.next_step, (self.epoch + 1) * self.steps_per_epoch)
+
+    def _first_sample_of(self, step: int) -> int:
+        return step % self.steps_per_epoch * self._plan.micro_batches * self._plan.batch_size
+
+    def _places_in(self, step: int) -> tuple[int, range]:
+        """The step's number of micro-batches, and which are this rank's. A place past that number is a filler."""
+        left = self._plan.samples - self._first_sample_of(step)
+        count = min(self._plan.micro_batches, -(-left // self._plan.batch_size))
+        return count, range(self._rank, -(-count // self._ranks) * self._ranks, self._ranks)
+
+    def _deal(self, steps: range) -> Iterator[list[int]]:
+        if not self._is_dealing_steps:
+            raise RuntimeError(
+                "isoshard: iterate over sampler.steps(loader), not over the loader. That is what marks fillers, seeds "
+                "each micro-batch and moves on to the next epoch."
+            )
+        plan = self._plan
+        generator = torch.Generator().manual_seed(_mix(plan.seed, steps.start // self.steps_per_epoch))
+        order = torch.randperm(plan.samples, generator=generator) if plan.shuffle else torch.arange(plan.samples)
+        for step in steps:
+            count, places = self._places_in(step)
+            for place in places:
+                first = self._first_sample_of(step) + place % count * plan.batch_size
+                yield order[first : first + plan.batch_size].tolist()

@@ -1,0 +1,146 @@
+"""What is sent, what `stats` and the profiler say of it, and what `isoshard plan` foresees."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import isoshard
+import reference
+from checks import (
+    STRATEGIES,
+    assert_meets_contract,
+    assert_same_bits,
+    device,
+    rank,
+    ranks,
+    relative_error,
+    run_backwards,
+    wrap,
+)
+from isoshard.__main__ import main
+from isoshard._cli.plan import Strategy, model_for, plan_for
+from models import LanguageModel, token_batches
+from test_meshes import awkward_loss, awkward_model, shard
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 53,
+    "hidden_size": 14,
+    "intermediate_size": 22,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 1,
+}
+
+
+@pytest.mark.ranks(1, 2, 3, 4, transports=["shm"])
+def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
+    (path := tmp_path / f"{rank()}.json").write_text(json.dumps(CONFIG))
+    plan = plan_for(model_for(str(path)), ranks(), 2 if ranks() == 4 else None, torch.float32, torch.bfloat16)
+    assert len(plan.strategies) == (4 if ranks() > 2 else 3)
+    for planned in plan.strategies:
+        model = model_for(str(path)).to_empty(device=device())
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)
+        shape = (ranks() // plan.shards, plan.shards) if planned.strategy == "hsdp" else (ranks(),)
+        options = {
+            "mesh": init_device_mesh(device(), shape),
+            "mp_policy": isoshard.MixedPrecisionPolicy(torch.bfloat16),
+        }
+        if planned.strategy == "replicate":
+            for module in [*model.model.layers, model]:
+                isoshard.replicate(module, **options)
+        else:
+            isoshard.auto_shard(model, reshard_after_forward=False if planned.strategy == "zero2" else None, **options)
+        gathered = []
+        for block in model.model.layers:
+            block.mlp.register_forward_hook(
+                lambda *_, model=model, seen=gathered: seen.append(isoshard.stats(model).gathered_bytes)
+            )
+        loss = model(token_batches()[0]).logits.sum()
+        before = isoshard.stats(model)
+        loss.backward()
+        stored = sum(getattr(parameter, "to_local", parameter.detach)().nbytes for parameter in model.parameters())
+        with torch.no_grad():
+            model(token_batches()[0])
+        after = isoshard.stats(model)
+        if rank() == 0:
+            sent = after.gather_bytes - before.gather_bytes, after.exchange_bytes - before.exchange_bytes
+            seen = Strategy(planned.strategy, 4 * stored, max(gathered), *sent)
+            assert seen == planned, (seen, planned)
+
+
+def test_the_command_plans_a_large_model_on_the_most_ranks(tmp_path, capsys):
+    sizes = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    config = CONFIG | sizes | {"num_attention_heads": 64, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert main(["plan", str(tmp_path), "--ranks", "16384", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    stored = {row["strategy"]: row["stored"] for row in plan["strategies"]}
+    assert plan["parameters"] == 70_553_706_496 == stored["replicate"] // 16 == stored["hsdp"] // 2
+
+    for text in ("{", "[]", "{}", json.dumps(config | {"num_hidden_layers": 10**9})):
+        (tmp_path / "config.json").write_text(text)
+        assert main(["plan", str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, 3, transports=["c10d"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_large_table_sends_only_the_rows_that_were_touched(strategy):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5003, 6), nn.Tanh())
+    # The ranks touch different rows and different numbers of them, and the last owner's only sometimes.
+    batches = [torch.randint(1 + 1000 * index, (3 + 5 * index,)) for index in range(6)]
+    assert_meets_contract(model, strategy, lambda model, tokens: model(tokens).float().square().sum(), batches)
+    assert 0 < isoshard.stats(model).exchange_bytes < model[0].weight.numel() * 4 / 20
+
+
+@pytest.mark.ranks(2)
+def test_small_units_share_rounds_and_a_wrong_order_is_still_refused():
+    model = wrap(LanguageModel(layers=16, width=4))
+    run_backwards(model, batches=token_batches(2))
+    before = isoshard.stats(model)
+    run_backwards(model, batches=token_batches(2))
+    after = isoshard.stats(model)
+    assert after.gathers - before.gathers == 2 * 17 and after.rounds - before.rounds < 12
+    assert after.seconds_waiting > before.seconds_waiting and after.peak_buffer_bytes > 0
+
+    if rank() == 1:
+        blocks = [model.blocks[index] for index in (0, 2, 1, *range(3, 16))]
+        model.run_blocks = nn.Sequential(*blocks).forward
+    with pytest.raises(
+        RuntimeError, match="Rank 0 is gathering unit 'blocks.1' .* rank 1 is gathering unit 'blocks.2'"
+    ):
+        run_backwards(model, batches=token_batches(2))
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_profile_names_each_phase_and_unit():
+    model = wrap(LanguageModel())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run_backwards(model, batches=token_batches(2))
+    phases = ["gather (blocks.1)", "exchange (blocks.1)", "fold (blocks.1)", "round", "wait"]
+    assert {f"isoshard::{phase}" for phase in phases} <= {event.name for event in profile.events()}
+
+
+def _sum_natively(strategy):
+    model, batches = awkward_model(), list(enumerate(token_batches(8)))
+    model.blocks[0].up.float()
+    expected = reference.gradients(model, awkward_loss, batches, ranks(), ranks(), dtype=torch.bfloat16)
+    if strategy == "hsdp":
+        shard(model, mesh=init_device_mesh(device(), (2, 2)), mp_policy=isoshard.MixedPrecisionPolicy(torch.bfloat16))
+    else:
+        wrap(model, strategy, mean=True)
+    gradients = run_backwards(model, awkward_loss, batches)
+    assert isoshard.stats(model).transport == "c10d"
+    if ranks() == 2:  # Two terms have one sum.
+        return assert_same_bits(gradients, expected)
+    assert max(relative_error(gradients[name], expected[name]) for name in expected) < 1e-6
+
+
+@pytest.mark.parametrize(("strategy", "count"), [("full", 2), ("replicate", 2), ("full", 4), ("hsdp", 4)])
+def test_the_native_reduction_is_right_to_fp32_rounding(cluster, strategy, count):
+    cluster.run(_sum_natively, count, environment={"ISOSHARD_REDUCTION": "native"}, strategy=strategy)
