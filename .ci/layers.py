@@ -11,7 +11,7 @@ from pathlib import Path
 LAYERS = {
     "kernels": "",
     "layout": "rows",
-    "device": "error fingerprint precision",
+    "device": "counts error fingerprint precision",
     "comm": "process_group settings traffic",
     "autograd": "",
     "unit": "parameter_store unit_options",

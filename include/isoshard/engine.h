@@ -1,4 +1,4 @@
-// The connection between ranks that units share.
+// The connection between the ranks of one mesh, which units share.
 //
 // Threading: any thread may call an engine, which serves one at a time. Calls marked "collective" are made by every
 // rank, in the same order, so only one thread at a time should make them. When ranks disagree, all of them get an
@@ -7,16 +7,20 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "isoshard/counts.h"
 #include "isoshard/process_group.h"
 #include "isoshard/settings.h"
 #include "isoshard/traffic.h"
 
 namespace isoshard {
 
+class Mesh;
+class Network;
 class Scheduler;
 
 // A cheap handle. Units keep their engine alive.
@@ -25,6 +29,15 @@ class Engine {
   // Collective. With no process group it is one rank.
   explicit Engine(const ProcessGroups& groups = {}, const Settings& settings = Settings::from_environment());
 
+  // For a connection that the library's own tests have made.
+  explicit Engine(std::unique_ptr<Network> network);
+
+  // Collective. An engine for another mesh that this rank is in, with the same scheduler. A unit can have parameter
+  // groups on both, and a model's forward and backward span both.
+  Engine on_mesh(const ProcessGroups& groups, const Settings& settings = Settings::from_environment()) const;
+  Engine on_mesh(std::unique_ptr<Network> network) const;
+
+  c10::Device device() const;
   int rank() const;
   int ranks() const;
 
@@ -35,6 +48,12 @@ class Engine {
   // Collective. Returns every rank's message, by rank. `purpose` names the caller, and must be the same everywhere.
   std::vector<std::string> share(const std::string& purpose, const std::string& message) const;
 
+  // Collective. If `step` throws on any rank, this throws an `Error` on all, with the first such rank's message.
+  void together(const std::string& purpose, const std::function<void()>& step) const;
+
+  // Collective. Combines what `count` gives on each rank. It fails as `together` does.
+  Counts add_up(const std::string& purpose, const std::function<Counts()>& count) const;
+
   // Collective. Overwrites the tensors with rank 0's.
   void broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const;
 
@@ -44,7 +63,10 @@ class Engine {
  private:
   friend class Unit;
 
+  Engine(std::shared_ptr<Scheduler> scheduler, std::unique_ptr<Network> network);
+
   std::shared_ptr<Scheduler> scheduler_;
+  std::shared_ptr<Mesh> mesh_;
 };
 
 }  // namespace isoshard

@@ -1,7 +1,7 @@
 // Auxiliary losses for a mixture of experts, from global statistics.
 //
 // Both are means over all the routed tokens of a step. One statistic cannot wait for the end of the step: the share
-// of assignments that each expert gets. That is taken over a round: the micro-batches that the ranks run together.
+// of assignments that each expert gets. That is taken over a wave: the micro-batches that the ranks run together.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -11,7 +11,7 @@ namespace isoshard {
 // Collective. Joins the ranks of torchrun, mpirun or srun over Gloo. With no launcher it is one rank.
 ProcessGroups groups_from_environment(const Settings& settings = Settings::from_environment());
 
-// Collective. For a group that cannot carry CPU tensors, such as NCCL's, it makes a Gloo group beside it.
+// For a group of any back end. To give HSDP groups of its own, set `subgroup` in the result.
 ProcessGroups groups_from(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device,
                           const Settings& settings = Settings::from_environment());
 

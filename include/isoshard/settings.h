@@ -36,7 +36,12 @@ struct Settings {
   // tests, and changes no result.
   std::int64_t threshold_divisor = 1;
 
-  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION, ISOSHARD_POISON and ISOSHARD_SHRINK.
+  // On an accelerator, transfers keep their buffers, and so their addresses, as they always do on the CPU. That memory
+  // is then not free for activations.
+  bool keep_device_buffers = false;
+
+  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION, ISOSHARD_KEEP_BUFFERS, ISOSHARD_POISON and
+  // ISOSHARD_SHRINK.
   static Settings from_environment();
 };
 

@@ -20,13 +20,27 @@
 
 namespace isoshard {
 
-class ParameterGroup;
+// Some of a unit's parameters, and the mesh that they lie on. A mixture of experts has one for its dense layers and one
+// for its experts.
+struct GroupOptions {
+  Engine engine;
+  std::shared_ptr<ParameterStore> store;
+  Strategy strategy = Strategy::Shard;
+  Precision precision;
+  Placement placement;
+};
+
+class ScheduledGroup;
 
 // A cheap handle. The unit lives while a handle or an autograd graph needs it.
 class Unit {
  public:
   Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
        Precision precision, Placement placement = {});
+
+  // The engines must share a scheduler: see `Engine::on_mesh`. Where a call below goes by a parameter's position, it
+  // counts through the groups in this order.
+  Unit(std::string name, std::vector<GroupOptions> groups);
 
   // Says that these units, with these names, form one model whose root is the first. If any is new to the engine,
   // this is collective, and checks that all ranks wrapped the same thing.
@@ -52,12 +66,31 @@ class Unit {
   void gather() const;
   void release() const;
 
+  // Collective for a sharded unit. Starts the transfer, and returns.
+  void start_gather() const;
+  // Whether the next call would return at once.
+  bool has_arrived() const;
+  // Waits for it, and leaves the unit as `gather` does. False if a forward or `release` has already let it go.
+  bool finish_gather() const;
+
   // Names the units to start gathering when this one's forward, or its backward, begins. With none, the engine
   // takes the next one.
   void set_forward_prefetch(const std::vector<Unit>& units) const;
   void set_backward_prefetch(const std::vector<Unit>& units) const;
 
-  // Collective. Exchanges what this unit's model has added up while synchronisation was off, as a backward would.
+  // Keeps one micro-batch's whole gradients, by position, until the next exchange. Undefined ones are absent. `k`
+  // counts the step's micro-batches on the unit's mesh, of which rank r has r, r + W and so on. Each is folded in its
+  // own place, so the bits are those of a backward for each, whatever the order of these calls. They come before what a
+  // backward brings. If the unit's meshes differ in size, call it on each `group`.
+  void accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) const;
+
+  // Collective. The first starts to exchange all that waits in this unit's model. `.grad` has the result after the
+  // second, or once the next backward has begun.
+  void start_reduce() const;
+  void finish_reduce() const;
+
+  // Collective. Both at once. Exchanges what this unit's model has added up while synchronisation was off, as a
+  // backward would.
   void exchange_kept_gradients() const;
   void discard_kept_gradients() const;
 
@@ -82,17 +115,24 @@ class Unit {
   // gathered parameter of this unit.
   at::Tensor lookup_sink(const at::Tensor& table) const;
 
+  // Of the first group, and for all of them.
   Behaviour behaviour() const;
   void set_behaviour(const Behaviour& behaviour) const;
+
+  // One group alone, for a behaviour or figures of its own.
+  Unit group(std::size_t index) const;
 
   const std::string& name() const;
   UnitStats stats() const;
 
  private:
-  std::vector<std::weak_ptr<ParameterGroup>> states_of(const std::vector<Unit>& units) const;
+  using Groups = std::vector<std::shared_ptr<ScheduledGroup>>;
+
+  Unit(std::shared_ptr<Scheduler> scheduler, Groups groups);
+  std::vector<std::vector<std::weak_ptr<ScheduledGroup>>> groups_to_prefetch(const std::vector<Unit>& units) const;
 
   std::shared_ptr<Scheduler> scheduler_;
-  std::shared_ptr<ParameterGroup> state_;
+  Groups groups_;
 };
 
 }  // namespace isoshard

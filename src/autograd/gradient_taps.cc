@@ -1,5 +1,6 @@
 #include "autograd/gradient_taps.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "device/formats.h"
@@ -52,6 +53,22 @@ bool GradientTaps::awaits_gradient(const internals::GraphTask& task) const {
     return tap.node && tap.fired_in != task.id() && task.will_run(tap.node.get());
   };
   return awaits(copy_) || awaits(parameter_);
+}
+
+GradientTaps::Outlook GradientTaps::outlook(const internals::GraphTask& task,
+                                            const internals::GraphTask::Feeds& feeds) const {
+  Outlook outlook;
+  internals::Node* const sink = sink_.defined() ? &internals::node_of(sink_) : nullptr;
+  for (internals::Node* node : {sink, copy_.node.get(), parameter_.node.get()}) {
+    outlook.ways <<= 3;
+    if (node == nullptr || !task.will_run(node)) continue;
+    const auto feed = feeds.find(node);
+    outlook.ways |= 1 | (internals::is_gradient_watched(*node) ? 2 : 0) | (feed != feeds.end() ? 4 : 0);
+    if (feed == feeds.end()) continue;
+    outlook.last_to_run = std::min(outlook.last_to_run, feed->second.last_to_run);
+    if (node == sink) outlook.lookup_rows = feed->second.lookup_rows.value_or(0);
+  }
+  return outlook;
 }
 
 bool GradientTaps::passes_on() const { return parameter_.node && internals::is_gradient_watched(*parameter_.node); }

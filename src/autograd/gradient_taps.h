@@ -50,6 +50,14 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
 
   bool awaits_gradient(const internals::GraphTask& task) const;
 
+  // What a backward's graph says of this parameter's gradient, before any of it has run.
+  struct Outlook {
+    std::uint64_t ways = 0;  // A bit for each tap that will fire, and for each that a user watches. Zero for none.
+    internals::Sequence last_to_run = internals::kUnordered;
+    std::int64_t lookup_rows = 0;  // Zero unless they are known.
+  };
+  Outlook outlook(const internals::GraphTask& task, const internals::GraphTask::Feeds& feeds) const;
+
   void receive(LocalGradient::Source source, const at::Tensor& gradient);
   LocalGradient& gradient() { return gradient_; }
 

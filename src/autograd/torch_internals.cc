@@ -10,6 +10,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -129,6 +130,8 @@ class HeldHooks final : public autograd::FunctionPostHook {
   std::unique_ptr<autograd::PostAccumulateGradHook> hooks_;
 };
 
+bool is_lookup(const Node& node) { return typeid(node) == typeid(autograd::generated::EmbeddingBackward0); }
+
 // An empty plan means that the whole graph runs.
 bool plan_runs(const Plan* plan, const Node* node) {
   if (plan == nullptr || plan->empty()) return true;
@@ -184,6 +187,27 @@ std::vector<GraphTask::Entry> GraphTask::nodes() const {
     return std::tie(a.thread, a.sequence) < std::tie(b.thread, b.sequence);
   });
   return entries;
+}
+
+GraphTask::Feeds GraphTask::feeds() const {
+  Feeds feeds;
+  for (const Node* node : *static_cast<const NodeSet*>(nodes_)) {
+    if (node->sequence_nr() == kUnordered) continue;
+    for (const autograd::Edge& edge : node->next_edges()) {
+      if (!edge.function || edge.function->sequence_nr() != kUnordered) continue;
+      Feed& feed = feeds[edge.function.get()];
+      feed.last_to_run = std::min(feed.last_to_run, node->sequence_nr());
+      if (!feed.lookup_rows || !is_lookup(*node)) {
+        feed.lookup_rows.reset();
+        continue;
+      }
+      std::int64_t rows = 1;
+      const c10::SymIntArrayRef shape = node->input_metadata(0).shape_as_dim_vector();
+      for (const c10::SymInt& size : shape.slice(0, shape.size() - 1)) rows *= size.expect_int();
+      *feed.lookup_rows += rows;
+    }
+  }
+  return feeds;
 }
 
 Sequence GraphTask::running() {
@@ -296,7 +320,7 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
 
     if (node->num_outputs() != 1) continue;
     autograd::Edge& edge = node->next_edges().front();
-    if (!edge.function || edge.function->sequence_nr() != kUnordered || node->name() != "EmbeddingBackward0") continue;
+    if (!edge.function || edge.function->sequence_nr() != kUnordered || !is_lookup(*node)) continue;
     const at::Tensor sink = sink_for(edge.function.get());
     if (!sink.defined()) continue;
     edge = autograd::impl::gradient_edge(sink);

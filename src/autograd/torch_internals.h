@@ -8,7 +8,9 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace isoshard::internals {
@@ -55,6 +57,15 @@ class GraphTask {
 
   // By thread, then by sequence.
   std::vector<Entry> nodes() const;
+
+  // How the graph feeds a node that only collects a gradient.
+  struct Feed {
+    Sequence last_to_run = kUnordered;
+    // If all that feed it are embedding lookups, the rows that they looked up.
+    std::optional<std::int64_t> lookup_rows = 0;
+  };
+  using Feeds = std::unordered_map<const Node*, Feed>;
+  Feeds feeds() const;
 
   // The node that this thread is running, or `kUnordered`.
   static Sequence running();

@@ -21,14 +21,18 @@ void raise_pending_signal() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-Engine connect(const py::object& data, const py::object& control, c10::Device device,
-               std::optional<std::chrono::milliseconds> group_timeout) {
-  const ProcessGroups groups{group_from(data), group_from(control), device};
+Engine on_mesh(const Engine& engine, const py::object& data, const py::object& control, c10::Device device,
+               std::optional<std::chrono::milliseconds> group_timeout, py::object find_subgroup) {
+  const auto subgroup = [find = share(std::move(find_subgroup))](const std::vector<int>& ranks) {
+    const py::gil_scoped_acquire gil;
+    return group_from((*find)(ranks));
+  };
+  const ProcessGroups groups{group_from(data), group_from(control), device, subgroup};
   Settings settings = Settings::from_environment();
   if (!settings.timeout) settings.timeout = group_timeout;
   settings.check_interrupt = raise_pending_signal;
   const py::gil_scoped_release no_gil;
-  return Engine(groups, settings);
+  return engine.on_mesh(groups, settings);
 }
 
 std::vector<py::bytes> share_bytes(const Engine& engine, const std::string& purpose, const std::string& message) {
@@ -49,10 +53,13 @@ void bind_engine(py::module_& module) {
       .def_readonly("gather_bytes", &Traffic::gather_bytes)
       .def_readonly("exchange_bytes", &Traffic::exchange_bytes)
       .def_readonly("seconds_waiting", &Traffic::seconds_waiting)
-      .def_readonly("peak_buffer_bytes", &Traffic::peak_buffer_bytes);
+      .def_readonly("peak_buffer_bytes", &Traffic::peak_buffer_bytes)
+      .def_readonly("control_messages", &Traffic::control_messages)
+      .def_readonly("control_bytes", &Traffic::control_bytes);
   py::class_<Engine>(module, "Engine")
       .def("traffic", &Engine::traffic)
-      .def(py::init(&connect))
+      .def(py::init([] { return Engine(ProcessGroups(), Settings()); }))
+      .def("on_mesh", &on_mesh)
       .def_property_readonly("transport", &Engine::transport)
       .def("share", &share_bytes)
       .def("broadcast", &Engine::broadcast, WithoutGil());

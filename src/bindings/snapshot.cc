@@ -20,6 +20,11 @@ Snapshot::Look Snapshot::look_at(const py::object& tensor) {
           has_own_grad_dtype(unpacked),   c10::SmallVector<std::int64_t, 4>(unpacked.sizes())};
 }
 
+bool Snapshot::has_any_gradient() const {
+  return std::any_of(slots_.begin(), slots_.end(),
+                     [](const Slot& slot) { return THPVariable_Unpack(std::get<2>(slot).ptr()).grad().defined(); });
+}
+
 bool Snapshot::still_holds() const {
   const auto is_as_it_was = [](const Slot& slot) {
     const auto& [table, key, stored, gathered] = slot;

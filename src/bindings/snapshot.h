@@ -23,6 +23,7 @@ class Snapshot {
 
   const std::vector<StoredParameter>& parameters() const { return parameters_; }
   bool still_holds() const;
+  bool has_any_gradient() const;
 
  private:
   // It has no reference to the tensor itself, since `Module.to` refuses a DTensor that has one.

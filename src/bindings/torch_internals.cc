@@ -1,9 +1,11 @@
 // What the Python side needs of torch's internals, and cannot reach from Python.
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
+#include <array>
 #include <string>
 
 #include "bindings.h"
@@ -41,9 +43,59 @@ void count_writes_to_lists(const c10::OperatorHandle& op, const torch::jit::Stac
   }
 }
 
+// The rows that `tensor` holds, if it is a DTensor that is cut like `shard`.
+std::optional<at::Tensor> rows_cut_like(const at::Tensor& tensor, const py::handle& shard) {
+  static auto* const names = new std::array<py::str, 4>{"_spec", "_local_tensor", "mesh", "placements"};
+  const auto& [spec, local, mesh, placements] = *names;
+  const py::object object = py::cast(tensor);
+  if (!py::type::of(object).is(dtensor_class())) return {};
+  const py::object ours = object.attr(spec);
+  const py::object theirs = shard.attr(spec);
+  const bool is_alike = ours.is(theirs) ||
+                        (ours.attr(mesh).is(theirs.attr(mesh)) && ours.attr(placements).equal(theirs.attr(placements)));
+  at::Tensor rows = object.attr(local).cast<at::Tensor>();
+  return is_alike && !rows.key_set().has(c10::DispatchKey::Python) ? std::optional(std::move(rows)) : std::nullopt;
+}
+
+// Fused Adam works element by element, and DTensor takes longer to find that out for each tensor than the update of a
+// small model does. So if all are cut like our shards, this puts their rows in their places, and returns true.
+bool unwrap_for_fused_adam(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  constexpr std::size_t kListsOfShards = 5;
+  const std::string& name = op.operator_name().name;
+  if ((name != "aten::_fused_adamw_" && name != "aten::_fused_adam_") ||
+      c10::impl::TorchDispatchModeTLS::any_modes_set()) {
+    return false;
+  }
+  const auto arguments = stack.end() - std::ssize(op.schema().arguments());
+  const auto is_subclass = [](const c10::IValue& v) {
+    return v.isTensor() && v.toTensor().key_set().has(c10::DispatchKey::Python);
+  };
+  const c10::ArrayRef<c10::IValue> steps = arguments[kListsOfShards].toListRef();
+  if (std::any_of(arguments, stack.end(), is_subclass) || std::any_of(steps.begin(), steps.end(), is_subclass))
+    return false;
+  const py::gil_scoped_acquire gil;
+  const c10::ArrayRef<c10::IValue> shards = arguments->toListRef();
+  std::array<std::vector<at::Tensor>, kListsOfShards> lists;
+  for (std::size_t index = 0; index < shards.size(); ++index) {
+    const py::object shard = py::cast(shards[index].toTensor());
+    if (!py::hasattr(shard, "_isoshard_shard")) return false;
+    for (std::ptrdiff_t list = 0; list < std::ssize(lists); ++list) {
+      const c10::ArrayRef<c10::IValue> tensors = arguments[list].toListRef();
+      if (tensors.empty()) continue;
+      const auto rows =
+          tensors.size() == shards.size() ? rows_cut_like(tensors[index].toTensor(), shard) : std::nullopt;
+      if (!rows) return false;
+      lists.at(list).push_back(*rows);
+    }
+  }
+  std::copy(lists.begin(), lists.end(), arguments);
+  return true;
+}
+
 // What torch's own fallback for that key does, between a look at what is written and a look at any error.
 void run_watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   count_writes_to_lists(op, *stack);
+  if (unwrap_for_fused_adam(op, *stack)) return op.callBoxed(stack);
   try {
     const at::impl::MaybeSetTLSOnEntryGuard guard;
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kFirstKeyOfSubclasses), stack);

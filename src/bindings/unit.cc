@@ -40,6 +40,10 @@ class PythonStore final : public ParameterStore {
 
   std::vector<at::Tensor> gradients() override {
     const py::gil_scoped_acquire gil;
+    if (const py::object current = store_->attr("snapshot"); !current.is_none()) {
+      const auto& snapshot = current.cast<const Snapshot&>();
+      if (!snapshot.has_any_gradient()) return std::vector<at::Tensor>(snapshot.parameters().size());
+    }
     return or_undefined(store_->attr("gradients")().cast<MaybeTensors>());
   }
 
@@ -138,7 +142,10 @@ void bind_unit(py::module_& module) {
       .def("release", &Unit::release, WithoutGil())
       .def("set_forward_prefetch", &Unit::set_forward_prefetch, WithoutGil())
       .def("set_backward_prefetch", &Unit::set_backward_prefetch, WithoutGil())
-      .def("exchange_kept_gradients", &Unit::exchange_kept_gradients, WithoutGil())
+      .def("start_gather", &Unit::start_gather, WithoutGil())
+      .def("finish_gather", &Unit::finish_gather, WithoutGil())
+      .def("start_reduce", &Unit::start_reduce, WithoutGil())
+      .def("finish_reduce", &Unit::finish_reduce, WithoutGil())
       .def("discard_kept_gradients", &Unit::discard_kept_gradients, WithoutGil())
       .def("kept_gradients", &Unit::kept_gradients, WithoutGil())
       .def("note_cleared_gradients", &Unit::note_cleared_gradients, WithoutGil())

@@ -1,56 +1,119 @@
 #include "comm/communicator.h"
 
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
 #include "device/bytes.h"
+#include "device/trace.h"
 
 namespace isoshard {
 namespace {
 
+std::vector<std::int64_t> starts_of(const std::vector<std::int64_t>& sizes) {
+  std::vector<std::int64_t> starts(sizes.size() + 1);
+  std::partial_sum(sizes.begin(), sizes.end(), starts.begin() + 1);
+  return starts;
+}
+
 class SoloCommunicator final : public Communicator {
  public:
-  SoloCommunicator() : Communicator(0, 1, 1) {}
+  explicit SoloCommunicator(std::shared_ptr<Meter> meter) : Communicator(0, 1, std::move(meter)) {}
 
-  const char* name() const override { return "solo"; }
-  bool works_in_background() const override { return false; }
-  std::vector<std::string> share(const std::string& message) override { return {message}; }
+  bool reduces() const override { return true; }
+  std::unique_ptr<Communicator> split(const Members& /*members*/) override { return make_solo_communicator(meter()); }
 
-  Transfer gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
+ private:
+  Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
     const at::Tensor whole = allocate_bytes(layout.whole_bytes(), device);
-    write_into_whole(layout, 0, write, whole);
-    return [whole] { return std::vector{whole}; };
+    write(layout.pieces_in_whole(0), whole);
+    return Work({whole});
   }
 
-  Transfer send(const ParcelSizes& /*bytes*/, c10::Device /*device*/, const ParcelWriter& /*write*/) override {
-    return [] { return std::vector<at::Tensor>(1); };
+  Work start_all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) override {
+    const at::Tensor parcel = allocate_bytes(splits->sent.front(), device);
+    write(parcel);
+    return Work({parcel, {splits, &splits->received_starts}});
   }
+
+  Work start_reduce_scatter(const at::Tensor& parts) override { return Work({parts}); }
+  Work start_all_reduce(const at::Tensor& values, Reduction /*reduction*/) override { return Work({values}); }
 };
 
 }  // namespace
 
-Transfer exchange(Communicator& transport, const std::vector<Layout>& by_sender, c10::Device device,
-                  const PieceWriter& write) {
-  const int team = by_sender.front().ranks();
-  const auto bytes = [&](int sender, int receiver) {
-    return sender / team == receiver / team ? by_sender[sender].parcel_bytes(receiver % team) : 0;
-  };
-  return transport.send(bytes, device, [&](int receiver, const at::Tensor& parcel) {
-    write_parcel(by_sender[transport.rank()], receiver % team, write, parcel);
+Splits::Splits(std::vector<std::int64_t> sent, std::vector<std::int64_t> received)
+    : sent(std::move(sent)),
+      received(std::move(received)),
+      sent_starts(starts_of(this->sent)),
+      received_starts(starts_of(this->received)) {}
+
+int Communicator::place_in(const Members& members) const {
+  return static_cast<int>(std::find(members.begin(), members.end(), rank_) - members.begin());
+}
+
+template <typename Start, typename Blank>
+Work Communicator::counted(const Start& start, const Blank& blank) {
+  ++meter_->transfers_begun;
+  Work work = start();
+  ++meter_->traffic.transfers;
+  if (meter_->journal != nullptr) meter_->journal->push_back(blank());
+  return std::move(work).finished_by([meter = meter_](Work& inner) {
+    Arrival arrival;
+    timed_wait(*meter, "wait", [&] { arrival = inner.wait(); });
+    return arrival;
   });
 }
 
-void write_into_whole(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& whole) {
-  for (std::size_t parameter = 0; parameter < layout.parameters(); ++parameter) {
-    const ByteRange piece = layout.piece_in_whole(parameter, owner);
-    if (piece.size > 0) write(parameter, owner, view_bytes(whole, piece));
-  }
+Work Communicator::all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) {
+  meter_->traffic.gather_bytes += layout.gather_bytes(rank_);
+  const auto write_zeros = [](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+    for (const ByteRange& piece : pieces) view_bytes(buffer, piece).zero_();
+  };
+  return counted([&] { return start_all_gather(layout, device, write); },
+                 [&] { return [=, this] { return all_gather(layout, device, write_zeros); }; });
 }
 
-void write_parcel(const Layout& layout, int owner, const PieceWriter& write, const at::Tensor& parcel) {
-  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(owner);
-  for (std::size_t parameter = 0; parameter < pieces.size(); ++parameter) {
-    if (pieces[parameter].size > 0) write(parameter, owner, view_bytes(parcel, pieces[parameter]));
-  }
+Work Communicator::all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) {
+  meter_->traffic.exchange_bytes += splits->sent_starts.back() - splits->sent[rank_];
+  const auto write_zeros = [](const at::Tensor& parcels) { parcels.zero_(); };
+  return counted([&] { return start_all_to_all(splits, device, write); },
+                 [&] { return [=, this] { return all_to_all(splits, device, write_zeros); }; });
 }
 
-std::unique_ptr<Communicator> make_solo_communicator() { return std::make_unique<SoloCommunicator>(); }
+Work Communicator::reduce_scatter(const at::Tensor& parts) {
+  meter_->traffic.exchange_bytes += static_cast<std::int64_t>(parts.nbytes()) / ranks_ * (ranks_ - 1);
+  return counted([&] { return start_reduce_scatter(parts); },
+                 [&] {
+                   return [this, count = parts.numel(), options = parts.options()] {
+                     return reduce_scatter(at::zeros({count}, options));
+                   };
+                 });
+}
+
+Work Communicator::all_reduce(const at::Tensor& values, Reduction reduction) {
+  // As in a ring. Integers are a few totals, and no gradient.
+  const auto bytes = static_cast<std::int64_t>(values.is_floating_point() ? values.nbytes() : 0);
+  meter_->traffic.exchange_bytes += 2 * bytes / ranks_ * (ranks_ - 1);
+  return counted([&] { return start_all_reduce(values, reduction); },
+                 [&] {
+                   return [this, count = values.numel(), options = values.options(), reduction] {
+                     return all_reduce(at::zeros({count}, options), reduction);
+                   };
+                 });
+}
+
+void timed_wait(Meter& meter, const char* name, const std::function<void()>& wait) {
+  const TraceRange range(name);
+  const auto start = std::chrono::steady_clock::now();
+  wait();
+  meter.traffic.seconds_waiting += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::unique_ptr<Communicator> make_solo_communicator(std::shared_ptr<Meter> meter) {
+  return std::make_unique<SoloCommunicator>(std::move(meter));
+}
 
 }  // namespace isoshard

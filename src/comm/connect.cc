@@ -1,143 +1,178 @@
 #include "comm/connect.h"
 
+#include <c10/util/StringUtil.h>
+
+#include <cstring>
 #include <optional>
 #include <random>
 
-#include "comm/c10d/c10d_communicator.h"
+#include "comm/c10d/process_group.h"
 #include "comm/shm/handover.h"
 #include "comm/shm/shm_communicator.h"
+#include "comm/tcp/dialling.h"
+#include "comm/tcp/links.h"
 #include "comm/wire.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
 namespace {
 
-struct Preference {
+// What each rank says first, through the process group.
+struct Introduction {
+  std::uint64_t host = 0;
+  std::uint64_t token = 0;
+  std::int64_t threshold_divisor = 1;
   TransportKind transport = TransportKind::Auto;
   bool poison = false;
   bool native_reduction = false;
-  std::int64_t threshold_divisor = 1;
-  std::uint64_t token = 0;
-
-  auto fields() { return std::tie(transport, poison, native_reduction, threshold_divisor, token); }
 };
 
-std::vector<Preference> share_preferences(const Settings& settings, Communicator& network) {
-  std::random_device entropy;
-  const Preference mine{settings.transport, settings.poison_released_memory, settings.native_reduction,
-                        settings.threshold_divisor, std::uniform_int_distribution<std::uint64_t>()(entropy)};
-  return wire::decode_each<Preference>(network.share(wire::encode(mine)));
+template <typename Record>
+std::vector<Record> gather_from_all(const ProcessGroups& groups, const Settings& settings, const Record& own) {
+  const std::string bytes = std::string(reinterpret_cast<const char*>(&own), sizeof(own)) + '\0';
+  const std::string all = c10d_calls::gather_records(groups, settings, bytes);
+  std::vector<Record> records(all.size() / bytes.size());
+  for (std::size_t rank = 0; rank < records.size(); ++rank) {
+    std::memcpy(&records[rank], all.data() + rank * bytes.size(), sizeof(Record));
+  }
+  return records;
 }
 
 // A rank that names a transport decides for those that say `auto`.
-Settings agree_on(Settings settings, const std::vector<Preference>& preferences) {
+Settings agree_on(Settings settings, const std::vector<Introduction>& ranks) {
   std::optional<std::size_t> decider;
-  for (std::size_t rank = 0; rank < preferences.size(); ++rank) {
-    settings.poison_released_memory = settings.poison_released_memory || preferences[rank].poison;
-    settings.threshold_divisor = std::max(settings.threshold_divisor, preferences[rank].threshold_divisor);
-    if (preferences[rank].native_reduction != preferences[0].native_reduction) {
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    settings.poison_released_memory = settings.poison_released_memory || ranks[rank].poison;
+    settings.threshold_divisor = std::max(settings.threshold_divisor, ranks[rank].threshold_divisor);
+    if (ranks[rank].native_reduction != ranks[0].native_reduction) {
       throw Error("ISOSHARD_REDUCTION differs between rank 0 and rank ", rank, ". Set it alike on every rank.");
     }
-    if (preferences[rank].transport == TransportKind::Auto) continue;
-    if (decider && preferences[rank].transport != settings.transport) {
+    if (ranks[rank].transport == TransportKind::Auto) continue;
+    if (decider && ranks[rank].transport != settings.transport) {
       const auto name = [&](std::size_t r) {
-        return preferences[r].transport == TransportKind::SharedMemory ? "shm" : "c10d";
+        return ranks[r].transport == TransportKind::SharedMemory ? "shm" : "c10d";
       };
       throw Error("ISOSHARD_TRANSPORT is ", name(*decider), " on rank ", *decider, " and ", name(rank), " on rank ",
                   rank, ". Set it to the same value on every rank.");
     }
     decider = rank;
-    settings.transport = preferences[rank].transport;
+    settings.transport = ranks[rank].transport;
+  }
+  if (settings.native_reduction && settings.transport == TransportKind::SharedMemory) {
+    throw Error(
+        "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
   }
   return settings;
 }
 
-// Runs one step of the set-up on every rank. Returns what stopped the first rank that it failed on, or nothing.
-std::string obstacle_to(Communicator& network, const std::function<void()>& step) {
-  std::string mine;
-  try {
-    step();
-  } catch (const std::system_error& error) {
-    mine = "rank " + std::to_string(network.rank()) + " could not " + error.what();
-  }
-  for (const std::string& obstacle : network.share(mine)) {
-    if (!obstacle.empty()) return obstacle;
-  }
-  return {};
+std::unique_ptr<Control> dial_peers(const ProcessGroups& groups, const Settings& settings, bool is_on_one_host) {
+  const int rank = c10d_calls::rank(*groups.data);
+  const int ranks = c10d_calls::ranks(*groups.data);
+  const tcp::Listener listener(is_on_one_host);
+  const std::vector<tcp::Invitation> invitations = gather_from_all(groups, settings, listener.invitation());
+  auto sockets = listener.connect(rank, butterfly_peers(rank, ranks), invitations, settings);
+  return make_butterfly(rank, ranks, tcp::make_links(rank, std::move(sockets), settings));
 }
 
-struct Attempt {
-  std::unique_ptr<Communicator> transport;
-  std::string obstacle;
-};
-
-Attempt try_shared_memory(Communicator& network, const Settings& settings) {
-  const bool leads = network.rank() == 0;
-  shm::Descriptor file;
+// Throws an `Error` on all ranks if any cannot share the memory.
+shm::Channels share_memory(const Network::Parts& parts) {
+  if (!parts.device.is_cpu()) throw Error("the ranks compute on ", parts.device.str());
+  Control& control = *parts.control;
+  const bool leads = control.rank() == 0;
+  const auto together = [&](const std::function<void()>& step) {
+    const std::string failure = failure_of(step);
+    const std::string own = failure.empty() ? "" : c10::str("rank ", control.rank(), " could not ", failure);
+    throw_first_failure(control.share(own).messages);
+  };
+  Descriptor file;
   std::optional<shm::Giver> giver;
   std::optional<shm::Taker> taker;
-  std::unique_ptr<Communicator> transport;
-
-  const std::vector<std::function<void()>> steps{
-      [&] {
-        if (!leads) return;
-        file = shm::Segment::create_file();
-        giver.emplace(network.ranks());
-      },
-      [&] {
-        const std::string address = network.share(leads ? giver->address() : "").front();
-        if (!leads) taker.emplace(address);
-      },
-      [&] {
-        if (leads) giver->give(file);
-      },
-      [&] {
-        auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), network.rank());
-        transport = shm::make_communicator(std::move(segment), network.rank(), network.ranks(), settings);
-      }};
-  for (const auto& step : steps) {
-    if (std::string obstacle = obstacle_to(network, step); !obstacle.empty()) return {nullptr, std::move(obstacle)};
-  }
-  return {std::move(transport), {}};
+  shm::Channels channels;
+  together([&] {
+    if (!leads) return;
+    file = shm::Segment::create_file();
+    giver.emplace(control.ranks());
+  });
+  const std::string address = control.share(leads ? giver->address() : "").messages.front();
+  together([&] {
+    if (!leads) taker.emplace(address);
+  });
+  together([&] {
+    if (leads) giver->give(file);
+  });
+  together([&] {
+    const auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), control.rank());
+    channels = shm::open_channels(segment, control.rank(), control.ranks(), parts.meter, parts.settings);
+  });
+  return channels;
 }
 
-// Null if the network itself is the choice.
-std::unique_ptr<Communicator> choose(Communicator& network, c10::Device device, const Settings& agreed) {
-  if (agreed.native_reduction && agreed.transport == TransportKind::SharedMemory) {
-    throw Error(
-        "ISOSHARD_REDUCTION is native, which needs the process group, and ISOSHARD_TRANSPORT is shm. Unset one.");
+void move_to_shared_memory_if_chosen(Network::Parts& parts) {
+  if (parts.settings.transport == TransportKind::ProcessGroup || parts.settings.native_reduction) return;
+  try {
+    shm::Channels channels = share_memory(parts);
+    parts.medium = Medium::SharedMemory;
+    parts.control = std::move(channels.control);
+    parts.world = std::move(channels.world);
+  } catch (const Error& obstacle) {
+    if (parts.settings.transport == TransportKind::Auto) return;
+    throw Error("ISOSHARD_TRANSPORT is shm, which needs CPU ranks on one host, but ", cause_of(obstacle),
+                ". Set it to auto or c10d.");
   }
-  if (agreed.transport == TransportKind::ProcessGroup || agreed.native_reduction) return nullptr;
+}
 
-  Attempt attempt =
-      device.is_cpu() ? try_shared_memory(network, agreed) : Attempt{nullptr, "the ranks compute on " + device.str()};
-  if (attempt.transport) return std::move(attempt.transport);
-  if (agreed.transport == TransportKind::Auto) return nullptr;
-  throw Error("ISOSHARD_TRANSPORT is shm, which needs CPU ranks on one host, but ", attempt.obstacle,
-              ". Set it to auto or c10d.");
+void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
+  std::random_device entropy;
+  const Settings& own = parts.settings;
+  const Introduction introduction{tcp::host_identity(),       std::uniform_int_distribution<std::uint64_t>()(entropy),
+                                  own.threshold_divisor,      own.transport,
+                                  own.poison_released_memory, own.native_reduction};
+  const std::vector<Introduction> all = gather_from_all(groups, own, introduction);
+  parts.settings = agree_on(own, all);
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    if (all[rank].host == introduction.host) parts.host.push_back(rank);
+  }
+  parts.roll_call = RollCall(c10d_calls::counters_of(*groups.data), static_cast<int>(all.size()), all.front().token);
+  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/parts.host.size() == all.size());
+  move_to_shared_memory_if_chosen(parts);
 }
 
 }  // namespace
 
-Connection connect(const ProcessGroups& groups, const Settings& settings) {
-  if (!groups.data || c10d_calls::ranks(*groups.data) == 1) return {make_solo_communicator()};
-  Settings until_agreed = settings;
-  until_agreed.threshold_divisor = 1;
-  const std::unique_ptr<Communicator> network = make_c10d_communicator(groups, until_agreed);
+std::unique_ptr<Network> connect(const ProcessGroups& groups, const Settings& settings) {
+  const int ranks = groups.data ? c10d_calls::ranks(*groups.data) : 1;
+  Network::Parts parts = begin_network(ranks == 1 ? Medium::Solo : Medium::ProcessGroup, settings, groups.device);
+  if (ranks == 1) {
+    parts.world = make_solo_communicator(parts.meter);
+    parts.control = make_butterfly(0, 1, nullptr);
+    parts.host = {0};
+    return std::make_unique<Network>(std::move(parts));
+  }
+  const int rank = c10d_calls::rank(*groups.data);
+  parts.world =
+      make_communicator_over(c10d_calls::collectives_of(groups, parts.settings), rank, ranks, parts.meter, settings);
+  if (c10d_calls::is_fake(*groups.data)) {
+    parts.medium = Medium::DryRun;
+    parts.control = make_butterfly(rank, ranks, nullptr);
+    parts.host = {rank};
+    return std::make_unique<Network>(std::move(parts));
+  }
+  const auto give_up = [&](bool is_own_fault) {
+    parts.world->give_up();
+    return parts.control ? parts.control->give_up(is_own_fault) : "";
+  };
   try {
-    const std::vector<Preference> preferences = share_preferences(settings, *network);
-    const Settings agreed = agree_on(settings, preferences);
-    std::unique_ptr<Communicator> better = choose(*network, groups.device, agreed);
-    return {better ? std::move(better) : make_c10d_communicator(groups, agreed),
-            RollCall(*groups.control, preferences.front().token)};
+    meet_the_others(groups, parts);
   } catch (const Error&) {
     throw;  // Every rank has it, and the group is sound.
   } catch (const CommunicationFailure& failure) {
-    throw Error("while rank ", network->rank(), " was connecting to the others: ", failure.what(), ". ", kAfterFailure);
+    throw Error("while rank ", rank, " was connecting to the others: ", give_up(/*is_own_fault=*/false), failure.what(),
+                ". ", kAfterFailure);
   } catch (...) {
-    network->give_up();
+    give_up(/*is_own_fault=*/true);
     throw;
   }
+  return std::make_unique<Network>(std::move(parts));
 }
 
 }  // namespace isoshard

@@ -3,18 +3,12 @@
 
 #include <memory>
 
-#include "comm/communicator.h"
-#include "comm/roll_call.h"
+#include "comm/network.h"
 #include "isoshard/process_group.h"
 #include "isoshard/settings.h"
 
 namespace isoshard {
 
-struct Connection {
-  std::unique_ptr<Communicator> transport;
-  RollCall roll_call;
-};
-
-Connection connect(const ProcessGroups& groups, const Settings& settings);
+std::unique_ptr<Network> connect(const ProcessGroups& groups, const Settings& settings);
 
 }  // namespace isoshard

@@ -1,8 +1,19 @@
 #include "comm/roll_call.h"
 
+#include <chrono>
 #include <thread>
 
+#include "comm/failure.h"
+
 namespace isoshard {
+
+std::int64_t RollCall::add(const std::string& name, std::int64_t amount) const {
+  try {
+    return add_("isoshard/" + std::to_string(token_) + "/" + name, amount);
+  } catch (const std::exception& error) {
+    throw CommunicationFailure(std::string(kGroupFailed) + "its store is gone: " + error.what());
+  }
+}
 
 bool RollCall::are_all_at(const std::string& place) const noexcept {
   // The ranks have just left a round together. Peers that did not fail hear of the failure only after this long.
@@ -10,9 +21,8 @@ bool RollCall::are_all_at(const std::string& place) const noexcept {
   constexpr std::chrono::milliseconds kPause{20};
   if (ranks_ == 1) return true;
   try {
-    const std::string key = "isoshard/stopped/" + std::to_string(token_) + "/" + place;
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (std::int64_t present = add_(key, 1); present < ranks_; present = add_(key, 0)) {
+    for (std::int64_t present = sign("stopped/" + place); present < ranks_; present = count("stopped/" + place)) {
       if (std::chrono::steady_clock::now() > deadline) return false;
       std::this_thread::sleep_for(kPause);
     }

@@ -1,31 +1,42 @@
-// Finds out whether all ranks were stopped at the same place, as they are when all run out of memory at one batch size.
+// Lets ranks count each other when something has gone wrong.
 //
-// A rank that was stopped among its transfers cannot ask through the transport, since its peers may be waiting there
-// for something else. So it asks through the process group's store.
+// A rank that was stopped among its transfers cannot ask in a round, since its peers may be waiting for something else.
+// So it asks through counters in the process group's store. A step that goes as planned never does.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
-
-#include "comm/c10d/c10d_calls.h"
+#include <utility>
 
 namespace isoshard {
 
+// Adds to a counter that all ranks share, and returns the sum.
+using AddToCounter = std::function<std::int64_t(const std::string& key, std::int64_t amount)>;
+
 class RollCall {
  public:
-  // For one rank, which is always with itself.
+  // For a rank that is alone, or in a dry run. It speaks for all.
   RollCall() = default;
 
-  // `token` is the same on every rank, and is this engine's alone.
-  RollCall(c10d::ProcessGroup& group, std::uint64_t token)
-      : add_(c10d_calls::counters_of(group)), ranks_(c10d_calls::ranks(group)), token_(token) {}
+  // `token` is the same on every rank, and is this engine's alone. `add` is empty if the group has no store.
+  RollCall(AddToCounter add, int ranks, std::uint64_t token) : add_(std::move(add)), ranks_(ranks), token_(token) {}
+
+  bool is_possible() const { return is_alone() || add_; }
+
+  bool is_alone() const { return ranks_ == 1; }
+
+  // Both return how often ranks have signed under that name, and throw `CommunicationFailure` if the store is gone.
+  std::int64_t sign(const std::string& name) const { return is_alone() ? 0 : add(name, 1); }
+  std::int64_t count(const std::string& name) const { return is_alone() ? 0 : add(name, 0); }
 
   // True if every rank calls it with this place, within a few seconds.
   bool are_all_at(const std::string& place) const noexcept;
 
  private:
-  c10d_calls::AddToCounter add_;
+  std::int64_t add(const std::string& name, std::int64_t amount) const;
+
+  AddToCounter add_;
   int ranks_ = 1;
   std::uint64_t token_ = 0;
 };

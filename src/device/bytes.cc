@@ -11,11 +11,15 @@ at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) {
   return at::empty({bytes}, at::TensorOptions().dtype(at::kByte).device(device));
 }
 
-at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype) {
+void require_within(const at::Tensor& buffer, ByteRange range) {
   if (range.size > 0 && range.end() > static_cast<std::int64_t>(buffer.nbytes())) {
     throw Error("a tensor of ", buffer.nbytes(), " bytes was about to be read up to byte ", range.end(),
                 ". A parameter or its gradient has changed shape; change it between steps.");
   }
+}
+
+at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype) {
+  require_within(buffer, range);
   const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
   const std::int64_t offset = buffer.storage_offset() * buffer.element_size() + range.offset;
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(buffer.storage()),

@@ -11,6 +11,8 @@ namespace isoshard {
 
 at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device);
 
+void require_within(const at::Tensor& buffer, ByteRange range);
+
 // A flat tensor over some bytes of a contiguous one. It skips the dispatcher, and autograd does not see it.
 at::Tensor view_bytes(const at::Tensor& buffer, ByteRange range, at::ScalarType dtype = at::kByte);
 

@@ -4,13 +4,24 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
+
+#include "layout/layout.h"
 
 namespace isoshard {
 
 // `to` is contiguous, and has as many elements as `from`.
 void cast_into(const at::Tensor& from, const at::Tensor& to);
+
+struct Cast {
+  at::Tensor from;
+  at::Tensor to;
+};
+
+// A whole unit's, each as `cast_into`.
+void cast_all(const std::vector<Cast>& casts);
 
 // Copies between the host and a device that do not wait for pinned memory. The host must wait for a `Fence` before it
 // touches that memory again.
@@ -28,8 +39,61 @@ struct FoldRule {
   std::optional<at::ScalarType> reduce_dtype;
 };
 
-// Rules 2 to 4 of docs/numerics.md. All tensors are flat and contiguous, and there is at least one term.
+// Terms of a fold that lie alike in consecutive ranks' parcels, or just one.
+class TermRun {
+ public:
+  // A flat, contiguous tensor.
+  TermRun(at::Tensor term)  // NOLINT(google-explicit-constructor)
+      : memory_(std::move(term)),
+        dtype_(memory_.scalar_type()),
+        piece_{0, static_cast<std::int64_t>(memory_.nbytes())} {}
+
+  // `piece` of each of the parcels that begin at `(*starts)[first]` and the `count - 1` places after it.
+  TermRun(at::Tensor parcels, std::shared_ptr<const std::vector<std::int64_t>> starts, int first, int count,
+          ByteRange piece, at::ScalarType dtype)
+      : memory_(std::move(parcels)),
+        dtype_(dtype),
+        piece_(piece),
+        starts_(std::move(starts)),
+        first_(first),
+        count_(count) {}
+
+  int count() const { return count_; }
+  at::ScalarType dtype() const { return dtype_; }
+  std::int64_t elements() const { return piece_.size / static_cast<std::int64_t>(c10::elementSize(dtype_)); }
+  at::Tensor term(int index) const;
+
+  // On the CPU, with no tensor made for it.
+  const char* address_of(int index) const;
+  bool is_on_cpu() const { return memory_.is_cpu(); }
+
+  // If `next` is the following piece of the same parcels, this grows to cover it, and returns true.
+  bool absorb(const TermRun& next);
+
+ private:
+  ByteRange range_of(int index) const {
+    return {piece_.offset + (starts_ ? (*starts_)[first_ + index] : 0), piece_.size};
+  }
+
+  at::Tensor memory_;
+  at::ScalarType dtype_;
+  ByteRange piece_;
+  std::shared_ptr<const std::vector<std::int64_t>> starts_;
+  int first_ = 0;
+  int count_ = 1;
+};
+
+// Rules 2 to 4 of docs/numerics.md, for one parameter. There is at least one term. `total` is flat and contiguous, and
 // `previous` is undefined or the gradient that is already there, which may be `total` itself.
+struct FoldJob {
+  std::vector<TermRun> terms;
+  at::Tensor previous;
+  at::Tensor total;
+};
+
+// A whole unit's.
+void fold_all(const std::vector<FoldJob>& jobs, const FoldRule& rule);
+
 void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
                const at::Tensor& total);
 

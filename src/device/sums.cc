@@ -1,9 +1,11 @@
 #include "device/sums.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <mutex>
 #include <unordered_map>
@@ -17,51 +19,44 @@ namespace {
 // Bounds the fp64 temporaries of the operator path.
 constexpr std::int64_t kSlice = 1 << 22;
 
-// Sorts significands into one bin for each sign and exponent. Integer additions are exact in any order, so this
-// gives the same result on a GPU, and the host waits once, for the bins. They hold 2^36 elements.
-class Bins {
- public:
-  void add(const at::Tensor& doubles) {
-    const at::Tensor bits = doubles.contiguous().view(at::kLong);
-    const at::Tensor bin = bits.bitwise_right_shift(52).bitwise_and_(kNanBin - 1);
-    const at::Tensor leading_one = bin.bitwise_and(kInfinite).ne(0).to(at::kLong).bitwise_left_shift_(52);
-    const at::Tensor significand = bits.bitwise_and((std::int64_t{1} << 52) - 1).bitwise_or_(leading_one);
-    bin.masked_fill_(doubles.isnan(), kNanBin);
-    at::Tensor& bins = by_device_[bits.device()];
-    if (!bins.defined()) bins = at::zeros({2, kNanBin + 1}, bits.options());
-    bins[0].index_add_(0, bin, significand.bitwise_and((1 << kLowBits) - 1));
-    bins[1].index_add_(0, bin, significand.bitwise_right_shift(kLowBits));
+constexpr int kNanBin = 1 << 12;
+constexpr int kInfinite = 0x7ff;
+constexpr int kLowBits = 26;
+
+// Row 0 has the significands' low bits, and row 1 the rest.
+void sort_into(at::Tensor& bins, const at::Tensor& doubles) {
+  const at::Tensor bits = doubles.contiguous().view(at::kLong);
+  const at::Tensor bin = bits.bitwise_right_shift(52).bitwise_and_(kNanBin - 1);
+  const at::Tensor leading_one = bin.bitwise_and(kInfinite).ne(0).to(at::kLong).bitwise_left_shift_(52);
+  const at::Tensor significand = bits.bitwise_and((std::int64_t{1} << 52) - 1).bitwise_or_(leading_one);
+  bin.masked_fill_(doubles.isnan(), kNanBin);
+  if (!bins.defined()) bins = at::zeros({2, kNanBin + 1}, bits.options());
+  bins[0].index_add_(0, bin, significand.bitwise_and((1 << kLowBits) - 1));
+  bins[1].index_add_(0, bin, significand.bitwise_right_shift(kLowBits));
+}
+
+// Four rows: the low 32 bits of both, and then the high ones. Those of all ranks can be added without overflow.
+at::Tensor in_halves(const at::Tensor& bins) {
+  return at::cat({bins.bitwise_and(0xffffffffLL), bins.bitwise_right_shift(32)}).flatten();
+}
+
+void add_bin(kernels::ExactSum& sum, int bin, std::int64_t count, int shift) {
+  if (count == 0) return;
+  if (bin == kNanBin) return sum.add(NAN);
+  const double sign = bin > kInfinite ? -1 : 1;
+  if ((bin & kInfinite) == kInfinite) return sum.add(sign * INFINITY);
+  shift += std::max(bin & kInfinite, 1) - 1075;
+  // A double holds it exactly, on up to 2^21 ranks.
+  sum.add(std::ldexp(sign * static_cast<double>(count), shift));
+}
+
+void add_halves(kernels::ExactSum& sum, const at::Tensor& halves) {
+  const at::Tensor host = halves.cpu();
+  const auto* count = host.const_data_ptr<std::int64_t>();
+  for (const int shift : {0, kLowBits, 32, 32 + kLowBits}) {
+    for (int bin = 0; bin <= kNanBin; ++bin) add_bin(sum, bin, *count++, shift);
   }
-
-  void add_to(kernels::ExactSum& sum) const {
-    for (const auto& [device, bins] : by_device_) {
-      const at::Tensor host = bins.cpu();
-      const auto* counts = host.const_data_ptr<std::int64_t>();
-      for (int bin = 0; bin <= kNanBin; ++bin) {
-        add_bin(sum, bin, counts[bin], 0);
-        add_bin(sum, bin, counts[kNanBin + 1 + bin], kLowBits);
-      }
-    }
-  }
-
- private:
-  static constexpr int kNanBin = 1 << 12;
-  static constexpr int kInfinite = 0x7ff;
-  static constexpr int kLowBits = 26;
-
-  static void add_bin(kernels::ExactSum& sum, int bin, std::int64_t count, int shift) {
-    if (count == 0) return;
-    if (bin == kNanBin) return sum.add(NAN);
-    const double sign = bin > kInfinite ? -1 : 1;
-    if ((bin & kInfinite) == kInfinite) return sum.add(sign * INFINITY);
-    shift += std::max(bin & kInfinite, 1) - 1075;
-    // In halves, which a double holds exactly.
-    sum.add(std::ldexp(sign * static_cast<double>(count & 0xffffffff), shift));
-    sum.add(std::ldexp(sign * static_cast<double>(count >> 32), shift + 32));
-  }
-
-  std::unordered_map<c10::Device, at::Tensor> by_device_;
-};
+}
 
 // Products, where they will do, because a vectorised `pow` may round differently at the end of a tensor.
 at::Tensor raised(const at::Tensor& magnitudes, double power) {
@@ -79,12 +74,28 @@ at::Tensor raised(const at::Tensor& magnitudes, double power) {
 
 }  // namespace
 
-void add_elements(kernels::ExactSum& sum, const std::vector<at::Tensor>& tensors) {
-  Bins bins;
+void TensorSum::add(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& values : tensors) {
-    for (const at::Tensor& slice : values.flatten().split(kSlice)) bins.add(slice.to(at::kDouble));
+    for (const at::Tensor& slice : values.flatten().split(kSlice))
+      sort_into(bins_[slice.device()], slice.to(at::kDouble));
   }
-  bins.add_to(sum);
+}
+
+Counts TensorSum::counts(c10::Device device) const {
+  TensorSum rest = *this;
+  const auto staying = rest.bins_.extract(device.is_cpu() ? c10::Device(c10::kMeta) : device);
+  return {rest.total().integers(), staying ? in_halves(staying.mapped()) : at::Tensor()};
+}
+
+void TensorSum::add(const Counts& counts) {
+  on_host_.add(kernels::ExactSum::from_integers(counts.on_host));
+  if (counts.on_device.defined()) add_halves(on_host_, counts.on_device);
+}
+
+kernels::ExactSum TensorSum::total() const {
+  kernels::ExactSum sum = on_host_;
+  for (const auto& [device, bins] : bins_) add_halves(sum, in_halves(bins));
+  return sum;
 }
 
 void PowerSum::add(const std::vector<at::Tensor>& tensors) {
@@ -104,18 +115,35 @@ void PowerSum::add_on_threads(const at::Tensor& values) {
     PowerSum part(power_);
     part.add_with_kernels(values, first, first + static_cast<std::int64_t>(count));
     const std::lock_guard lock(mutex);
-    add(part);
+    sum_.add(part.sum_.total());
+    note(part.largest_);
   });
 }
 
-void PowerSum::add(const PowerSum& other) {
-  sum_.add(other.sum_);
-  note(other.largest_);
+// Doubles that are not negative are in the order of their bits, with NaN last.
+Counts PowerSum::counts(c10::Device device) const {
+  if (!std::isinf(power_)) return sum_.counts(device);
+  PowerSum rest = *this;
+  const auto staying = rest.largest_on_.extract(device.is_cpu() ? c10::Device(c10::kMeta) : device);
+  return {{std::bit_cast<std::int64_t>(std::abs(rest.norm()))},
+          staying ? staying.mapped().reshape({1}).view(at::kLong).bitwise_and(INT64_MAX) : at::Tensor(),
+          /*takes_maximum=*/true};
+}
+
+void PowerSum::add(const Counts& counts) {
+  if (!counts.takes_maximum) return sum_.add(counts);
+  note(std::bit_cast<double>(counts.on_host.front()));
+  if (counts.on_device.defined()) note(std::bit_cast<double>(counts.on_device.item<std::int64_t>()));
 }
 
 double PowerSum::norm() const {
-  if (std::isinf(power_)) return largest_;
-  return power_ == 2 ? std::sqrt(sum_.value()) : std::pow(sum_.value(), 1 / power_);
+  if (!std::isinf(power_)) {
+    const double sum = sum_.total().value();
+    return power_ == 2 ? std::sqrt(sum) : std::pow(sum, 1 / power_);
+  }
+  PowerSum all = *this;
+  for (const auto& [device, magnitude] : largest_on_) all.note(magnitude.item<double>());
+  return all.largest_;
 }
 
 void PowerSum::add_with_kernels(const at::Tensor& values, std::int64_t first, std::int64_t end) {
@@ -133,21 +161,17 @@ void PowerSum::add_with_kernels(const at::Tensor& values, std::int64_t first, st
 }
 
 void PowerSum::add_with_operators(const std::vector<at::Tensor>& tensors) {
-  Bins bins;
-  std::unordered_map<c10::Device, at::Tensor> largest;
   for (const at::Tensor& values : tensors) {
     for (const at::Tensor& slice : values.flatten().split(kSlice)) {
       const at::Tensor magnitudes = slice.to(c10::promoteTypes(slice.scalar_type(), at::kDouble)).abs();
       if (std::isinf(power_)) {
-        at::Tensor& so_far = largest[slice.device()];
+        at::Tensor& so_far = largest_on_[slice.device()];
         so_far = so_far.defined() ? so_far.maximum(magnitudes.max()) : magnitudes.max();
       } else {
-        bins.add(raised(magnitudes, power_));
+        sum_.add(std::vector{raised(magnitudes, power_)});
       }
     }
   }
-  bins.add_to(sum_);
-  for (const auto& [device, magnitude] : largest) note(magnitude.item<double>());
 }
 
 void PowerSum::note(double magnitude) {

@@ -1,16 +1,34 @@
-// Exact sums over tensors on any device. Each call waits for a device once.
+// Exact sums over tensors on any device. The host waits for a device only when a result is read.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <tuple>
+#include <unordered_map>
 #include <vector>
 
+#include "isoshard/counts.h"
 #include "kernels/exact_sum.h"
 
 namespace isoshard {
 
-void add_elements(kernels::ExactSum& sum, const std::vector<at::Tensor>& tensors);
+// On a device, it sorts significands into one bin for each sign and exponent. Integer additions are exact in any order,
+// so a GPU gives the CPU's result. The bins hold 2^36 elements on each rank.
+class TensorSum {
+ public:
+  void add(double term) { on_host_.add(term); }
+  void add(const kernels::ExactSum& sum) { on_host_.add(sum); }
+  void add(const std::vector<at::Tensor>& tensors);
+
+  // What lies on `device` stays there.
+  Counts counts(c10::Device device) const;
+  void add(const Counts& counts);
+
+  kernels::ExactSum total() const;
+
+ private:
+  kernels::ExactSum on_host_;
+  std::unordered_map<c10::Device, at::Tensor> bins_;
+};
 
 // The state of a p-norm: the sum of |x|^p or, for an infinite p, the largest |x|.
 class PowerSum {
@@ -18,11 +36,11 @@ class PowerSum {
   explicit PowerSum(double power = 2) : power_(power) {}
 
   void add(const std::vector<at::Tensor>& tensors);
-  void add(const PowerSum& other);
+
+  Counts counts(c10::Device device) const;
+  void add(const Counts& counts);
 
   double norm() const;
-
-  auto fields() { return std::tie(power_, sum_, largest_); }
 
  private:
   void add_with_kernels(const at::Tensor& values, std::int64_t first, std::int64_t end);
@@ -31,8 +49,9 @@ class PowerSum {
   void note(double magnitude);
 
   double power_;
-  kernels::ExactSum sum_;
+  TensorSum sum_;
   double largest_ = 0;
+  std::unordered_map<c10::Device, at::Tensor> largest_on_;
 };
 
 }  // namespace isoshard

@@ -39,6 +39,26 @@ void ExactSum::add(const ExactSum& other) {
   carry();
 }
 
+// The digits, and then how many sums were infinite upwards and downwards. NaN counts as both.
+std::vector<std::int64_t> ExactSum::integers() const {
+  ExactSum carried = *this;
+  carried.carry();
+  carried.digits_.push_back(not_finite_ > 0 || std::isnan(not_finite_) ? 1 : 0);
+  carried.digits_.push_back(not_finite_ < 0 || std::isnan(not_finite_) ? 1 : 0);
+  return carried.digits_;
+}
+
+ExactSum ExactSum::from_integers(const std::vector<std::int64_t>& integers) {
+  ExactSum sum;
+  const std::size_t digits = sum.digits_.size();
+  const bool is_up = integers.at(digits) > 0;
+  const bool is_down = integers.at(digits + 1) > 0;
+  sum.not_finite_ = is_up && is_down ? NAN : is_up ? INFINITY : is_down ? -INFINITY : 0;
+  std::copy_n(integers.begin(), digits, sum.digits_.begin());
+  sum.carry();
+  return sum;
+}
+
 // Afterwards every digit is in [0, 2^32) but the last, which has the sign.
 void ExactSum::carry() {
   for (std::size_t digit = 0; digit + 1 < digits_.size(); ++digit) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <tuple>
 #include <vector>
 
 namespace isoshard::kernels {
@@ -16,7 +15,9 @@ class ExactSum {
   // Rounded to the nearest double, ties to even.
   double value() const;
 
-  auto fields() { return std::tie(digits_, additions_, not_finite_); }
+  // As integers. Those of up to 2^31 sums, added element by element, are those of their total.
+  std::vector<std::int64_t> integers() const;
+  static ExactSum from_integers(const std::vector<std::int64_t>& integers);
 
  private:
   void carry();

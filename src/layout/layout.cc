@@ -4,6 +4,22 @@
 #include <utility>
 
 namespace isoshard {
+namespace {
+
+// Returns false if the piece is not the segment's next.
+bool extend(Segment& segment, const Segment& piece) {
+  if (segment.parameter != piece.parameter || segment.bytes != piece.bytes) return false;
+  if (segment.count == 1) {
+    segment.stride = piece.offset - segment.offset;
+    segment.packed_stride = piece.packed_offset - segment.packed_offset;
+  }
+  const bool follows = piece.offset == segment.offset + segment.count * segment.stride &&
+                       piece.packed_offset == segment.packed_offset + segment.count * segment.packed_stride;
+  if (follows) ++segment.count;
+  return follows;
+}
+
+}  // namespace
 
 Rows owned_rows(std::int64_t rows, int rank, int ranks) {
   const std::int64_t most = (rows + ranks - 1) / ranks;
@@ -32,15 +48,51 @@ std::int64_t Layout::parcel_bytes(int owner) const {
   return bytes;
 }
 
-std::vector<ByteRange> Layout::pieces_in_parcel(int owner) const {
-  std::vector<ByteRange> pieces;
-  pieces.reserve(parameters());
-  std::int64_t offset = 0;
-  for (std::size_t parameter = 0; parameter < parameters(); ++parameter) {
-    pieces.push_back({offset, piece_in_whole(parameter, owner).size});
-    offset = aligned(pieces.back().end());
+const std::vector<ByteRange>& Layout::pieces_in_whole(int owner) const {
+  std::vector<ByteRange>& pieces = tables_->in_whole[owner];
+  while (pieces.size() < parameters()) pieces.push_back(piece_in_whole(pieces.size(), owner));
+  return pieces;
+}
+
+const std::vector<ByteRange>& Layout::pieces_in_parcel(int owner) const {
+  std::vector<ByteRange>& pieces = tables_->in_parcel[owner];
+  while (pieces.size() < parameters()) {
+    pieces.push_back({pieces.empty() ? 0 : aligned(pieces.back().end()), piece_in_whole(pieces.size(), owner).size});
   }
   return pieces;
+}
+
+const Packing& Layout::packing(Packing::Style style) const {
+  if (const auto known = tables_->packings.find(style); known != tables_->packings.end()) return known->second;
+  Packing packing;
+  std::vector<std::int64_t> ends;  // Of what each parcel holds so far.
+  for (int owner = 0; owner < ranks_; ++owner) {
+    ends.push_back(owner == 0 ? 0 : ends.back() + packing.parcel_bytes.back());
+    packing.parcel_bytes.push_back(owner == style.without ? 0 : parcel_bytes(style.is_padded ? 0 : owner));
+  }
+  for (std::size_t parameter = 0; parameter < parameters(); ++parameter) {
+    for (int owner = 0; owner < ranks_; ++owner) {
+      const ByteRange piece = piece_in_whole(parameter, owner);
+      if (piece.size == 0 || owner == style.without) continue;
+      const Segment next{parameter, piece.size, 1, piece.offset - starts_[parameter], 0, ends[owner], 0};
+      if (packing.segments.empty() || !extend(packing.segments.back(), next)) packing.segments.push_back(next);
+      ends[owner] += aligned(piece.size);
+    }
+  }
+  return tables_->packings[style] = std::move(packing);
+}
+
+const std::vector<Segment>& Layout::copies_of_parcel(int owner) const {
+  if (const auto known = tables_->copies.find(owner); known != tables_->copies.end()) return known->second;
+  std::vector<Segment> segments;
+  const std::int64_t stride = parcel_bytes(owner);
+  for (std::size_t parameter = 0; parameter < parameters(); ++parameter) {
+    const ByteRange piece = pieces_in_parcel(owner)[parameter];
+    const std::int64_t offset = piece_in_whole(parameter, owner).offset - starts_[parameter];
+    if (piece.size > 0 && ranks_ > 1)
+      segments.push_back({parameter, piece.size, ranks_ - 1, offset, 0, piece.offset, stride});
+  }
+  return tables_->copies[owner] = std::move(segments);
 }
 
 }  // namespace isoshard

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "comm/shm/descriptor.h"
+#include "comm/descriptor.h"
 #include "isoshard/error.h"
 #include "kernels/hash.h"
 
@@ -96,8 +96,8 @@ Archive read_file(const std::string& path) {
 }
 
 void flush_to_disk(const std::filesystem::path& path) {
-  const shm::Descriptor file(shm::checked(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open the checkpoint"));
-  shm::checked(::fsync(file.number()), "flush the checkpoint");
+  const Descriptor file(checked(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open the checkpoint"));
+  checked(::fsync(file.number()), "flush the checkpoint");
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ void Job::save(const std::filesystem::path& path, const Module& model, const Opt
                const c10::IValue& extra) const {
   const Parameters parameters = registry_->parameters_of(model);
   Archive archive = archive_of(model, *registry_);
-  registry_->together("the save", [&] {
+  engine().together("the save", [&] {
     if (optimizer != nullptr) archive.folders[kOptimizer] = archive_of(*optimizer, parameters);
   });
   const Cuts cuts(parameters);
@@ -158,7 +158,7 @@ void Job::save(const std::filesystem::path& path, const Module& model, const Opt
     const at::Tensor whole = cut == nullptr ? tensor.detach() : registry_->whole(*cut, tensor.to(registry_->device));
     value = rank() == 0 ? whole.cpu() : at::Tensor();
   });
-  registry_->together("the save", [&] {
+  engine().together("the save", [&] {
     if (rank() != 0) return;
     if (!extra.isNone()) archive.values[kExtra] = extra.isTensor() ? extra.toTensor().cpu() : extra;
     const std::int64_t checksum = archive.checksum();
@@ -175,7 +175,7 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
   Archive live = archive_of(model, *registry_);
   std::map<std::string, at::Tensor> saved_tensors;
   std::string skeleton;
-  registry_->together("the load", [&] {
+  engine().together("the load", [&] {
     if (optimizer != nullptr) live.folders[kOptimizer] = archive_of(*optimizer, parameters);
     if (rank() != 0) return;
     Archive saved = read_verified(path);

@@ -110,7 +110,7 @@ void Job::dump_gradients(const std::filesystem::path& path, const Module& model)
   });
   std::optional<GradientDump> dump;
   const auto on_first_rank = [&](const std::function<void()>& step) {
-    registry_->together(
+    engine().together(
         "the dump of gradients", rank() == 0 ? step : [] {});
   };
   on_first_rank([&] { dump.emplace(path, DumpedRun{ranks(), "isoshard", {layers.begin(), layers.end()}}); });

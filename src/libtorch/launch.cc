@@ -25,18 +25,32 @@ auto network_device(bool is_on_one_host) {
   return is_on_one_host ? Gloo::createDeviceForHostname("127.0.0.1") : Gloo::createDefaultDevice();
 }
 
-Group make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, const Launch& launch, const Settings& settings) {
-  // A process may start several jobs in turn, and each rank counts them alike.
-  const std::string prefix = "isoshard/" + launch.attempt + "/";
-  const std::int64_t number = store->add(prefix + "jobs/" + std::to_string(launch.rank), 1);
-  const auto own = c10::make_intrusive<c10d::PrefixStore>(prefix + std::to_string(number), store);
+Group make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks, bool is_on_one_host,
+                      const Settings& settings) {
   const auto options = Gloo::Options::create(settings.timeout.value_or(kDefaultTimeout));
-  options->devices.push_back(network_device(launch.is_on_one_host));
-  Group group = c10::make_intrusive<c10d::ProcessGroup>(own, launch.rank, launch.ranks);
+  options->devices.push_back(network_device(is_on_one_host));
+  Group group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, ranks);
   group->setBackend(c10::kCPU, c10d::ProcessGroup::BackendType::GLOO,
-                    c10::make_intrusive<Gloo>(own, launch.rank, launch.ranks, options));
+                    c10::make_intrusive<Gloo>(store, rank, ranks, options));
   group->setDefaultBackend(c10d::ProcessGroup::BackendType::GLOO);
   return group;
+}
+
+// A process may start several jobs in turn, and each rank counts them alike.
+c10::intrusive_ptr<c10d::Store> fresh_keys(const c10::intrusive_ptr<c10d::Store>& store, const std::string& prefix,
+                                           int rank) {
+  const std::int64_t number = store->add(prefix + "jobs/" + std::to_string(rank), 1);
+  return c10::make_intrusive<c10d::PrefixStore>(prefix + std::to_string(number), store);
+}
+
+// A subgroup meets under keys of its own, so no other rank takes part.
+ProcessGroups with_gloo_subgroups(const Group& group, bool is_on_one_host, const Settings& settings) {
+  const auto subgroup = [=](const std::vector<int>& ranks) {
+    const auto rank = static_cast<int>(std::find(ranks.begin(), ranks.end(), group->getRank()) - ranks.begin());
+    const auto store = fresh_keys(group->getStore(), "isoshard/" + c10::Join(",", ranks) + "/", rank);
+    return shared(make_gloo_group(store, rank, static_cast<int>(ranks.size()), is_on_one_host, settings));
+  };
+  return {shared(group), shared(group), c10::kCPU, subgroup};
 }
 
 }  // namespace
@@ -50,9 +64,10 @@ ProcessGroups groups_from_environment(const Settings& settings) {
                                         .waitWorkers = false,
                                         .timeout = settings.timeout.value_or(kDefaultTimeout),
                                         .multiTenant = true};
-    const auto group =
-        make_gloo_group(c10::make_intrusive<c10d::TCPStore>(launch->address, options), *launch, settings);
-    return {shared(group), shared(group)};
+    const auto store = fresh_keys(c10::make_intrusive<c10d::TCPStore>(launch->address, options),
+                                  "isoshard/" + launch->attempt + "/", launch->rank);
+    const Group group = make_gloo_group(store, launch->rank, launch->ranks, launch->is_on_one_host, settings);
+    return with_gloo_subgroups(group, launch->is_on_one_host, settings);
   } catch (const std::exception& error) {
     const std::string reason = error.what();
     throw Error("rank ", launch->rank, " of ", launch->ranks, " could not meet the others at ", launch->address, ":",
@@ -61,15 +76,11 @@ ProcessGroups groups_from_environment(const Settings& settings) {
   }
 }
 
-ProcessGroups groups_from(const Group& group, c10::Device device, const Settings& settings) {
+ProcessGroups groups_from(const Group& group, c10::Device device, const Settings& /*settings*/) {
   if (!group) throw Error("the process group is null. To find the ranks from the environment, pass no group.");
   const std::vector<c10::Device> devices = group->getDeviceTypes();
-  if (std::any_of(devices.begin(), devices.end(), std::mem_fn(&c10::Device::is_cpu))) {
-    return {shared(group), shared(group), device};
-  }
-  if (!group->getStore()) throw Error("the process group has no store. Construct it with one, or give it Gloo too.");
-  const Launch launch{.rank = group->getRank(), .ranks = group->getSize()};
-  return {shared(group), shared(make_gloo_group(group->getStore(), launch, settings)), device};
+  const bool carries_cpu = std::any_of(devices.begin(), devices.end(), std::mem_fn(&c10::Device::is_cpu));
+  return {shared(group), carries_cpu ? shared(group) : nullptr, device};
 }
 
 }  // namespace isoshard

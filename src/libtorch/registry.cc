@@ -122,19 +122,4 @@ at::Tensor Registry::own_part(const ModelParameter& parameter, const at::Tensor&
   return whole.narrow(0, rows.first, rows.count).clone();
 }
 
-void Registry::together(const std::string& purpose, const std::function<void()>& step) const {
-  std::string failure;
-  try {
-    step();
-  } catch (const c10::Error& error) {
-    failure = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    failure = error.what();
-  }
-  if (failure.starts_with("isoshard: ")) failure.erase(0, failure.find(' ') + 1);
-  for (const std::string& message : engine.share(purpose, failure)) {
-    if (!message.empty()) throw Error("in ", purpose, ": ", message);
-  }
-}
-
 }  // namespace isoshard

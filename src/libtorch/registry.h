@@ -72,9 +72,6 @@ class Registry {
   at::Tensor whole(const ModelParameter& parameter, const at::Tensor& part) const;
   at::Tensor own_part(const ModelParameter& parameter, const at::Tensor& whole) const;
 
-  // Collective. If `step` throws on any rank, this throws on all.
-  void together(const std::string& purpose, const std::function<void()>& step) const;
-
  private:
   std::unordered_map<const torch::nn::Module*, std::weak_ptr<ModuleUnit>> by_module_;
   std::unordered_map<const c10::TensorImpl*, std::pair<std::weak_ptr<ModuleUnit>, std::size_t>> by_tensor_;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "autograd/torch_internals.h"
-#include "comm/wire.h"
 #include "device/fold.h"
 #include "device/sums.h"
 #include "isoshard/error.h"
@@ -13,22 +12,15 @@
 namespace isoshard {
 namespace {
 
-// A mistake on one rank travels with its sum, so that all ranks raise it.
-struct Contribution {
-  kernels::ExactSum sum;
-  std::string mistake;
-
-  auto fields() { return std::tie(sum, mistake); }
-};
-
-double sum_over_ranks(const Engine& engine, const std::string& purpose, const Contribution& mine) {
-  const auto all = wire::decode_each<Contribution>(engine.share(purpose, wire::encode(mine)));
-  kernels::ExactSum total;
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (!all[rank].mistake.empty()) throw Error("on rank ", rank, ", ", all[rank].mistake);
-    total.add(all[rank].sum);
-  }
-  return total.value();
+double sum_over_ranks(const Engine& engine, const std::string& purpose,
+                      const std::function<void(TensorSum&)>& add_own) {
+  TensorSum total;
+  total.add(engine.add_up(purpose, [&] {
+    TensorSum own;
+    add_own(own);
+    return own.counts(engine.device());
+  }));
+  return total.total().value();
 }
 
 }  // namespace
@@ -38,23 +30,21 @@ StepLoss::StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tenso
       model_(std::move(model)),
       weights_(std::move(weights)),
       weighted_losses_(weights_.size()) {
-  Contribution mine;
-  for (const Unit& unit : model_) {
-    if (unit.behaviour().divide_factor == 1) continue;
-    mine.mistake = "unit '" + unit.name() +
-                   "' averages its gradients, and this loss is already divided by the global "
-                   "count. Call isoshard.set_gradient_reduce_sum(model) after wrapping.";
-    break;
-  }
-  for (at::Tensor& tensor : weights_) {
-    tensor = tensor.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-    const at::Tensor host = tensor.cpu();
-    add_elements(mine.sum, {host});
-    if (!(host.isfinite() & host.ge(0)).all().item<bool>()) {
-      mine.mistake = "a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.";
+  total_weight_ = sum_over_ranks(engine_, "the counting of a step's loss weights", [&](TensorSum& sum) {
+    for (const Unit& unit : model_) {
+      if (unit.behaviour().divide_factor == 1) continue;
+      throw Error("unit '", unit.name(), "' averages its gradients, and this loss is already divided by the global ",
+                  "count. Call isoshard.set_gradient_reduce_sum(model) after wrapping.");
     }
-  }
-  total_weight_ = sum_over_ranks(engine_, "the counting of a step's loss weights", mine);
+    for (at::Tensor& tensor : weights_) {
+      tensor = tensor.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+      const at::Tensor host = tensor.cpu();
+      if (!(host.isfinite() & host.ge(0)).all().item<bool>()) {
+        throw Error("a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.");
+      }
+      sum.add(std::vector{host});
+    }
+  });
 }
 
 at::Tensor StepLoss::weights_of(std::size_t micro_batch) const {
@@ -85,17 +75,14 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
 }
 
 double StepLoss::value() const {
-  Contribution mine;
-  std::vector<at::Tensor> losses;
-  for (std::size_t micro_batch = 0; micro_batch < weighted_losses_.size(); ++micro_batch) {
-    losses.insert(losses.end(), weighted_losses_[micro_batch].begin(), weighted_losses_[micro_batch].end());
-    if (weighted_losses_[micro_batch].empty()) {
-      mine.mistake =
-          c10::str("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
+  const double sum = sum_over_ranks(engine_, "the reading of a step's loss", [&](TensorSum& own) {
+    for (std::size_t micro_batch = 0; micro_batch < weighted_losses_.size(); ++micro_batch) {
+      if (weighted_losses_[micro_batch].empty()) {
+        throw Error("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
+      }
+      own.add(weighted_losses_[micro_batch]);
     }
-  }
-  add_elements(mine.sum, losses);
-  const double sum = sum_over_ranks(engine_, "the reading of a step's loss", mine);
+  });
   return total_weight_ > 0 ? sum / total_weight_ : 0;
 }
 

@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "comm/wire.h"
 #include "device/fold.h"
 #include "device/sums.h"
 #include "isoshard/error.h"
@@ -15,15 +14,15 @@ namespace {
 double norm_of(const std::vector<Gradients>& gradients, double norm_type) {
   PowerSum total(norm_type);
   for (const Gradients& group : gradients) {
-    PowerSum mine(norm_type);
-    mine.add(group.tensors);
     if (!group.sharded_over) {
-      total.add(mine);
+      total.add(group.tensors);
       continue;
     }
-    const auto messages =
-        group.sharded_over->share(c10::str("clipping by the ", norm_type, "-norm"), wire::encode(mine));
-    for (const PowerSum& part : wire::decode_each<PowerSum>(messages)) total.add(part);
+    total.add(group.sharded_over->add_up(c10::str("clipping by the ", norm_type, "-norm"), [&] {
+      PowerSum own(norm_type);
+      own.add(group.tensors);
+      return own.counts(group.sharded_over->device());
+    }));
   }
   return total.norm();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <tuple>
 #include <vector>
 
@@ -10,14 +11,14 @@
 namespace isoshard {
 
 struct GatherRequest {
-  GroupId unit = kNoGroup;
+  GroupId id = kNoGroup;
   std::uint64_t signature = 0;
 
   bool operator==(const GatherRequest&) const = default;
-  auto fields() { return std::tie(unit, signature); }
+  auto fields() { return std::tie(id, signature); }
 };
 
-inline GatherRequest gather_request_for(ParameterGroup& unit) { return {unit.schedule.id, unit.signature()}; }
+inline GatherRequest gather_request_for(ParameterGroup& unit) { return {unit.id(), unit.signature()}; }
 
 // A table whose gradient travels as in touched_rows.h.
 struct PackedTable {
@@ -28,9 +29,14 @@ struct PackedTable {
   auto fields() { return std::tie(parameter, row_capacity); }
 };
 
+// A backward's own gradients come after any that were accumulated with an index.
+inline constexpr std::int64_t kLastWave = std::numeric_limits<std::int64_t>::max();
+
 // "I am done with this unit in this backward, and these are my gradients."
 struct ReadyGradients {
-  GatherRequest unit;
+  GatherRequest group;
+  // Rank r's term is that of micro-batch `wave * ranks + r`.
+  std::int64_t wave = kLastWave;
   bool is_withheld = false;             // Synchronisation is off on this rank.
   std::vector<c10::ScalarType> dtypes;  // By parameter; `kUnused` for one that this rank did not use.
 
@@ -48,7 +54,8 @@ struct ReadyGradients {
     return 0;
   }
 
-  auto fields() { return std::tie(unit, is_withheld, dtypes, packed, creates_graph, existing); }
+  bool operator==(const ReadyGradients&) const = default;
+  auto fields() { return std::tie(group, wave, is_withheld, dtypes, packed, creates_graph, existing); }
 };
 
 }  // namespace isoshard

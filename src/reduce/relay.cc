@@ -3,109 +3,103 @@
 #include <ATen/ops/empty.h>
 
 #include "device/bytes.h"
-#include "device/fold.h"
+#include "device/segments.h"
 
 namespace isoshard {
 
-at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elements, at::TensorOptions options) {
-  at::Tensor sum = at::empty({elements}, options);
-  terms.empty() ? fill_with_nothing(sum) : fold_into(terms, {}, {}, sum);
-  return sum;
+void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums) {
+  std::vector<FoldJob> jobs;
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    if (!sums[index].defined()) continue;
+    terms[index].empty() ? fill_with_nothing(sums[index]) : jobs.push_back({terms[index], {}, sums[index]});
+  }
+  fold_all(jobs, {});
 }
 
-Relay::Relay(GroupRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes,
-             std::vector<at::ScalarType> grad_dtypes, GraphStream graph_stream, Communicator& transport)
-    : unit_(std::move(unit)),
+Relay::Relay(GroupRef group, Terms terms, std::vector<at::ScalarType> sum_dtypes,
+             std::vector<at::ScalarType> grad_dtypes, Communicator& replicas)
+    : group_(std::move(group)),
       terms_(std::move(terms)),
       sum_dtypes_(std::move(sum_dtypes)),
       grad_dtypes_(std::move(grad_dtypes)),
-      graph_stream_(graph_stream),
-      rank_(transport.rank()) {
+      replicas_(replicas) {
   // A sum goes on from the gradient that is there. A mean is added to it at the end.
-  if (replica() == 0 && unit_->fold_rule().divisor == 1) {
-    const std::vector<at::Tensor> existing = existing_gradients(*unit_);
+  if (holds() && group_->fold_rule().divisor == 1) {
+    const std::vector<at::Tensor> existing = existing_gradients(*group_);
     for (std::size_t index = 0; index < terms_.size(); ++index) {
       if (sum_dtypes_[index] == kUnused || !existing[index].defined()) continue;
-      terms_[index].insert(terms_[index].begin(), unit_->parameters()[index]->flat_rows(existing[index]));
+      terms_[index].insert(terms_[index].begin(), group_->parameters()[index]->flat_rows(existing[index]));
     }
   }
-  hand_on(transport);
+  hand_on();
 }
 
-void Relay::hand_on(Communicator& transport) {
-  const int owners = unit_->owners();
-  const Layout layout = unit_->layout_for(sum_dtypes_);
-  const auto bytes = [&](int sender, int receiver) {
-    return sender / owners == holder_ && receiver == sender + owners ? layout.parcel_bytes(sender % owners) : 0;
-  };
-  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& piece) {
-    const at::Tensor sum = view_flat(piece, sum_dtypes_[index]);
-    if (terms_[index].empty()) terms_[index].push_back(partial_sum({}, sum.numel(), sum.options()));
-    fold_into(terms_[index], {}, {}, sum);
-  };
-  transfer_ = transport.send(bytes, unit_->device(), [&](int /*receiver*/, const at::Tensor& parcel) {
-    write_parcel(layout, rank_ % owners, write, parcel);
-  });
-  if (replica() == holder_) terms_.clear();
+SplitsRef Relay::splits_for(const std::vector<at::ScalarType>& dtypes, int first, int end) const {
+  const std::int64_t bytes = group_->layout_for(dtypes).parcel_bytes(owner());
+  std::vector<std::int64_t> sent(replicas_.ranks());
+  std::vector<std::int64_t> received(replicas_.ranks());
+  if (holds()) std::fill(sent.begin() + first, sent.begin() + end, bytes);
+  if (first <= replicas_.rank() && replicas_.rank() < end) received[holder_] = bytes;
+  return std::make_shared<Splits>(std::move(sent), std::move(received));
 }
 
-void Relay::share_result(Communicator& transport) {
-  const int owners = unit_->owners();
-  const std::vector<at::ScalarType>& dtypes = grad_dtypes_;
-  const Layout layout = unit_->layout_for(dtypes);
-  if (replica() == holder_) {
-    const FoldRule rule = unit_->fold_rule();
-    const std::vector<at::Tensor> existing = existing_gradients(*unit_);
-    results_.resize(terms_.size());
-    for (std::size_t index = 0; index < terms_.size(); ++index) {
-      if (dtypes[index] == kUnused) continue;
-      const Parameter& parameter = *unit_->parameters()[index];
+std::vector<at::Tensor> Relay::pieces_of(const at::Tensor& buffer, std::int64_t start,
+                                         const std::vector<at::ScalarType>& dtypes) const {
+  const Layout layout = group_->layout_for(dtypes);
+  std::vector<at::Tensor> pieces(dtypes.size());
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const ByteRange piece = layout.pieces_in_parcel(owner())[index];
+    if (dtypes[index] != kUnused) pieces[index] = view_bytes(buffer, {start + piece.offset, piece.size}, dtypes[index]);
+  }
+  return pieces;
+}
+
+void Relay::hand_on() {
+  hop_ = replicas_.all_to_all(splits_for(sum_dtypes_, holder_ + 1, holder_ + 2), group_->device(),
+                              [&](const at::Tensor& parcel) {
+                                if (holds()) sum_into(std::exchange(terms_, {}), pieces_of(parcel, 0, sum_dtypes_));
+                              });
+}
+
+void Relay::share_result() {
+  std::vector<Segment> copies;
+  const SplitsRef splits = splits_for(grad_dtypes_, 0, holder_);
+  if (holds()) {
+    const FoldRule rule = group_->fold_rule();
+    const std::vector<at::Tensor> existing = existing_gradients(*group_);
+    const at::Tensor parcel = allocate_bytes(splits->sent.front(), group_->device());
+    results_ = pieces_of(parcel, 0, grad_dtypes_);
+    std::vector<FoldJob> jobs;
+    for (std::size_t index = 0; index < results_.size(); ++index) {
+      if (!results_[index].defined()) continue;
       const bool adds = rule.divisor != 1 && existing[index].defined();
-      results_[index] = at::empty({parameter.stored().values.numel()}, terms_[index][0].options().dtype(dtypes[index]));
-      fold_into(terms_[index], adds ? parameter.flat_rows(existing[index]) : at::Tensor(), rule, results_[index]);
+      const at::Tensor previous = adds ? group_->parameters()[index]->flat_rows(existing[index]) : at::Tensor();
+      jobs.push_back({std::move(terms_[index]), previous, results_[index]});
+      const auto bytes = static_cast<std::int64_t>(results_[index].nbytes());
+      const std::int64_t offset = results_[index].storage_offset() * results_[index].element_size();
+      if (bytes > 0) copies.push_back({index, bytes, holder_, 0, 0, offset, parcel.numel()});
     }
-    terms_.clear();
+    fold_all(jobs, rule);
   }
-  const auto bytes = [&](int sender, int receiver) {
-    return sender / owners == holder_ && receiver % owners == sender % owners ? layout.parcel_bytes(sender % owners)
-                                                                              : 0;
-  };
-  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& piece) {
-    cast_into(results_[index], view_flat(piece, dtypes[index]));
-  };
-  transfer_ = transport.send(bytes, unit_->device(), [&](int /*receiver*/, const at::Tensor& parcel) {
-    write_parcel(layout, rank_ % owners, write, parcel);
-  });
+  hop_ = replicas_.all_to_all(splits, group_->device(),
+                              [&](const at::Tensor& parcels) { pack(copies, results_, parcels); });
 }
 
-bool Relay::advance(Communicator& transport) {
-  const int owner = rank_ % unit_->owners();
-  const at::Tensor parcel = std::exchange(transfer_, {})()[holder_ * unit_->owners() + owner];
-  const auto pieces_in_parcel = [&](const std::vector<at::ScalarType>& dtypes) {
-    const std::vector<ByteRange> ranges = unit_->layout_for(dtypes).pieces_in_parcel(owner);
-    std::vector<at::Tensor> pieces(ranges.size());
-    for (std::size_t index = 0; index < ranges.size(); ++index) {
-      if (dtypes[index] != kUnused) pieces[index] = view_bytes(parcel, ranges[index], dtypes[index]);
-    }
-    return pieces;
-  };
-  const int last = unit_->replicas() - 1;
-  if (holder_ == last) {
-    if (replica() != last) results_ = pieces_in_parcel(grad_dtypes_);
-    store_gradients(*unit_, grad_dtypes_, graph_stream_,
-                    [&](std::size_t index, const at::Tensor& /*previous*/, const at::Tensor& total) {
-                      queue_copy(results_[index], total);
-                    });
-    return true;
-  }
-  if (replica() == ++holder_) {
-    const std::vector<at::Tensor> sums = pieces_in_parcel(sum_dtypes_);
+void Relay::advance() {
+  const Arrival arrival = hop_.wait();
+  const std::int64_t start = (*arrival.starts)[holder_++];
+  if (holds()) {
+    const std::vector<at::Tensor> sums = pieces_of(arrival.bytes, start, sum_dtypes_);
     for (std::size_t index = 0; index < sums.size(); ++index) {
       if (sums[index].defined()) terms_[index].insert(terms_[index].begin(), sums[index]);
     }
   }
-  holder_ == last ? share_result(transport) : hand_on(transport);
-  return false;
+  is_at_last_hop() ? share_result() : hand_on();
+}
+
+std::vector<at::Tensor> Relay::wait_for_result() {
+  const Arrival arrival = hop_.wait();
+  return holds() ? results_ : pieces_of(arrival.bytes, (*arrival.starts)[holder_], grad_dtypes_);
 }
 
 }  // namespace isoshard

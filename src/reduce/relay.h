@@ -7,35 +7,44 @@
 #include "comm/communicator.h"
 #include "reduce/terms.h"
 #include "unit/gradients.h"
-#include "unit/parameter_group.h"
 
 namespace isoshard {
 
 // The sum of no terms is -0, which changes no number that it is added to.
-at::Tensor partial_sum(const std::vector<at::Tensor>& terms, std::int64_t elements, at::TensorOptions options);
+void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums);
 
 class Relay {
  public:
   // Collective. Both lists of dtypes have `kUnused` for a parameter that no rank used.
-  Relay(GroupRef unit, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
-        GraphStream graph_stream, Communicator& transport);
+  Relay(GroupRef group, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
+        Communicator& replicas);
 
-  // Collective. Waits for the hop that is under way and starts the next. Returns true once `.grad` is set.
-  bool advance(Communicator& transport);
+  // Whether the hop that is under way brings the result.
+  bool is_at_last_hop() const { return holder_ == replicas_.ranks() - 1; }
+
+  // Collective. Waits for the hop that is under way and starts the next.
+  void advance();
+
+  // After the last hop: by parameter, this rank's flat rows of the new gradient.
+  std::vector<at::Tensor> wait_for_result();
 
  private:
-  void hand_on(Communicator& transport);
-  void share_result(Communicator& transport);
-  int replica() const { return rank_ / unit_->owners(); }
+  void hand_on();
+  void share_result();
+  // From the holder to the replicas from `first` up to `end`.
+  SplitsRef splits_for(const std::vector<at::ScalarType>& dtypes, int first, int end) const;
+  std::vector<at::Tensor> pieces_of(const at::Tensor& buffer, std::int64_t start,
+                                    const std::vector<at::ScalarType>& dtypes) const;
+  int owner() const { return group_->rank() % group_->owners(); }
+  bool holds() const { return replicas_.rank() == holder_; }
 
-  GroupRef unit_;
+  GroupRef group_;
   Terms terms_;
   std::vector<at::ScalarType> sum_dtypes_;
   std::vector<at::ScalarType> grad_dtypes_;
-  GraphStream graph_stream_;
-  int rank_;
+  Communicator& replicas_;
   int holder_ = 0;  // The replica whose turn it is.
-  Transfer transfer_;
+  Work hop_;
   std::vector<at::Tensor> results_;
 };
 

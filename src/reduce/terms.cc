@@ -1,37 +1,30 @@
 #include "reduce/terms.h"
 
+#include <ATen/ops/zeros.h>
+
 #include "device/bytes.h"
-#include "device/fold.h"
+#include "device/segments.h"
 #include "reduce/touched_rows.h"
 
 namespace isoshard {
 namespace {
 
-std::int64_t row_bytes_of(const ParameterGroup& unit, std::size_t parameter, at::ScalarType dtype) {
-  return extent_of(unit.parameters()[parameter]->cut_shape(), dtype).row_bytes;
-}
-
-Layout layout_of(const ReadyGradients& offer, const ParameterGroup& unit) {
-  std::vector<Extent> extents = unit.extents_for(offer.dtypes);
-  for (const PackedTable& table : offer.packed) {
-    extents[table.parameter] = extent_of_touched_rows(extents[table.parameter], table.row_capacity, unit.owners());
+Layout layout_of(const ReadyGradients& ready, const ParameterGroup& group) {
+  if (ready.packed.empty()) return group.layout_for(ready.dtypes);
+  std::vector<Extent> extents = group.extents_for(ready.dtypes);
+  for (const PackedTable& table : ready.packed) {
+    extents[table.parameter] = extent_of_touched_rows(extents[table.parameter], table.row_capacity, group.owners());
   }
-  return {std::move(extents), unit.owners()};
+  return {std::move(extents), group.owners()};
 }
 
-at::Tensor term_in(const at::Tensor& piece, const ReadyGradients& offer, std::size_t index, const ParameterGroup& unit,
-                   int owner) {
-  const at::ScalarType dtype = offer.dtypes[index];
-  if (offer.row_capacity_of(index) == 0) return view_flat(piece, dtype);
-  const Rows rows = owned_rows(unit.parameters()[index]->cut_shape().front(), owner, unit.owners());
-  const at::Tensor dense = allocate_bytes(rows.count * row_bytes_of(unit, index, dtype), c10::kCPU);
-  unpack_touched_rows(piece, row_bytes_of(unit, index, dtype), dense);
-  return view_flat(dense, dtype);
+void promote(at::ScalarType& widest, at::ScalarType dtype) {
+  widest = widest == kUnused ? dtype : c10::promoteTypes(widest, dtype);
 }
 
 // One collective has one dtype, so everything travels in the widest.
-at::ScalarType widest_real_dtype(const ParameterGroup& unit) {
-  for (const auto& parameter : unit.parameters()) {
+at::ScalarType widest_real_dtype(const ParameterGroup& group) {
+  for (const auto& parameter : group.parameters()) {
     for (const at::ScalarType dtype : {parameter->compute_dtype(), parameter->grad_dtype(parameter->compute_dtype())}) {
       if (c10::toRealValueType(dtype) == at::kDouble) return at::kDouble;
     }
@@ -41,75 +34,142 @@ at::ScalarType widest_real_dtype(const ParameterGroup& unit) {
 
 }  // namespace
 
-ArrivingTerms send_terms(const GroupRef& unit, const std::vector<at::Tensor>& gradients,
-                         const std::vector<ReadyGradients>& offers, Communicator& transport, bool copies_own) {
-  const int rank = transport.rank();
-  const int owners = unit->owners();
-  std::vector<Layout> layouts;
-  layouts.reserve(offers.size());
-  for (const ReadyGradients& offer : offers) layouts.push_back(layout_of(offer, *unit));
-  Transfer transfer =
-      exchange(transport, layouts, unit->device(), [&](std::size_t index, int owner, const at::Tensor& bytes) {
-        const at::Tensor piece = owned_piece(gradients[index], owner, owners);
-        if (offers[rank].row_capacity_of(index) > 0) {
-          pack_touched_rows(piece, row_bytes_of(*unit, index, piece.scalar_type()), bytes);
-        } else {
-          cast_into(piece, view_flat(bytes, piece.scalar_type()));
-        }
-      });
-  std::vector<at::Tensor> own(gradients.size());
-  for (std::size_t index = 0; index < own.size(); ++index) {
-    if (!gradients[index].defined()) continue;
-    own[index] = owned_piece(gradients[index], rank % owners, owners);
-    if (copies_own) own[index] = own[index].clone();
+ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready)
+    : ready_(std::move(ready)),
+      rank_(group.rank()),
+      owner_(rank_ % group.owners()),
+      device_(group.device()),
+      own_layout_(layout_of(ready_[rank_], group)),
+      sources_(group.parameters().size()),
+      grad_dtypes_(sources_.size(), kUnused),
+      term_dtypes_(sources_.size(), kUnused) {
+  const int first_owner = rank_ - owner_;
+  std::vector<std::int64_t> received(group.owners());
+  for (const auto& [first_rank, end_rank, theirs] : ready_.runs()) {
+    creates_graph_ = creates_graph_ || theirs.creates_graph;
+    for (std::size_t index = 0; index < sources_.size(); ++index) {
+      if (theirs.dtypes[index] == kUnused) continue;
+      promote(grad_dtypes_[index], group.parameters()[index]->grad_dtype(theirs.dtypes[index]));
+      promote(term_dtypes_[index], theirs.dtypes[index]);
+    }
+    const int first = std::max(first_rank - first_owner, 0);
+    const int end = std::min(end_rank - first_owner, group.owners());
+    if (first >= end) continue;
+    const Layout layout = layout_of(theirs, group);
+    std::fill(received.begin() + first, received.begin() + end, layout.parcel_bytes(owner_));
+    const bool has_gap = first <= owner_ && owner_ < end;
+    add_sources(group, layout, theirs, first, has_gap ? owner_ : end);
+    if (!has_gap) continue;
+    add_sources(group, layout, theirs, owner_, owner_ + 1);
+    add_sources(group, layout, theirs, owner_ + 1, end);
+    received[owner_] = 0;
   }
-
-  return
-      [unit, offers, rank, owners, transfer = std::move(transfer), layouts = std::move(layouts), own = std::move(own)] {
-        const std::vector<at::Tensor> parcels = transfer();
-        const int owner = rank % owners;
-        Terms terms(own.size());
-        for (int sender = rank - owner; sender < rank - owner + owners; ++sender) {
-          const std::vector<ByteRange> pieces = layouts[sender].pieces_in_parcel(owner);
-          for (std::size_t index = 0; index < terms.size(); ++index) {
-            if (offers[sender].dtypes[index] == kUnused) continue;
-            terms[index].push_back(sender == rank ? own[index]
-                                                  : term_in(view_bytes(parcels[sender], pieces[index]), offers[sender],
-                                                            index, *unit, owner));
-          }
-        }
-        return terms;
-      };
+  splits_ = std::make_shared<Splits>(own_layout_.packing({.without = owner_}).parcel_bytes, received);
 }
 
-ArrivingTerms sum_natively(const ParameterGroup& unit, const std::vector<at::Tensor>& gradients,
-                           const std::vector<bool>& is_used, Communicator& transport) {
-  const at::ScalarType real = widest_real_dtype(unit);
-  std::vector<at::ScalarType> dtypes;
-  for (std::size_t index = 0; index < gradients.size(); ++index) {
-    const bool is_complex = c10::isComplexType(unit.parameters()[index]->compute_dtype());
-    dtypes.push_back(!is_used[index] ? kUnused : (is_complex ? c10::toComplexType(real) : real));
+void ExchangePlan::add_sources(const ParameterGroup& group, const Layout& layout, const ReadyGradients& theirs,
+                               int first, int end) {
+  for (std::size_t index = 0; index < sources_.size() && first < end; ++index) {
+    const at::ScalarType dtype = theirs.dtypes[index];
+    if (dtype == kUnused) continue;
+    Source& source =
+        sources_[index].emplace_back(Source{first, end - first, layout.pieces_in_parcel(owner_)[index], dtype});
+    if (theirs.row_capacity_of(index) == 0) continue;
+    const Extent whole = extent_of(group.parameters()[index]->cut_shape(), dtype);
+    source.dense = {owned_rows(whole.rows, owner_, group.owners()).count, whole.row_bytes};
   }
-  const Layout layout = unit.layout_for(dtypes);
-  const std::int64_t stride = std::max(layout.parcel_bytes(0), kAlignment);
-  const at::Tensor parts = allocate_bytes(stride * transport.ranks(), unit.device()).zero_();
-  const auto write = [&](std::size_t index, int owner, const at::Tensor& bytes) {
-    if (!gradients[index].defined()) return;
-    cast_into(owned_piece(gradients[index], owner, unit.owners()), view_flat(bytes, dtypes[index]));
-  };
-  for (int rank = 0; rank < transport.ranks(); ++rank) {
-    write_parcel(layout, rank % unit.owners(), write, view_bytes(parts, {stride * rank, stride}));
-  }
+}
 
-  return [transfer = transport.reduce_scatter(view_flat(parts, real)), dtypes,
-          pieces = layout.pieces_in_parcel(transport.rank() % unit.owners())] {
-    const at::Tensor sum = transfer().front();
-    Terms terms(dtypes.size());
-    for (std::size_t index = 0; index < terms.size(); ++index) {
-      if (dtypes[index] != kUnused) terms[index] = {view_bytes(sum, pieces[index], dtypes[index])};
+void ExchangePlan::write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const {
+  const std::vector<Segment>& segments = own_layout_.packing({.without = owner_}).segments;
+  std::vector<at::Tensor> dense = terms;
+  for (const PackedTable& table : ready_[rank_].packed) {
+    const at::Tensor term = std::exchange(dense[table.parameter], {});
+    for (const Segment& segment : segments) {
+      for (std::int64_t piece = 0; segment.parameter == table.parameter && piece < segment.count; ++piece) {
+        const auto owner = static_cast<int>((segment.offset + piece * segment.stride) / segment.bytes);
+        pack_touched_rows(owned_piece(term, owner, own_layout_.ranks()),
+                          extent_of(term.sizes(), term.scalar_type()).row_bytes,
+                          view_bytes(parcels, {segment.packed_offset + piece * segment.packed_stride, segment.bytes}));
+      }
     }
-    return terms;
-  };
+  }
+  pack(segments, dense, parcels);
+}
+
+ExchangePlan::OwnPieces ExchangePlan::keep_own_pieces(const std::vector<at::Tensor>& terms) const {
+  if (device_.is_cpu()) return {terms};
+  const at::Tensor parcel = allocate_bytes(own_layout_.parcel_bytes(owner_), device_);
+  std::vector<Cast> copies;
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    const ByteRange piece = own_layout_.pieces_in_parcel(owner_)[index];
+    if (piece.size == 0) continue;
+    copies.push_back({owned_piece(terms[index], owner_, own_layout_.ranks()),
+                      view_bytes(parcel, piece, terms[index].scalar_type())});
+  }
+  cast_all(copies);
+  return {{}, {parcel, std::make_shared<std::vector<std::int64_t>>(1)}};
+}
+
+Terms ExchangePlan::find_terms(const Arrival& arrival, const OwnPieces& own) const {
+  Terms terms(sources_.size());
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    for (const Source& source : sources_[index]) {
+      const TermRun run(arrival.bytes, arrival.starts, source.first, source.count, source.piece,
+                        source.dense ? at::kByte : source.dtype);
+      if (source.first == owner_ && own.parcel.bytes.defined()) {
+        terms[index].emplace_back(own.parcel.bytes, own.parcel.starts, 0, 1, source.piece, source.dtype);
+      } else if (source.first == owner_) {
+        terms[index].emplace_back(owned_piece(own.whole[index], owner_, own_layout_.ranks()));
+      } else if (!source.dense) {
+        terms[index].push_back(run);
+      } else {
+        for (int sender = 0; sender < run.count(); ++sender) {
+          const at::Tensor rows = allocate_bytes(source.dense->rows * source.dense->row_bytes, c10::kCPU);
+          unpack_touched_rows(run.term(sender), source.dense->row_bytes, rows);
+          terms[index].emplace_back(view_flat(rows, source.dtype));
+        }
+      }
+    }
+  }
+  return terms;
+}
+
+ArrivingTerms send_terms(std::shared_ptr<const ExchangePlan> plan, const std::vector<at::Tensor>& terms,
+                         Communicator& shards) {
+  Work work = shards.all_to_all(plan->splits_, plan->device_,
+                                [&](const at::Tensor& parcels) { plan->write_parcels(terms, parcels); });
+  ExchangePlan::OwnPieces own = plan->keep_own_pieces(terms);
+  return {std::move(work), [plan = std::move(plan), own = std::move(own)](const Arrival& arrival) {
+            return plan->find_terms(arrival, own);
+          }};
+}
+
+ArrivingTerms sum_natively(const ParameterGroup& group, const ExchangePlan& plan, const std::vector<at::Tensor>& terms,
+                           Communicator& shards) {
+  const at::ScalarType real = widest_real_dtype(group);
+  std::vector<at::ScalarType> dtypes;
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    const bool is_complex = c10::isComplexType(group.parameters()[index]->compute_dtype());
+    dtypes.push_back(plan.grad_dtypes()[index] == kUnused ? kUnused : (is_complex ? c10::toComplexType(real) : real));
+  }
+  const Layout layout = group.layout_for(dtypes);
+  const std::int64_t bytes = std::max(layout.parcel_bytes(0), kAlignment) * shards.ranks();
+  const at::Tensor parts = allocate_bytes(bytes, group.device()).zero_();
+  // One parameter is widened at a time.
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    std::vector<at::Tensor> wide(terms.size());
+    if (terms[index].defined()) wide[index] = terms[index].to(dtypes[index]);
+    pack(layout.packing({.is_padded = true}).segments, wide, parts);
+  }
+  return {shards.reduce_scatter(view_flat(parts, real)),
+          [dtypes, pieces = layout.pieces_in_parcel(shards.rank())](const Arrival& sum) {
+            Terms found(dtypes.size());
+            for (std::size_t index = 0; index < found.size(); ++index) {
+              if (dtypes[index] != kUnused) found[index] = {view_bytes(sum.bytes, pieces[index], dtypes[index])};
+            }
+            return found;
+          }};
 }
 
 }  // namespace isoshard

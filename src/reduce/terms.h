@@ -2,28 +2,79 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <optional>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/by_rank.h"
+#include "comm/network.h"
+#include "device/fold.h"
 #include "reduce/ready_gradients.h"
 #include "unit/parameter_group.h"
 
 namespace isoshard {
 
 // By parameter, the flat pieces that this rank must fold, in rank order.
-using Terms = std::vector<std::vector<at::Tensor>>;
+using Terms = std::vector<std::vector<TermRun>>;
 
-// Calling it waits, as a `Transfer` does.
-using ArrivingTerms = std::function<Terms()>;
+struct ArrivingTerms {
+  Work work;
+  std::function<Terms(const Arrival&)> find;
+};
 
-// Both are collective, and take this rank's gradients by parameter.
+// All that follows from what the ranks have ready. A step that repeats uses the same plan again.
+class ExchangePlan {
+ public:
+  ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready);
 
-// Every rank of this replica sends its slices as they are. With `copies_own`, `gradients` are not read after the call.
-ArrivingTerms send_terms(const GroupRef& unit, const std::vector<at::Tensor>& gradients,
-                         const std::vector<ReadyGradients>& offers, Communicator& transport, bool copies_own);
+  const ByRank<ReadyGradients>& ready() const { return ready_; }
+  // By parameter, and `kUnused` where no rank has a term: the dtype of `.grad`, and the widest of the terms.
+  const std::vector<at::ScalarType>& grad_dtypes() const { return grad_dtypes_; }
+  const std::vector<at::ScalarType>& term_dtypes() const { return term_dtypes_; }
+  bool creates_graph() const { return creates_graph_; }
 
-// The back end adds over all ranks in an order of its own, which leaves one term for each parameter that `is_used`.
-ArrivingTerms sum_natively(const ParameterGroup& unit, const std::vector<at::Tensor>& gradients,
-                           const std::vector<bool>& is_used, Communicator& transport);
+  // Collective. Every rank of this replica sends its slices as they are. On an accelerator, `terms` are not read after
+  // the call.
+  friend ArrivingTerms send_terms(std::shared_ptr<const ExchangePlan> plan, const std::vector<at::Tensor>& terms,
+                                  Communicator& shards);
+
+ private:
+  // Consecutive senders whose parcels hold one parameter's piece at the same place.
+  struct Source {
+    int first;
+    int count;
+    ByteRange piece;
+    at::ScalarType dtype;
+    std::optional<Extent> dense;  // Of the piece, if only its touched rows travel.
+  };
+
+  // On the CPU, a rank folds its pieces where they lie. On an accelerator they are copied into a parcel, so that the
+  // whole gradients can go.
+  struct OwnPieces {
+    std::vector<at::Tensor> whole;
+    Arrival parcel;
+  };
+
+  OwnPieces keep_own_pieces(const std::vector<at::Tensor>& terms) const;
+  void add_sources(const ParameterGroup& group, const Layout& layout, const ReadyGradients& theirs, int first, int end);
+  void write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const;
+  Terms find_terms(const Arrival& arrival, const OwnPieces& own) const;
+
+  ByRank<ReadyGradients> ready_;
+  int rank_;
+  int owner_;
+  c10::Device device_;
+  Layout own_layout_;
+  SplitsRef splits_;
+  std::vector<std::vector<Source>> sources_;
+  std::vector<at::ScalarType> grad_dtypes_;
+  std::vector<at::ScalarType> term_dtypes_;
+  bool creates_graph_ = false;
+};
+
+// Collective. The back end adds over this replica in an order of its own. The result is one piece for each parameter
+// that any rank used, in the widest dtype, which `find` also takes after a further sum over the replicas.
+ArrivingTerms sum_natively(const ParameterGroup& group, const ExchangePlan& plan, const std::vector<at::Tensor>& terms,
+                           Communicator& shards);
 
 }  // namespace isoshard

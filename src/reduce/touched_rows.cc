@@ -21,17 +21,15 @@ void for_each_touched_row(const at::Tensor& rows, std::int64_t row_bytes, const 
 
 }  // namespace
 
-std::int64_t row_capacity_for(const at::Tensor& gradient, int owners) {
+std::int64_t row_capacity_for(const at::Tensor& gradient, std::int64_t lookups, int owners) {
   const Extent whole = extent_of(gradient.sizes(), gradient.scalar_type());
-  if (whole.row_bytes == 0) return 0;
-  std::int64_t row_capacity = 1;
-  for (int owner = 0; owner < owners; ++owner) {
-    std::int64_t count = 0;
-    for_each_touched_row(owned_piece(gradient, owner, owners), whole.row_bytes, [&](auto, auto) { ++count; });
-    row_capacity = std::max(row_capacity, count);
-  }
-  const Extent packed = extent_of_touched_rows(whole, row_capacity, owners);
-  return 2 * packed.rows * packed.row_bytes <= whole.rows * whole.row_bytes ? row_capacity : 0;
+  const Extent packed = extent_of_touched_rows(whole, lookups, owners);
+  if (lookups == 0 || whole.row_bytes == 0 || 2 * packed.rows * packed.row_bytes > whole.rows * whole.row_bytes)
+    return 0;
+  // A nested backward may have brought more.
+  std::int64_t touched = 0;
+  for_each_touched_row(gradient, whole.row_bytes, [&](auto, auto) { ++touched; });
+  return touched <= lookups ? lookups : 0;
 }
 
 Extent extent_of_touched_rows(Extent whole, std::int64_t row_capacity, int owners) {

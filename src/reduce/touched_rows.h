@@ -13,8 +13,9 @@
 
 namespace isoshard {
 
-// How many records each piece needs, or zero if the whole gradient is about as small.
-std::int64_t row_capacity_for(const at::Tensor& gradient, int owners);
+// How many records each piece gets, or zero if the whole gradient should travel. It goes by the number of lookups, and
+// not by which rows they touched, so that it is known before the backward and is the same from step to step.
+std::int64_t row_capacity_for(const at::Tensor& gradient, std::int64_t lookups, int owners);
 
 Extent extent_of_touched_rows(Extent whole, std::int64_t row_capacity, int owners);
 

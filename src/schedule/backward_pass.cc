@@ -1,117 +1,117 @@
 #include "schedule/backward_pass.h"
 
+#include <ATen/ops/empty.h>
+#include <c10/util/StringUtil.h>
+
 #include <algorithm>
 
 #include "isoshard/error.h"
+#include "kernels/hash.h"
 #include "reduce/touched_rows.h"
-#include "schedule/prefetch.h"
-#include "unit/gradients.h"
 
 namespace isoshard {
 namespace {
 
-bool all_at(const std::vector<Request>& requests, BackwardStage stage) {
-  return std::all_of(requests.begin(), requests.end(), [&](const Request& r) { return r.stage == stage; });
+bool all_at(const Requests& requests, BackwardStage stage) {
+  return requests.all([&](const Request& request) { return request.stage == stage; });
 }
 
-void require_all_can_share(const std::vector<Request>& requests) {
-  const auto sharer = std::find_if(requests.begin(), requests.end(),
-                                   [](const Request& r) { return r.stage == BackwardStage::Sharing; });
-  if (sharer == requests.end()) return;
-  for (std::size_t rank = 0; rank < requests.size(); ++rank) {
-    const Request& other = requests[rank];
-    if (other.stage == BackwardStage::Running) continue;
-    if (other.stage == BackwardStage::Sharing && other.subject == sharer->subject) continue;
-    throw Error("ranks are out of step. Rank ", sharer - requests.begin(), " is in ", sharer->subject,
-                " during a backward, and rank ", rank, " has gone past it. Call it on every rank.");
-  }
+void require_all_can_share(const Requests& requests) {
+  const auto* sharer = requests.find([](const Request& r) { return r.stage == BackwardStage::Sharing; });
+  if (sharer == nullptr) return;
+  const auto* other = requests.find([&](const Request& r) {
+    return r.stage != BackwardStage::Running &&
+           (r.stage != BackwardStage::Sharing || r.subject != sharer->value.subject);
+  });
+  if (other == nullptr) return;
+  throw Error("ranks are out of step. Rank ", sharer->first, " is in ", sharer->value.subject,
+              " during a backward, and rank ", other->first, " has gone past it. Call it on every rank.");
 }
 
 // Without this, a rank that tries a failed backward again would join what is left of the others' first try.
-void require_same_backward(const std::vector<Request>& requests) {
-  const auto [behind, ahead] = std::minmax_element(requests.begin(), requests.end(), [](const auto& a, const auto& b) {
-    return a.earlier_rounds < b.earlier_rounds;
-  });
-  if (behind->earlier_rounds == ahead->earlier_rounds) return;
-  throw Error("ranks are out of step. Rank ", behind - requests.begin(), " has begun a new backward, and rank ",
-              ahead - requests.begin(), " is part way through one, so a backward failed on some ranks only. ",
+void require_same_backward(const Requests& requests) {
+  const auto [behind, ahead] =
+      std::minmax_element(requests.runs().begin(), requests.runs().end(),
+                          [](auto& a, auto& b) { return a.value.earlier_rounds < b.value.earlier_rounds; });
+  if (behind->value.earlier_rounds == ahead->value.earlier_rounds) return;
+  throw Error("ranks are out of step. Rank ", behind->first, " has begun a new backward, and rank ", ahead->first,
+              " is part way through one, so a backward failed on some ranks only. ",
               "Call zero_grad on every rank, and repeat the step on all of them.");
 }
 
 }  // namespace
 
-BackwardPass::BackwardPass(Coordinator& coordinator, BackwardProgress progress)
-    : coordinator_(coordinator), progress_(std::move(progress)) {}
+BackwardPass::BackwardPass(std::shared_ptr<Mesh> mesh, BackwardProgress progress)
+    : mesh_(std::move(mesh)),
+      coordinator_(mesh_->coordinator()),
+      progress_(std::move(progress)),
+      outlook_(progress_, coordinator_.groups()) {}
 
-bool BackwardPass::claims_this_thread() {
-  if (std::find(threads_.begin(), threads_.end(), std::this_thread::get_id()) != threads_.end()) return true;
-  if (progress_.is_current()) threads_.push_back(std::this_thread::get_id());
-  return progress_.is_current();
-}
-
-void BackwardPass::take_up(const GroupRef& unit) {
-  if (unit->schedule.backward == this) return;
-  if (unit->schedule.backward != nullptr) {
-    throw Error("two threads are running backwards through unit '", unit->name, "' at once. Let them take turns.");
+void BackwardPass::take_up(const ScheduledRef& group) {
+  if (group->backward() == this) return;
+  if (group->backward() != nullptr) {
+    throw Error("two threads are running backwards through unit '", group->name(), "' at once. Let them take turns.");
   }
-  touched_.try_emplace(unit->schedule.id, unit);
-  unit->schedule.backward = this;
-  unit->follow_freezing();
+  touched_.try_emplace(group->id(), group);
+  include(group->model());
+  group->set_backward(this);
+  group->follow_freezing();
 }
 
 void BackwardPass::end() {
-  for (const auto& [id, unit] : touched_) unit->schedule.backward = nullptr;
+  for (const auto& [id, group] : touched_) group->set_backward(nullptr);
 }
 
-void BackwardPass::touch(const GroupRef& unit) {
-  if (unit->schedule.id == kNoGroup) coordinator_.enrol({unit});
-  take_up(unit);
-  open_.try_emplace(unit->schedule.id, unit);
+void BackwardPass::touch(const ScheduledRef& group) {
+  if (group->id() == kNoGroup) coordinator_.enrol({group});
+  take_up(group);
+  open_.try_emplace(group->id(), group);
+  has_nested_ = has_nested_ || !progress_.is_current();
 }
 
-void BackwardPass::enter(const GroupRef& unit, internals::Sequence begin) {
+void BackwardPass::enter(const ScheduledRef& group, internals::Sequence begin) {
   progress_.update();
-  progress_.need_until(unit, begin);
-  for (const GroupRef& entered : progress_.take_entered_at_start()) gather(entered, /*needs_values=*/true);
-  gather(unit, unit->behaviour().gather_in_backward || begin == internals::kUnordered);
+  progress_.need_until(group, begin);
+  for (const ScheduledRef& entered : progress_.take_entered_at_start()) gather(entered, /*needs_values=*/true);
+  gather(group, group->behaviour().gather_in_backward || begin == internals::kUnordered);
 }
 
-void BackwardPass::recompute(const GroupRef& unit, bool records_graph) {
-  if (records_graph && unit->schedule.calls_to_recompute > 0) --unit->schedule.calls_to_recompute;
-  if (!touched_.contains(unit->schedule.id) && unit->residence() == Residence::Sharded) unit->refresh();
-  enter(unit, internals::kUnordered);
+void BackwardPass::recompute(const ScheduledRef& group, bool records_graph) {
+  if (records_graph) group->note_recomputation();
+  if (!touched_.contains(group->id()) && group->residence() == Residence::Sharded) group->refresh();
+  enter(group, internals::kUnordered);
 }
 
-void BackwardPass::gather(const GroupRef& unit, bool needs_values) {
-  touch(unit);
-  unit->store_writes();
+void BackwardPass::gather(const ScheduledRef& group, bool needs_values) {
+  touch(group);
+  group->store_writes();
   make_offers();
-  Request request{.purpose = Purpose::Backward, .subject = unit->name, .prefetch = choose_prefetch(unit)};
-  if (unit->residence() == Residence::Sharded && unit->is_replicated()) {
-    unit->start_gather(coordinator_.start_all_gather(*unit));
-  } else if (unit->residence() == Residence::Sharded && needs_values) {
-    request.needed = gather_request_for(*unit);
+  Request request{.purpose = Purpose::Backward, .subject = group->name(), .prefetch = choose_prefetch(group)};
+  if (group->residence() == Residence::Sharded && group->is_replicated()) {
+    group->start_gather(mesh_->start_all_gather(*group));
+  } else if (group->residence() == Residence::Sharded && needs_values) {
+    request.needed = gather_request_for(*group);
   }
-  if (request.needed.unit != kNoGroup || !request.prefetch.empty() ||
-      unsent_bytes_ >= coordinator_.transport().threshold(kBytesInRound))
-    hold_round(request);
-  coordinator_.wait_for(request, [&] { unit->finish_gather(); });
-  if (unit->residence() == Residence::Gathered) unit->show_gathered();
+  const bool is_bucket_full = unsent_bytes_ >= bucket_bytes(mesh_->network());
+  if (request.needed.id != kNoGroup || !request.prefetch.empty() || is_bucket_full) hold_round(request);
+  coordinator_.wait_for(request, [&] { group->finish_gather(); });
+  if (group->residence() == Residence::Gathered) group->show_gathered();
 }
 
-std::vector<GatherRequest> BackwardPass::choose_prefetch(const GroupRef& unit) {
+std::vector<GatherRequest> BackwardPass::choose_prefetch(const ScheduledRef& group) {
   std::vector<GatherRequest> requests;
-  const auto ask_for = [&](const GroupRef& next) {
-    if (!next || next == unit || next->is_replicated() || next->residence() != Residence::Sharded) return;
-    const bool is_asked_for = std::find(requests.begin(), requests.end(), gather_request_for(*next)) != requests.end();
-    if (!is_asked_for && next->behaviour().gather_in_backward && !progress_.has_passed(*next))
+  const auto ask_for = [&](const ScheduledRef& next) {
+    if (!next || next == group || next->is_replicated() || next->residence() != Residence::Sharded) return;
+    const bool is_asked_for = std::count(requests.begin(), requests.end(), gather_request_for(*next)) > 0;
+    if (!is_asked_for && next->behaviour().gather_in_backward && !progress_.has_passed(*next)) {
       requests.push_back(gather_request_for(*next));
+    }
   };
-  for (const auto& named : unit->schedule.backward_prefetch) ask_for(named.lock());
-  if (!unit->schedule.backward_prefetch.empty()) return requests;
-  Lookahead lookahead(coordinator_.transport());
-  progress_.look_ahead(unit.get(), [&](const GroupRef& next) {
-    // The last batch has not run out.
+  for (const auto& named : group->order().in_backward) ask_for(named.lock());
+  if (!group->order().in_backward.empty()) return requests;
+  Lookahead lookahead(mesh_->network());
+  progress_.look_ahead(group.get(), [&](const ScheduledRef& next) {
+    // The last bucket has not run out.
     if (next->residence() == Residence::Gathering || !lookahead.takes(*next)) return false;
     ask_for(next);
     return true;
@@ -119,207 +119,261 @@ std::vector<GatherRequest> BackwardPass::choose_prefetch(const GroupRef& unit) {
   return requests;
 }
 
-std::vector<std::string> BackwardPass::share(const std::string& purpose, const std::string& message) {
-  while (true) {
-    const std::vector<Request> requests = hold_round(
-        {.purpose = Purpose::Backward, .subject = purpose, .stage = BackwardStage::Sharing, .message = message});
-    if (all_at(requests, BackwardStage::Sharing)) return messages_of(requests);
-  }
+void BackwardPass::wait_for_all_in(const std::string& purpose) {
+  const Request request{.purpose = Purpose::Backward, .subject = purpose, .stage = BackwardStage::Sharing};
+  while (!all_at(*hold_round(request), BackwardStage::Sharing)) continue;
 }
 
 void BackwardPass::finish() {
   autograd_is_done_ = true;
-  // A unit that this rank's loss did not depend on must also show its shards again, and may hold kept gradients.
-  const std::vector<GroupRef> units = units_of_touched_models();
-  for (const GroupRef& unit : units) open_.try_emplace(unit->schedule.id, unit);
-  while (true) {
+  // A group that this rank's loss did not depend on must also show its shards again, and may hold kept gradients.
+  const std::vector<ScheduledRef> groups = groups_of_reached_models();
+  for (const ScheduledRef& group : groups) open_.try_emplace(group->id(), group);
+  Request request{.purpose = Purpose::Backward};
+  for (bool is_over = false; !is_over;) {
     make_offers();
-    Request request{.purpose = Purpose::Backward};
     request.stage = open_.empty() ? BackwardStage::Done : BackwardStage::Draining;
-    const std::vector<Request> requests = hold_round(request);
-    if (!all_at(requests, BackwardStage::Done) || !book_.is_empty() || !unsent_.empty()) continue;
-    coordinator_.carry_out(request, [&] { advance_exchanges(exchanges_.size(), /*to_the_end=*/true); });
-    break;
+    is_over = all_at(*hold_round(request), BackwardStage::Done) && book_.is_empty() && unsent_.empty();
   }
-  // Every rank served the same units, whichever of them it ran.
-  for (const GroupRef& unit : served_) unit->drop_team_copy();
-  for (const GroupRef& unit : units) {
-    unit->schedule.calls_to_recompute = 0;
+  if (!leaves_exchanges_running_) coordinator_.carry_out(request, [&] { mesh_->reducer().finish(); });
+  const auto could_have_come = [&](const Parameter* parameter) { return has_nested_ || outlook_.reaches(*parameter); };
+  coordinator_.end_backward(
+      pass_, is_repeatable_ && !creates_graph_ && std::none_of(missing_.begin(), missing_.end(), could_have_come));
+  if (leaves_exchanges_running_) mesh_->leave_exchanges_running();
+  // Every rank served the same groups, whichever of them it ran.
+  for (const ScheduledRef& group : served_) group->drop_team_copy();
+  for (const ScheduledRef& group : groups) {
+    group->forget_recomputations();
     // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
-    unit->schedule.is_held = !unit->behaviour().reshard_after_backward && !synchronises(*unit);
-    keep_gradients(*unit, creates_graph_);
+    group->hold(!group->behaviour().reshard_after_backward && !synchronises(*group));
+    keep_gradients(*group, creates_graph_);
   }
   end();
 }
 
 void BackwardPass::abandon() {
   end();
-  for (const GroupRef& unit : units_of_touched_models()) {
-    unit->schedule.calls_to_recompute = 0;
-    for (const auto& parameter : unit->parameters()) parameter->gradient().discard();
-    if (unit->schedule.running_calls == 0) unit->release();
+  coordinator_.abandon(pass_);
+  mesh_->reducer().abandon();
+  for (const ScheduledRef& group : groups_of_reached_models()) {
+    group->forget_recomputations();
+    for (const auto& parameter : group->parameters()) parameter->gradient().discard();
+    if (!group->is_running()) group->release();
   }
 }
 
-std::vector<GroupRef> BackwardPass::units_of_touched_models() const {
-  std::set<const void*> models;
-  for (const auto& [id, unit] : touched_) models.insert(unit->schedule.model.get());
-  std::vector<GroupRef> units = coordinator_.units();
-  std::erase_if(units, [&](const GroupRef& unit) {
-    const bool is_elsewhere = unit->schedule.backward != nullptr && unit->schedule.backward != this;
-    return is_elsewhere || !models.contains(unit->schedule.model.get());
+std::vector<ScheduledRef> BackwardPass::groups_of_reached_models() const {
+  std::vector<ScheduledRef> groups = coordinator_.groups();
+  std::erase_if(groups, [&](const ScheduledRef& group) {
+    const bool is_elsewhere = group->backward() != nullptr && group->backward() != this;
+    return is_elsewhere || !(models_.contains(&group->model()) || touched_.contains(group->id()));
   });
-  return units;
+  return groups;
 }
 
 // The back end's own sum spans all replicas, so while they are to be left apart, each rank keeps its gradients.
-bool BackwardPass::synchronises(const ParameterGroup& unit) const {
-  const bool replicas_wait = unit.replicas() > 1 && !unit.behaviour().sync_replicas;
-  return unit.behaviour().sync_gradients && !(replicas_wait && coordinator_.transport().sums());
+bool BackwardPass::synchronises(const ScheduledGroup& group) const {
+  const bool replicas_wait = group.replicas() > 1 && !group.behaviour().sync_replicas;
+  return group.behaviour().sync_gradients && !(replicas_wait && mesh_->network().sums_natively());
 }
 
-bool BackwardPass::is_done_with(const ParameterGroup& unit) const {
-  return autograd_is_done_ || (unit.schedule.calls_to_recompute == 0 && progress_.has_passed(unit));
+bool BackwardPass::is_done_with(const ScheduledGroup& group) const {
+  return autograd_is_done_ || (group.calls_to_recompute() == 0 && progress_.has_passed(group));
 }
 
-bool BackwardPass::is_exchanging(const ParameterGroup& unit) const {
-  return offered_.contains(unit.schedule.id) ||
-         std::any_of(exchanges_.begin(), exchanges_.end(), [&](const Exchange& e) { return e.unit().get() == &unit; });
+bool BackwardPass::is_exchanging(const ScheduledGroup& group) const {
+  return offered_.contains(group.id()) || mesh_->reducer().is_reducing(group);
 }
 
-void BackwardPass::let_go(ParameterGroup& unit) const {
-  if (unit.schedule.running_calls > 0) return;
-  const bool stays = creates_graph_ || !unit.behaviour().reshard_after_backward;
-  if (!stays || unit.residence() == Residence::Gathering) {
-    unit.release();
-  } else if (unit.is_replicated() || synchronises(unit)) {
-    unit.show_stored();  // Their gradients are about to be looked for.
+void BackwardPass::let_go(ScheduledGroup& group) const {
+  if (group.is_running()) return;
+  const bool stays = creates_graph_ || !group.behaviour().reshard_after_backward;
+  if (!stays || group.residence() == Residence::Gathering) {
+    group.release();
+  } else if (group.is_replicated() || synchronises(group)) {
+    group.show_stored();  // Their gradients are about to be looked for.
   }
 }
 
 void BackwardPass::make_offers() {
   std::erase_if(open_, [&](const auto& entry) {
-    ParameterGroup& unit = *entry.second;
-    if (autograd_is_done_ || progress_.has_passed(unit)) let_go(unit);
-    if (!is_done_with(unit)) return false;
-    if (!synchronises(unit)) return true;
-    if (has_gradients_to_exchange(unit) && is_exchanging(unit)) return false;
-    // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same units.
-    unsent_bytes_ += unit.is_trained() ? unit.compute_bytes() : 0;
-    if (has_gradients_to_exchange(unit)) make_offer(entry.second);
-    return true;
+    ScheduledGroup& group = *entry.second;
+    if (autograd_is_done_ || progress_.has_passed(group)) let_go(group);
+    if (!is_done_with(group)) return false;
+    if (!synchronises(group)) return true;
+    const bool is_first_turn = !ever_offered_.contains(group.id());
+    const bool has_terms = has_gradients_to_exchange(group) || (is_first_turn && foreseen_offer(group) != nullptr);
+    if (has_terms && is_exchanging(group)) return false;
+    // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same groups.
+    unsent_bytes_ += group.is_trained() ? group.compute_bytes() : 0;
+    if (is_first_turn) note_missing_gradients(group);
+    const std::int64_t wave = first_wave(group);
+    if (has_terms) make_offer(entry.second, wave);
+    return wave == kLastWave;
   });
-  for (const GroupId id : book_.awaiting(coordinator_.transport().rank())) {
-    const GroupRef unit = coordinator_.unit(id);
-    if (is_exchanging(*unit) || !is_done_with(*unit)) continue;
-    // This rank may never have run the unit since it was last changed.
-    if (unit->is_replicated() && unit->residence() == Residence::Sharded) unit->refresh();
-    take_up(unit);
-    let_go(*unit);
-    make_offer(unit);
+  for (const GroupId id : book_.awaiting(mesh_->network().rank())) {
+    const ScheduledRef group = coordinator_.group(id);
+    if (is_exchanging(*group) || !is_done_with(*group)) continue;
+    // This rank may never have run the group since it was last changed.
+    if (group->is_replicated() && group->residence() == Residence::Sharded) group->refresh();
+    take_up(group);
+    let_go(*group);
+    make_offer(group, first_wave(*group));
   }
 }
 
-void BackwardPass::make_offer(const GroupRef& unit) {
-  const Communicator& transport = coordinator_.transport();
+void BackwardPass::note_missing_gradients(const ScheduledGroup& group) {
+  if (group.behaviour().runs_filler) return;
+  for (const auto& parameter : group.parameters()) {
+    if (parameter->stored().requires_grad && parameter->gradient().is_empty()) missing_.push_back(parameter.get());
+  }
+}
+
+// Null unless the replay has this rank send terms of the group in its next round.
+const ReadyGradients* BackwardPass::foreseen_offer(const ScheduledGroup& group) const {
+  const Request* const request = coordinator_.foreseen_request(pass_);
+  if (request == nullptr) return nullptr;
+  const auto offer = std::find_if(request->ready.begin(), request->ready.end(), [&](const ReadyGradients& ready) {
+    return ready.group.id == group.id() && ready.dtypes.size() == group.parameters().size() &&
+           std::count(ready.dtypes.begin(), ready.dtypes.end(), kUnused) < std::ssize(ready.dtypes);
+  });
+  return offer == request->ready.end() ? nullptr : &*offer;
+}
+
+// A gradient that the graph promised has not come, and the other ranks have gone ahead. So -0 takes its place, which
+// changes no bit. If that is so on every rank, `.grad` must stay as it is. Each signs before it sends, so whoever has
+// the result can count them.
+void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen,
+                                             OwnTerms& own) {
+  const RollCall& roll_call = mesh_->network().roll_call();
+  std::map<std::size_t, std::string> names;
+  for (std::size_t index = 0; index < own.by_parameter.size(); ++index) {
+    at::Tensor& term = own.by_parameter[index];
+    if (term.defined() || foreseen.dtypes[index] == kUnused || foreseen.row_capacity_of(index) > 0) continue;
+    term = at::empty(group.parameters()[index]->cut_shape(),
+                     at::TensorOptions(foreseen.dtypes[index]).device(group.device()));
+    fill_with_nothing(term);
+    names[index] = c10::str("absent/", opened_in_round_, "/", group.id(), "/", index);
+    coordinator_.wait_for({.purpose = Purpose::Backward, .subject = group.name()},
+                          [&] { roll_call.sign(names[index]); });
+  }
+  if (names.empty()) return;
+  is_repeatable_ = false;
+  own.is_absent_everywhere = [&roll_call, names](std::size_t index, int senders) {
+    return names.contains(index) && (roll_call.is_alone() || roll_call.count(names.at(index)) == senders);
+  };
+}
+
+void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
+  const Network& network = mesh_->network();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
-  const bool packs = transport.works_in_background() && !transport.sums() && unit->device().is_cpu();
-  take_up(unit);
-  ReadyGradients offer{.unit = gather_request_for(*unit),
-                       .is_withheld = !synchronises(*unit),
+  const bool packs =
+      network.works_in_background() && !network.is_dry_run() && !network.sums_natively() && group->device().is_cpu();
+  take_up(group);
+  if (!ever_offered_.insert(group->id()).second || wave != kLastWave) is_repeatable_ = false;
+  ReadyGradients ready{.group = gather_request_for(*group),
+                       .wave = wave,
+                       .is_withheld = !synchronises(*group),
                        .creates_graph = creates_graph_,
-                       .existing = prepare_terms(*unit)};
-  std::vector<at::Tensor>& terms = offered_[unit->schedule.id];
-  for (const auto& parameter : unit->parameters()) {
-    const bool may_pack = packs && !parameter->kept.has_local_sum() && parameter->gradient().is_from_lookups_alone();
-    const at::Tensor& term = terms.emplace_back(parameter->take_term());
-    if (const std::int64_t row_capacity = may_pack ? row_capacity_for(term, unit->owners()) : 0; row_capacity > 0) {
-      offer.packed.push_back({static_cast<std::uint32_t>(offer.dtypes.size()), row_capacity});
-    }
-    offer.dtypes.push_back(term.defined() ? term.scalar_type() : kUnused);
+                       .existing = prepare_terms(*group)};
+  std::vector<std::int64_t> lookups;
+  for (const auto& parameter : group->parameters()) {
+    const bool may_pack =
+        packs && parameter->kept.is_empty() && wave == kLastWave && parameter->gradient().is_from_lookups_alone();
+    lookups.push_back(may_pack ? outlook_.lookups_of(*parameter) : 0);
   }
-  unsent_.push_back(std::move(offer));
+  OwnTerms& own = offered_[group->id()] = {take_terms(*group, wave)};
+  if (const ReadyGradients* foreseen = foreseen_offer(*group)) stand_in_for_absent_terms(*group, *foreseen, own);
+  for (std::uint32_t index = 0; index < lookups.size(); ++index) {
+    const at::Tensor& term = own.by_parameter[index];
+    const std::int64_t rows = lookups[index] > 0 ? row_capacity_for(term, lookups[index], group->owners()) : 0;
+    if (rows > 0) ready.packed.push_back({index, rows});
+    ready.dtypes.push_back(term.defined() ? term.scalar_type() : kUnused);
+  }
+  unsent_.push_back(std::move(ready));
 }
 
-std::vector<Request> BackwardPass::hold_round(Request request) {
-  request.offers = std::exchange(unsent_, {});
+Round BackwardPass::hold_round(Request request) {
+  request.ready = std::exchange(unsent_, {});
   unsent_bytes_ = 0;
   request.earlier_rounds = rounds_++;
-  std::vector<Request> requests = coordinator_.meet(request);
-  require_same_backward(requests);
-  std::map<GroupId, std::vector<ReadyGradients>> complete = book_.enter(requests);
+  const bool opens = request.earlier_rounds == 0;
+  const Opening opening{mix_into(outlook_.signature(), (creates_graph_ ? 1 : 0) + (leaves_exchanges_running_ ? 2 : 0)),
+                        true};
+  Round round = coordinator_.meet(request, opens ? std::optional(opening) : std::nullopt);
+  if (opens) {
+    pass_ = coordinator_.current_pass();
+    opened_in_round_ = mesh_->network().meter().traffic.rounds;
+  }
+  if (!round->all([](const Request& r) { return r.stage != BackwardStage::Sharing; })) is_repeatable_ = false;
+  require_same_backward(*round);
+  ReadyGroups complete = book_.enter(*round);
   require_agreement(complete, request);
-  require_all_can_share(requests);
-  offer_again_with_existing(complete);
+  require_all_can_share(*round);
+  offer_again_if_unlike(complete);
 
-  Communicator& transport = coordinator_.transport();
+  Reducer& reducer = mesh_->reducer();
   coordinator_.carry_out(request, [&] {
-    const std::size_t earlier = exchanges_.size();
-    for (auto& [id, offers] : complete) {
-      exchanges_.emplace_back(coordinator_.unit(id), offered_.extract(id).mapped(), std::move(offers), transport,
-                              coordinator_.exchange_stream());
-    }
-    serve_gathers(requests);
+    const std::size_t earlier = reducer.count_running();
+    for (auto& [id, ready] : complete)
+      reducer.reduce(coordinator_.group(id), offered_.extract(id).mapped(), std::move(ready));
+    serve_gathers(*round);
     // Where transfers run in the background, each stage has until the next round. Elsewhere waiting gains nothing.
-    const bool overlaps = transport.works_in_background();
-    advance_exchanges(overlaps ? earlier : exchanges_.size(), /*to_the_end=*/!overlaps);
+    mesh_->network().works_in_background() ? reducer.advance(earlier) : reducer.finish();
   });
-  return requests;
+  return round;
 }
 
-void BackwardPass::require_agreement(const std::map<GroupId, std::vector<ReadyGradients>>& offers,
-                                     const Request& request) {
-  for (const auto& [id, by_rank] : offers) {
-    for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-      if (by_rank[rank].unit != by_rank.front().unit) coordinator_.explain_mismatch(*coordinator_.unit(id), request);
-      if (by_rank[rank].is_withheld) {
-        throw Error("gradient synchronisation for unit '", coordinator_.unit(id)->name, "' is off on rank ", rank,
+void BackwardPass::require_agreement(const ReadyGroups& groups, const Request& request) {
+  for (const auto& [id, by_rank] : groups) {
+    for (const auto& [rank, end, ready] : by_rank.runs()) {
+      if (ready.group != by_rank.front().group) coordinator_.explain_mismatch(*coordinator_.group(id), request);
+      if (ready.is_withheld) {
+        throw Error("gradient synchronisation for unit '", coordinator_.group(id)->name(), "' is off on rank ", rank,
                     " and on elsewhere. Switch it in the same way on every rank.");
       }
     }
   }
 }
 
-// Takes out the units whose `.grad` already differs between ranks.
-void BackwardPass::offer_again_with_existing(std::map<GroupId, std::vector<ReadyGradients>>& offers) {
-  std::erase_if(offers, [&](const auto& entry) {
-    const std::vector<ReadyGradients>& by_rank = entry.second;
-    const auto is_like_first = [&](const ReadyGradients& offer) { return offer.existing == by_rank.front().existing; };
-    if (std::all_of(by_rank.begin(), by_rank.end(), is_like_first)) return false;
-    const GroupRef unit = coordinator_.unit(entry.first);
-    take_back_with_existing(*unit, offered_.extract(entry.first).mapped());
-    make_offer(unit);
+// Takes out the groups whose terms are of different waves, or whose `.grad` already differs between ranks.
+void BackwardPass::offer_again_if_unlike(ReadyGroups& groups) {
+  std::erase_if(groups, [&](const auto& entry) {
+    const ByRank<ReadyGradients>& by_rank = entry.second;
+    std::int64_t wave = kLastWave;
+    for (const auto& run : by_rank.runs()) wave = std::min(wave, run.value.wave);
+    const bool has_one_wave = by_rank.all([&](const ReadyGradients& ready) { return ready.wave == wave; });
+    const bool has_one_grad =
+        by_rank.all([&](const ReadyGradients& r) { return r.existing == by_rank.front().existing; });
+    if (has_one_wave && has_one_grad) return false;
+    const ScheduledRef group = coordinator_.group(entry.first);
+    std::vector<at::Tensor> terms = std::move(offered_.extract(entry.first).mapped().by_parameter);
+    if (wave != kLastWave) {
+      put_back_terms(*group, by_rank[mesh_->network().rank()].wave,
+                     std::exchange(terms, std::vector<at::Tensor>(terms.size())));
+      open_.try_emplace(entry.first, group);
+    }
+    if (!has_one_grad) take_back_with_existing(*group, terms);
+    make_offer(group, wave);
     return true;
   });
 }
 
-void BackwardPass::serve_gathers(const std::vector<Request>& requests) {
-  Communicator& transport = coordinator_.transport();
+void BackwardPass::serve_gathers(const Requests& requests) {
   const auto serve = [&](GroupId id, bool is_wanted_here) {
-    const GroupRef unit = coordinator_.unit(id);
-    Transfer transfer = coordinator_.start_all_gather(*unit);
-    served_.push_back(unit);
-    if (!is_wanted_here || unit->residence() != Residence::Sharded) return;
-    take_up(unit);
-    unit->start_gather(std::move(transfer));
+    const ScheduledRef group = coordinator_.group(id);
+    Work work = mesh_->start_all_gather(*group);
+    served_.push_back(group);
+    if (!is_wanted_here || group->residence() != Residence::Sharded) return;
+    take_up(group);
+    group->start_gather(std::move(work));
   };
   std::set<GroupId> needed;
-  for (const Request& request : requests) {
-    if (request.needed.unit != kNoGroup) needed.insert(request.needed.unit);
+  for (const auto& run : requests.runs()) {
+    if (run.value.needed.id != kNoGroup) needed.insert(run.value.needed.id);
   }
-  for (const GroupId id : needed) serve(id, id == requests[transport.rank()].needed.unit);
+  for (const GroupId id : needed) serve(id, id == requests[mesh_->network().rank()].needed.id);
   for (const GroupId id : agreed_prefetch(requests)) serve(id, true);
-}
-
-void BackwardPass::advance_exchanges(std::size_t count, bool to_the_end) {
-  auto exchange = exchanges_.begin();
-  for (; count > 0; --count) {
-    do {
-      exchange->advance();
-    } while (to_the_end && !exchange->is_done());
-    if (exchange->is_done()) finished_.push_back(exchange->unit());
-    exchange = exchange->is_done() ? exchanges_.erase(exchange) : std::next(exchange);
-  }
 }
 
 }  // namespace isoshard

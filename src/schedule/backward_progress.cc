@@ -15,19 +15,21 @@ BackwardProgress::BackwardProgress(std::deque<Call>& calls,
     return std::tie(node.thread, node.sequence) < std::tie(call.thread, call.end);
   };
   std::erase_if(calls, [&](const Call& call) {
-    const GroupRef unit = call.unit.lock();
-    if (!unit) return true;
+    const ScheduledRef group = call.group.lock();
+    if (!group) return true;
     const auto past = std::lower_bound(nodes.begin(), nodes.end(), call, precedes_end);
     if (past == nodes.begin()) return false;
     const GraphTask::Entry& first = *std::prev(past);
     if (first.thread != call.thread || first.sequence < call.begin) return false;
 
-    need_until(unit, call.begin);
+    need_until(group, call.begin);
+    landmarks_.push_back({call.begin, group->id(), 0});
+    landmarks_.push_back({std::min(first.sequence, position_), group->id(), 1});
     if (first.sequence < position_) {
-      visits_.push_back({first.sequence, unit});
+      visits_.push_back({first.sequence, group});
       if (first.sequence != call.hooked) hook(*first.node, call);
     } else if (call.begin <= position_) {
-      entered_at_start_.push_back(unit);
+      entered_at_start_.push_back(group);
     }
     return !task_.keeps_graph();
   });
@@ -39,22 +41,23 @@ void BackwardProgress::update() {
   if (task_.is_current()) position_ = std::min(position_, GraphTask::running());
 }
 
-void BackwardProgress::need_until(const GroupRef& unit, internals::Sequence sequence) {
-  const auto entry = needed_until_.try_emplace(unit.get(), sequence).first;
+void BackwardProgress::need_until(const ScheduledRef& group, internals::Sequence sequence) {
+  const auto entry = needed_until_.try_emplace(group.get(), sequence).first;
   entry->second = std::min({entry->second, sequence, position_});
 }
 
-bool BackwardProgress::has_passed(const ParameterGroup& unit) const {
-  const auto entry = needed_until_.find(&unit);
-  return (entry == needed_until_.end() || position_ < entry->second) && !unit.awaits_gradients(task_);
+bool BackwardProgress::has_passed(const ParameterGroup& group) const {
+  const auto entry = needed_until_.find(&group);
+  return (entry == needed_until_.end() || position_ < entry->second) && !group.awaits_gradients(task_);
 }
 
-void BackwardProgress::look_ahead(const ParameterGroup* current, const std::function<bool(const GroupRef&)>& visit) {
-  while (!visits_.empty() && (visits_.back().first_node > position_ || visits_.back().unit.get() == current)) {
+void BackwardProgress::look_ahead(const ParameterGroup* current,
+                                  const std::function<bool(const ScheduledRef&)>& visit) {
+  while (!visits_.empty() && (visits_.back().first_node > position_ || visits_.back().group.get() == current)) {
     visits_.pop_back();
   }
   auto next = visits_.rbegin();
-  while (next != visits_.rend() && visit(next->unit)) ++next;
+  while (next != visits_.rend() && visit(next->group)) ++next;
 }
 
 }  // namespace isoshard

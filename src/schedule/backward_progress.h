@@ -1,7 +1,7 @@
 // How far one rank's backward has come, and so which units it is done with.
 //
 // Autograd runs nodes in the reverse of the order in which the forward made them. A unit is therefore finished once
-// the backward has passed the start of its earliest call. That needs no node on the unit's inputs, which would change
+// the backward has passed the start of its earliest call. That needs no node on the group's inputs, which would change
 // the order in which their gradients are summed, and it holds for frozen units and unused parameters alike.
 #pragma once
 
@@ -21,34 +21,47 @@ class BackwardProgress {
   // call by a node that is not an output (a loss left on the module, say), `hook` is given that node.
   BackwardProgress(std::deque<Call>& calls, const std::function<void(internals::Node&, const Call&)>& hook);
 
+  const internals::GraphTask& task() const { return task_; }
+
+  // The points at which the backward enters and leaves each call, in no order.
+  struct Landmark {
+    internals::Sequence sequence;
+    GroupId group;
+    int kind;
+
+    auto operator<=>(const Landmark&) const = default;
+  };
+  std::vector<Landmark> take_landmarks() { return std::exchange(landmarks_, {}); }
+
   // Notes the node that autograd is running.
   void update();
 
   // The unit is needed until the backward has passed both `sequence` and the node that is running.
-  void need_until(const GroupRef& unit, internals::Sequence sequence);
+  void need_until(const ScheduledRef& group, internals::Sequence sequence);
 
   // False in a nested backward.
   bool is_current() const { return task_.is_current(); }
 
-  bool has_passed(const ParameterGroup& unit) const;
+  bool has_passed(const ParameterGroup& group) const;
 
   // Units whose calls the backward was already inside when this object was made.
-  std::vector<GroupRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
+  std::vector<ScheduledRef> take_entered_at_start() { return std::exchange(entered_at_start_, {}); }
 
   // Visits the units that the backward will reach after `current`, in order, for as long as `visit` returns true.
-  void look_ahead(const ParameterGroup* current, const std::function<bool(const GroupRef&)>& visit);
+  void look_ahead(const ParameterGroup* current, const std::function<bool(const ScheduledRef&)>& visit);
 
  private:
   struct Visit {
     internals::Sequence first_node;
-    GroupRef unit;
+    ScheduledRef group;
   };
 
   internals::GraphTask task_;
   internals::Sequence position_ = internals::kUnordered;
   std::unordered_map<const ParameterGroup*, internals::Sequence> needed_until_;
   std::vector<Visit> visits_;  // The next is last.
-  std::vector<GroupRef> entered_at_start_;
+  std::vector<Landmark> landmarks_;
+  std::vector<ScheduledRef> entered_at_start_;
 };
 
 }  // namespace isoshard

@@ -41,14 +41,18 @@ std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tens
 }
 
 // Rank 0 owns all of a parameter that has one row, so gathering such parameters is a broadcast.
-void send(const std::vector<at::Tensor>& batch, Communicator& transport) {
+void send(const std::vector<at::Tensor>& batch, Network& network) {
   std::vector<Extent> extents;
   extents.reserve(batch.size());
   for (const at::Tensor& part : batch) extents.push_back({1, part.numel()});
-  const Layout layout(std::move(extents), transport.ranks());
-  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) { cast_into(batch[index], bytes); };
-  const at::Tensor whole = transport.gather(layout, batch.front().device(), write)().front();
-  if (transport.rank() == 0) return;
+  const Layout layout(std::move(extents), network.ranks());
+  const auto write = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+    for (std::size_t index = 0; index < batch.size(); ++index) {
+      if (pieces[index].size > 0) cast_into(batch[index], view_bytes(buffer, pieces[index]));
+    }
+  };
+  const at::Tensor whole = network.world().all_gather(layout, batch.front().device(), write).wait().bytes;
+  if (network.rank() == 0 || network.is_dry_run()) return;
   for (std::size_t index = 0; index < batch.size(); ++index) {
     cast_into(view_bytes(whole, layout.in_whole(index)), batch[index]);
   }
@@ -56,8 +60,10 @@ void send(const std::vector<at::Tensor>& batch, Communicator& transport) {
 
 }  // namespace
 
-void broadcast(Coordinator& coordinator, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
-  if (coordinator.transport().ranks() == 1) return;
+void broadcast(Mesh& mesh, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
+  Network& network = mesh.network();
+  Coordinator& coordinator = mesh.coordinator();
+  if (network.ranks() == 1) return;
   Description description;
   std::vector<at::Tensor> targets;
   std::vector<at::Tensor> dense;
@@ -74,11 +80,10 @@ void broadcast(Coordinator& coordinator, const std::string& purpose, const std::
   const Request request{.purpose = Purpose::Share, .subject = purpose};
   coordinator.agree_on(description, request);
 
-  for (const std::vector<at::Tensor>& batch : cut_into_batches(dense, coordinator.transport().threshold(kBatchBytes))) {
-    coordinator.meet(request);
-    coordinator.carry_out(request, [&] { send(batch, coordinator.transport()); });
+  for (const std::vector<at::Tensor>& batch : cut_into_batches(dense, network.threshold(kBatchBytes))) {
+    coordinator.carry_out(request, [&] { send(batch, network); });
   }
-  if (coordinator.transport().rank() == 0) return;
+  if (network.rank() == 0) return;
   // Like the other writes, these move no version counter: an earlier forward may have saved the tensor.
   for (std::size_t index = 0; index < targets.size(); ++index) {
     if (!dense[index].is_same(targets[index])) targets[index].variable_data().copy_(dense[index]);

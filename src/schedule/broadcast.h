@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "schedule/coordinator.h"
+#include "schedule/mesh.h"
 
 namespace isoshard {
 
-void broadcast(Coordinator& coordinator, const std::string& purpose, const std::vector<at::Tensor>& tensors);
+void broadcast(Mesh& mesh, const std::string& purpose, const std::vector<at::Tensor>& tensors);
 
 }  // namespace isoshard

@@ -4,12 +4,12 @@
 #include <memory>
 
 #include "autograd/torch_internals.h"
-#include "unit/parameter_group.h"
+#include "schedule/scheduled_group.h"
 
 namespace isoshard {
 
 struct Call {
-  std::weak_ptr<ParameterGroup> unit;
+  std::weak_ptr<ScheduledGroup> group;
   std::uint64_t thread = 0;
   internals::Sequence begin = 0;
   internals::Sequence end = 0;

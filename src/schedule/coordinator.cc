@@ -1,6 +1,7 @@
 #include "schedule/coordinator.h"
 
-#include <algorithm>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
 
 #include "comm/wire.h"
 #include "isoshard/error.h"
@@ -8,92 +9,195 @@
 namespace isoshard {
 namespace {
 
-std::string activity_of(const Request& request) {
-  const std::string unit = "unit '" + request.subject + "'";
-  switch (request.purpose) {
-    case Purpose::Enrol: return "setting up " + unit;
-    case Purpose::Gather: return "gathering " + unit + " for a forward";
-    case Purpose::EndForward: return "at the end of the forward of " + unit;
-    case Purpose::Share: return "in " + request.subject;
-    case Purpose::Backward: break;
-  }
-  if (request.stage == BackwardStage::Sharing) return "in " + request.subject + " during a backward";
-  return request.subject.empty() ? "at the end of a backward" : "in the backward of " + unit;
+template <typename T>
+ByRank<T> decoded(const Bundle& bundle) {
+  return bundle.messages.map([](const std::string& message) { return wire::decode<T>(message); });
 }
 
-// In a backward, ranks may need different things at the same time, and all are served.
-bool go_together(const Request& a, const Request& b) {
-  if (a.purpose != b.purpose) return false;
-  if (a.purpose == Purpose::Share) return a.subject == b.subject;
-  return a.purpose == Purpose::Backward || a.needed.unit == b.needed.unit;
-}
-
-// A rank that finds its prefetched copy stale asks for a round that the others do not expect.
-void explain_staleness(const std::vector<Request>& requests) {
-  const auto stale = std::find_if(requests.begin(), requests.end(), [](const Request& r) { return r.was_stale; });
-  if (stale == requests.end() || std::all_of(requests.begin(), requests.end(), std::mem_fn(&Request::was_stale)))
-    return;
-  throw Error("rank ", stale - requests.begin(), " changed its shards of unit '", stale->subject,
-              "' during a forward, and other ranks, which did not, have used the values from before. Change the ",
-              "parameter itself, by the same call on every rank, or change it before the forward.");
+// Those that have finished may have used what a leaver would have to send them, so there is no way back.
+void require_none_has_finished(const Envelopes& envelopes) {
+  const auto* leaver = envelopes.find([](const Envelope& e) { return e.standing == Standing::Leaving; });
+  const auto is_still_in_it = [](const Envelope& e) {
+    return e.standing == Standing::Leaving || e.standing == Standing::Following;
+  };
+  if (leaver == nullptr || envelopes.all(is_still_in_it)) return;
+  throw CommunicationFailure(
+      c10::str("a backward failed on some ranks only: rank ", leaver->first, " left it, and others have gone on"));
 }
 
 }  // namespace
 
-// A request stands for the uses that came before it, and then for itself.
-Request Coordinator::step_of(const Request& request, std::size_t index) const {
-  if (index == request.used_before.size()) return request;
-  const GroupId id = request.used_before[index];
-  return {.purpose = Purpose::Gather, .subject = unit(id)->name, .needed = {id}};
+Coordinator::Coordinator(Network& network) : network_(network), replayer_(network) {
+  network_.during_long_waits([this] { look_for_leavers(); });
 }
 
-std::vector<Request> Coordinator::meet(Request request) {
+Round Coordinator::meet(Request request, const std::optional<Opening>& opening) {
+  if (Round recorded = replay(request, opening)) return recorded;
+  Envelope own{std::move(request)};
+  Tally none;
+  return hold_round(own, opening, none);
+}
+
+Round Coordinator::meet(Request request, Tally& tally) {
+  replay(request, {});  // No recording has a share.
+  Envelope own{std::move(request)};
+  return hold_round(own, {}, tally);
+}
+
+void Coordinator::close_forward(PassNumber pass, const ScheduledGroup& root, bool is_repeatable) {
+  Envelope own{{.purpose = Purpose::EndForward, .subject = root.name(), .needed = {root.id()}}};
+  replay(own.request, {});  // Nor this round.
+  own.is_repeatable = is_repeatable;
+  Tally none;
+  hold_round(own, {}, none, &is_repeatable);
+  replayer_.end_forward(pass, root.id(), is_repeatable);
+}
+
+void Coordinator::end_backward(PassNumber pass, bool is_repeatable) {
+  throw_if_spoiled();
+  replayer_.end_backward(pass, is_repeatable);
+}
+
+const Request* Coordinator::foreseen_request(PassNumber pass) const {
+  return pass != 0 && pass == current_pass() ? replayer_.next_request() : nullptr;
+}
+
+// If this gives null, no backward is being replayed any more.
+Round Coordinator::replay(Request& request, const std::optional<Opening>& opening) {
+  carry_out(
+      request, deferred_ ? std::exchange(deferred_, {}) : [] {});
   request.used_before = std::exchange(used_since_round_, {});
-  request.written_before = std::exchange(written_since_round_, {});
-  std::vector<Request> requests = wire::decode_each<Request>(share(request, wire::encode(request)));
-  const std::vector<GroupId>& first = requests.front().used_before;
-  for (std::size_t rank = 1; rank < requests.size(); ++rank) {
-    const std::vector<GroupId>& other = requests[rank].used_before;
-    if (first == other && go_together(requests.front(), requests[rank])) continue;
-    explain_staleness(requests);
-    const auto index = std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin();
-    throw Error("ranks are out of step. Rank 0 is ", activity_of(step_of(requests.front(), index)), ", and rank ", rank,
-                " is ", activity_of(step_of(requests[rank], index)),
-                ". Every rank must run the same sharded units in the same order, and the same number of backwards. "
-                "Put a part that only some ranks run inside a unit that all of them run.");
-  }
-  require_same_writes(requests);
-  return requests;
+  Round recorded = spoiled_.empty() ? replayer_.follow(request, opening) : nullptr;
+  if (recorded || !replayer_.replayed() || !replayer_.replayed()->is_backward) return recorded;
+  leave_backward(request);
+  return replayer_.follow(request, opening);
 }
 
-void Coordinator::store_writes(ParameterGroup& unit, bool ends_forward) {
-  if (const auto fingerprint = unit.store_writes(ends_forward))
-    written_since_round_.push_back({unit.schedule.id, *fingerprint});
+void Coordinator::note_place(Envelope& own) const {
+  own.rounds_followed = static_cast<std::int64_t>(replayer_.rounds_followed());
+  own.transfers_started = static_cast<std::int64_t>(replayer_.transfers_started());
+  own.was_abandoned = replayer_.was_abandoned();
 }
 
-void Coordinator::require_same_writes(const std::vector<Request>& requests) const {
-  const std::vector<GatherRequest>& first = requests.front().written_before;
-  for (std::size_t rank = 1; rank < requests.size(); ++rank) {
-    const std::vector<GatherRequest>& other = requests[rank].written_before;
-    if (first == other) continue;
-    const auto [in_first, in_other] = std::mismatch(first.begin(), first.end(), other.begin(), other.end());
-    throw Error(
-        "the parameters of unit '", unit((in_first == first.end() ? in_other : in_first)->unit)->name,
-        "' were changed in place while they were gathered, in different ways on rank 0 and rank ", rank,
-        ". Each rank has kept the change to its own rows. Make the same change on every rank, or change a clone.");
+void Coordinator::serve_remaining_transfers(const Request& request) {
+  if (network_.roll_call().is_alone()) return;
+  const std::vector<BlankTransfer>& transfers = replayer_.replayed()->transfers;
+  while (replayer_.transfers_started() < transfers.size()) {
+    carry_out(request, [&] { transfers[replayer_.transfers_started()]().wait(); });
   }
+}
+
+Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& opening, Tally& tally, bool* is_repeatable) {
+  const RecordingRef left = replayer_.replayed();
+  if (left) {
+    note_place(own);
+    serve_remaining_transfers(own.request);
+    const bool closes = own.request.purpose == Purpose::EndForward && !own.was_abandoned;
+    replayer_.leave(/*ran_to_the_end=*/closes && replayer_.rounds_followed() == left->rounds.size());
+  }
+  own.written_before = std::exchange(written_since_round_, {});
+  own.opens = opening.has_value();
+  own.recording = opening ? replayer_.offer(*opening, own.request) : 0;
+
+  Bundle bundle = share(own.request, wire::encode(own), std::move(tally));
+  tally = std::move(bundle.tally);
+  const Envelopes envelopes = decoded<Envelope>(bundle);
+  wait_for(own.request, [&] { require_none_has_finished(envelopes); });
+  watch_.reset();
+  Round round = std::make_shared<Requests>(envelopes.map(std::mem_fn(&Envelope::request)));
+  auto forgetting = c10::make_scope_exit([&] { replayer_.forget_forwards(); });
+  check(envelopes, *round, left.get(), own.request);
+  forgetting.release();
+
+  const bool replays =
+      own.recording != 0 && envelopes.all([&](const Envelope& e) { return e.recording == own.recording; });
+  replayer_.note_round(round, envelopes.all(std::mem_fn(&Envelope::opens)) ? opening : std::nullopt, replays);
+  if (const RecordingRef& begun = replayer_.replayed(); begun && begun->is_backward) {
+    watch_ = {network_.meter().traffic.rounds, network_.meter().transfers_begun, std::ssize(begun->transfers)};
+  }
+  if (is_repeatable != nullptr) *is_repeatable = envelopes.all(std::mem_fn(&Envelope::is_repeatable));
+  throw_first_failure(round->map(std::mem_fn(&Request::failure)));
+  return round;
+}
+
+void Coordinator::check(const Envelopes& envelopes, const Requests& requests, const Recording* left,
+                        const Request& own) {
+  const NameOf name_of = [&](GroupId id) { return group(id)->name(); };
+  if (const std::optional<Requests> parting = left != nullptr ? first_parting(envelopes, *left) : std::nullopt) {
+    require_in_step(*parting, name_of);
+    require_stale_on_all_or_none(*parting);
+    if (const GroupId id = disputed_group(*parting); id != kNoGroup) explain_mismatch(*group(id), own);
+    throw Error("ranks are out of step. While ", activity_of(parting->front()), ", rank ", parting->runs().back().first,
+                " and rank 0 had different units gathered or to prefetch. Call unshard, reshard and load alike on ",
+                "every rank, and repeat the forward.");
+  }
+  require_in_step(requests, name_of);
+  require_same_writes(envelopes, name_of);
+}
+
+// A rank cannot make up its gradients, so it may serve the rest only once the others know that they will be wrong. They
+// are waiting for a transfer, and look for its flag meanwhile.
+void Coordinator::leave_backward(const Request& request) {
+  const bool owes_transfers = replayer_.transfers_started() < replayer_.replayed()->transfers.size();
+  if (owes_transfers && spoiled_.empty() && !network_.roll_call().is_alone()) {
+    Envelope own{.request = {.purpose = request.purpose, .subject = request.subject}, .standing = Standing::Leaving};
+    note_place(own);
+    const auto announce = [&] {
+      network_.control().raise_flag(watch_->flag_at(own.transfers_started));
+      hold_leaving_round(own);
+    };
+    guard(request, announce, [] { return false; });
+  }
+  if (!spoiled_.empty()) serve_remaining_transfers(request);
+  throw_if_spoiled();
+  if (owes_transfers) replayer_.cancel_expected();
+  replayer_.leave(/*ran_to_the_end=*/false);
+}
+
+// Only a leaver that is behind this rank counts. One that is ahead may have met an error that this rank will meet too.
+void Coordinator::look_for_leavers() {
+  if (!watch_ || is_in_round_) return;
+  const std::int64_t begun = std::min(network_.meter().transfers_begun - watch_->begun_before, watch_->transfers);
+  if (network_.control().highest_flag() <= watch_->flag_at(begun)) return;
+  const bool is_in_it = replayer_.replayed() && replayer_.replayed()->is_backward;
+  hold_leaving_round({.standing = is_in_it ? Standing::Following : Standing::Finished});
+}
+
+void Coordinator::hold_leaving_round(const Envelope& own) {
+  watch_.reset();
+  const Envelopes envelopes = decoded<Envelope>(share_unguarded(wire::encode(own)));
+  require_none_has_finished(envelopes);
+  spoiled_ = explain_leaving(envelopes);
+}
+
+void Coordinator::throw_if_spoiled() {
+  if (spoiled_.empty()) return;
+  replayer_.forget_forwards();
+  throw Error("", std::exchange(spoiled_, {}));
+}
+
+void Coordinator::store_writes(ParameterGroup& group, bool ends_forward) {
+  if (const auto fingerprint = group.store_writes(ends_forward))
+    written_since_round_.push_back({group.id(), *fingerprint});
+}
+
+Bundle Coordinator::share_unguarded(std::string message, Tally tally) {
+  is_in_round_ = true;
+  const auto end = c10::make_scope_exit([&] { is_in_round_ = false; });
+  return network_.share(std::move(message), std::move(tally));
 }
 
 // A message that was cut short leaves no place at which the ranks could agree to go on.
-std::vector<std::string> Coordinator::share(const Request& request, const std::string& message) {
-  std::vector<std::string> messages;
+Bundle Coordinator::share(const Request& request, std::string message, Tally tally) {
+  Bundle bundle;
   guard(
-      request, [&] { messages = transport_->share(message); }, [&] { return transport_->ranks() == 1; });
-  return messages;
+      request, [&] { bundle = share_unguarded(std::move(message), std::move(tally)); },
+      [&] { return network_.ranks() == 1; });
+  return bundle;
 }
 
 void Coordinator::carry_out(const Request& request, const std::function<void()>& transfers) {
-  guard(request, transfers, [&] { return roll_call_.are_all_at(transport_->place()); });
+  guard(request, transfers, [&] { return network_.roll_call().are_all_at(network_.place()); });
 }
 
 void Coordinator::wait_for(const Request& request, const std::function<void()>& work) {
@@ -103,89 +207,70 @@ void Coordinator::wait_for(const Request& request, const std::function<void()>& 
 void Coordinator::guard(const Request& request, const std::function<void()>& work,
                         const std::function<bool()>& is_in_step) {
   if (!failure_.empty()) throw Error("the ranks lost touch earlier, ", failure_, ". Restart the job.");
-  const auto fail = [&](const std::string& cause) {
-    failure_ = "while rank " + std::to_string(transport_->rank()) + " was " + activity_of(request) + ": " + cause;
-    transport_->give_up();
+  const auto fail = [&](const char* cause, bool is_own_fault) {
+    const std::string blame = network_.give_up(is_own_fault);
+    failure_ =
+        c10::str("while rank ", network_.rank(), " was ", activity_of(request), ": ", is_own_fault ? "" : blame, cause);
   };
   try {
     work();
   } catch (const CommunicationFailure& failure) {
-    fail(failure.what());
+    fail(failure.what(), /*is_own_fault=*/false);
     throw Error("", failure_, ". ", kAfterFailure);
   } catch (const std::exception& error) {
-    if (!is_in_step()) fail(error.what());
+    if (!is_in_step()) fail(error.what(), /*is_own_fault=*/true);
     throw;
   }
 }
 
 void Coordinator::agree_on(const Description& description, Request request) {
   request.needed.signature = signature_of(description);
-  if (!all_need_the_same(meet(request))) compare(description, request);
+  if (!all_need_the_same(*meet(request))) compare(description, request);
 }
 
-void Coordinator::enrol(const std::vector<GroupRef>& units) {
+void Coordinator::enrol(const std::vector<ScheduledRef>& groups) {
   Description description;
-  for (std::size_t index = 0; index < units.size(); ++index) {
-    units[index]->refresh();
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    groups[index]->refresh();
     // The root's name is only that of its class.
-    description.push_back({"Unit " + std::to_string(index) + " is", index == 0 ? "" : "'" + units[index]->name + "'"});
-    const Description facts = units[index]->describe();
+    description.push_back({c10::str("Unit ", index, " is"), index == 0 ? "" : "'" + groups[index]->name() + "'"});
+    const Description facts = groups[index]->describe();
     description.insert(description.end(), facts.begin(), facts.end());
   }
-  description.push_back({"Unit " + std::to_string(units.size()) + " is", "absent"});
+  description.push_back({c10::str("Unit ", groups.size(), " is"), "absent"});
 
-  agree_on(description, {.purpose = Purpose::Enrol, .subject = units.front()->name});
-  std::erase_if(units_, [](const auto& entry) { return entry.second.expired(); });
-  for (const GroupRef& unit : units) {
-    if (unit->schedule.id == kNoGroup) units_[unit->schedule.id = next_id_++] = unit;
+  agree_on(description, {.purpose = Purpose::Enrol, .subject = groups.front()->name()});
+  std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
+  for (const ScheduledRef& group : groups) {
+    if (group->id() != kNoGroup) continue;
+    group->set_id(next_id_++);
+    groups_[group->id()] = group;
   }
 }
 
-void Coordinator::explain_mismatch(const ParameterGroup& unit, const Request& request) {
-  compare(unit.describe(), request);
-  throw Error("ranks disagree about unit '", unit.name, "'. Change it in the same way on every rank.");
+void Coordinator::explain_mismatch(const ParameterGroup& group, const Request& request) {
+  compare(group.describe(), request);
+  throw Error("ranks disagree about unit '", group.name(), "'. Change it in the same way on every rank.");
 }
 
+// Every rank is here, after the same round, and before any transfer that a forecast might have begun.
 void Coordinator::compare(const Description& description, const Request& request) {
-  require_same(wire::decode_each<Description>(share(request, wire::encode(description))));
+  require_same(decoded<Description>(share(request, wire::encode(description))));
 }
 
-GroupRef Coordinator::unit(GroupId id) const {
-  const auto entry = units_.find(id);
-  GroupRef unit = entry == units_.end() ? nullptr : entry->second.lock();
-  if (!unit) throw Error("another rank is using a model that this rank has deleted. Keep it alive on every rank.");
-  return unit;
+ScheduledRef Coordinator::group(GroupId id) const {
+  const auto entry = groups_.find(id);
+  ScheduledRef group = entry == groups_.end() ? nullptr : entry->second.lock();
+  if (!group) throw Error("another rank is using a model that this rank has deleted. Keep it alive on every rank.");
+  return group;
 }
 
-std::vector<GroupRef> Coordinator::units() const {
-  std::vector<GroupRef> alive;
-  for (const auto& [id, weak] : units_) {
-    if (GroupRef unit = weak.lock()) alive.push_back(std::move(unit));
+std::vector<ScheduledRef> Coordinator::groups() const {
+  std::vector<ScheduledRef> alive;
+  for (const auto& [id, weak] : groups_) {
+    if (ScheduledRef group = weak.lock()) alive.push_back(std::move(group));
   }
   return alive;
-}
-
-std::vector<std::string> messages_of(const std::vector<Request>& requests) {
-  std::vector<std::string> messages;
-  messages.reserve(requests.size());
-  for (const Request& request : requests) messages.push_back(request.message);
-  return messages;
-}
-
-bool all_need_the_same(const std::vector<Request>& requests) {
-  return std::all_of(requests.begin(), requests.end(),
-                     [&](const Request& r) { return r.needed == requests[0].needed; });
-}
-
-std::vector<GroupId> agreed_prefetch(const std::vector<Request>& requests) {
-  std::vector<GroupId> units;
-  for (const GatherRequest& wish : requests.front().prefetch) {
-    const auto wants = [&](const Request& r) {
-      return std::find(r.prefetch.begin(), r.prefetch.end(), wish) != r.prefetch.end();
-    };
-    if (std::all_of(requests.begin(), requests.end(), wants)) units.push_back(wish.unit);
-  }
-  return units;
 }
 
 }  // namespace isoshard

@@ -1,37 +1,107 @@
 #include "isoshard/engine.h"
 
+#include <ATen/ops/zeros.h>
+
 #include "comm/connect.h"
+#include "comm/wire.h"
 #include "device/bytes.h"
 #include "isoshard/error.h"
 #include "schedule/broadcast.h"
 #include "schedule/scheduler.h"
 
 namespace isoshard {
+namespace {
 
-Engine::Engine(const ProcessGroups& groups, const Settings& settings) {
+std::unique_ptr<Network> connect_quietly(const ProcessGroups& groups, const Settings& settings) {
   const internals::QuietScope quiet;
-  scheduler_ = std::make_shared<Scheduler>(connect(groups, settings));
+  return connect(groups, settings);
 }
 
-int Engine::rank() const { return scheduler_->coordinator().transport().rank(); }
-int Engine::ranks() const { return scheduler_->coordinator().transport().ranks(); }
-std::string Engine::transport() const { return scheduler_->coordinator().transport().name(); }
+std::string failure_on(int rank, const std::function<void()>& step) {
+  const std::string failure = failure_of(step);
+  return failure.empty() ? failure : c10::str("on rank ", rank, ", ", failure);
+}
 
-Traffic Engine::traffic() const { return scheduler_->coordinator().traffic(); }
+// What a rank says of its `Counts`.
+struct CountsHeader {
+  std::string kind;
+  std::int64_t device_count = 0;
+
+  bool operator==(const CountsHeader&) const = default;
+  auto fields() { return std::tie(kind, device_count); }
+};
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<Scheduler> scheduler, std::unique_ptr<Network> network)
+    : scheduler_(std::move(scheduler)), mesh_(scheduler_->add_mesh(std::move(network))) {}
+
+Engine::Engine(std::unique_ptr<Network> network) : Engine(std::make_shared<Scheduler>(), std::move(network)) {}
+Engine::Engine(const ProcessGroups& groups, const Settings& settings) : Engine(connect_quietly(groups, settings)) {}
+
+Engine Engine::on_mesh(std::unique_ptr<Network> network) const { return {scheduler_, std::move(network)}; }
+Engine Engine::on_mesh(const ProcessGroups& groups, const Settings& settings) const {
+  return on_mesh(connect_quietly(groups, settings));
+}
+
+c10::Device Engine::device() const { return mesh_->network().device(); }
+int Engine::rank() const { return mesh_->network().rank(); }
+int Engine::ranks() const { return mesh_->network().ranks(); }
+std::string Engine::transport() const { return mesh_->network().transport(); }
+Traffic Engine::traffic() const { return mesh_->network().traffic(); }
 
 std::vector<std::string> Engine::share(const std::string& purpose, const std::string& message) const {
-  return scheduler_->share(purpose, message);
+  Tally none;
+  return messages_of(*scheduler_->share(mesh_, {.subject = purpose, .message = message}, none));
+}
+
+void Engine::together(const std::string& purpose, const std::function<void()>& step) const {
+  Tally none;
+  const std::string failure = failure_on(rank(), step);
+  scheduler_->share(mesh_, {.subject = purpose, .failure = failure.empty() ? "" : "in " + purpose + ", " + failure},
+                    none);
+}
+
+Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>& count) const {
+  Counts counts;
+  Request request{.subject = purpose, .failure = failure_on(rank(), [&] { counts = count(); })};
+  request.message = wire::encode(CountsHeader{counts.kind, counts.on_device.defined() ? counts.on_device.numel() : 0});
+  Tally tally;
+  std::vector<std::int64_t>& on_host = counts.takes_maximum ? tally.maxima : tally.sums;
+  on_host = counts.on_host;
+  const auto headers = scheduler_->share(mesh_, request, tally)->map([](const Request& each) {
+    return wire::decode<CountsHeader>(each.message);
+  });
+  counts.on_host = on_host;
+  if (const auto* other =
+          headers.find([&](const CountsHeader& header) { return header.kind != headers.front().kind; })) {
+    throw Error("ranks 0 and ", other->first, " gave ", counts.if_different, ". Pass the same on each.");
+  }
+  const auto* on_device = headers.find([](const CountsHeader& header) { return header.device_count > 0; });
+  if (on_device == nullptr) return counts;
+  const Mesh::Entry entry(*mesh_);
+  mesh_->coordinator().carry_out(request, [&] {
+    const at::Tensor own = counts.on_device.defined() ? counts.on_device.clone()
+                                                      : at::zeros({on_device->value.device_count},
+                                                                  at::TensorOptions(at::kLong).device(device()));
+    const Reduction reduction = counts.takes_maximum ? Reduction::Maximum : Reduction::Sum;
+    counts.on_device = mesh_->network().world().all_reduce(own, reduction).wait().bytes;
+  });
+  return counts;
 }
 
 void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
-  const Scheduler::Entry entry(*scheduler_);
+  const Mesh::Entry entry(*mesh_);
   entry.require_idle_engine(purpose);
-  isoshard::broadcast(scheduler_->coordinator(), purpose, tensors);
+  isoshard::broadcast(*mesh_, purpose, tensors);
 }
 
 at::Tensor Engine::gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const {
-  const Scheduler::Entry entry(*scheduler_);
-  Coordinator& coordinator = scheduler_->coordinator();
+  const Mesh::Entry entry(*mesh_);
+  Coordinator& coordinator = mesh_->coordinator();
+  if (shards < 1 || ranks() % shards != 0) {
+    throw Error("a tensor cannot have ", shards, " shards on ", ranks(), " ranks. Use a number that divides them.");
+  }
   const Layout layout({extent_of(shape, rows.scalar_type())}, shards);
   const bool fits = static_cast<std::int64_t>(rows.nbytes()) == layout.piece_in_whole(0, rank() % shards).size;
   const Request request{.purpose = Purpose::Share, .subject = "the gathering of a whole tensor"};
@@ -42,10 +112,10 @@ at::Tensor Engine::gather(const at::Tensor& rows, at::IntArrayRef shape, int sha
     throw Error("a tensor of shape ", rows.sizes(), " is no shard of ", shape, ". Pass one that is cut alike.");
   at::Tensor whole;
   coordinator.carry_out(request, [&] {
-    const auto write = [&](std::size_t /*parameter*/, int /*owner*/, const at::Tensor& bytes) {
-      cast_into(rows, view_flat(bytes, rows.scalar_type()));
+    const auto write = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+      cast_into(rows, view_bytes(buffer, pieces.front(), rows.scalar_type()));
     };
-    const at::Tensor bytes = coordinator.transport().gather(layout, rows.device(), write)().front();
+    const at::Tensor bytes = mesh_->network().shards(shards).all_gather(layout, rows.device(), write).wait().bytes;
     whole = view_bytes(bytes, layout.in_whole(0), rows.scalar_type()).view(shape).clone();
   });
   return whole;

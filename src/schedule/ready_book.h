@@ -1,8 +1,7 @@
-// Which ranks have offered their gradients for which units in this backward. All ranks keep the same book.
+// Which ranks have their gradients ready for which groups in this backward. All ranks keep the same book.
 #pragma once
 
 #include <map>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,36 +9,36 @@
 
 namespace isoshard {
 
+using ReadyGroups = std::map<GroupId, ByRank<ReadyGradients>>;
+
 class ReadyBook {
  public:
-  // Enters a round's offers. Takes out and returns, by unit and then by rank, those that every rank has now made.
-  std::map<GroupId, std::vector<ReadyGradients>> enter(const std::vector<Request>& requests) {
-    std::map<GroupId, std::vector<ReadyGradients>> complete;
-    for (std::size_t rank = 0; rank < requests.size(); ++rank) {
-      for (const ReadyGradients& offer : requests[rank].offers) {
-        std::map<std::size_t, ReadyGradients>& by_rank = open_[offer.unit.unit];
-        by_rank[rank] = offer;
-        if (by_rank.size() < requests.size()) continue;
-        for (auto& entry : by_rank) complete[offer.unit.unit].push_back(std::move(entry.second));
-        open_.erase(offer.unit.unit);
+  // Enters a round's. Takes out and returns the groups that are now ready on every rank.
+  ReadyGroups enter(const Requests& requests) {
+    ReadyGroups complete;
+    for (const auto& [first, end, request] : requests.runs()) {
+      for (const ReadyGradients& ready : request.ready) {
+        ByRank<ReadyGradients>& by_rank = open_[ready.group.id];
+        by_rank.add(first, end, ready);
+        if (by_rank.count() == requests.runs().back().end) complete.insert(open_.extract(ready.group.id));
       }
     }
     return complete;
   }
 
-  // Units that others have offered and this rank has not.
+  // Groups that others have ready and this rank has not.
   std::vector<GroupId> awaiting(int rank) const {
-    std::vector<GroupId> units;
-    for (const auto& [unit, by_rank] : open_) {
-      if (!by_rank.contains(rank)) units.push_back(unit);
+    std::vector<GroupId> groups;
+    for (const auto& [id, by_rank] : open_) {
+      if (!by_rank.has(rank)) groups.push_back(id);
     }
-    return units;
+    return groups;
   }
 
   bool is_empty() const { return open_.empty(); }
 
  private:
-  std::map<GroupId, std::map<std::size_t, ReadyGradients>> open_;
+  ReadyGroups open_;
 };
 
 }  // namespace isoshard

@@ -2,17 +2,17 @@
 //
 // Ranks move in rounds. In a round each sends one request, and then all work out the same transfers from the same
 // requests. No transfer starts any other way, so ranks that disagree get an error, never a hang or mixed-up data.
+// A pass that repeats takes its rounds from a recording, and sends nothing: see replayer.h.
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "comm/by_rank.h"
 #include "reduce/ready_gradients.h"
-#include "unit/parameter_group.h"
 
 namespace isoshard {
 
@@ -33,23 +33,35 @@ struct Request {
   bool is_on_its_way = false;  // `needed` was prefetched.
   bool was_watched = false;    // That, or it is on trial.
   bool was_stale = false;      // Its shards have changed since.
-  bool records_graph = false;
+  bool wants_team_copy = false;
   std::vector<GatherRequest> prefetch;
   std::vector<std::uint64_t> shards;  // Under HSDP, the fingerprints of `needed`'s, if they are new.
 
   BackwardStage stage = BackwardStage::Running;
   std::uint32_t earlier_rounds = 0;  // In this backward.
-  std::vector<ReadyGradients> offers;
+  std::vector<ReadyGradients> ready;
 
   std::string message;
+  std::string failure;  // Of this rank's part in a step that all take together.
   std::vector<GroupId> used_before;
-  std::vector<GatherRequest>
-      written_before;  // Gathered copies that the user wrote to, each with a fingerprint of the result.
 
+  bool operator==(const Request&) const = default;
   auto fields() {
-    return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, records_graph, prefetch, shards,
-                    stage, earlier_rounds, offers, message, used_before, written_before);
+    return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, wants_team_copy, prefetch, shards,
+                    stage, earlier_rounds, ready, message, failure, used_before);
   }
 };
+
+using Requests = ByRank<Request>;
+using Round = std::shared_ptr<const Requests>;
+
+// What the rank is doing, for an error: "gathering unit 'blocks.2' for a forward".
+std::string activity_of(const Request& request);
+
+std::vector<std::string> messages_of(const Requests& requests);
+bool all_need_the_same(const Requests& requests);
+
+// The groups that every rank wants prefetched.
+std::vector<GroupId> agreed_prefetch(const Requests& requests);
 
 }  // namespace isoshard

@@ -9,143 +9,163 @@
 #include "isoshard/error.h"
 
 namespace isoshard {
-namespace {
 
-// Calls that no backward ever uses up would otherwise pile up. A forgotten call still has the hooks on its outputs.
-constexpr std::size_t kMostCalls = 1 << 14;
-
-}  // namespace
-
-void Scheduler::Entry::require_idle_engine(const std::string& purpose) const {
-  if (!interrupts()) return;
-  throw Error("", purpose, " has interrupted the engine's own work, as a signal's handler can. Set a flag in the ",
-              "handler, and act on it between steps.");
+std::shared_ptr<Mesh> Scheduler::add_mesh(std::unique_ptr<Network> network) {
+  const std::lock_guard lock(mutex_);
+  return std::make_shared<Mesh>(std::move(network), meshes_++);
 }
 
-void Scheduler::before_forward(const GroupRef& unit, std::uintptr_t tag) {
+void Scheduler::before_forward(const ScheduledRef& group, std::uintptr_t tag) {
   const bool records_graph = at::GradMode::is_enabled();
   const bool is_checkpointed = internals::in_custom_forward();
   const bool is_in_backward = internals::in_backward();
-  if (!unit->device().is_cpu()) internals::keep_backwards_on_this_thread();
-  const Entry entry(*this);
-  entry.require_idle_engine("a forward");
-  if (!is_in_backward) {
-    // A thread that is outside every backward has left any that it began.
-    const auto left =
-        std::find_if(backwards_.begin(), backwards_.end(), [](auto& b) { return b->began_on_this_thread(); });
-    if (left != backwards_.end()) abandon_backward(std::shared_ptr(*left));
+  if (!group->device().is_cpu()) internals::keep_backwards_on_this_thread();
+  Mesh::Entry{*group->mesh()}.require_idle_engine("a forward");
+  if (!is_in_backward) abandon_own_backwards();
+  ForwardRef forward = forward_around(*group);
+  if (!forward) {
+    const std::lock_guard lock(mutex_);
+    forward = forwards_.emplace_back(std::make_shared<Forward>(Forward{++forwards_begun_}));
   }
-  auto forward = forward_around(unit);
-  if (forward == forwards_.end()) {
-    const GroupRef root = is_in_backward ? nullptr : unit;
-    forward = forwards_.insert(forward, {ForwardPass(coordinator_, root, ++forwards_begun_)});
-  }
-  std::vector<Frame>& frames = forward->frames;
-  try {
-    if (is_in_backward) {
-      backward().recompute(unit, records_graph);
-      announce(backward().take_finished());
-    } else {
-      forward->pass.gather(unit, records_graph);
-      unit->show_gathered();
-      if (is_checkpointed && (frames.empty() || frames.front().records_graph)) ++unit->schedule.calls_to_recompute;
+  auto failing = c10::make_scope_exit([&] { end_if_over(forward, /*has_failed=*/true); });
+  const std::shared_ptr<BackwardPass> backward = is_in_backward ? backward_for(*group) : nullptr;
+  const Mesh::Entry entry(*group->mesh());
+  if (backward) {
+    backward->recompute(group, records_graph);
+    group->mesh()->announce_gradients();
+  } else {
+    try {
+      pass_of(*forward, group).gather(group, records_graph);
+      group->show_gathered();
+    } catch (...) {
+      if (!group->is_in_use()) group->release();
+      throw;
     }
-  } catch (...) {
-    abandon_if_over(forward);
-    if (!is_in_backward && !unit->is_in_use()) unit->release();
-    throw;
   }
-  ++unit->schedule.running_calls;
-  frames.push_back({unit, std::this_thread::get_id(), tag, internals::next_sequence(), records_graph, is_in_backward});
+  const std::lock_guard lock(mutex_);
+  std::vector<Frame>& frames = forward->frames;
+  if (!backward && is_checkpointed && (frames.empty() || frames.front().records_graph)) group->expect_recomputation();
+  group->begin_call();
+  frames.push_back({group, std::this_thread::get_id(), tag, internals::next_sequence(), records_graph, is_in_backward});
+  failing.release();
 }
 
-std::vector<at::Tensor> Scheduler::after_forward(const GroupRef& unit, std::vector<at::Tensor> outputs,
-                                                 bool more_follows) {
+void Scheduler::after_forward(const ScheduledRef& group, const std::vector<at::Tensor>& outputs, bool more_follows) {
+  ForwardRef forward;
   try {
-    // The gathered memory is about to be used for something else. The copy is part of the user's graph.
-    for (at::Tensor& output : outputs) {
-      if (unit->shares_memory_with(output)) output = output.clone();
-    }
-  } catch (...) {
-    abandon_forward(unit, 0);
-    throw;
-  }
-
-  const Entry entry(*this);
-  const auto [forward, frame] = pop_frame(unit);
-  try {
-    // In a backward, ranks need not reach a unit between the same two rounds, so they cannot compare their writes.
+    const Mesh::Entry entry(*group->mesh());
+    Frame frame;
+    std::tie(forward, frame) = pop_frame(group);
+    // In a backward, ranks need not reach a group between the same two rounds, so they cannot compare their writes.
     if (frame.is_in_backward) {
-      unit->store_writes(/*ends_forward=*/true);
+      group->store_writes(/*ends_forward=*/true);
     } else {
-      coordinator_.store_writes(*unit, /*ends_forward=*/true);
+      group->mesh()->coordinator().store_writes(*group, /*ends_forward=*/true);
     }
-    for (const auto& parameter : unit->parameters()) parameter->follow_accumulator();
-    if (unit->behaviour().widen_lookups) unit->widen_lookups(outputs, frame.begin);
+    for (const auto& parameter : group->parameters()) parameter->follow_accumulator();
+    if (group->behaviour().widen_lookups) group->widen_lookups(outputs, frame.begin);
     const bool made_nodes = frame.records_graph && internals::next_sequence() > frame.begin;
     const bool is_hooked = hook_outputs(frame, outputs);
-    // With no output to hook, nothing might gather the unit again in time. A written copy cannot be gathered again.
-    const bool backward_needs_this_copy = made_nodes && (!is_hooked || unit->has_written_parameter());
+    // With no output to hook, nothing might gather the group again in time. A written copy cannot be gathered again.
+    const bool backward_needs_this_copy = made_nodes && (!is_hooked || group->has_written_parameter());
     settle(frame, more_follows || backward_needs_this_copy);
-    if (forward->frames.empty()) forward->pass.finish();
   } catch (...) {
-    abandon_if_over(forward);
-    if (!unit->is_in_use()) unit->release();
+    if (forward) end_if_over(forward, /*has_failed=*/true);
+    if (forward) release_if_idle(*group);
     throw;
   }
-  if (forward->frames.empty()) forwards_.erase(forward);
-  return outputs;
+  try {
+    end_if_over(forward, /*has_failed=*/false);
+  } catch (...) {
+    release_if_idle(*group);
+    throw;
+  }
 }
 
-void Scheduler::abandon_forward(const GroupRef& unit, std::uintptr_t tag) {
-  const Entry entry(*this);
-  const auto has_tag = [&](const Forward& forward) {
-    return std::any_of(forward.frames.begin(), forward.frames.end(), [&](const Frame& f) { return f.tag == tag; });
+void Scheduler::abandon_forward(const ScheduledRef& group, std::uintptr_t tag) {
+  const auto is_open = [&](const ForwardRef& forward) {
+    return std::any_of(forward->frames.begin(), forward->frames.end(),
+                       [&](const Frame& frame) { return frame.tag == tag && frame.group == group; });
   };
-  if (tag != 0 && std::none_of(forwards_.begin(), forwards_.end(), has_tag)) return;
-  abandon_if_over(pop_frame(unit).first);
-  // Checkpointing ends a recomputation early by throwing, and the backward goes on using the unit.
-  if (!unit->is_in_use()) unit->release();
+  ForwardRef forward;
+  {
+    const Mesh::Entry entry(*group->mesh());
+    const std::lock_guard lock(mutex_);
+    if (tag != 0 && std::none_of(forwards_.begin(), forwards_.end(), is_open)) return;
+    forward = pop_frame(group).first;
+  }
+  end_if_over(forward, /*has_failed=*/true);
+  // Checkpointing ends a recomputation early by throwing, and the backward goes on using the group.
+  release_if_idle(*group);
 }
 
-// This thread's own, or else that of a root which may have handed the unit to this thread.
-Scheduler::Forwards::iterator Scheduler::forward_around(const GroupRef& unit) {
-  const auto own = std::find_if(forwards_.begin(), forwards_.end(), [](const Forward& forward) {
-    return std::any_of(forward.frames.begin(), forward.frames.end(),
-                       [](const Frame& frame) { return frame.thread == std::this_thread::get_id(); });
-  });
-  if (own != forwards_.end()) return own;
-  return std::find_if(forwards_.begin(), forwards_.end(), [&](const Forward& forward) {
-    if (forward.frames.empty() || forward.frames.front().is_in_backward) return false;
-    const ParameterGroup& root = *forward.frames.front().unit;
-    return root.schedule.has_nested_units && &root != unit.get() && root.schedule.model == unit->schedule.model;
-  });
+void Scheduler::release_if_idle(ScheduledGroup& group) {
+  const Mesh::Entry entry(*group.mesh());
+  if (!group.is_in_use()) group.release();
 }
 
-std::pair<Scheduler::Forwards::iterator, Scheduler::Frame> Scheduler::pop_frame(const GroupRef& unit) {
-  for (auto forward = forwards_.begin(); forward != forwards_.end(); ++forward) {
+// This thread's own, or else that of a root which may have handed the group to this thread.
+Scheduler::ForwardRef Scheduler::forward_around(const ScheduledGroup& group) {
+  const std::lock_guard lock(mutex_);
+  for (const ForwardRef& forward : forwards_) {
+    for (const Frame& frame : forward->frames) {
+      if (frame.thread == std::this_thread::get_id()) return forward;
+    }
+  }
+  for (const ForwardRef& forward : forwards_) {
+    if (forward->frames.empty() || forward->frames.front().is_in_backward) continue;
+    const ScheduledGroup& root = *forward->frames.front().group;
+    if (root.is_in_root() && !group.is_in_root() && root.is_related_to(group)) return forward;
+  }
+  return nullptr;
+}
+
+ForwardPass& Scheduler::pass_of(Forward& forward, const ScheduledRef& group) {
+  const std::lock_guard lock(mutex_);
+  const ScheduledGroup& outermost = forward.frames.empty() ? *group : *forward.frames.front().group;
+  const bool is_under_root = group->is_in_root() || (outermost.is_in_root() && outermost.is_related_to(*group));
+  const auto [entry, is_new] = forward.passes.try_emplace(group->mesh()->number(), group, forward.number,
+                                                          is_under_root && group->has_siblings());
+  if (is_new) forward.meshes.push_back(group->mesh());
+  return entry->second;
+}
+
+std::pair<Scheduler::ForwardRef, Scheduler::Frame> Scheduler::pop_frame(const ScheduledRef& group) {
+  const std::lock_guard lock(mutex_);
+  for (const ForwardRef& forward : forwards_) {
     std::vector<Frame>& frames = forward->frames;
     const auto last = std::find_if(frames.rbegin(), frames.rend(),
                                    [](const Frame& frame) { return frame.thread == std::this_thread::get_id(); });
-    if (last == frames.rend() || last->unit != unit) continue;
+    if (last == frames.rend() || last->group != group) continue;
     Frame frame = std::move(*last);
     frames.erase(std::next(last).base());
-    --unit->schedule.running_calls;
+    group->end_call();
     return {forward, std::move(frame)};
   }
-  throw Error("the forward of unit '", unit->name,
+  throw Error("the forward of unit '", group->name(),
               "' ended without having begun. Pair each before_forward with one after_forward, on one thread.");
 }
 
-void Scheduler::abandon_if_over(Forwards::iterator forward) {
-  if (!forward->frames.empty()) return;
-  ForwardPass pass = std::move(forward->pass);
-  forwards_.erase(forward);
-  pass.abandon();
+// Every mesh holds its closing round, even after another's has thrown, since it may have other ranks.
+void Scheduler::end_if_over(const ForwardRef& forward, bool has_failed) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!forward->frames.empty() || std::erase(forwards_, forward) == 0) return;
+  }
+  std::exception_ptr failure;
+  for (auto& [number, pass] : forward->passes) {
+    const Mesh::Entry entry(pass.mesh());
+    try {
+      has_failed ? pass.abandon() : pass.finish();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure && !has_failed) std::rethrow_exception(failure);
 }
 
 bool Scheduler::hook_outputs(const Frame& frame, const std::vector<at::Tensor>& outputs) {
-  Call call{frame.unit, internals::this_thread(), frame.begin, 0};
+  Call call{frame.group, internals::this_thread(), frame.begin, 0};
   std::set<internals::Node*> hooked;
   for (const at::Tensor& output : outputs) {
     for (const internals::GraphTask::Entry& node : internals::entries_of(output, frame.begin)) {
@@ -156,121 +176,195 @@ bool Scheduler::hook_outputs(const Frame& frame, const std::vector<at::Tensor>& 
   }
   call.end = internals::next_sequence();
   if (call.end > call.begin && !frame.is_in_backward && (frame.records_graph || !hooked.empty())) {
-    if (calls_.size() == kMostCalls) calls_.pop_front();
-    calls_.push_back(call);
+    frame.group->mesh()->note_call(call);
   }
   return !hooked.empty();
 }
 
 void Scheduler::hook_node(internals::Node& node, const Call& call) {
-  internals::run_before(node, [self = shared_from_this(), unit = call.unit.lock(), begin = call.begin] {
+  internals::run_before(node, [self = shared_from_this(), group = call.group.lock(), begin = call.begin] {
     const bool creates_graph = at::GradMode::is_enabled();
-    const Entry entry(*self);
-    BackwardPass& pass = self->backward();
-    if (creates_graph) pass.note_creates_graph();
-    pass.enter(unit, begin);
-    self->announce(pass.take_finished());
+    const std::shared_ptr<BackwardPass> pass = self->backward_for(*group);
+    const Mesh::Entry entry(*group->mesh());
+    if (creates_graph) pass->note_creates_graph();
+    pass->enter(group, begin);
+    group->mesh()->announce_gradients();
   });
 }
 
 void Scheduler::settle(const Frame& frame, bool must_stay) {
-  ParameterGroup& unit = *frame.unit;
-  if (frame.is_in_backward || unit.is_in_use()) return;
-  if (unit.is_replicated()) {
-    unit.show_stored();
-    if (!frame.records_graph && !must_stay) unit.release();
-  } else if (unit.behaviour().reshard_after_forward && !must_stay) {
-    unit.release();
+  ScheduledGroup& group = *frame.group;
+  if (frame.is_in_backward || group.is_in_use()) return;
+  if (group.is_replicated()) {
+    group.show_stored();
+    if (!frame.records_graph && !must_stay) group.release();
+  } else if (group.behaviour().reshard_after_forward && !must_stay) {
+    group.release();
   }
 }
 
-void Scheduler::gather(const GroupRef& unit) {
-  const Entry entry(*this);
-  if (internals::in_backward()) {
-    backward().recompute(unit, /*records_graph=*/false);
-    return;
-  }
+void Scheduler::start_gather(const ScheduledRef& group) {
+  // A backward has prefetched it if it could.
+  if (internals::in_backward()) return gather(group);
+  const ForwardRef forward = forward_around(*group);
+  const Mesh::Entry entry(*group->mesh());
   entry.require_idle_engine("a gather");
-  ForwardPass alone(coordinator_);
-  const auto forward = forward_around(unit);
-  (forward == forwards_.end() ? alone : forward->pass).gather(unit, /*records_graph=*/false);
-  unit->show_gathered();
-  unit->schedule.is_held = true;
+  ForwardPass alone(*group->mesh());
+  (forward ? pass_of(*forward, group) : alone).start_gather(group, /*records_graph=*/false);
+  if (group->residence() == Residence::Gathering && !group->is_replicated()) group->watch_values();
+  group->hold(true);
 }
 
-void Scheduler::release(const GroupRef& unit) {
-  const Entry entry(*this);
+void Scheduler::gather(const ScheduledRef& group) {
+  if (internals::in_backward()) {
+    const std::shared_ptr<BackwardPass> pass = backward_for(*group);
+    const Mesh::Entry entry(*group->mesh());
+    return pass->recompute(group, /*records_graph=*/false);
+  }
+  const ForwardRef forward = forward_around(*group);
+  const Mesh::Entry entry(*group->mesh());
+  entry.require_idle_engine("a gather");
+  ForwardPass alone(*group->mesh());
+  (forward ? pass_of(*forward, group) : alone).gather(group, /*records_graph=*/false);
+  group->show_gathered();
+  group->hold(true);
+}
+
+void Scheduler::release(const ScheduledRef& group) {
+  const Mesh::Entry entry(*group->mesh());
   // A backward may be about to compute with it, and lets it go in any case.
-  if (entry.interrupts() || unit->is_in_use()) return;
-  coordinator_.store_writes(*unit);
-  unit->release();
+  if (entry.interrupts() || group->is_in_use()) return;
+  group->mesh()->coordinator().store_writes(*group);
+  group->release();
 }
 
-GradientTaps::Gate Scheduler::gate_for(const GroupRef& unit) {
-  return [weak_self = weak_from_this(), weak_unit = std::weak_ptr(unit)](const std::function<void()>& accept) {
+GradientTaps::Gate Scheduler::gate_for(const ScheduledRef& group) {
+  return [weak_self = weak_from_this(), weak_group = std::weak_ptr(group)](const std::function<void()>& accept) {
     const auto self = weak_self.lock();
-    const GroupRef unit = weak_unit.lock();
-    if (!self || !unit) return;
+    const ScheduledRef group = weak_group.lock();
+    if (!self || !group) return;
     const bool creates_graph = at::GradMode::is_enabled();
-    const Entry entry(*self);
-    BackwardPass& pass = self->backward();
-    if (creates_graph) pass.note_creates_graph();
-    pass.touch(unit);
-    if (!unit->behaviour().runs_filler) accept();
+    const std::shared_ptr<BackwardPass> pass = self->backward_for(*group);
+    const Mesh::Entry entry(*group->mesh());
+    if (creates_graph) pass->note_creates_graph();
+    pass->touch(group);
+    if (!group->behaviour().runs_filler) accept();
   };
 }
 
-std::vector<std::string> Scheduler::share(const std::string& purpose, const std::string& message) {
-  const Entry entry(*this);
-  entry.require_idle_engine(purpose);
-  if (internals::in_backward()) return backward().share(purpose, message);
-  return messages_of(coordinator_.meet({.purpose = Purpose::Share, .subject = purpose, .message = message}));
+void Scheduler::reduce_at_end(const ScheduledRef& group) {
+  group->gate()([] {});
+  for (const std::shared_ptr<Mesh>& mesh : group->model().meshes) backward_on(mesh)->leave_exchanges_running();
 }
 
-BackwardPass& Scheduler::backward() {
-  for (const auto& pass : backwards_) {
-    if (pass->claims_this_thread()) return *pass;
-  }
-  if (!backwards_.empty() && coordinator_.transport().ranks() > 1) {
-    throw Error("two threads are running backwards on the same ranks at once, and other ranks could take them in ",
-                "another order. Let them take turns, or give each thread's model a process group of its own.");
-  }
-  backwards_.push_back(std::make_shared<BackwardPass>(
-      coordinator_,
-      BackwardProgress(calls_, [this](internals::Node& node, const Call& call) { hook_node(node, call); })));
+Round Scheduler::share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally) {
+  Mesh::Entry{*mesh}.require_idle_engine(request.subject);
+  const std::shared_ptr<BackwardPass> pass = internals::in_backward() ? backward_on(mesh) : nullptr;
+  const Mesh::Entry entry(*mesh);
+  // In a backward, ranks may come to it in different rounds. The one after they all have is for this alone.
+  if (pass) pass->wait_for_all_in(request.subject);
+  return mesh->coordinator().meet(std::move(request), tally);
+}
 
+bool Scheduler::Backward::claims_this_thread() {
+  if (std::find(threads.begin(), threads.end(), std::this_thread::get_id()) != threads.end()) return true;
+  if (task.is_current()) threads.push_back(std::this_thread::get_id());
+  return task.is_current();
+}
+
+// All of a model's meshes take part, since other ranks may use groups there that this one does not.
+std::shared_ptr<BackwardPass> Scheduler::backward_for(const ScheduledGroup& group) {
+  std::shared_ptr<BackwardPass> own;
+  for (const std::shared_ptr<Mesh>& mesh : group.model().meshes) {
+    const std::shared_ptr<BackwardPass> pass = backward_on(mesh);
+    if (mesh == group.mesh()) {
+      own = pass;
+    } else {
+      const Mesh::Entry entry(*mesh);
+      pass->include(group.model());
+    }
+  }
+  return own;
+}
+
+std::shared_ptr<BackwardPass> Scheduler::backward_on(const std::shared_ptr<Mesh>& mesh) {
+  const auto find = [&]() -> std::shared_ptr<BackwardPass> {
+    const std::lock_guard lock(mutex_);
+    for (const BackwardRef& backward : backwards_) {
+      const auto pass = backward->passes.find(mesh->number());
+      if (pass == backward->passes.end()) continue;
+      if (backward->claims_this_thread()) return pass->second;
+      if (mesh->network().ranks() == 1) continue;
+      throw Error("two threads are running backwards on the same ranks at once, and other ranks could take them in ",
+                  "another order. Let them take turns, or give each thread's model a process group of its own.");
+    }
+    return nullptr;
+  };
+  if (std::shared_ptr<BackwardPass> pass = find()) return pass;
+  const Mesh::Entry entry(*mesh);
+  if (std::shared_ptr<BackwardPass> pass = find()) return pass;
+  mesh->finish_exchanges();
+  auto pass = std::make_shared<BackwardPass>(
+      mesh,
+      BackwardProgress(mesh->calls(), [this](internals::Node& node, const Call& call) { hook_node(node, call); }));
+  const std::lock_guard lock(mutex_);
+  // A pass must not outlive the task whose graph it reads, so one that begins in a nested backward ends with that.
+  const auto current = std::find_if(backwards_.begin(), backwards_.end(), [](auto& b) { return b->task.is_current(); });
+  return (current == backwards_.end() ? begin_backward() : *current)->passes[mesh->number()] = pass;
+}
+
+Scheduler::BackwardRef Scheduler::begin_backward() {
+  const std::weak_ptr<Backward> backward = backwards_.emplace_back(std::make_shared<Backward>());
   // Autograd says nothing when a backward throws, but it does destroy the callback, and with it this guard.
-  const std::weak_ptr<BackwardPass> pass = backwards_.back();
-  const auto clean_up = [self = shared_from_this(), pass](void* /*nothing*/) {
+  const auto clean_up = [self = shared_from_this(), backward](void* /*nothing*/) {
     try {
-      const Entry entry(*self);
-      self->abandon_backward(pass.lock());
+      self->abandon_backward(backward.lock());
     } catch (const std::exception& error) {
       TORCH_WARN("isoshard could not tidy up after a failed backward: ", error.what());
     }
   };
   internals::GraphTask::at_end(
-      [this, pass, guard = std::shared_ptr<void>(nullptr, clean_up)] { finish_backward(pass.lock()); });
-  return *backwards_.back();
+      [this, backward, guard = std::shared_ptr<void>(nullptr, clean_up)] { finish_backward(backward.lock()); });
+  return backwards_.back();
 }
 
-void Scheduler::finish_backward(const std::shared_ptr<BackwardPass>& pass) {
-  const Entry entry(*this);
-  if (!pass) return;
-  pass->finish();
-  std::erase(backwards_, pass);
-  announce(pass->take_finished());
+void Scheduler::finish_backward(const BackwardRef& backward) {
+  if (!backward) return;
+  std::vector<std::shared_ptr<BackwardPass>> finished;
+  while (!backward->passes.empty()) {
+    const std::shared_ptr<BackwardPass> pass = backward->passes.begin()->second;
+    const Mesh::Entry entry(pass->mesh());
+    pass->finish();
+    finished.push_back(pass);
+    const std::lock_guard lock(mutex_);
+    backward->passes.erase(pass->mesh().number());
+    if (backward->passes.empty()) std::erase(backwards_, backward);
+  }
+  for (const std::shared_ptr<BackwardPass>& pass : finished) {
+    const Mesh::Entry entry(pass->mesh());
+    pass->mesh().announce_gradients();
+  }
 }
 
-void Scheduler::abandon_backward(const std::shared_ptr<BackwardPass>& pass) {
-  if (std::erase(backwards_, pass) > 0) pass->abandon();
+void Scheduler::abandon_backward(const BackwardRef& backward) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::erase(backwards_, backward) == 0) return;
+  }
+  for (auto& [number, pass] : backward->passes) {
+    const std::shared_ptr<BackwardPass> held = std::move(pass);
+    const Mesh::Entry entry(held->mesh());
+    held->abandon();
+  }
 }
 
-// Users' hooks run here, and may call the engine, which is between two of its steps.
-void Scheduler::announce(const std::vector<GroupRef>& units) {
-  if (units.empty()) return;
-  const auto restore = c10::make_scope_exit([this, depth = std::exchange(depth_, 0)] { depth_ = depth; });
-  for (const GroupRef& unit : units) unit->store().announce_gradients();
+// A thread that is outside every backward has left any that it began.
+void Scheduler::abandon_own_backwards() {
+  std::unique_lock lock(mutex_);
+  std::list<BackwardRef> own = backwards_;
+  own.remove_if([](const BackwardRef& backward) { return backward->threads.front() != std::this_thread::get_id(); });
+  lock.unlock();
+  for (const BackwardRef& backward : own) abandon_backward(backward);
 }
 
 }  // namespace isoshard

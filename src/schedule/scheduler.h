@@ -1,9 +1,11 @@
-// The engine behind the public handles. It takes events from front ends and from autograd, one at a time, and
-// passes each to the forward or the backward that its thread is running.
+// One rank's engine, behind the public handles. All of the rank's models and meshes share it. It takes events from
+// front ends and from autograd, and passes each to the forward or the backward that its thread is running.
+//
+// Threading: its own lock guards only the lists of those, and is never held in a wait. The work is done under a mesh's.
 #pragma once
 
-#include <deque>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -11,50 +13,35 @@
 #include <vector>
 
 #include "schedule/backward_pass.h"
-#include "schedule/call.h"
-#include "schedule/coordinator.h"
 #include "schedule/forward_pass.h"
+#include "schedule/mesh.h"
 
 namespace isoshard {
 
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
-  // Every entry into the engine holds one of these. A front end's callbacks may enter again.
-  class Entry {
-   public:
-    explicit Entry(Scheduler& scheduler) : lock_(scheduler.mutex_), depth_(scheduler.depth_) { ++depth_; }
-    ~Entry() { --depth_; }
-
-    // The engine was in the middle of something when this thread came in again, as a signal's handler does.
-    bool interrupts() const { return depth_ > 1; }
-    // Throws if it does.
-    void require_idle_engine(const std::string& purpose) const;
-
-   private:
-    std::lock_guard<std::recursive_mutex> lock_;
-    int& depth_;
-    internals::QuietScope quiet_;
-  };
-
-  explicit Scheduler(Connection connection) : coordinator_(std::move(connection)) {}
-
-  Coordinator& coordinator() { return coordinator_; }
+  std::shared_ptr<Mesh> add_mesh(std::unique_ptr<Network> network);
 
   // See `Unit::before_tagged_forward`. Zero is no tag.
-  void before_forward(const GroupRef& unit, std::uintptr_t tag);
-  std::vector<at::Tensor> after_forward(const GroupRef& unit, std::vector<at::Tensor> outputs, bool more_follows);
-  void abandon_forward(const GroupRef& unit, std::uintptr_t tag);
+  void before_forward(const ScheduledRef& group, std::uintptr_t tag);
+  void after_forward(const ScheduledRef& group, const std::vector<at::Tensor>& outputs, bool more_follows);
+  void abandon_forward(const ScheduledRef& group, std::uintptr_t tag);
 
-  void gather(const GroupRef& unit);
-  void release(const GroupRef& unit);
+  void start_gather(const ScheduledRef& group);
+  void gather(const ScheduledRef& group);
+  static void release(const ScheduledRef& group);
 
-  GradientTaps::Gate gate_for(const GroupRef& unit);
+  GradientTaps::Gate gate_for(const ScheduledRef& group);
 
-  std::vector<std::string> share(const std::string& purpose, const std::string& message);
+  // Call it in a backward that brings nothing else. Its end starts to exchange whatever waits in the group's model.
+  void reduce_at_end(const ScheduledRef& group);
+
+  // A round for `request`, within this thread's backward if it is in one. `tally` becomes that of all ranks.
+  Round share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally);
 
  private:
   struct Frame {
-    GroupRef unit;
+    ScheduledRef group;
     std::thread::id thread;
     std::uintptr_t tag;
     internals::Sequence begin;
@@ -62,32 +49,46 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     bool is_in_backward;
   };
 
-  // An outermost forward and the calls that are open in it.
+  // An outermost forward and the calls that are open in it. Its passes are by the mesh's number.
   struct Forward {
-    ForwardPass pass;
+    std::uint64_t number;
     std::vector<Frame> frames;
+    std::map<int, ForwardPass> passes;
+    std::vector<std::shared_ptr<Mesh>> meshes;
   };
-  using Forwards = std::list<Forward>;
+  using ForwardRef = std::shared_ptr<Forward>;
 
-  Forwards::iterator forward_around(const GroupRef& unit);
-  std::pair<Forwards::iterator, Frame> pop_frame(const GroupRef& unit);
-  void abandon_if_over(Forwards::iterator forward);
+  struct Backward {
+    internals::GraphTask task;
+    std::vector<std::thread::id> threads{std::this_thread::get_id()};
+    std::map<int, std::shared_ptr<BackwardPass>> passes;
+
+    // Whether this thread is running this backward, or one that is nested in it.
+    bool claims_this_thread();
+  };
+  using BackwardRef = std::shared_ptr<Backward>;
+
+  ForwardRef forward_around(const ScheduledGroup& group);
+  ForwardPass& pass_of(Forward& forward, const ScheduledRef& group);
+  std::pair<ForwardRef, Frame> pop_frame(const ScheduledRef& group);
+  void end_if_over(const ForwardRef& forward, bool has_failed);
   bool hook_outputs(const Frame& frame, const std::vector<at::Tensor>& outputs);
   void hook_node(internals::Node& node, const Call& call);
-  void settle(const Frame& frame, bool must_stay);
+  static void release_if_idle(ScheduledGroup& group);
+  static void settle(const Frame& frame, bool must_stay);
 
-  BackwardPass& backward();
-  void finish_backward(const std::shared_ptr<BackwardPass>& pass);
-  void abandon_backward(const std::shared_ptr<BackwardPass>& pass);
-  void announce(const std::vector<GroupRef>& units);
+  std::shared_ptr<BackwardPass> backward_for(const ScheduledGroup& group);
+  std::shared_ptr<BackwardPass> backward_on(const std::shared_ptr<Mesh>& mesh);
+  BackwardRef begin_backward();
+  void finish_backward(const BackwardRef& backward);
+  void abandon_backward(const BackwardRef& backward);
+  void abandon_own_backwards();
 
   std::recursive_mutex mutex_;
-  int depth_ = 0;
-  Coordinator coordinator_;
-  Forwards forwards_;
+  int meshes_ = 0;
+  std::list<ForwardRef> forwards_;
   std::uint64_t forwards_begun_ = 0;
-  std::deque<Call> calls_;
-  std::vector<std::shared_ptr<BackwardPass>> backwards_;  // On several ranks, at most one.
+  std::list<BackwardRef> backwards_;  // On several ranks, at most one for each mesh.
 };
 
 }  // namespace isoshard

@@ -7,134 +7,295 @@
 
 #include "isoshard/error.h"
 #include "schedule/scheduler.h"
-#include "unit/gradients.h"
 
 namespace isoshard {
+namespace {
+
+// Calls `visit(group)` on each, under its mesh's lock.
+template <typename Visit>
+void for_each_locked(const std::vector<ScheduledRef>& groups, const Visit& visit) {
+  for (const ScheduledRef& group : groups) {
+    const Mesh::Entry entry(*group->mesh());
+    visit(*group);
+  }
+}
+
+using GroupsByMesh = std::map<int, std::vector<ScheduledRef>>;
+
+void join_in_one_model(const GroupsByMesh& by_mesh, const std::vector<ScheduledRef>& root) {
+  const auto model = std::make_shared<Model>();
+  for (const auto& [number, groups] : by_mesh) model->meshes.push_back(groups.front()->mesh());
+  for (const auto& [number, groups] : by_mesh) {
+    for (const ScheduledRef& group : groups) {
+      group->join(model, std::count(root.begin(), root.end(), group) > 0, /*has_siblings=*/groups.size() > 1);
+    }
+  }
+}
+
+}  // namespace
 
 Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
            Precision precision, Placement placement)
-    : scheduler_(engine.scheduler_),
-      state_(std::make_shared<ParameterGroup>(std::move(name), std::move(store), strategy, std::move(precision),
-                                              placement, engine.rank(), engine.ranks())) {
-  state_->gate = scheduler_->gate_for(state_);
-  state_->share = [weak = std::weak_ptr(scheduler_)](const std::string& purpose, const std::string& message) {
-    if (const auto scheduler = weak.lock()) return scheduler->share(purpose, message);
-    throw Error("", purpose, " needs its model, which has been deleted. Keep the model alive.");
-  };
-  state_->schedule.model = std::make_shared<char>();
+    : Unit(std::move(name), {{engine, std::move(store), strategy, std::move(precision), placement}}) {}
+
+Unit::Unit(std::shared_ptr<Scheduler> scheduler, Groups groups)
+    : scheduler_(std::move(scheduler)), groups_(std::move(groups)) {}
+
+Unit::Unit(std::string name, std::vector<GroupOptions> groups) {
+  if (groups.empty()) throw Error("unit '", name, "' has no parameter group. Give it one, even with no parameters.");
+  scheduler_ = groups.front().engine.scheduler_;
+  GroupsByMesh by_mesh;
+  for (auto& [engine, store, strategy, precision, placement] : groups) {
+    if (engine.scheduler_ != scheduler_) {
+      throw Error("the groups of unit '", name, "' have unrelated engines. Make one from the other with on_mesh.");
+    }
+    const ScheduledRef group = groups_.emplace_back(
+        std::make_shared<ScheduledGroup>(engine.mesh_, name, std::move(store), strategy, std::move(precision),
+                                         placement, engine.rank(), engine.ranks()));
+    const auto share = [weak_scheduler = std::weak_ptr(scheduler_), weak_mesh = std::weak_ptr(engine.mesh_)](
+                           const std::string& purpose, const std::string& message) {
+      const auto scheduler = weak_scheduler.lock();
+      const auto mesh = weak_mesh.lock();
+      if (!scheduler || !mesh)
+        throw Error("", purpose, " needs its model, which has been deleted. Keep the model alive.");
+      Tally none;
+      return messages_of(*scheduler->share(mesh, {.subject = purpose, .message = message}, none));
+    };
+    group->connect(scheduler_->gate_for(group), share);
+    by_mesh[engine.mesh_->number()].push_back(group);
+  }
+  join_in_one_model(by_mesh, groups_);
 }
 
 void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
-  const auto identity = std::make_shared<char>();
-  // Units on other process groups have other engines, and each engine checks its own.
-  std::vector<std::pair<Scheduler*, std::vector<GroupRef>>> by_engine;
+  // Units with unrelated engines run apart, and each scheduler sees a model of its own.
+  std::vector<std::pair<Scheduler*, GroupsByMesh>> parts;
   for (const auto& [name, unit] : model) {
-    unit.state_->name = name;
-    unit.state_->schedule.model = identity;
-    Scheduler* scheduler = unit.scheduler_.get();
-    auto group = std::find_if(by_engine.begin(), by_engine.end(), [&](const auto& g) { return g.first == scheduler; });
-    if (group == by_engine.end()) group = by_engine.insert(group, {scheduler, {}});
-    group->second.push_back(unit.state_);
+    Scheduler* const scheduler = unit.scheduler_.get();
+    auto part = std::find_if(parts.begin(), parts.end(), [&](const auto& each) { return each.first == scheduler; });
+    if (part == parts.end()) part = parts.insert(part, {scheduler, {}});
+    for (const ScheduledRef& group : unit.groups_) {
+      group->rename(name);
+      part->second[group->mesh()->number()].push_back(group);
+    }
   }
-  if (!model.empty()) model.front().second.state_->schedule.has_nested_units = by_engine.front().second.size() > 1;
-
-  for (const auto& [scheduler, units] : by_engine) {
-    const Scheduler::Entry entry(*scheduler);
-    if (std::any_of(units.begin(), units.end(), [](const GroupRef& unit) { return unit->schedule.id == kNoGroup; })) {
-      scheduler->coordinator().enrol(units);
+  for (const auto& [scheduler, by_mesh] : parts) {
+    join_in_one_model(by_mesh, model.front().second.groups_);
+    for (const auto& [number, groups] : by_mesh) {
+      Mesh& mesh = *groups.front()->mesh();
+      const Mesh::Entry entry(mesh);
+      const auto is_new = [](const ScheduledRef& group) { return group->id() == kNoGroup; };
+      if (std::any_of(groups.begin(), groups.end(), is_new)) mesh.coordinator().enrol(groups);
     }
   }
 }
 
-void Unit::before_forward() const { scheduler_->before_forward(state_, 0); }
-void Unit::before_tagged_forward(std::uintptr_t tag) const { scheduler_->before_forward(state_, tag); }
+void Unit::before_forward() const { before_tagged_forward(0); }
+
+void Unit::before_tagged_forward(std::uintptr_t tag) const {
+  std::size_t begun = 0;
+  try {
+    for (; begun < groups_.size(); ++begun) scheduler_->before_forward(groups_[begun], tag);
+  } catch (...) {
+    while (begun > 0) scheduler_->abandon_forward(groups_[--begun], 0);
+    throw;
+  }
+}
 
 std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, bool more_follows) const {
-  return scheduler_->after_forward(state_, std::move(outputs), more_follows);
+  std::size_t open = groups_.size();
+  try {
+    // The gathered memory is about to be used for something else. The copy is part of the user's graph.
+    for (at::Tensor& output : outputs) {
+      const auto lends = [&](const ScheduledRef& group) { return group->shares_memory_with(output); };
+      if (std::any_of(groups_.begin(), groups_.end(), lends)) output = output.clone();
+    }
+    while (open > 0) scheduler_->after_forward(groups_[--open], outputs, more_follows);
+  } catch (...) {
+    while (open > 0) scheduler_->abandon_forward(groups_[--open], 0);
+    throw;
+  }
+  return outputs;
 }
 
-void Unit::abandon_forward() const { scheduler_->abandon_forward(state_, 0); }
-void Unit::abandon_tagged_forward(std::uintptr_t tag) const { scheduler_->abandon_forward(state_, tag); }
-void Unit::gather() const { scheduler_->gather(state_); }
-void Unit::release() const { scheduler_->release(state_); }
+void Unit::abandon_forward() const { abandon_tagged_forward(0); }
 
-std::vector<std::weak_ptr<ParameterGroup>> Unit::states_of(const std::vector<Unit>& units) const {
-  std::vector<std::weak_ptr<ParameterGroup>> states;
+void Unit::abandon_tagged_forward(std::uintptr_t tag) const {
+  for (std::size_t open = groups_.size(); open > 0;) scheduler_->abandon_forward(groups_[--open], tag);
+}
+
+void Unit::start_gather() const {
+  for (const ScheduledRef& group : groups_) scheduler_->start_gather(group);
+}
+
+bool Unit::has_arrived() const {
+  bool have_all = true;
+  for_each_locked(groups_, [&](ScheduledGroup& group) { have_all = have_all && group.has_arrived(); });
+  return have_all;
+}
+
+bool Unit::finish_gather() const {
+  bool is_held = true;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    is_held = is_held && group.is_held() && group.residence() != Residence::Sharded;
+    if (!is_held) return;
+    group.mesh()->coordinator().wait_for({.purpose = Purpose::Gather, .subject = name()},
+                                         [&] { group.finish_gather(); });
+    group.show_gathered();
+  });
+  return is_held;
+}
+
+void Unit::gather() const {
+  for (const ScheduledRef& group : groups_) scheduler_->gather(group);
+}
+
+void Unit::release() const {
+  for (const ScheduledRef& group : groups_) Scheduler::release(group);
+}
+
+// By this unit's group: theirs that lie on its mesh.
+std::vector<std::vector<std::weak_ptr<ScheduledGroup>>> Unit::groups_to_prefetch(const std::vector<Unit>& units) const {
+  std::vector<std::vector<std::weak_ptr<ScheduledGroup>>> lists(groups_.size());
   for (const Unit& unit : units) {
-    if (unit.scheduler_ != scheduler_) {
-      throw Error("unit '", name(), "' cannot prefetch '", unit.name(), "', which is on other ranks. Leave it out.");
+    bool has_any = false;
+    for (const ScheduledRef& theirs : unit.groups_) {
+      const auto ours =
+          std::find_if(groups_.begin(), groups_.end(), [&](auto& g) { return g->mesh() == theirs->mesh(); });
+      if (ours == groups_.end()) continue;
+      lists[ours - groups_.begin()].push_back(theirs);
+      has_any = true;
     }
-    states.push_back(unit.state_);
+    if (!has_any)
+      throw Error("unit '", name(), "' cannot prefetch '", unit.name(), "', which is on other ranks. Leave it out.");
   }
-  return states;
+  return lists;
 }
 
 void Unit::set_forward_prefetch(const std::vector<Unit>& units) const {
-  const Scheduler::Entry entry(*scheduler_);
-  state_->schedule.forward_prefetch = states_of(units);
+  const auto lists = groups_to_prefetch(units);
+  auto list = lists.begin();
+  for_each_locked(groups_, [&](ScheduledGroup& group) { group.order().in_forward = *list++; });
 }
 
 void Unit::set_backward_prefetch(const std::vector<Unit>& units) const {
-  const Scheduler::Entry entry(*scheduler_);
-  state_->schedule.backward_prefetch = states_of(units);
+  const auto lists = groups_to_prefetch(units);
+  auto list = lists.begin();
+  for_each_locked(groups_, [&](ScheduledGroup& group) { group.order().in_backward = *list++; });
 }
 
-// A backward that reaches the unit and brings nothing. Its end exchanges whatever is waiting.
-void Unit::exchange_kept_gradients() const {
-  if (state_->schedule.id == kNoGroup) return;
+void Unit::accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) const {
+  std::size_t count = 0;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    if (group.id() == kNoGroup)
+      throw Error("unit '", name(), "' is not linked yet. Call Unit::link before accumulate.");
+    count += group.parameters().size();
+  });
+  if (gradients.size() != count) {
+    throw Error("unit '", name(), "' has ", count, " parameters, and was given ", gradients.size(),
+                " gradients. Give an undefined tensor for each that has none.");
+  }
+  auto next = gradients.begin();
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    const auto first = std::exchange(next, next + std::ssize(group.parameters()));
+    isoshard::accumulate(group, k, {first, next});
+  });
+}
+
+// A backward that reaches the unit and brings nothing.
+void Unit::start_reduce() const {
+  if (groups_.front()->id() == kNoGroup) return;
   const c10::InferenceMode inference(false);
   const at::Tensor leaf = at::zeros({}).requires_grad_();
-  leaf.register_hook([state = state_](const at::Tensor& /*gradient*/) { state->gate([] {}); });
+  leaf.register_hook([this](const at::Tensor& /*gradient*/) { scheduler_->reduce_at_end(groups_.front()); });
   leaf.backward();
 }
 
-void Unit::discard_kept_gradients() const {
-  const Scheduler::Entry entry(*scheduler_);
-  isoshard::discard_kept_gradients(*state_);
+void Unit::finish_reduce() const {
+  for (const std::shared_ptr<Mesh>& mesh : groups_.front()->model().meshes) {
+    const Mesh::Entry entry(*mesh);
+    mesh->finish_exchanges();
+    mesh->announce_gradients();
+  }
 }
 
+void Unit::exchange_kept_gradients() const {
+  start_reduce();
+  finish_reduce();
+}
+
+void Unit::discard_kept_gradients() const { for_each_locked(groups_, isoshard::discard_kept_gradients); }
+
 std::vector<std::size_t> Unit::kept_gradients() const {
-  const Scheduler::Entry entry(*scheduler_);
-  return parameters_with_kept_gradients(*state_);
+  std::vector<std::size_t> positions;
+  std::size_t first = 0;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    for (const std::size_t index : parameters_with_kept_gradients(group)) positions.push_back(first + index);
+    first += group.parameters().size();
+  });
+  return positions;
 }
 
 void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) const {
-  const Scheduler::Entry entry(*scheduler_);
-  isoshard::note_cleared_gradients(*state_, parameters);
+  std::size_t first = 0;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    std::vector<std::size_t> indices;
+    for (const std::size_t position : parameters) {
+      if (position >= first) indices.push_back(position - first);
+    }
+    isoshard::note_cleared_gradients(group, indices);
+    first += group.parameters().size();
+  });
 }
 
-void Unit::note_loaded() const {
-  const Scheduler::Entry entry(*scheduler_);
-  state_->schedule.replicas_compared_at.reset();
-}
+void Unit::note_loaded() const { for_each_locked(groups_, std::mem_fn(&ScheduledGroup::doubt_replicas)); }
 
 void Unit::let_go_of_shards() const {
-  const Scheduler::Entry entry(*scheduler_);
-  for (const auto& parameter : state_->parameters()) parameter->let_go_of_shard();
+  for_each_locked(groups_, [](ScheduledGroup& group) {
+    for (const auto& parameter : group.parameters()) parameter->let_go_of_shard();
+  });
 }
 
 bool Unit::widen_lookup(const at::Tensor& rows) const {
-  const Scheduler::Entry entry(*scheduler_);
-  const auto nodes = internals::entries_of(rows, 0);
-  return !nodes.empty() && state_->widen_lookups({rows}, nodes.front().sequence);
+  bool is_found = false;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    const auto nodes = internals::entries_of(rows, 0);
+    is_found = is_found || (!nodes.empty() && group.widen_lookups({rows}, nodes.front().sequence));
+  });
+  return is_found;
 }
 
 at::Tensor Unit::lookup_sink(const at::Tensor& table) const {
-  const Scheduler::Entry entry(*scheduler_);
-  for (const auto& parameter : state_->parameters()) {
-    if (parameter->is_computed_with(table)) return parameter->lookup_sink();
-  }
-  return {};
+  at::Tensor sink;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    for (const auto& parameter : group.parameters()) {
+      if (parameter->is_computed_with(table)) sink = parameter->lookup_sink();
+    }
+  });
+  return sink;
 }
 
-Behaviour Unit::behaviour() const { return state_->behaviour(); }
+Behaviour Unit::behaviour() const { return groups_.front()->behaviour(); }
 
 void Unit::set_behaviour(const Behaviour& behaviour) const {
-  const Scheduler::Entry entry(*scheduler_);
-  state_->set_behaviour(behaviour);
+  for_each_locked(groups_, [&](ScheduledGroup& group) { group.set_behaviour(behaviour); });
 }
 
-const std::string& Unit::name() const { return state_->name; }
-UnitStats Unit::stats() const { return state_->stats; }
+Unit Unit::group(std::size_t index) const {
+  if (index >= groups_.size()) throw Error("unit '", name(), "' has no group ", index, ". Count from 0.");
+  return {scheduler_, {groups_[index]}};
+}
+
+const std::string& Unit::name() const { return groups_.front()->name(); }
+
+UnitStats Unit::stats() const {
+  UnitStats total;
+  for (const ScheduledRef& group : groups_) {
+    total.gathers += group->stats().gathers;
+    total.exchanges += group->stats().exchanges;
+    total.gathered_bytes += group->stats().gathered_bytes;
+  }
+  return total;
+}
 
 }  // namespace isoshard

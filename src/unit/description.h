@@ -6,6 +6,8 @@
 #include <tuple>
 #include <vector>
 
+#include "comm/by_rank.h"
+
 namespace isoshard {
 
 // "In unit 'blocks.3', 'mlp.up.weight' has shape" and "[512, 128]".
@@ -14,6 +16,7 @@ struct Fact {
   std::string subject;
   std::string value;
 
+  bool operator==(const Fact&) const = default;
   auto fields() { return std::tie(subject, value); }
 };
 
@@ -23,6 +26,6 @@ using Description = std::vector<Fact>;
 std::uint64_t signature_of(const Description& description);
 
 // Throws an error that names the first difference, if there is one.
-void require_same(const std::vector<Description>& by_rank);
+void require_same(const ByRank<Description>& by_rank);
 
 }  // namespace isoshard

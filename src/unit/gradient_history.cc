@@ -43,7 +43,7 @@ void set_local_history(const at::Tensor& total, const at::Tensor& previous, std:
 void set_exchanged_history(const ParameterGroup& unit, const Parameter& parameter, const at::Tensor& total,
                            const at::Tensor& previous, std::vector<at::Tensor> terms) {
   const int first_owner = unit.rank() - unit.rank() % unit.owners();
-  const auto for_terms = [share = unit.share, name = parameter.name(), shape = parameter.cut_shape(),
+  const auto for_terms = [share = unit.share(), name = parameter.name(), shape = parameter.cut_shape(),
                           dim = parameter.stored().shard_dim, is_replicated = unit.is_replicated(), first_owner,
                           owners = unit.owners(), divisor = unit.fold_rule().divisor](const at::Tensor& gradient) {
     if (at::GradMode::is_enabled() && gradient.requires_grad()) {

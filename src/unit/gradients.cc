@@ -81,7 +81,7 @@ void leave_stand_in_gradients(ParameterGroup& unit) {
 std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit) {
   std::vector<at::Tensor> gradients = unit.store().gradients();
   if (gradients.size() != unit.parameters().size()) {
-    throw Error("unit '", unit.name, "' gained or lost a parameter between a forward and its backward. ",
+    throw Error("unit '", unit.name(), "' gained or lost a parameter between a forward and its backward. ",
                 "Change the model between steps.");
   }
   for (std::size_t index = 0; index < gradients.size(); ++index) {
@@ -91,7 +91,7 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit) {
                                 gradient.sizes() == values.sizes() && gradient.device() == values.device())) {
       continue;
     }
-    throw Error("in unit '", unit.name, "', this rank holds ", values.sizes(), " of '",
+    throw Error("in unit '", unit.name(), "', this rank holds ", values.sizes(), " of '",
                 unit.parameters()[index]->name(), "' on ", values.device(),
                 ", and its .grad is not a plain dense tensor like that: it is ", gradient.sizes(), " on ",
                 gradient.device(), ". Clear it, or give it one that is.");
@@ -102,7 +102,7 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit) {
 bool has_gradients_to_exchange(const ParameterGroup& unit) {
   return std::any_of(unit.parameters().begin(), unit.parameters().end(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
-           (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
+           !parameter->kept.apart.empty() || (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
   });
 }
 
@@ -131,9 +131,19 @@ std::uint64_t prepare_terms(ParameterGroup& unit) {
   return signature;
 }
 
+std::uint64_t foresee_existing(const ParameterGroup& unit) {
+  if (!unit.is_replicated() || unit.parameters().empty() || unit.ranks() == 1) return 0;
+  const std::vector<at::Tensor> existing = existing_gradients(unit);
+  std::uint64_t signature = 1;
+  for (std::size_t index = 0; index < existing.size(); ++index) {
+    signature = mix_into(signature, unit.parameters()[index]->kept.foresee_signature(existing[index]));
+  }
+  return signature;
+}
+
 void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms) {
   if (!is_mean(unit)) {
-    throw Error("in unit '", unit.name, "', the gradients that are in .grad already differ between ranks, and it is ",
+    throw Error("in unit '", unit.name(), "', the gradients that are in .grad already differ between ranks, and it is ",
                 "not known whether they should be summed. Call zero_grad on every rank. Add a rank's own gradients ",
                 "by a backward, or assign them after one under no_sync.");
   }
@@ -196,11 +206,12 @@ void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dt
     const c10::OptionalStreamGuard guard(graph_stream);
     return step();
   };
-  std::vector<at::Tensor> totals = making_nodes([&] { return existing_gradients(unit); });
+  const std::vector<at::Tensor> existing = making_nodes([&] { return existing_gradients(unit); });
+  std::vector<at::Tensor> totals(existing.size());
+  std::vector<GradientTarget> targets;
   for (std::size_t index = 0; index < totals.size(); ++index) {
-    Parameter& parameter = *unit.parameters()[index];
-    const at::Tensor previous = std::exchange(totals[index], {});
-    const std::vector<at::Tensor> history = parameter.gradient().take_history();
+    const Parameter& parameter = *unit.parameters()[index];
+    const at::Tensor& previous = existing[index];
     if (dtypes[index] == kUnused) continue;
     // As in autograd, a gradient that is there changes in place, unless a graph is being made of it. A new one gets new
     // memory, since the user may still hold the last step's.
@@ -208,10 +219,18 @@ void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dt
     const at::Tensor& total = totals[index] = is_in_place ? previous : new_gradient(unit, parameter, dtypes[index]);
     if (is_in_place) total.unsafeGetTensorImpl()->bump_version();
     const at::Tensor flat = parameter.flat_rows(total);
-    write(index, is_in_place ? flat : (previous.defined() ? parameter.flat_rows(previous) : previous), flat);
+    targets.push_back(
+        {index, is_in_place ? flat : (previous.defined() ? parameter.flat_rows(previous) : previous), flat});
+  }
+  write(targets);
+  for (const GradientTarget& target : targets) {
+    Parameter& parameter = *unit.parameters()[target.index];
+    const at::Tensor& total = totals[target.index];
     const at::Tensor rows = parameter.rows_first(total);
-    if (!rows.is_contiguous()) rows.copy_(flat.view(rows.sizes()));
-    if (graph_stream) making_nodes([&] { set_exchanged_history(unit, parameter, total, previous, history); });
+    if (!rows.is_contiguous()) rows.copy_(target.total.view(rows.sizes()));
+    const std::vector<at::Tensor> history = parameter.gradient().take_history();
+    if (graph_stream)
+      making_nodes([&] { set_exchanged_history(unit, parameter, total, existing[target.index], history); });
     if (unit.is_replicated()) parameter.kept.note(total);
   }
   making_nodes([&] { unit.store().set_gradients(totals); });

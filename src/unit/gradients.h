@@ -16,8 +16,11 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit);
 bool has_gradients_to_exchange(const ParameterGroup& unit);
 std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& unit);
 
-// Readies everything for `Parameter::take_term`. For a replicated unit, returns a signature of what stays in `.grad`.
+// Readies everything for `Parameter::take_gradient`. For a replicated unit, returns a signature of what stays in
+// `.grad`.
 std::uint64_t prepare_terms(ParameterGroup& unit);
+// Changes whenever that would, and changes nothing itself.
+std::uint64_t foresee_existing(const ParameterGroup& unit);
 
 // For a replicated unit whose `.grad` differs between ranks: it joins this rank's terms, as it would under DDP.
 void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms);
@@ -31,9 +34,15 @@ void note_cleared_gradients(ParameterGroup& unit, const std::vector<std::size_t>
 // For a backward with `create_graph`: the stream that it computes on. Autograd runs a node on the stream that made it.
 using GraphStream = std::optional<c10::Stream>;
 
-// Sets `.grad` for each parameter whose dtype is not `kUnused`. `write` fills this rank's flat rows, given those
-// already there, if any.
-using GradientWriter = std::function<void(std::size_t index, const at::Tensor& previous, const at::Tensor& total)>;
+// Where one parameter's new gradient goes: this rank's flat rows, and those already there, if any.
+struct GradientTarget {
+  std::size_t index;
+  at::Tensor previous;
+  at::Tensor total;
+};
+
+// Sets `.grad` for each parameter whose dtype is not `kUnused`. `write` fills them all.
+using GradientWriter = std::function<void(const std::vector<GradientTarget>& targets)>;
 void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
                      const GradientWriter& write);
 

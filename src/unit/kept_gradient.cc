@@ -26,6 +26,7 @@ void KeptGradient::add(const at::Tensor& term) {
 void KeptGradient::forget() {
   sum_.reset();
   for_replicas.reset();
+  apart.clear();
   earlier_.reset();
   is_shown_ = false;
 }
@@ -104,6 +105,11 @@ std::uint64_t KeptGradient::signature_of(const at::Tensor& grad) const {
   if (!grad.defined()) return kNothing;
   if (is_as_noted(grad)) return noted_->is_zero ? kNothing : kFromAllRanks;
   return is_all_zero(grad) ? kNothing : fingerprint_of(grad);
+}
+
+std::uint64_t KeptGradient::foresee_signature(const at::Tensor& grad) const {
+  if (!is_shown_ || !grad.defined()) return signature_of(grad);
+  return earlier_.defined() && !earlier_was_as_noted_ ? fingerprint_of(earlier_) : earlier_.defined() ? 1 : 0;
 }
 
 }  // namespace isoshard

@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -16,11 +17,14 @@ namespace isoshard {
 
 class KeptGradient {
  public:
-  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_; }
+  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_ && apart.empty(); }
   bool has_local_sum() const { return sum_.defined() || is_shown_; }
 
   // Under HSDP: this replica's sum, while it is not shared with the others.
   at::Tensor for_replicas;
+
+  // Terms that keep their own places in the fold, by the micro-batch's index over the number of ranks.
+  std::map<std::int64_t, at::Tensor> apart;
 
   // `term` is not changed, then or later.
   void add(const at::Tensor& term);
@@ -46,6 +50,8 @@ class KeptGradient {
 
   // Equal on two ranks if their `grad` is.
   std::uint64_t signature_of(const at::Tensor& grad) const;
+  // Tells what that will be after `hide`.
+  std::uint64_t foresee_signature(const at::Tensor& grad) const;
 
  private:
   struct Sighting {

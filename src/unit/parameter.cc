@@ -225,10 +225,9 @@ at::Tensor Parameter::take_assigned_gradient() {
   return has_assigned_gradient() ? std::exchange(leaf_.mutable_grad(), {}) : at::Tensor();
 }
 
-at::Tensor Parameter::take_term() {
-  const at::Tensor term = add_widened(kept.take(), gradient().take());
-  if (!term.defined()) return {};
-  return (term.dim() == 0 ? term.expand(cut_shape_) : rows_first(term)).contiguous();
+at::Tensor Parameter::as_term(const at::Tensor& gradient) const {
+  if (!gradient.defined()) return {};
+  return (gradient.dim() == 0 ? gradient.expand(cut_shape_) : rows_first(gradient)).contiguous();
 }
 
 }  // namespace isoshard

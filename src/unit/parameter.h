@@ -95,8 +95,9 @@ class Parameter {
   bool has_assigned_gradient() const { return has_own_leaf() && leaf_.defined() && leaf_.grad().defined(); }
   at::Tensor take_assigned_gradient();
 
-  // This rank's term of the fold, in `cut_shape`, or undefined.
-  at::Tensor take_term();
+  // A whole gradient as a term of the fold: contiguous, and in `cut_shape`. Undefined stays so.
+  at::Tensor as_term(const at::Tensor& gradient) const;
+  at::Tensor take_gradient() { return add_widened(kept.take(), gradient().take()); }
 
  private:
   bool has_own_leaf() const { return needs_copy_ || (stored_.is_assembled && !setting_.is_replicated); }

@@ -7,6 +7,7 @@
 #include <iomanip>
 
 #include "device/bytes.h"
+#include "device/segments.h"
 #include "device/trace.h"
 #include "isoshard/error.h"
 #include "isoshard/fingerprint.h"
@@ -16,7 +17,7 @@ namespace isoshard {
 
 ParameterGroup::ParameterGroup(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
                                Precision precision, Placement placement, int rank, int ranks)
-    : name(std::move(name)),
+    : name_(std::move(name)),
       store_(std::move(store)),
       strategy_(strategy),
       precision_(std::move(precision)),
@@ -26,9 +27,14 @@ ParameterGroup::ParameterGroup(std::string name, std::shared_ptr<ParameterStore>
       layout_({}, 1) {
   precision_.validate();
   if (replicas() < 1 || ranks % replicas() != 0 || (is_replicated() && replicas() > 1)) {
-    throw Error("unit '", this->name, "' cannot have ", replicas(), " replicas on ", ranks,
+    throw Error("unit '", name_, "' cannot have ", replicas(), " replicas on ", ranks,
                 " ranks. Use a sharded unit, and a number that divides the ranks.");
   }
+}
+
+void ParameterGroup::connect(GradientTaps::Gate gate, Share share) {
+  gate_ = std::move(gate);
+  share_ = std::move(share);
 }
 
 void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
@@ -66,6 +72,14 @@ std::vector<Extent> ParameterGroup::extents_for(const std::vector<at::ScalarType
     extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
   }
   return extents;
+}
+
+Layout ParameterGroup::layout_for(const std::vector<at::ScalarType>& dtypes) const {
+  // A mixture of experts may leave out other parameters at every step.
+  constexpr std::size_t kMostLayouts = 16;
+  if (const auto known = gradient_layouts_.find(dtypes); known != gradient_layouts_.end()) return known->second;
+  if (gradient_layouts_.size() == kMostLayouts) gradient_layouts_.clear();
+  return gradient_layouts_.try_emplace(dtypes, extents_for(dtypes), owners()).first->second;
 }
 
 FoldRule ParameterGroup::fold_rule() const {
@@ -127,20 +141,20 @@ bool ParameterGroup::is_stale() const {
 void ParameterGroup::validate(const StoredParameter& stored) const {
   const auto dimensions = static_cast<std::int64_t>(is_replicated() ? 0 : stored.shape.size());
   if (stored.shard_dim < 0 || stored.shard_dim >= std::max<std::int64_t>(1, dimensions)) {
-    throw Error("in unit '", name, "', '", stored.names.front(), "' cannot be cut along dimension ", stored.shard_dim,
+    throw Error("in unit '", name_, "', '", stored.names.front(), "' cannot be cut along dimension ", stored.shard_dim,
                 ". Name one that it has.");
   }
   const Extent extent = extent_of(cut_shape_of(stored), stored.values.scalar_type());
   const bool is_whole = is_replicated() || stored.shape.empty();
   const std::int64_t rows = is_whole ? extent.rows : owned_rows(extent.rows, rank_ % owners(), owners()).count;
   if (static_cast<std::int64_t>(stored.values.nbytes()) != rows * extent.row_bytes) {
-    throw Error("in unit '", name, "', '", stored.names.front(), "' has shape ", at::IntArrayRef(stored.shape),
+    throw Error("in unit '", name_, "', '", stored.names.front(), "' has shape ", at::IntArrayRef(stored.shape),
                 ", so rank ", rank_, " should hold ", rows, " rows of it, but it holds ", stored.values.sizes(),
                 ". Cut shards as torch.chunk does.");
   }
   const at::Tensor& values = stored.values;
   if (!stored.is_assembled && values.is_contiguous() && values.storage().nbytes() < values.nbytes()) {
-    throw Error("in unit '", name, "', the memory of '", stored.names.front(), "' has been freed. Restore it first.");
+    throw Error("in unit '", name_, "', the memory of '", stored.names.front(), "' has been freed. Restore it first.");
   }
 }
 
@@ -155,13 +169,13 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
     const at::ScalarType compute = parameter.compute_dtype.value_or(precision_.compute_dtype(parameter.names, dtype));
     if (precision_.reduce_dtype == at::kDouble && parameter.requires_grad && dtype != at::kDouble &&
         compute != at::kDouble) {
-      throw Error("reduce_dtype is float64, but in unit '", name, "', '", parameter.names.front(), "' is ",
+      throw Error("reduce_dtype is float64, but in unit '", name_, "', '", parameter.names.front(), "' is ",
                   dtype_name(dtype), " and is summed in float32. Leave reduce_dtype unset, or store it in float64.");
     }
     const c10::Device device = placement_.compute_device.value_or(parameter.values.device());
     parameters.push_back(std::make_shared<Parameter>(
         parameter, Parameter::Setting{store_.get(), parameters.size(), compute, precision_.grad_dtype, device,
-                                      is_replicated(), rank_ % owners(), owners(), gate}));
+                                      is_replicated(), rank_ % owners(), owners(), gate_}));
     gathered.push_back(parameters.back()->make_gathered());
     extents.push_back(parameters.back()->gathered_extent());
   }
@@ -170,7 +184,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   const std::vector<at::Tensor> leaves = store_->adopt(gathered);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     parameters[index]->set_leaf(leaves.at(index));
-    parameters[index]->detach(name);
+    parameters[index]->detach(name_);
   }
   // Gradients that wait for synchronisation stay with their parameters.
   for (const auto& earlier : parameters_) {
@@ -188,14 +202,15 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
     const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
     compute_bytes_ += extent.rows * extent.row_bytes;
   }
-  layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
+  layout_ = team_layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
+  gradient_layouts_.clear();
   signature_.reset();
 }
 
 Description ParameterGroup::describe() const {
   Description facts;
   const auto add = [&](const std::string& subject, std::string value) {
-    facts.push_back({"In unit '" + name + "', " + subject, std::move(value)});
+    facts.push_back({"In unit '" + name_ + "', " + subject, std::move(value)});
   };
   add("parameters are", is_replicated() ? "replicated" : c10::str("cut into ", owners(), " shards"));
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
@@ -225,64 +240,71 @@ std::uint64_t ParameterGroup::signature() {
   return *signature_;
 }
 
-Transfer ParameterGroup::start_all_gather(Communicator& transport, SideStream& stream) {
-  const TraceRange range("gather", name);
-  if (is_replicated() || parameters_.empty()) return all_gather_shards(*make_solo_communicator());
-  ++stats.gathers;
-  Transfer transfer;
-  Fence published = stream.run(device(), waiter(), [&] { transfer = all_gather_shards(transport); });
-  if (!published.is_pending()) return transfer;
+Work ParameterGroup::start_all_gather(Network& network, SideStream& stream) {
+  const TraceRange range("gather", name_);
+  if (is_replicated() || parameters_.empty()) return all_gather_shards(*alone_);
+  ++stats_.gathers;
+  Work work;
+  Fence started = stream.run(device(), waiter(), [&] {
+    work = has_team_copy() ? all_gather_team_copy(network.shards(team_layout_.ranks()))
+                           : all_gather_shards(network.shards(owners()));
+  });
+  if (!started.is_pending()) return work;
   // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.
-  return [published = std::move(published), transfer = std::move(transfer)]() mutable {
-    published.wait();
-    return transfer();
-  };
+  return std::move(work).finished_by([started = std::move(started)](Work& inner) mutable {
+    started.wait();
+    return inner.wait();
+  });
 }
 
-Transfer ParameterGroup::all_gather_shards(Communicator& transport) const {
-  const auto write = [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
-    const Parameter& parameter = *parameters_[index];
-    cast_into(parameter.rows_first(fetched_to(bytes.device(), parameter.stored().values)),
-              view_flat(bytes, parameter.compute_dtype()));
-  };
-  if (!team_copy_.defined()) return transport.gather(layout_, device(), write);
-  const Layout layout = layout_.recut(team_);
-  const std::vector<ByteRange> pieces = layout.pieces_in_parcel(rank_ % team_);
-  return transport.gather(layout, device(), [&](std::size_t index, int /*owner*/, const at::Tensor& bytes) {
-    cast_into(view_bytes(team_copy_, pieces[index]), bytes);
+Work ParameterGroup::all_gather_shards(Communicator& communicator) const {
+  return communicator.all_gather(
+      layout_, device(), [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+        std::vector<Cast> casts;
+        for (std::size_t index = 0; index < pieces.size(); ++index) {
+          if (pieces[index].size == 0) continue;
+          const Parameter& parameter = *parameters_[index];
+          casts.push_back({parameter.rows_first(fetched_to(buffer.device(), parameter.stored().values)),
+                           view_bytes(buffer, pieces[index], parameter.compute_dtype())});
+        }
+        cast_all(casts);
+      });
+}
+
+Work ParameterGroup::all_gather_team_copy(Communicator& team) const {
+  return team.all_gather(team_layout_, device(), [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+    copy_pieces(team_copy_, team_layout_.pieces_in_parcel(team.rank()), buffer, pieces);
   });
 }
 
 void ParameterGroup::keep_team_copy(const at::Tensor& whole) {
-  team_ = behaviour_.team_after_forward;
-  const Layout layout = layout_.recut(team_);
-  team_copy_ = allocate_bytes(layout.parcel_bytes(rank_ % team_), device());
-  const auto copy = [&](std::size_t index, int owner, const at::Tensor& bytes) {
-    cast_into(view_bytes(whole, layout.piece_in_whole(index, owner)), bytes);
-  };
-  write_parcel(layout, rank_ % team_, copy, team_copy_);
+  if (team_layout_.ranks() != behaviour_.team_after_forward)
+    team_layout_ = layout_.recut(behaviour_.team_after_forward);
+  const int member = rank_ % team_layout_.ranks();
+  team_copy_ = allocate_bytes(team_layout_.parcel_bytes(member), device());
+  copy_pieces(whole, team_layout_.pieces_in_whole(member), team_copy_, team_layout_.pieces_in_parcel(member));
 }
 
-void ParameterGroup::start_gather(Transfer transfer) {
+void ParameterGroup::start_gather(Work work) {
   if (!team_copy_.defined()) {
     for (const auto& parameter : parameters_) parameter->note_gather();
     changes_at_gather_ = count_changes();
   }
   watched_values_.clear();
-  arrival_ = std::move(transfer);
+  arrival_ = std::move(work);
   residence_ = Residence::Gathering;
 }
 
 void ParameterGroup::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
-  const at::Tensor whole = std::exchange(arrival_, {})().front();
+  const at::Tensor whole = arrival_.wait().bytes;
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)));
   }
   if (keeps_team_copy) keep_team_copy(whole);
   watched_values_.clear();
-  stats.gathered_bytes = whole.numel();
+  stats_.gathered_bytes = whole.numel();
   residence_ = Residence::Gathered;
 }
 
@@ -291,13 +313,13 @@ void ParameterGroup::release() {
   // First, so that the module never shows a copy that has no memory.
   show_stored();
   if (residence_ == Residence::Gathered) {
-    for (const auto& parameter : parameters_) parameter->detach(name);
+    for (const auto& parameter : parameters_) parameter->detach(name_);
     // The store can now free what it has assembled.
     if (has_assembled_parameter()) store_->show_stored();
   }
   arrival_ = {};
-  stats.gathered_bytes = 0;
-  schedule.is_held = false;
+  stats_.gathered_bytes = 0;
+  is_held_ = false;
   residence_ = Residence::Sharded;
 }
 
@@ -331,11 +353,11 @@ std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
   std::optional<std::uint64_t> fingerprint;
   for (const auto& [parameter, write] : writes) {
     if (is_outdated && write == Write::Certain) {
-      throw Error("in unit '", name, "', '", parameter->name(), "' was changed in place while it was gathered, and ",
+      throw Error("in unit '", name_, "', '", parameter->name(), "' was changed in place while it was gathered, and ",
                   "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
     }
     if (is_outdated) continue;
-    parameter->store_write(name, write);
+    parameter->store_write(name_, write);
     if (write != Write::Certain || is_replicated() || ranks_ == 1) continue;
     fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
   }

@@ -1,13 +1,15 @@
-// A unit's parameters, and whether they are gathered. It does what it is told: the passes decide when.
+// Those of a unit's parameters that lie on one mesh, and whether they are gathered. It does what it is told: the
+// scheduler decides when.
 //
 //   Sharded --start_gather--> Gathering --finish_gather--> Gathered --release--> Sharded
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/network.h"
 #include "device/fold.h"
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
@@ -26,66 +28,32 @@ inline constexpr GroupId kNoGroup = -1;
 // In a list of dtypes by parameter, one that has no gradient.
 inline constexpr at::ScalarType kUnused = at::ScalarType::Undefined;
 
-class ParameterGroup;
-using GroupRef = std::shared_ptr<ParameterGroup>;
-
-// Whether the shards stay as they are between a prefetch and the unit's turn. A momentum encoder's do not.
-enum class Prefetching : std::uint8_t {
-  Untried,
-  OnTrial,  // It is being watched, and the ranks will meet to compare notes before they use it.
-  Trusted,
-  Never,
-};
-
-// What the forward and backward passes remember about a unit.
-struct Schedule {
-  GroupId id = kNoGroup;
-
-  // Units that were linked together have the same model. Only a root may have nested units.
-  std::shared_ptr<const void> model;
-  bool has_nested_units = false;
-
-  // The unit that was gathered next, the last time.
-  std::weak_ptr<ParameterGroup> successor;
-  // What the user asked to have prefetched.
-  std::vector<std::weak_ptr<ParameterGroup>> forward_prefetch;
-  std::vector<std::weak_ptr<ParameterGroup>> backward_prefetch;
-
-  // A gathered copy is trusted within the outermost forward that made it, or when the user asked to hold it.
-  // Otherwise the shards may have changed, and no version counter can tell: `.data` writes bypass it.
-  std::uint64_t gathered_in_forward = 0;
-  bool is_held = false;
-
-  Prefetching prefetching = Prefetching::Untried;
-  std::uint64_t watched_in_forward = 0;
-
-  // Under HSDP, what `ParameterGroup::count_replacements` was when the replicas were last compared.
-  std::optional<std::int64_t> replicas_compared_at;
-
-  int running_calls = 0;
-  // The backward that is using the unit, which a forward on another thread must not disturb.
-  const void* backward = nullptr;
-
-  // Calls that a reentrant checkpoint will run again during the backward.
-  int calls_to_recompute = 0;
-};
+// Returns every rank's message, as `Engine::share` does.
+using Share = std::function<std::vector<std::string>(const std::string& purpose, const std::string& message)>;
 
 class ParameterGroup {
  public:
   ParameterGroup(std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy, Precision precision,
                  Placement placement, int rank, int ranks);
 
-  std::string name;
-  Schedule schedule;
-  UnitStats stats;
-  GradientTaps::Gate gate;
-  std::function<std::vector<std::string>(const std::string& purpose, const std::string& message)> share;
+  // How autograd's nodes reach the scheduler. Call it before the first refresh.
+  void connect(GradientTaps::Gate gate, Share share);
+  const GradientTaps::Gate& gate() const { return gate_; }
+  const Share& share() const { return share_; }
+
+  // Its unit's.
+  const std::string& name() const { return name_; }
+  void rename(std::string name) { name_ = std::move(name); }
+  GroupId id() const { return id_; }
+  void set_id(GroupId id) { id_ = id; }
+
+  const UnitStats& stats() const { return stats_; }
+  void count_exchange() { ++stats_.exchanges; }
 
   const Behaviour& behaviour() const { return behaviour_; }
   void set_behaviour(const Behaviour& behaviour);
 
   bool is_replicated() const { return strategy_ == Strategy::Replicate; }
-  bool is_in_use() const { return schedule.running_calls > 0 || schedule.backward != nullptr; }
   Residence residence() const { return residence_; }
   ParameterStore& store() const { return *store_; }
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
@@ -103,7 +71,7 @@ class ParameterGroup {
   int owners() const { return ranks_ / replicas(); }
   // How gradients of these dtypes are cut.
   std::vector<Extent> extents_for(const std::vector<at::ScalarType>& dtypes) const;
-  Layout layout_for(const std::vector<at::ScalarType>& dtypes) const { return {extents_for(dtypes), owners()}; }
+  Layout layout_for(const std::vector<at::ScalarType>& dtypes) const;
 
   // Catches up with the store. If the parameters changed in kind, the unit is released first.
   void refresh();
@@ -124,13 +92,19 @@ class ParameterGroup {
   std::uint64_t signature();
 
   // Collective unless the unit is replicated. The unit's state does not change.
-  Transfer start_all_gather(Communicator& transport, SideStream& stream);
+  Work start_all_gather(Network& network, SideStream& stream);
 
-  void start_gather(Transfer transfer);
+  void start_gather(Work work);
   // All ranks must keep a team copy, and drop it, at the same point. In between, `start_all_gather` gathers from it.
   void finish_gather(bool keeps_team_copy = false);
   void release();
   void drop_team_copy() { team_copy_.reset(); }
+  bool has_team_copy() const { return team_copy_.defined(); }
+  bool has_arrived() const { return arrival_.is_complete(); }
+
+  // The user has asked for this copy to last. `release` ends that.
+  void hold(bool is_held) { is_held_ = is_held; }
+  bool is_held() const { return is_held_; }
 
   // A replicated unit shows its stored parameters between forward and backward, while it stays gathered.
   void show_gathered();
@@ -150,11 +124,17 @@ class ParameterGroup {
 
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
-  Transfer all_gather_shards(Communicator& transport) const;
+  Work all_gather_shards(Communicator& communicator) const;
+  Work all_gather_team_copy(Communicator& team) const;
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   std::int64_t count_changes() const;
 
+  std::string name_;
+  GroupId id_ = kNoGroup;
+  UnitStats stats_;
+  GradientTaps::Gate gate_;
+  Share share_;
   std::shared_ptr<ParameterStore> store_;
   Strategy strategy_;
   Precision precision_;
@@ -167,13 +147,16 @@ class ParameterGroup {
   bool is_adopted_ = true;
   std::int64_t replacements_before_rebuild_ = 0;
   Layout layout_;
+  mutable std::map<std::vector<at::ScalarType>, Layout> gradient_layouts_;
+  std::unique_ptr<Communicator> alone_ = make_solo_communicator();
   std::int64_t compute_bytes_ = 0;
   std::optional<std::uint64_t> signature_;
 
   Residence residence_ = Residence::Sharded;
-  Transfer arrival_;
+  Work arrival_;
+  bool is_held_ = false;
   at::Tensor team_copy_;  // This rank's parcel of it.
-  int team_ = 0;
+  Layout team_layout_{{}, 1};
   std::int64_t changes_at_gather_ = 0;
   std::vector<std::uint64_t> watched_values_;
 
@@ -181,5 +164,7 @@ class ParameterGroup {
   enum class Showing : std::uint8_t { Stored, Unknown, Gathered };
   Showing showing_ = Showing::Stored;
 };
+
+using GroupRef = std::shared_ptr<ParameterGroup>;
 
 }  // namespace isoshard

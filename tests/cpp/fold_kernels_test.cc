@@ -115,6 +115,31 @@ TEST_P(FoldKernels, AFingerprintIsTheSameInEveryVariantAndShowsAnyFlippedBit) {
   }
 }
 
+// fp64 takes the operators that an accelerator does.
+TEST(Folding, NeighboursInParcelsFoldTogetherAsTheyWouldApart) {
+  constexpr int kSenders = 9;
+  const at::Tensor parcels = at::randn({kSenders, 24}, at::kDouble);
+  const auto starts = std::make_shared<std::vector<std::int64_t>>();
+  for (std::int64_t sender = 0; sender < kSenders; ++sender) starts->push_back(sender * 24 * 8);
+  for (const double divisor : {1, 3}) {
+    std::vector<FoldJob> jobs;
+    for (const ByteRange piece : {ByteRange{0, 40}, {64, 64}, {128, 8}}) {
+      const at::Tensor total = at::empty({piece.size / 8}, at::kDouble);
+      jobs.push_back({{{parcels, starts, 0, 4, piece, at::kDouble}, {parcels, starts, 4, 5, piece, at::kDouble}},
+                      piece.offset == 64 ? at::Tensor() : at::randn_like(total),
+                      total});
+    }
+    fold_all(jobs, {divisor});
+    for (std::int64_t first = 0; const auto& [terms, previous, total] : jobs) {
+      const at::Tensor pieces = parcels.narrow(1, std::exchange(first, first + 8), total.numel());
+      at::Tensor sum = previous.defined() && divisor == 1 ? previous + pieces[0] : pieces[0];
+      for (int sender = 1; sender < kSenders; ++sender) sum = sum + pieces[sender];
+      if (divisor != 1) sum = sum / at::full({}, divisor, at::kDouble);
+      EXPECT_TRUE(total.equal(previous.defined() && divisor != 1 ? previous + sum : sum));
+    }
+  }
+}
+
 TEST(Folding, TensorsOfDifferentSizesAreRefused) {
   EXPECT_THROW(fold_into({at::ones({2})}, {}, {}, at::ones({4})), Error);
   EXPECT_THROW(fold_into({at::ones({4})}, at::ones({2}), {}, at::ones({4})), Error);

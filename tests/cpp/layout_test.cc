@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <random>
 
+#include "device/segments.h"
 #include "layout/arena.h"
 
 namespace isoshard {
@@ -70,6 +71,41 @@ TEST(Arena, RangesInUseNeverOverlapAndAllSpaceComesBack) {
   }
   for (const ByteRange& range : held) arena.release(range.offset);
   EXPECT_EQ(arena.top(), 0);
+}
+
+TEST(Layout, ATableDoesNotGrowWithTheOwnersAndPutsEachPieceInItsParcel) {
+  const std::vector<Extent> extents{{4096, 24}, {1, 10}, {1001, 3}, {}, {70, 8}};
+  for (const int owners : {1, 2, 7, 64, 1024}) {
+    for (const Packing::Style style : {Packing::Style{}, {.is_padded = true}, {.without = owners / 2}}) {
+      const Layout layout(extents, owners);
+      const Packing& packing = layout.packing(style);
+      EXPECT_LE(packing.segments.size(), 16);
+      std::vector<at::Tensor> parameters;
+      std::vector<at::Tensor> unpacked;
+      for (const Extent& extent : extents) {
+        parameters.push_back(at::randint(1, 255, {extent.rows * extent.row_bytes}, at::kByte));
+        unpacked.push_back(at::zeros_like(parameters.back()));
+      }
+      const at::Tensor packed = at::zeros({c10::sum_integers(packing.parcel_bytes)}, at::kByte);
+      pack(packing.segments, parameters, packed);
+      unpack(packing.segments, packed, unpacked);
+      for (std::int64_t owner = 0, start = 0; owner < owners; start += packing.parcel_bytes[owner++]) {
+        for (std::size_t index = 0; index < extents.size(); ++index) {
+          const Rows rows = owned_rows(extents[index].rows, static_cast<int>(owner), owners);
+          const auto own = [&](const at::Tensor& whole) {
+            return whole.narrow(0, rows.first * extents[index].row_bytes, rows.count * extents[index].row_bytes);
+          };
+          if (owner == style.without) {
+            EXPECT_FALSE(own(unpacked[index]).any().item<bool>());
+            continue;
+          }
+          const ByteRange piece = layout.pieces_in_parcel(static_cast<int>(owner))[index];
+          EXPECT_TRUE(packed.narrow(0, start + piece.offset, piece.size).equal(own(parameters[index])));
+          EXPECT_TRUE(own(unpacked[index]).equal(own(parameters[index])));
+        }
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ constexpr int kRanks = kStressRanks;
 class SharedMemory : public testing::Test {
  protected:
   // Runs `body` in a process for each rank, and expects each to pass.
-  void on_ranks(const std::function<void(Communicator&)>& body) {
+  void on_ranks(const std::function<void(const shm::Channels&)>& body) {
     std::fflush(stdout);  // Or each child would print what is buffered.
     std::vector<pid_t> children;
     for (int rank = 0; rank < kRanks; ++rank) {
@@ -39,15 +39,15 @@ class SharedMemory : public testing::Test {
   }
 
  private:
-  [[noreturn]] void run_rank(int rank, const std::function<void(Communicator&)>& body) {
+  [[noreturn]] void run_rank(int rank, const std::function<void(const shm::Channels&)>& body) {
     try {
       at::set_num_threads(1);
       const auto segment = std::make_shared<shm::Segment>(std::move(file_), rank);
       for (int peer = 0; peer < kRanks; ++peer) {
         while (peer != rank && !segment->is_present(peer)) std::this_thread::yield();
       }
-      body(*shm::make_communicator(segment, rank, kRanks,
-                                   {.timeout = std::chrono::seconds(60), .poison_released_memory = true}));
+      body(shm::open_channels(segment, rank, kRanks, std::make_shared<Meter>(),
+                              {.timeout = std::chrono::seconds(60), .poison_released_memory = true}));
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();
     }
@@ -55,15 +55,16 @@ class SharedMemory : public testing::Test {
     ::_exit(HasFailure() ? 1 : 0);
   }
 
-  shm::Descriptor file_ = shm::Segment::create_file();
+  Descriptor file_ = shm::Segment::create_file();
   int descriptor_ = file_.number();
 };
 
 TEST_F(SharedMemory, MessagesOfAnySizeArriveWhole) {
-  on_ranks([](Communicator& transport) {
-    for (const std::size_t size : {0, 1, 8180, 8192, 100'000}) {
+  on_ranks([](const shm::Channels& channels) {
+    for (const std::size_t size : {0, 1, 4050, 4096, 100'000}) {
       const auto message_of = [&](int rank) { return std::string(size * rank, static_cast<char>('a' + rank)); };
-      const std::vector<std::string> messages = transport.share(message_of(transport.rank()));
+      const std::vector<std::string> messages =
+          channels.control->share(message_of(channels.world->rank())).messages.expanded();
       for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(messages[rank], message_of(rank));
     }
   });
@@ -71,29 +72,31 @@ TEST_F(SharedMemory, MessagesOfAnySizeArriveWhole) {
 
 // Released memory is poisoned.
 TEST_F(SharedMemory, NoBufferIsReadEarlyOrReusedWhileARankHoldsIt) {
-  on_ranks([](Communicator& transport) { stress_buffers(transport, 600); });
+  on_ranks([](const shm::Channels& channels) { stress_buffers(*channels.world, 600); });
 }
 
 TEST_F(SharedMemory, AWriteToAGatheredBufferStaysWithItsRankAndEndsWithTheBuffer) {
-  on_ranks([](Communicator& transport) {
+  on_ranks([](const shm::Channels& channels) {
     for (int round = 0; round < 6; ++round) {
-      const auto write = [&](std::size_t, int, const at::Tensor& bytes) { bytes.fill_(round); };
-      transport.share("");
-      const at::Tensor whole = transport.gather(Layout({{kRanks, 3008}}, kRanks), c10::kCPU, write)()[0];
-      const bool writes = transport.rank() == round % kRanks;
+      const auto write = [&](auto& pieces, auto& buffer) { view_bytes(buffer, pieces.front()).fill_(round); };
+      channels.control->share("");
+      const at::Tensor whole =
+          channels.world->all_gather(Layout({{kRanks, 3008}}, kRanks), c10::kCPU, write).wait().bytes;
+      const bool writes = channels.world->rank() == round % kRanks;
       if (writes) whole.add_(100);
-      transport.share("");
+      channels.control->share("");
       EXPECT_TRUE(is_filled_with(whole, writes ? round + 100 : round));
     }
   });
 }
 
 TEST_F(SharedMemory, MemoryThatStaysIdleGoesBackToTheSystem) {
-  on_ranks([this](Communicator& transport) {
+  on_ranks([this](const shm::Channels& channels) {
     const auto gather = [&](std::int64_t row_bytes) {
-      const auto write = [](std::size_t, int, const at::Tensor& bytes) { bytes.fill_(5); };
-      transport.share("");
-      EXPECT_TRUE(is_filled_with(transport.gather(Layout({{kRanks, row_bytes}}, kRanks), c10::kCPU, write)()[0], 5));
+      const auto write = [](auto& pieces, auto& buffer) { view_bytes(buffer, pieces.front()).fill_(5); };
+      channels.control->share("");
+      EXPECT_TRUE(is_filled_with(
+          channels.world->all_gather(Layout({{kRanks, row_bytes}}, kRanks), c10::kCPU, write).wait().bytes, 5));
     };
     gather(1 << 22);
     EXPECT_GT(bytes_in_memory(), kRanks << 22);
@@ -104,11 +107,11 @@ TEST_F(SharedMemory, MemoryThatStaysIdleGoesBackToTheSystem) {
 }
 
 TEST_F(SharedMemory, ARankThatGivesUpEndsItsPeersWait) {
-  on_ranks([](Communicator& transport) {
-    transport.share("");
-    if (transport.rank() == 1) return transport.give_up();
+  on_ranks([](const shm::Channels& channels) {
+    channels.control->share("");
+    if (channels.world->rank() == 1) return static_cast<void>(channels.control->give_up(/*is_own_fault=*/true));
     try {
-      transport.share("");
+      channels.control->share("");
       ADD_FAILURE() << "the wait ended without an error";
     } catch (const CommunicationFailure& failure) {
       EXPECT_STREQ(failure.what(), "rank 1 stopped on an error of its own");

@@ -49,10 +49,10 @@ TEST(ExactSum, TermsAndTensorsAgreeWithIntegerArithmetic) {
       expected += static_cast<__int128>(significand) << shift;
       term = std::ldexp(static_cast<double>(significand), scale + shift);
     }
-    ExactSum from_tensor;
-    add_elements(from_tensor, {at::tensor(terms, at::kDouble)});
+    TensorSum from_tensor;
+    from_tensor.add(std::vector{at::tensor(terms, at::kDouble)});
     EXPECT_EQ(exact_sum_of(terms), std::ldexp(static_cast<double>(expected), scale));
-    EXPECT_EQ(from_tensor.value(), std::ldexp(static_cast<double>(expected), scale));
+    EXPECT_EQ(from_tensor.total().value(), std::ldexp(static_cast<double>(expected), scale));
   }
 }
 

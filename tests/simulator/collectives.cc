@@ -16,7 +16,8 @@ class QueuedWork final : public c10d::Work {
   QueuedWork(const QueuedWork&) = delete;
   QueuedWork& operator=(const QueuedWork&) = delete;
 
-  // NCCL's watchdog holds the tensors of a collective that nobody waits for.
+  // NCCL's watchdog holds the inputs of a collective that nobody waits for. From torch 2.16 it does not hold the
+  // outputs.
   ~QueuedWork() override {
     for (const at::Tensor& tensor : tensors_) timeline().lend(tensor.const_data_ptr(), stream_);
   }
@@ -59,12 +60,14 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   timeline().wait(stream, timeline().record(current_stream()));
 
   std::vector<at::Tensor> originals;
+  std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> aliases;
   for (std::ptrdiff_t index = 0; index < std::ssize(schema.arguments()); ++index) {
     const bool writes = !schema.arguments()[index].name().starts_with("input");
     arguments[index] = map_tensors(arguments[index], [&](const at::Tensor& tensor) {
       TORCH_CHECK(!tensor.is_cpu() && tensor.is_non_overlapping_and_dense(), "NCCL takes dense device tensors");
       timeline().use(stream, tensor, writes, schema.name());
+      if (!writes) inputs.push_back(tensor);
       return aliases.emplace_back(on_host(originals.emplace_back(tensor)));
     });
   }
@@ -76,7 +79,7 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end(); ++result) {
     if (result->isCustomClass()) {
       result->toCustomClass<c10d::Work>()->wait();
-      const c10::intrusive_ptr<c10d::Work> work = c10::make_intrusive<QueuedWork>(stream, originals);
+      const c10::intrusive_ptr<c10d::Work> work = c10::make_intrusive<QueuedWork>(stream, inputs);
       if (!is_queued) work->wait();
       *result = work;
     }

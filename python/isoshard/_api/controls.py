@@ -66,6 +66,8 @@ class Stats:
     exchange_bytes: int = 0
     seconds_waiting: float = 0
     peak_buffer_bytes: int = 0
+    control_messages: int = 0
+    control_bytes: int = 0
 
 
 def stats(model: nn.Module) -> Stats:
@@ -85,4 +87,6 @@ def stats(model: nn.Module) -> Stats:
         exchange_bytes=sum(engine.exchange_bytes for engine in traffic),
         seconds_waiting=sum(engine.seconds_waiting for engine in traffic),
         peak_buffer_bytes=sum(engine.peak_buffer_bytes for engine in traffic),
+        control_messages=sum(engine.control_messages for engine in traffic),
+        control_bytes=sum(engine.control_bytes for engine in traffic),
     )

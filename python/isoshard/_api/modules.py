@@ -14,6 +14,7 @@ from .. import _C
 from .._compat.torch_internals import not_traced
 from .._parameters import buffers
 from .._runtime import clearing
+from .._runtime.handles import GatherHandle, ReductionHandle, finish_reductions
 from .._runtime.model import named_units
 from .._runtime.unit import Unit, unit_of
 
@@ -82,12 +83,14 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
     """A module that `fully_shard` has wrapped. Its methods mean what torch's do, or refuse."""
 
     def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
-        """Gathers this unit. With `async_op` the handle is already complete."""
+        """Gathers this unit. With `async_op` it only starts to, and the handle or the unit's forward waits."""
+        if async_op:
+            return GatherHandle(self._isoshard_unit)
         self._isoshard_unit.gather()
-        return fsdp.UnshardHandle() if async_op else None
+        return None
 
     def reshard(self) -> None:
-        self._isoshard_unit.core.release()
+        self._isoshard_unit.release()
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
@@ -119,13 +122,13 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
         self._isoshard_unit.core.set_backward_prefetch(_cores_of(modules))
 
     def finalize_backward(self, *, async_op: bool = False) -> Any:
-        """Exchanges what has added up while synchronisation was off. With `async_op` the handle is complete."""
-        for unit in {unit.engine: unit for unit in self._units(recurse=True)}.values():
-            unit.core.exchange_kept_gradients()
-        return getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)() if async_op else None
+        """Exchanges what has added up while synchronisation was off. With `async_op` it only starts to."""
+        handle = ReductionHandle(self._isoshard_unit)
+        return handle if async_op else handle.wait()
 
     def reset_iter_state(self) -> None:
         """Reshards, and drops the gradients that wait for synchronisation."""
+        finish_reductions()
         for unit in self._units(recurse=True):
             unit.core.release()
             unit.core.discard_kept_gradients()

@@ -103,7 +103,9 @@ def replicate(
     unit = _wrap(modules, Placing(_cut_for(mesh), is_replicated=True), mp_policy, ignored_params)
     buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
     # A model on the meta device has no values yet. Its first forward does this.
-    if not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]):
+    if not unit.is_fake and not any(
+        tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]
+    ):
         _C.Unit.link([(unit.store.label, unit.core)])
         keep_replicas_in_step([unit])
     return module

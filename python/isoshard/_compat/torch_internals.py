@@ -1,5 +1,6 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.decorators import skip
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import pyfunctorch
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import filesystem as dcp_filesystem
@@ -92,7 +94,23 @@ def is_placed_like(tensor: Tensor, model: DTensor) -> bool:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class implements operators itself, as one with no memory of its own must."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and type(tensor) is not FakeTensor
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it was made under `FakeTensorMode`, and so has no values."""
+    return isinstance(local_of(tensor), FakeTensor)
+
+
+def with_real_tensors(function: Function) -> Function:
+    """For a function that reads a mesh, whose ranks are a tensor."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with unset_fake_temporarily():
+            return function(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 def inner_tensors(wrapper: Any) -> dict[str, Tensor] | None:
@@ -244,6 +262,16 @@ def carries(group: dist.ProcessGroup, device_type: str) -> bool:
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
     options = getattr(group._get_backend(device), "options", None)
     return cast("timedelta | None", getattr(options, "_timeout", None))
+
+
+def new_group_among(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:
+    """Only those ranks call it. Torch names groups by a counter, which must stay equal to that of the other ranks."""
+    world = dist.distributed_c10d._world
+    count, world.group_count = world.group_count, -1
+    try:
+        return cast(dist.ProcessGroup, dist.new_group(ranks, timeout, use_local_synchronization=True))
+    finally:
+        world.group_count = count
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:

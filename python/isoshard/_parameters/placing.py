@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from .._compat.torch_internals import is_wrapper, local_of
+from .._compat.torch_internals import is_wrapper, local_of, with_real_tensors
 from . import subclasses
 from .shards import Cut
 
@@ -40,6 +40,7 @@ class Placing:
             raise _refusal(name, f"is a {type(parameter).__name__}, {reason}")
         return earlier or replace(self.cut, dim=self._dim_for(parameter, name))
 
+    @with_real_tensors
     def _cut_for_dtensor(self, parameter: Any, name: str, earlier: Cut | None) -> Cut:
         mesh, placements = parameter.device_mesh, parameter.placements
         as_cut = replace(self.cut, dim=getattr(placements[-1], "dim", 0))

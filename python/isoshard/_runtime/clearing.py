@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._compat.torch_internals import is_same_memory, local_of
 from .._parameters.stand_ins import stored_for, swap_in_stored_parameters
+from .handles import finish_reductions
 from .model import live_units, unit_holding
 from .unit import Unit
 
@@ -38,14 +39,16 @@ def watch() -> None:
 
     @functools.wraps(module_zero_grad)
     def zero_module(self: nn.Module, set_to_none: bool = True) -> None:
+        _finish_reductions()
         module_zero_grad(self, set_to_none)
-        if not torch.compiler.is_compiling() and any(_hides_any(unit, set_to_none) for unit in [*live_units.values()]):
+        if _any_unit_hides(set_to_none):
             _clear(self.parameters(), set_to_none)
 
     @functools.wraps(optimizer_zero_grad)
     def zero_optimizer(self: Optimizer, set_to_none: bool = True) -> None:
+        _finish_reductions()
         optimizer_zero_grad(self, set_to_none)
-        if not torch.compiler.is_compiling():
+        if _any_unit_hides(set_to_none):
             _clear(_parameters_of(self), set_to_none)
 
     nn.Module.zero_grad = zero_module  # type: ignore[method-assign]
@@ -64,6 +67,15 @@ def note_synchronisation(unit: Unit) -> None:
 def _synchronises(unit: Unit) -> bool:
     behaviour = unit.core.behaviour()
     return behaviour.sync_gradients and behaviour.sync_replicas
+
+
+def _finish_reductions() -> None:
+    if not torch.compiler.is_compiling():
+        finish_reductions()
+
+
+def _any_unit_hides(set_to_none: bool) -> bool:
+    return not torch.compiler.is_compiling() and any(_hides_any(unit, set_to_none) for unit in [*live_units.values()])
 
 
 def _hides_any(unit: Unit, set_to_none: bool) -> bool:
@@ -132,7 +144,8 @@ def _note_zeroed(tensor: DTensor) -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     swap_in_stored_parameters(optimizer)
-    if torch.compiler.is_compiling():
+    _finish_reductions()
+    if not _any_unit_hides(set_to_none=True):
         return
     by_unit = _places_by_unit(_parameters_of(optimizer))
     # A copy that stayed gathered is about to be out of date.

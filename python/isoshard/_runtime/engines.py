@@ -1,9 +1,9 @@
 """Finds the mesh to run on, and the engine that serves it."""
 
 import atexit
+import functools
 import os
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .. import _C
 from .._compat import torch_internals
 
-_SETTINGS = ("ISOSHARD_TRANSPORT", "ISOSHARD_REDUCTION", "ISOSHARD_TIMEOUT", "ISOSHARD_POISON", "ISOSHARD_SHRINK")
+_SETTINGS = [f"ISOSHARD_{name}" for name in ("TRANSPORT", "REDUCTION", "TIMEOUT", "KEEP_BUFFERS", "POISON", "SHRINK")]
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 # Engines last as long as their process group. Left to the garbage collector, they would end at different times on
@@ -20,6 +20,9 @@ _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NU
 _engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[str | None, ...]], _C.Engine] = {}
 _world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
 _flat_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
+# The groups of a mesh's dimensions, by the flat group and their places in it.
+_subgroups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
+atexit.register(_subgroups.clear)
 atexit.register(_flat_groups.clear)
 atexit.register(_engines.clear)
 atexit.register(_world_meshes.clear)
@@ -43,6 +46,7 @@ def is_launched() -> bool:
     return True
 
 
+@torch_internals.with_real_tensors
 def default_mesh(device_type: str) -> DeviceMesh:
     """All ranks. Under torchrun this starts the process group if the script has not."""
     if not dist.is_initialized():
@@ -61,6 +65,7 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
 
+@torch_internals.with_real_tensors
 def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.ProcessGroup | None:
     """This rank and those along `dims` of the mesh, by default all. `None` if it is alone.
 
@@ -76,7 +81,7 @@ def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.Proces
     key = (dist.group.WORLD, tuple(ranks))
     if key not in _flat_groups:
         timeout = torch_internals.timeout_of(mesh.get_group(spanned[0]), device_of(mesh))
-        _flat_groups[key] = cast(dist.ProcessGroup, dist.new_group(ranks, timeout, use_local_synchronization=True))
+        _flat_groups[key] = torch_internals.new_group_among(ranks, timeout)
     return _flat_groups[key]
 
 
@@ -90,6 +95,17 @@ def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> _C.Engine
     return _engines[key]
 
 
+def lend_subgroups(mesh: DeviceMesh) -> None:
+    """Lets the engine run HSDP's transfers on the mesh's own groups."""
+    if (flat := group_of(mesh)) is None or min(mesh.shape) == 1 or mesh.ndim == 1:
+        return
+    _forget_destroyed_groups()
+    for group in mesh.get_all_groups():
+        places = tuple(dist.get_group_rank(flat, rank) for rank in dist.get_process_group_ranks(group))
+        _subgroups.setdefault((flat, places), group)
+
+
+@torch_internals.with_real_tensors
 def require_supported(mesh: DeviceMesh) -> None:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"isoshard: mesh is a {type(mesh).__name__}. Pass a DeviceMesh, or leave it unset.")
@@ -104,25 +120,26 @@ def require_supported(mesh: DeviceMesh) -> None:
         raise NotImplementedError(f"isoshard: {mesh} does not list its ranks in its process group's order. Sort them.")
 
 
+@functools.cache
+def _own_engine() -> _C.Engine:
+    """The others are made from it, so that all of this rank's models share one scheduler."""
+    return _C.Engine()
+
+
 def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine:
-    if group is None:
-        return _C.Engine(None, None, device, None)
-    if not torch_internals.carries(group, device.type):
+    if group is not None and not torch_internals.carries(group, device.type):
         raise ValueError(
             f"isoshard: the mesh is on {device.type}, and its process group has no back end for that. Pass a mesh on "
             "the group's device, or start the group with both, as in init_process_group('cpu:gloo,cuda:nccl')."
         )
-    timeout = torch_internals.timeout_of(group, device)
-    control = group
-    if not torch_internals.carries(group, "cpu"):
-        ranks = dist.get_process_group_ranks(group)
-        is_subgroup = len(ranks) < dist.get_world_size()
-        created = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_subgroup)
-        control = cast(dist.ProcessGroup, created)
-    return _C.Engine(group, control, device, timeout)
+    timeout = None if group is None else torch_internals.timeout_of(group, device)
+    on_cpu = group if group is not None and torch_internals.carries(group, "cpu") else None
+    return _own_engine().on_mesh(group, on_cpu, device, timeout, lambda places: _subgroups.get((group, tuple(places))))
 
 
 def _forget_destroyed_groups() -> None:
-    for cache in (_engines, _world_meshes, _flat_groups):
-        for key in [key for key in cache if key[0] is not None and torch_internals.is_destroyed(key[0])]:
-            del cache[key]  # type: ignore[arg-type]
+    outdated = {flat for (flat, _), group in _subgroups.items() if torch_internals.is_destroyed(group)}
+    for cache in (_engines, _subgroups, _world_meshes, _flat_groups):
+        for key in [key for key in cache if key[0] is not None]:
+            if torch_internals.is_destroyed(key[0]) or (key[0] in outdated and cache is not _flat_groups):
+                del cache[key]  # type: ignore[arg-type]

@@ -67,7 +67,11 @@ class Model:
             unit.core.release()
             unit.take_parameters()
         self._require_overrides_to_match()
-        _C.Unit.link([(unit.store.label, unit.core) for unit in self.units])
+        if any(unit.is_fake for unit in self.units):
+            for unit in self.units:
+                unit.is_fake = True  # One may have no parameters of its own.
+        else:
+            _C.Unit.link([(unit.store.label, unit.core) for unit in self.units])
 
         self._modules = [child for module in self.root.modules for child in module.modules()]
         self._outline = outline_of(self._modules)
@@ -94,7 +98,7 @@ class Model:
 
 def keep_replicas_in_step(units: Sequence[Unit]) -> None:
     """As DDP does, copies rank 0's buffers to the other ranks, and with them any parameters that are new."""
-    replicated = [unit for unit in units if unit.store.placing.is_replicated]
+    replicated = [unit for unit in units if unit.store.placing.is_replicated and not unit.is_fake]
     for engine, group in itertools.groupby(replicated, key=lambda unit: unit.engine):
         tensors: dict[Tensor, None] = {}
         buffers: dict[Tensor, None] = {}

@@ -12,7 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._compat.torch_internals import is_wrapper, not_traced, outside_transforms, parameter_slots
+from .._compat.torch_internals import is_fake, is_wrapper, not_traced, outside_transforms, parameter_slots
 from .._parameters import visitors
 from .._parameters.entries import Entry
 from .._parameters.placing import Placing
@@ -20,8 +20,8 @@ from .._parameters.slots import Slot, SlotKey, plain_name, slots_in, walk
 from .._parameters.store import ModuleStore
 from .._precision import lookups
 from .._precision.policies import precision_of
-from . import transforms
-from .engines import device_of, engine_for, group_of
+from . import fake_tensors, transforms
+from .engines import device_of, engine_for, group_of, lend_subgroups
 from .trees import cast_floats, map_tensors, tensors_in
 
 # A slot, and what it held before a forward put that into the form that it computes with.
@@ -63,6 +63,7 @@ class Unit:
         label = ", ".join(type(module).__name__ for module in modules)
         self._precision = precision_of(policy)
         self.group = group_of(placing.mesh)
+        lend_subgroups(placing.mesh)
         self.engine = engine_for(placing.mesh)
         self._device = device_of(placing.mesh)
         self.store = ModuleStore(label, placing, policy)
@@ -70,6 +71,8 @@ class Unit:
             self.engine, label, self.store, placing.is_replicated, self._precision, placing.replicas, self._device
         )
         self._still_to_run: set[nn.Module] = set()
+        self.is_fake = False
+        self._fakes_held: list[Visit] = []
 
         self._ignored = set(ignored_params)
         self._ignored_slots: dict[SlotKey, Slot] = {}
@@ -107,8 +110,8 @@ class Unit:
             self.core.abandon_forward(id(visits))
             raise
         finally:
-            for slot, visitor in visits:
-                slot.holder[slot.attribute] = visitor
+            _end_visits(visits)
+            _end_visits(self._fakes_held)
 
     def cast_parameters(self) -> dict[Tensor, torch.dtype]:
         """The compute dtype of each parameter that the policy casts."""
@@ -117,8 +120,26 @@ class Unit:
 
     def gather(self) -> None:
         self.model.link()
+        if self.is_fake:
+            return self._show_fake_copies(self._fakes_held)
         self.core.gather()
         self._give_out_sinks()
+
+    def start_gather(self) -> None:
+        self.model.link()
+        if not self.is_fake:
+            self.core.start_gather()
+
+    def finish_gather(self) -> None:
+        """It does nothing if a forward or `release` has come since `start_gather`."""
+        if self.is_fake:
+            self.gather()
+        elif self.core.finish_gather():
+            self._give_out_sinks()
+
+    def release(self) -> None:
+        _end_visits(self._fakes_held)
+        self.core.release()
 
     @torch.compiler.disable
     def _enter(
@@ -130,6 +151,9 @@ class Unit:
             args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
         with outside_transforms():
             self.model.prepare_for(self)
+            if self.is_fake:
+                self._show_fake_copies(visits)
+                return args, kwargs
             self.core.before_forward(id(visits))
             self._give_out_sinks()
         for entry in self.store.entries:
@@ -140,6 +164,14 @@ class Unit:
                     slot.holder[slot.attribute] = shown if held is entry.stored else self._welcome(held, entry)
         return args, kwargs
 
+    def _show_fake_copies(self, visits: list[Visit]) -> None:
+        for entry in self.store.entries:
+            copy = fake_tensors.gathered_copy(entry, self._compute_dtype_of(entry), self._device)
+            for slot in entry.slots:
+                if slot.holder.get(slot.attribute) is entry.stored:
+                    visits.append((slot, entry.stored))
+                    slot.holder[slot.attribute] = copy
+
     def _welcome(self, visitor: Tensor, entry: Entry) -> Tensor:
         divisor = self.core.behaviour().divide_factor or self.store.placing.mesh.size()
         return visitors.for_forward(visitor, entry, self._compute_dtype_of(entry), divisor)
@@ -149,6 +181,8 @@ class Unit:
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, output: Any) -> Any:
+        if self.is_fake:
+            return cast_floats(self.policy.output_dtype, output)
         # A list stays gathered until each of its modules has run.
         self._still_to_run = (self._still_to_run or set(self.modules)) - {module}
         more_follows = bool(self._still_to_run)
@@ -172,6 +206,7 @@ class Unit:
         known = {slot.key for slot in self.store.slots}
         chosen = {s.key: choose_dtype(s.holder[s.attribute]) for s in slots if choose_dtype and s.key not in known}
         self.store.take(slots, self._name_of)
+        self.is_fake = any(is_fake(entry.stored) for entry in self.store.entries)
         for entry in self.store.entries:
             entry.compute_dtype = chosen.get(entry.slots[0].key, entry.compute_dtype)
 
@@ -227,6 +262,12 @@ class Unit:
     def _after_loading(self, *_: object) -> None:
         self.store.notice_replacements()
         self.core.note_loaded()
+
+
+def _end_visits(visits: list[Visit]) -> None:
+    for slot, held in visits:
+        slot.holder[slot.attribute] = held
+    visits.clear()
 
 
 @functools.cache

@@ -10,10 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _C
-from .._compat.torch_internals import distribute_like, local_of
+from .._compat.torch_internals import distribute_like, is_fake, local_of
 from .._parameters.gradients import placed_gradient
 from .._parameters.stand_ins import stored_for
 from .._runtime.engines import engine_for
+from .._runtime.handles import finish_reductions
 
 
 class AdamW(torch.optim.AdamW):
@@ -60,6 +61,8 @@ class AdamW(torch.optim.AdamW):
             pairs = [(p, gradient) for p in group["params"] if (gradient := placed_gradient(p)) is not None]
             rows = [self._tensors_of(p, gradient, group["amsgrad"]) for p, gradient in pairs]
             lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+            if rows and is_fake(rows[0][0]):
+                continue
             _C.adamw_step(rows, lr, beta1, beta2, group["eps"], group["weight_decay"], group["maximize"], scale)
             # The update has moved only the counters of the local tensors.
             torch.autograd.graph.increment_version([p for p, _ in pairs if isinstance(p, DTensor)])
@@ -114,6 +117,7 @@ def _clip(
     tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
 ) -> tuple[Tensor, float]:
     """The norm, and the scale that clips by it."""
+    finish_reductions()
     # By the ranks that they are sharded over. A rank with no gradients still takes part.
     groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
     for parameter in dict.fromkeys(map(stored_for, tensors)):
@@ -123,6 +127,8 @@ def _clip(
             if gradient.is_sparse:
                 raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
             shards.append(local_of(gradient))
+    if fake := next((shards for shards in groups.values() if shards and is_fake(shards[0])), None):
+        return fake[0].new_empty((), dtype=torch.float32), 1.0
     engines = [(shards, None if over is None else engine_for(*over)) for over, shards in groups.items()]
     norm, scale = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
 

@@ -38,7 +38,7 @@ class Step(Generic[Batch]):
     def run(self, model: nn.Module) -> Iterator[tuple[int, Batch]]:
         """Yields each micro-batch with its index. Run one forward and one backward on each.
 
-        Random numbers are seeded by the micro-batch's place in the run. If the last round is short, this rank also
+        Random numbers are seeded by the micro-batch's place in the run. If the last wave is short, this rank also
         gets a filler, whose gradients and losses count as absent.
         """
         for index, (batch, seed) in enumerate(self._all):

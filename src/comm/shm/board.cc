@@ -9,7 +9,7 @@
 #include <atomic>
 #include <climits>
 
-#include "comm/communicator.h"
+#include "comm/failure.h"
 #include "layout/layout.h"
 
 namespace isoshard::shm {
@@ -42,23 +42,27 @@ struct alignas(kAlignment) Board::Post {
   std::atomic<Step> progress;
   std::atomic<std::uint32_t> sleepers;
   std::atomic<bool> gave_up;
+  std::atomic<std::uint64_t> flag;
   // Two are enough: a rank writes letter n + 2 only after all have posted n + 1, and so have read n.
   std::array<Letter, 2> letters;
 };
 
-Board::Board(std::shared_ptr<Segment> segment, int rank, int ranks, std::chrono::milliseconds timeout,
-             std::function<void()> check_interrupt)
+Board::Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings)
     : segment_(std::move(segment)),
+      offset_(offset),
       rank_(rank),
       ranks_(ranks),
-      timeout_(timeout),
-      check_interrupt_(std::move(check_interrupt)) {
-  segment_->reserve(bytes());
+      timeout_(settings.timeout.value_or(kDefaultTimeout)),
+      check_interrupt_(settings.check_interrupt),
+      letter_bytes_(std::max<std::size_t>(kAlignment, kMostLetterBytes / settings.threshold_divisor)) {
+  segment_->reserve(end());
 }
 
-std::int64_t Board::bytes() const { return aligned(static_cast<std::int64_t>(sizeof(Post)) * ranks_, page_bytes()); }
+std::int64_t Board::end() const {
+  return aligned(offset_ + static_cast<std::int64_t>(sizeof(Post)) * ranks_, page_bytes());
+}
 
-Board::Post& Board::post_of(int rank) const { return reinterpret_cast<Post*>(segment_->data())[rank]; }
+Board::Post& Board::post_of(int rank) const { return reinterpret_cast<Post*>(segment_->data() + offset_)[rank]; }
 
 Board::Step Board::advance() {
   Post& post = post_of(rank_);
@@ -66,6 +70,13 @@ Board::Step Board::advance() {
   post.progress.store(++steps_);
   if (post.sleepers.load() > 0) futex(post.progress, FUTEX_WAKE, INT_MAX, nullptr);
   return steps_;
+}
+
+bool Board::have_all_reached(Step step) const {
+  for (int peer = 0; peer < ranks_; ++peer) {
+    if (!has_reached(post_of(peer).progress.load(), step)) return false;
+  }
+  return true;
 }
 
 void Board::await(Step step) const {
@@ -118,7 +129,7 @@ void Board::throw_if_peer_failed(Step step, bool is_late) const {
   }
 }
 
-std::vector<std::string> Board::share(const std::string& message, std::size_t letter_bytes) {
+std::vector<std::string> Board::share(const std::string& message) {
   std::vector<std::string> messages(ranks_);
   std::size_t sent = 0;
   std::size_t longest = 0;
@@ -126,17 +137,25 @@ std::vector<std::string> Board::share(const std::string& message, std::size_t le
     const std::size_t box = letters_++ % 2;
     Letter& outgoing = post_of(rank_).letters[box];
     outgoing.message_bytes = message.size();
-    if (sent < message.size()) message.copy(outgoing.text.data(), letter_bytes, sent);
+    if (sent < message.size()) message.copy(outgoing.text.data(), letter_bytes_, sent);
     await(advance());
     for (int peer = 0; peer < ranks_; ++peer) {
       const Letter& incoming = post_of(peer).letters[box];
       messages[peer].append(incoming.text.data(),
-                            std::min(letter_bytes, incoming.message_bytes - messages[peer].size()));
+                            std::min(letter_bytes_, incoming.message_bytes - messages[peer].size()));
       longest = std::max(longest, incoming.message_bytes);
     }
-    sent += letter_bytes;
+    sent += letter_bytes_;
   } while (sent < longest);
   return messages;
+}
+
+void Board::raise_flag(std::uint64_t flag) { post_of(rank_).flag.store(flag); }
+
+std::uint64_t Board::highest_flag() const {
+  std::uint64_t highest = 0;
+  for (int peer = 0; peer < ranks_; ++peer) highest = std::max(highest, post_of(peer).flag.load());
+  return highest;
 }
 
 void Board::give_up() noexcept { post_of(rank_).gave_up.store(true); }

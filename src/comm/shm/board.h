@@ -1,4 +1,4 @@
-// How ranks signal each other at the start of a shared segment: one progress counter and one mailbox a rank.
+// How ranks signal each other in a shared segment: one progress counter and one mailbox a rank.
 //
 // All ranks take the same steps in the same order, so "every counter has reached n" means that whatever any rank
 // wrote before its n-th step can be read.
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "comm/shm/segment.h"
+#include "isoshard/settings.h"
 
 namespace isoshard::shm {
 
@@ -19,20 +20,24 @@ class Board {
  public:
   using Step = std::uint32_t;  // Wraps around.
 
-  Board(std::shared_ptr<Segment> segment, int rank, int ranks, std::chrono::milliseconds timeout,
-        std::function<void()> check_interrupt);
+  Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings);
 
-  // How much of the segment the board takes, in whole pages.
-  std::int64_t bytes() const;
+  // Of the board in the segment, at a whole page.
+  std::int64_t end() const;
 
   Step advance();
+
+  bool have_all_reached(Step step) const;
 
   // Throws `CommunicationFailure` if a rank dies, gives up or stalls first.
   void await(Step step) const;
 
   // A message longer than a letter goes in several.
-  static constexpr std::size_t kMostLetterBytes = 8192;
-  std::vector<std::string> share(const std::string& message, std::size_t letter_bytes);
+  static constexpr std::size_t kMostLetterBytes = 4096;
+  std::vector<std::string> share(const std::string& message);
+
+  void raise_flag(std::uint64_t flag);
+  std::uint64_t highest_flag() const;
 
   void give_up() noexcept;
 
@@ -44,10 +49,12 @@ class Board {
   void throw_if_peer_failed(Step step, bool is_late) const;
 
   std::shared_ptr<Segment> segment_;
+  std::int64_t offset_;
   int rank_;
   int ranks_;
   std::chrono::milliseconds timeout_;
   std::function<void()> check_interrupt_;
+  std::size_t letter_bytes_;
   Step steps_ = 0;
   std::uint64_t letters_ = 0;
 };

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "comm/shm/descriptor.h"
+#include "comm/descriptor.h"
 
 namespace isoshard::shm {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "comm/shm/descriptor.h"
+#include "comm/descriptor.h"
 
 namespace isoshard::shm {
 

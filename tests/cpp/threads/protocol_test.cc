@@ -15,8 +15,13 @@ TEST(SharedMemoryProtocol, HasNoRaceUnderSeededDelaysAtEveryStep) {
   ranks.reserve(kStressRanks);
   for (int rank = 0; rank < kStressRanks; ++rank) {
     ranks.emplace_back([rank] {
-      const auto segment = std::make_shared<shm::Segment>(shm::Descriptor(), rank);
-      stress_buffers(*shm::make_communicator(segment, rank, kStressRanks, {.timeout = std::chrono::seconds(60)}), 300);
+      const auto segment = std::make_shared<shm::Segment>(Descriptor(), rank);
+      const shm::Channels channels = shm::open_channels(segment, rank, kStressRanks, std::make_shared<Meter>(),
+                                                        {.timeout = std::chrono::seconds(60)});
+      for (int part = 0; part < 30; ++part) {
+        stress_buffers(*channels.world, 10);
+        EXPECT_EQ(channels.control->share("", {{part}}).tally.sums.front(), part * kStressRanks);
+      }
     });
   }
 }

@@ -1,6 +1,7 @@
 """Two hosts of two ranks each, under torchrun. This file is also the script that the ranks run."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def test_two_hosts_give_the_bits_of_one_process_and_report_a_cut_link():
         ]
         try:
             said = [(line for line in agent.stdout if line.endswith("passed\n")) for agent in agents]
-            lines = [next(host, "") for host in said for _ in range(2)]
+            # After a failure on the first host, the other might never end.
+            lines = list(itertools.takewhile(bool, (next(host, "") for host in said for _ in range(2))))
         finally:
             for agent in agents:
                 agent.terminate()  # It passes that on to its ranks, and then waits in vain for the other host.
@@ -63,7 +65,7 @@ def main():
     if rank() == 0:
         time.sleep(1)  # For the barrier's last messages.
         subprocess.run(["ip", "link", "set", LINK, "down"], check=True)
-    with pytest.raises(RuntimeError, match="gathering unit 'LanguageModel' for a forward: .*the process group failed"):
+    with pytest.raises(RuntimeError, match="gathering unit '.*' for a forward: .*the process group failed"):
         run_backwards(model)
     sys.stdout.write(f"\nrank {rank()} passed\n")  # Gloo may have left a line open.
     sys.stdout.flush()

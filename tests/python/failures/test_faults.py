@@ -73,7 +73,7 @@ def die_and_leave_a_child():
 def test_a_forked_child_does_not_hide_a_death(cluster):
     survivor, _ = cluster.run(die_and_leave_a_child, 2, "shm", {"ISOSHARD_TIMEOUT": "10"}, may_die=True)
     cluster.stop()
-    assert "gathering unit 'blocks.2' for a forward: rank 1 has exited" in survivor
+    assert "the forward of unit 'LanguageModel': rank 1 has exited" in survivor
 
 
 def lose_the_last_rank():

@@ -7,7 +7,7 @@
 #include <system_error>
 #include <utility>
 
-namespace isoshard::shm {
+namespace isoshard {
 
 template <typename Result>
 Result checked(Result result, const char* action) {
@@ -34,4 +34,4 @@ class Descriptor {
   int number_ = -1;
 };
 
-}  // namespace isoshard::shm
+}  // namespace isoshard

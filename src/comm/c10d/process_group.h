@@ -1,0 +1,33 @@
+// The few c10d calls that isoshard makes. Their names differ between torch releases, and only this file knows.
+//
+// What they rely on, in NCCL's and Gloo's process groups alike:
+//   - Buffers are flat, contiguous bytes, but for fp32, fp64 and int64 in reductions. Both back ends have those dtypes.
+//   - Split sizes must add up to the buffer's size, and may be zero. Counts and offsets are 64 bits wide.
+//   - A collective starts after the work that is queued on the current stream. NCCL may hold only its inputs.
+//   - NCCL's `wait()` only makes the current stream wait. Given a timeout it would block the host, so it gets none.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/collectives.h"
+#include "comm/roll_call.h"
+#include "isoshard/process_group.h"
+
+namespace isoshard::c10d_calls {
+
+int rank(const c10d::ProcessGroup& group);
+int ranks(const c10d::ProcessGroup& group);
+// Torch's back end for dry runs, which has no peers.
+bool is_fake(c10d::ProcessGroup& group);
+
+std::shared_ptr<Collectives> collectives_of(const ProcessGroups& groups, const Settings& settings);
+
+// Every rank's record, end to end, for before there is a control channel. All have one size, and end in a zero byte.
+std::string gather_records(const ProcessGroups& groups, const Settings& settings, const std::string& record);
+
+// Empty if the group has no store. It does not keep the store alive.
+AddToCounter counters_of(c10d::ProcessGroup& group);
+
+}  // namespace isoshard::c10d_calls

@@ -1,0 +1,46 @@
+// Opens a socket to each of a rank's peers, with no setting to say which network joins them.
+//
+// A rank listens on each of its interfaces, or on loopback alone if all ranks share a host. A peer tries all of those
+// at once, and keeps the first that knows the secret. The listening ends as soon as the peers are in.
+#pragma once
+
+#include <netinet/in.h>
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "comm/descriptor.h"
+#include "isoshard/settings.h"
+
+namespace isoshard::tcp {
+
+// Equal for processes that share a kernel and a network namespace.
+std::uint64_t host_identity();
+
+// Where a rank listens. It travels as bytes, through the process group.
+struct Invitation {
+  static constexpr std::size_t kMostAddresses = 16;
+
+  std::array<std::uint64_t, 2> secret{};
+  std::uint64_t count = 0;
+  std::array<sockaddr_in6, kMostAddresses> addresses{};  // An IPv4 address fits in one too.
+};
+
+class Listener {
+ public:
+  explicit Listener(bool is_on_one_host);
+
+  const Invitation& invitation() const { return invitation_; }
+
+  // `invitations` are by rank. Throws `CommunicationFailure` if a peer cannot be reached.
+  std::map<int, Descriptor> connect(int rank, const std::vector<int>& peers, const std::vector<Invitation>& invitations,
+                                    const Settings& settings) const;
+
+ private:
+  Invitation invitation_;
+  std::vector<Descriptor> sockets_;
+};
+
+}  // namespace isoshard::tcp

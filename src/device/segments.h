@@ -1,0 +1,19 @@
+// A whole unit's copies, from a table. On an accelerator their number does not depend on the number of ranks.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "layout/layout.h"
+
+namespace isoshard {
+
+// `parameters` are contiguous, and of any dtype. The segments of an undefined one are skipped.
+void pack(const std::vector<Segment>& segments, const std::vector<at::Tensor>& parameters, const at::Tensor& packed);
+void unpack(const std::vector<Segment>& segments, const at::Tensor& packed, const std::vector<at::Tensor>& parameters);
+
+void copy_pieces(const at::Tensor& from, const std::vector<ByteRange>& from_pieces, const at::Tensor& to,
+                 const std::vector<ByteRange>& to_pieces);
+
+}  // namespace isoshard

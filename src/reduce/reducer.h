@@ -1,0 +1,63 @@
+// One mesh's gradients, from the ranks' terms to `.grad`. It outlives any one backward.
+//
+//   accumulate(k, gradients)   keeps a micro-batch's terms on this rank
+//   take_terms()               gives those of one wave, which is one micro-batch for each rank
+//   reduce()                   starts the exchange and the fold, once every rank has said what it has
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "reduce/exchange.h"
+
+namespace isoshard {
+
+// Micro-batch `k` of a step is rank `k mod W`'s. `gradients` are whole, by parameter, and may be undefined.
+void accumulate(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients);
+
+// The earliest wave that this rank has terms of.
+std::int64_t first_wave(const ParameterGroup& group);
+// By parameter, in `cut_shape`. The last wave is what autograd has brought, and whatever has added up without an index.
+std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave);
+void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms);
+
+class Reducer {
+ public:
+  explicit Reducer(Network& network) : network_(network), stream_(network.works_in_background()) {}
+
+  // Collective.
+  void reduce(const GroupRef& group, const OwnTerms& own, ByRank<ReadyGradients> ready);
+
+  std::size_t count_running() const { return exchanges_.size(); }
+  bool is_reducing(const ParameterGroup& group) const;
+
+  // All three are collective. The first takes the `count` oldest exchanges one stage on.
+  void advance(std::size_t count);
+  void start_remaining_transfers();
+  void finish();
+
+  void abandon();
+
+  // Groups whose gradients became final since the last call.
+  std::vector<GroupRef> take_finished() { return std::exchange(finished_, {}); }
+
+ private:
+  struct Plans {
+    std::weak_ptr<ParameterGroup> group;
+    std::deque<std::shared_ptr<const ExchangePlan>> recent;
+  };
+
+  std::shared_ptr<const ExchangePlan> plan_for(const GroupRef& group, ByRank<ReadyGradients> ready);
+
+  Network& network_;
+  SideStream stream_;
+  std::map<GroupId, Plans> plans_;
+  std::list<Exchange> exchanges_;
+  std::vector<GroupRef> finished_;
+};
+
+}  // namespace isoshard

@@ -1,0 +1,67 @@
+#include "schedule/backward_outlook.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+
+#include "kernels/hash.h"
+#include "unit/gradients.h"
+
+namespace isoshard {
+
+BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<ScheduledRef>& groups) {
+  const internals::GraphTask::Feeds feeds = progress.task().feeds();
+  std::vector<BackwardProgress::Landmark> landmarks = progress.take_landmarks();
+  std::unordered_set<const Model*> models;
+  std::unordered_set<GroupId> called;
+  for (const auto& landmark : landmarks) called.insert(landmark.group);
+  for (const ScheduledRef& group : groups) {
+    internals::Sequence last_to_run = internals::kUnordered;
+    const bool has_gradients = has_gradients_to_exchange(*group);
+    for (const auto& parameter : group->parameters()) {
+      const GradientTaps::Outlook outlook = parameter->taps().outlook(progress.task(), feeds);
+      const KeptGradient& kept = parameter->kept;
+      if (outlook.ways == 0 && !has_gradients) continue;
+      // Rounded up, so that batches of different lengths look alike.
+      const std::uint64_t lookups = outlook.lookup_rows == 0 ? 0 : std::bit_ceil<std::uint64_t>(outlook.lookup_rows);
+      if (outlook.ways != 0) lookups_[parameter.get()] = static_cast<std::int64_t>(lookups);
+      last_to_run = std::min(last_to_run, outlook.last_to_run);
+      for (const std::uint64_t word : std::initializer_list<std::uint64_t>{
+               std::uint64_t(group->id()), std::uint64_t(&parameter - group->parameters().data()), outlook.ways,
+               lookups, kept.has_local_sum(), kept.for_replicas.defined(), parameter->has_assigned_gradient(),
+               kept.apart.size()}) {
+        add(word);
+      }
+    }
+    if (last_to_run != internals::kUnordered) landmarks.push_back({last_to_run, group->id(), 2});
+    if (has_gradients || last_to_run != internals::kUnordered || called.contains(group->id()) ||
+        group->calls_to_recompute() > 0) {
+      models.insert(&group->model());
+    }
+  }
+  for (const ScheduledRef& group : groups) {
+    if (models.contains(&group->model())) add_settings(*group);
+  }
+  std::sort(landmarks.begin(), landmarks.end());
+  for (const auto& landmark : landmarks) add(landmark.group * 3 + landmark.kind);
+}
+
+void BackwardOutlook::add(std::uint64_t word) { signature_ = mix_into(signature_, word); }
+
+void BackwardOutlook::add_settings(ScheduledGroup& group) {
+  const Behaviour& behaviour = group.behaviour();
+  for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
+                          behaviour.runs_filler, group.has_team_copy(), group.is_running()}) {
+    add(flag ? 1 : 0);
+  }
+  add(group.id());
+  add(group.signature());
+  add(static_cast<std::uint64_t>(group.residence()));
+  add(group.calls_to_recompute());
+  if (behaviour.sync_gradients) add(foresee_existing(group));
+  for (const auto& named : group.order().in_backward) {
+    if (const ScheduledRef next = named.lock()) add(next->id());
+  }
+}
+
+}  // namespace isoshard

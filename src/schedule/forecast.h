@@ -1,0 +1,62 @@
+// Guesses which recorded forward comes next, so that it can begin without a round.
+//
+// It learns only from what all ranks know, so all make the same guess. A wrong one costs that forward's gathers.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+
+namespace isoshard {
+
+// How many times in a row something must happen before it is relied on. Each disappointment doubles that.
+class Patience {
+ public:
+  bool is_satisfied() const { return streak_ >= needed_; }
+  void count() { streak_ = std::min(streak_ + 1, kMost); }
+  void restart() { streak_ = 0; }
+  void disappoint() {
+    needed_ = std::min(2 * needed_, kMost);
+    restart();
+  }
+
+ private:
+  static constexpr int kMost = 16;
+
+  int streak_ = 0;
+  int needed_ = 1;
+};
+
+class Forecast {
+ public:
+  static constexpr std::uint64_t kNoForward = 0;
+
+  // The ranks have finished something: a forward or a backward, or else a call such as clipping.
+  void arrive_at(std::uint64_t kind, bool is_pass);
+  std::uint64_t expected_forward() const;
+
+  // What they did next.
+  void observe(std::uint64_t forward);
+  void lose_place() { place_.reset(); }
+  std::uint64_t last_forward() const { return last_forward_; }
+
+ private:
+  // A kind, and how many passes there have been since the last other call. That count tells a step's last micro-batch
+  // from the rest. Where it is new, the kind alone decides.
+  using Place = std::pair<std::uint64_t, int>;
+  static constexpr int kAnyCount = -1;
+
+  struct Sequel {
+    std::uint64_t forward = kNoForward;
+    Patience patience;
+  };
+
+  std::optional<Place> place_;
+  int passes_ = 0;
+  std::uint64_t last_forward_ = kNoForward;
+  std::map<Place, Sequel> sequels_;
+};
+
+}  // namespace isoshard
