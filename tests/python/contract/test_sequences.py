@@ -27,6 +27,7 @@ actions = st.one_of(
     action("forward"),
     *[backward.map(tuple) for _ in range(3)],  # Equal strategies would count once.
     action("backward", st.integers(0, 2), st.lists(names, unique=True, max_size=3)),
+    *[action("settle").map(tuple) for _ in range(2)],
     action("local_gradient", names),
     action("evaluate", ["no_grad", "inference_mode"]),
     action("evaluate_frozen"),

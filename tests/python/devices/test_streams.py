@@ -77,6 +77,17 @@ def test_every_set_up_trains_as_plain_pytorch(name):
     assert_trains_as_plain(lambda: LanguageModel(layers=1, width=8), SET_UPS[name])
 
 
+@on_the_simulator
+@pytest.mark.ranks(2)
+def test_buffers_that_are_kept_serve_every_step_without_a_race():
+    os.environ["ISOSHARD_KEEP_BUFFERS"] = "1"
+    step = steady_step(model := assert_trains_as_plain(deep_model, {}))
+    kept = isoshard.stats(model).peak_buffer_bytes
+    at_rest = report_on(lambda: None).peak_bytes
+    step()
+    assert at_rest > kept == isoshard.stats(model).peak_buffer_bytes
+
+
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("name", ["full", "replicate", "offload"])
 def test_large_units_train_as_plain_pytorch(name):

@@ -182,3 +182,21 @@ def test_unsupported_options_are_refused():
         isoshard.AdamW(Assorted().parameters(), capturable=True)
     with pytest.raises(RuntimeError, match="norm_type is 0"):
         isoshard.clip_grad_norm_(Assorted().parameters(), 1, 0)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(3, transports=["shm"])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_stock_fused_adam_gives_shards_what_it_gives_their_rows(kind, amsgrad):
+    model = wrap(LanguageModel(layers=1), dtype=None)
+    rows = [parameter.to_local().detach().clone() for parameter in model.parameters()]
+    optimizers = [kind(each, 0.1, weight_decay=0.1, amsgrad=amsgrad, fused=True) for each in (model.parameters(), rows)]
+    for _ in range(3):
+        model.zero_grad()
+        run_backwards(model)
+        for own, parameter in zip(rows, model.parameters(), strict=True):
+            own.grad = parameter.grad.to_local().clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same_bits(dict(enumerate(p.to_local() for p in model.parameters())), dict(enumerate(rows)))

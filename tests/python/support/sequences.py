@@ -152,6 +152,12 @@ class Player:
         ours.backward(inputs=[self.parameters[name] for name in only] or None)
         self.plain.backward(theirs, only or NAMES, self.synchronises)
 
+    def settle(self):
+        """Enough alike for the next forward and backward to be replayed."""
+        self.graphs.clear()
+        for _ in range(3):
+            self.backward(0, [])
+
     def local_gradient(self, name):
         if self.model.reentrant or not self.parameters[name].requires_grad or name == "rare":
             return
