@@ -101,6 +101,7 @@ bench: build $(VENV)/.test
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
 	"$(BIN)/python" benchmarks/memory.py > $(RESULTS)/memory
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
+	"$(BIN)/python" benchmarks/scale.py
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

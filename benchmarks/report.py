@@ -69,8 +69,8 @@ def targets(steps: Steps, memory: Rows, kernels: dict[str, float]) -> Table:
     ours = [kernels[name] for name in ("cast to bf16", "fold of two fp32", "fold of two bf16")]
     return [
         ["Measure", "Target", "Measured", ""],
-        target("Overhead in shared memory, over FSDP2's (a)", 0.25, (steps.overhead(case, OURS) for case in light)),
-        target("Overhead on Gloo, over FSDP2's (a)", 0.5, (steps.overhead(case, OURS_GLOO) for case in light)),
+        target("Overhead in shared memory, over FSDP2's (a)", 0.1, (steps.overhead(case, OURS) for case in light)),
+        target("Overhead on Gloo, over FSDP2's (a)", 0.25, (steps.overhead(case, OURS_GLOO) for case in light)),
         target("Step, over the fastest of DDP and FSDP2 (a)", 1, map(against_peers, light)),
         target("The same, compute-bound (b)", 1, map(against_peers, heavy)),
         target(
