@@ -30,7 +30,7 @@ class Engine {
   explicit Engine(const ProcessGroups& groups = {}, const Settings& settings = Settings::from_environment());
 
   // For a connection that the library's own tests have made.
-  explicit Engine(std::unique_ptr<Network> network);
+  static Engine over(std::unique_ptr<Network> network);
 
   // Collective. An engine for another mesh that this rank is in, with the same scheduler. A unit can have parameter
   // groups on both, and a model's forward and backward span both.
@@ -63,7 +63,7 @@ class Engine {
  private:
   friend class Unit;
 
-  Engine(std::shared_ptr<Scheduler> scheduler, std::unique_ptr<Network> network);
+  Engine(Scheduler& scheduler, std::unique_ptr<Network> network);
 
   std::shared_ptr<Scheduler> scheduler_;
   std::shared_ptr<Mesh> mesh_;

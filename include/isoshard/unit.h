@@ -35,12 +35,12 @@ class ScheduledGroup;
 // A cheap handle. The unit lives while a handle or an autograd graph needs it.
 class Unit {
  public:
-  Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
+  Unit(const Engine& engine, const std::string& name, std::shared_ptr<ParameterStore> store, Strategy strategy,
        Precision precision, Placement placement = {});
 
   // The engines must share a scheduler: see `Engine::on_mesh`. Where a call below goes by a parameter's position, it
   // counts through the groups in this order.
-  Unit(std::string name, std::vector<GroupOptions> groups);
+  Unit(const std::string& name, std::vector<GroupOptions> groups);
 
   // Says that these units, with these names, form one model whose root is the first. If any is new to the engine,
   // this is collective, and checks that all ranks wrapped the same thing.

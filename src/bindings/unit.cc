@@ -125,9 +125,9 @@ void bind_unit(py::module_& module) {
       .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
 
   py::class_<Unit>(module, "Unit")
-      .def(py::init([](const Engine& engine, std::string name, py::object store, bool replicated, Precision precision,
-                       int replicas, c10::Device device) {
-        return Unit(engine, std::move(name), std::make_shared<PythonStore>(std::move(store)),
+      .def(py::init([](const Engine& engine, const std::string& name, py::object store, bool replicated,
+                       Precision precision, int replicas, c10::Device device) {
+        return Unit(engine, name, std::make_shared<PythonStore>(std::move(store)),
                     replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision), {replicas, device});
       }))
       .def_static("link", &Unit::link, WithoutGil())

@@ -1,11 +1,11 @@
 // Which bytes of which parameter belong to which rank. A unit is packed by bytes, so any dtypes can share it.
 #pragma once
 
-#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <tuple>
 #include <vector>
 
 #include "isoshard/rows.h"
@@ -50,7 +50,9 @@ struct Packing {
     bool is_padded = false;  // Each to the size of the first.
     int without = -1;        // This owner's is empty.
 
-    auto operator<=>(const Style&) const = default;
+    bool operator<(const Style& other) const {
+      return std::tie(is_padded, without) < std::tie(other.is_padded, other.without);
+    }
   };
 
   std::vector<Segment> segments;

@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <functional>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -29,7 +30,9 @@ class BackwardProgress {
     GroupId group;
     int kind;
 
-    auto operator<=>(const Landmark&) const = default;
+    bool operator<(const Landmark& other) const {
+      return std::tie(sequence, group, kind) < std::tie(other.sequence, other.group, other.kind);
+    }
   };
   std::vector<Landmark> take_landmarks() { return std::exchange(landmarks_, {}); }
 

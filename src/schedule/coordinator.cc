@@ -64,8 +64,8 @@ const Request* Coordinator::foreseen_request(PassNumber pass) const {
 
 // If this gives null, no backward is being replayed any more.
 Round Coordinator::replay(Request& request, const std::optional<Opening>& opening) {
-  carry_out(
-      request, deferred_ ? std::exchange(deferred_, {}) : [] {});
+  if (deferred_) carry_out(request, std::exchange(deferred_, {}));
+  wait_for(request, [] {});  // It throws if the ranks have lost touch.
   request.used_before = std::exchange(used_since_round_, {});
   Round recorded = spoiled_.empty() ? replayer_.follow(request, opening) : nullptr;
   if (recorded || !replayer_.replayed() || !replayer_.replayed()->is_backward) return recorded;
@@ -91,6 +91,7 @@ Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& openi
   const RecordingRef left = replayer_.replayed();
   if (left) {
     note_place(own);
+    replayer_.abandon(current_pass());  // In case serving fails part way.
     serve_remaining_transfers(own.request);
     const bool closes = own.request.purpose == Purpose::EndForward && !own.was_abandoned;
     replayer_.leave(/*ran_to_the_end=*/closes && replayer_.rounds_followed() == left->rounds.size());

@@ -33,13 +33,14 @@ struct CountsHeader {
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<Scheduler> scheduler, std::unique_ptr<Network> network)
-    : scheduler_(std::move(scheduler)), mesh_(scheduler_->add_mesh(std::move(network))) {}
+Engine::Engine(Scheduler& scheduler, std::unique_ptr<Network> network)
+    : scheduler_(scheduler.shared_from_this()), mesh_(scheduler_->add_mesh(std::move(network))) {}
 
-Engine::Engine(std::unique_ptr<Network> network) : Engine(std::make_shared<Scheduler>(), std::move(network)) {}
-Engine::Engine(const ProcessGroups& groups, const Settings& settings) : Engine(connect_quietly(groups, settings)) {}
+Engine Engine::over(std::unique_ptr<Network> network) { return {*std::make_shared<Scheduler>(), std::move(network)}; }
+Engine::Engine(const ProcessGroups& groups, const Settings& settings)
+    : Engine(over(connect_quietly(groups, settings))) {}
 
-Engine Engine::on_mesh(std::unique_ptr<Network> network) const { return {scheduler_, std::move(network)}; }
+Engine Engine::on_mesh(std::unique_ptr<Network> network) const { return {*scheduler_, std::move(network)}; }
 Engine Engine::on_mesh(const ProcessGroups& groups, const Settings& settings) const {
   return on_mesh(connect_quietly(groups, settings));
 }

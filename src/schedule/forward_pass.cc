@@ -36,7 +36,12 @@ void ForwardPass::finish() {
   if (opener_ && std::exchange(opener_->order().path, path_) != path_) is_repeatable_ = false;
   end();
   // Without this round, a rank that skipped the last group would leave the others waiting for it.
-  if (opener_) coordinator_.close_forward(pass_, *first, is_repeatable_);
+  try {
+    if (opener_) coordinator_.close_forward(pass_, *first, is_repeatable_);
+  } catch (...) {
+    release_own_copies();
+    throw;
+  }
 }
 
 void ForwardPass::abandon() {
@@ -46,6 +51,16 @@ void ForwardPass::abandon() {
   }
   coordinator_.abandon(pass_);
   end();
+  release_own_copies();
+}
+
+// A rank that left the replay has sent zeros, and an earlier forward's backward must not compute with those.
+void ForwardPass::release_own_copies() const {
+  for (const ScheduledRef& group : coordinator_.groups()) {
+    if (pass_ == 0 || !group->was_gathered_in(number_) || group->is_in_use()) continue;
+    group->release();
+    group->drop_team_copy();
+  }
 }
 
 void ForwardPass::end() {

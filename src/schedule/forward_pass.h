@@ -36,6 +36,7 @@ class ForwardPass {
   bool needs_no_round(const ScheduledRef& group) const;
   bool must_compare_replicas(const ScheduledGroup& group) const;
   void drop_prefetch();
+  void release_own_copies() const;
   void end();
 
   Mesh& mesh_;

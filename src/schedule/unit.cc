@@ -34,14 +34,14 @@ void join_in_one_model(const GroupsByMesh& by_mesh, const std::vector<ScheduledR
 
 }  // namespace
 
-Unit::Unit(const Engine& engine, std::string name, std::shared_ptr<ParameterStore> store, Strategy strategy,
+Unit::Unit(const Engine& engine, const std::string& name, std::shared_ptr<ParameterStore> store, Strategy strategy,
            Precision precision, Placement placement)
-    : Unit(std::move(name), {{engine, std::move(store), strategy, std::move(precision), placement}}) {}
+    : Unit(name, {{engine, std::move(store), strategy, std::move(precision), placement}}) {}
 
 Unit::Unit(std::shared_ptr<Scheduler> scheduler, Groups groups)
     : scheduler_(std::move(scheduler)), groups_(std::move(groups)) {}
 
-Unit::Unit(std::string name, std::vector<GroupOptions> groups) {
+Unit::Unit(const std::string& name, std::vector<GroupOptions> groups) {
   if (groups.empty()) throw Error("unit '", name, "' has no parameter group. Give it one, even with no parameters.");
   scheduler_ = groups.front().engine.scheduler_;
   GroupsByMesh by_mesh;

@@ -24,7 +24,7 @@ TEST_P(ManyRanks, GiveThePlainBitsAndASteadyPassTakesOneRoundOfFewSmallMessages)
   const LayerGradients expected = plain_sum(kLayers, first_micro_batches(2 * set_up.ranks));
   const LocalCluster cluster(unruly(set_up.ranks, set_up.replicas));
   on_threads(set_up.ranks, [&](int rank) {
-    const Engine engine(cluster.connect(rank));
+    const Engine engine = Engine::over(cluster.connect(rank));
     const LayerStack model(engine, kLayers, set_up.strategy, set_up.replicas);
     Traffic before;
     for (int step = 0; step < 3; ++step) {
@@ -55,7 +55,7 @@ TEST(Replay, ARankThatFirstSkipsALayerAtStepOneThousandIsNamedOnEveryRank) {
   const LayerGradients expected = plain_sum(4, first_micro_batches(kRanks));
   const LocalCluster cluster({.ranks = kRanks, .settings = unruly(kRanks).settings});
   on_threads(kRanks, [&](int rank) {
-    const LayerStack model(Engine(cluster.connect(rank)), 4);
+    const LayerStack model(Engine::over(cluster.connect(rank)), 4);
     for (int step = 1; step < 1000; ++step) model.backward(rank);
     const std::string failure = failure_of([&] { model.backward(rank, /*skipped_layer=*/rank == 2 ? 2 : 0); });
     EXPECT_NE(failure.find("Rank 0 is gathering unit 'layer 2' for a forward, and rank 2 is gathering unit 'layer 3'"),
@@ -75,7 +75,7 @@ TEST(NativeReduction, SendsOnlyShardsBetweenReplicas) {
     const at::Tensor expected = plain_sum(1, first_micro_batches(options.ranks))[0][0].narrow(0, 0, kWidth / 2);
     std::int64_t bytes = 0;
     on_threads(options.ranks, [&](int rank) {
-      const Engine engine(cluster.connect(rank));
+      const Engine engine = Engine::over(cluster.connect(rank));
       const LayerStack model(engine, 1, Strategy::Shard, replicas);
       model.backward(rank);
       if (rank > 0) return;
@@ -100,7 +100,7 @@ TEST(ParameterGroups, OfOneUnitLieOnTheirOwnMeshesAndReplayOnEach) {
   const LayerGradients over_all = plain_sum(kLayers, first_micro_batches(kRanks));
   const std::array over_half{plain_sum(kLayers, {0, 2, 4}), plain_sum(kLayers, {1, 3, 5})};
   on_threads(kRanks, [&](int rank) {
-    const Engine dense(world.connect(rank));
+    const Engine dense = Engine::over(world.connect(rank));
     const Engine experts = dense.on_mesh(halves.at(rank % 2).connect(rank / 2));
     std::vector<std::pair<std::string, Unit>> units;
     std::vector<std::array<std::shared_ptr<LayerStore>, 2>> stores;
@@ -147,7 +147,7 @@ TEST_P(ManyRanks, AccumulateInAnyOrderWithoutAWordAndReduceInTheOrderOfK) {
   const LayerGradients expected = plain_sum(2, micro_batches);
   const LocalCluster cluster(unruly(ranks));
   on_threads(ranks, [&](int rank) {
-    const Engine engine(cluster.connect(rank));
+    const Engine engine = Engine::over(cluster.connect(rank));
     const LayerStack model(engine, 2, GetParam().strategy, GetParam().replicas);
     const Traffic before = engine.traffic();
     for (auto k = micro_batches.rbegin(); k != micro_batches.rend(); ++k) {

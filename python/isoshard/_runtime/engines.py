@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -139,7 +140,9 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
 
 def _forget_destroyed_groups() -> None:
     outdated = {flat for (flat, _), group in _subgroups.items() if torch_internals.is_destroyed(group)}
-    for cache in (_engines, _subgroups, _world_meshes, _flat_groups):
+    caches: list[dict[Any, Any]] = [_engines, _subgroups, _world_meshes, _flat_groups]
+    for cache in caches:
         for key in [key for key in cache if key[0] is not None]:
+            # An engine holds the subgroups that it was lent. A flat group outlives them.
             if torch_internals.is_destroyed(key[0]) or (key[0] in outdated and cache is not _flat_groups):
-                del cache[key]  # type: ignore[arg-type]
+                del cache[key]

@@ -31,6 +31,7 @@ struct Header {
 struct Peer {
   Descriptor socket;
   std::string unsent;
+  std::size_t sent_of_that = 0;
   std::string unparsed;
   std::deque<std::string> messages;
   bool is_closed = false;
@@ -39,7 +40,7 @@ struct Peer {
 
 class SocketLinks final : public Links {
  public:
-  SocketLinks(int rank, std::map<int, Descriptor> sockets, const Settings& settings)
+  SocketLinks(int rank, std::map<int, Descriptor>&& sockets, const Settings& settings)
       : rank_(rank), timeout_(settings.timeout.value_or(kDefaultTimeout)), check_interrupt_(settings.check_interrupt) {
     for (auto& [peer, socket] : sockets) peers_[peer].socket = std::move(socket);
   }
@@ -111,8 +112,10 @@ class SocketLinks final : public Links {
 
   // A closed socket shows in the next read, after any alarm that came before it.
   static void write_some(Peer& peer) {
-    const ssize_t bytes = ::send(peer.socket.number(), peer.unsent.data(), peer.unsent.size(), MSG_NOSIGNAL);
-    if (bytes > 0) peer.unsent.erase(0, bytes);
+    const ssize_t bytes = ::send(peer.socket.number(), peer.unsent.data() + peer.sent_of_that,
+                                 peer.unsent.size() - peer.sent_of_that, MSG_NOSIGNAL);
+    if (bytes > 0) peer.sent_of_that += bytes;
+    if (peer.sent_of_that == peer.unsent.size()) peer.unsent.erase(0, std::exchange(peer.sent_of_that, 0));
   }
 
   void read_some(Peer& peer) {

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import isoshard
 import reference
-from checks import STRATEGIES, assert_same_bits, device, rank, ranks, run_backwards, wrap
+from checks import STRATEGIES, assert_same_bits, device, gradients_of, rank, ranks, run_backwards, wrap
 from models import LanguageModel, Perceptron, feature_batches, next_token_loss, square_loss, token_batches
 
 every_layout = pytest.mark.parametrize("strategy", [*STRATEGIES, "hsdp"])
@@ -331,3 +331,17 @@ def test_a_root_that_was_gathered_early_costs_one_more_round():
     model = wrap_as_if_large(LanguageModel(6, 8), "full")
     train = checked_step(model, LanguageModel(6, 8), next_token_loss, token_batches(2))
     assert cost_of(model, step)[0] == 3
+
+
+@pytest.mark.ranks(2)
+def test_a_forward_that_ranks_disagreed_on_leaves_an_earlier_one_its_weights():
+    model, batches = wrap_as_if_large(LanguageModel(6, 8), "zero2"), token_batches(2)
+    cost_of(model, checked_step(model, LanguageModel(6, 8), next_token_loss, batches))
+    model.zero_grad()
+    loss = next_token_loss(model, batches[rank()])
+    if rank() == 1:
+        in_order(model, [0, 5])
+    with pytest.raises(RuntimeError, match="out of step"):
+        model(batches[0])
+    loss.backward()
+    assert_same_bits(gradients_of(model), reference.gradients(LanguageModel(6, 8), next_token_loss, batches))
