@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "device/bytes.h"
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard {
 namespace {

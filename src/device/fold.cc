@@ -9,7 +9,7 @@
 #include "device/bytes.h"
 #include "device/formats.h"
 #include "isoshard/error.h"
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/kernels.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard {
 

@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "device/formats.h"
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard {
 namespace {

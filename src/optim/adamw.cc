@@ -10,7 +10,7 @@
 #include "device/fold.h"
 #include "device/formats.h"
 #include "isoshard/error.h"
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard {
 namespace {

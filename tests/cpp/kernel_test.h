@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard::kernels {
 

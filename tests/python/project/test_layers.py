@@ -12,8 +12,8 @@ from places import ROOT
 @pytest.mark.parametrize(
     ("file", "line", "complaint"),
     [
-        ("src/kernels/tile.h", "", None),
-        ("src/kernels/tile.h", "#include <ATen/ATen.h>", "includes torch"),
+        ("src/kernels/cpu/tile.h", "", None),
+        ("src/kernels/cpu/tile.h", "#include <ATen/ATen.h>", "includes torch"),
         ("src/comm/connect.cc", '#include "schedule/scheduler.h"', "must not use"),
         ("src/device/fold.cc", '#include "isoshard/unit.h"', "must not use"),
         ("src/parity/rules.cc", '#include "isoshard/engine.h"', "must not use"),

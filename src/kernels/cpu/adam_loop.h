@@ -2,7 +2,7 @@
 // or the cut.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/cpu/tile.h"
 
 namespace isoshard::kernels {
 namespace {

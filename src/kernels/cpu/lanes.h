@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels/kernels.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard::kernels {
 namespace {

@@ -5,7 +5,7 @@
 // and no addition on any level rounds.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/cpu/tile.h"
 
 namespace isoshard::kernels {
 namespace {

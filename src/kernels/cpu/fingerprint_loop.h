@@ -1,7 +1,7 @@
 // A quick hash of memory, to tell whether it has changed or is the same elsewhere. No file holds one.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/cpu/lanes.h"
 
 namespace isoshard::kernels {
 namespace {

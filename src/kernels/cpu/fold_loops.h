@@ -1,7 +1,7 @@
 // The cast and the ordered fold, each in one pass over memory.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/cpu/tile.h"
 
 namespace isoshard::kernels {
 namespace {

@@ -2,7 +2,7 @@
 // A short last tile is padded with zeros and goes through the same arithmetic as the others.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/cpu/lanes.h"
 
 namespace isoshard::kernels {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/dispatch.h"
+#include "kernels/cpu/dispatch.h"
 
 namespace isoshard::kernels {
 
