@@ -37,7 +37,7 @@ add_library(isoshard_engine STATIC ${engine_sources})
 target_include_directories(isoshard_engine
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include> PRIVATE src)
 target_compile_features(isoshard_engine PUBLIC cxx_std_20)
-target_link_libraries(isoshard_engine PUBLIC isoshard::torch)
+target_link_libraries(isoshard_engine PUBLIC isoshard::torch PRIVATE ${CMAKE_DL_LIBS})
 # Torch's headers take most of the time, so files are compiled together.
 set_target_properties(isoshard_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 
@@ -48,6 +48,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_libraries(isoshard_engine PRIVATE gomp)
 endif()
 
+isoshard_embed_cuda_kernels(isoshard_engine)
 isoshard_add_kernel_variant(isoshard_engine portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   isoshard_add_kernel_variant(isoshard_engine avx2 8 -mavx2 -mf16c -mfma)

@@ -27,3 +27,13 @@ add_library(isoshard::torch INTERFACE IMPORTED GLOBAL)
 target_include_directories(isoshard::torch INTERFACE
   "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
 target_link_libraries(isoshard::torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
+set_target_properties(isoshard::torch PROPERTIES TORCH_ROOT "${TORCH_ROOT}")
+
+# Lets a program use GPUs, if LibTorch is a CUDA build. No symbol leads the linker to that library.
+function(isoshard_link_cuda program)
+  get_target_property(root isoshard::torch TORCH_ROOT)
+  if(EXISTS "${root}/lib/libtorch_cuda.so")
+    target_link_libraries(${program} PRIVATE -Wl,--allow-shlib-undefined,--push-state,--no-as-needed
+                          "${root}/lib/libtorch_cuda.so" -Wl,--pop-state)
+  endif()
+endfunction()

@@ -37,4 +37,14 @@ struct Clipping {
 // `torch.nn.utils.clip_grad_norm_` does.
 Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options);
 
+// Scalars, on the gradients' accelerator if they are on one.
+struct QueuedClipping {
+  at::Tensor norm;         // fp64
+  at::Tensor scale;        // fp64
+  at::Tensor narrow_norm;  // fp32
+};
+
+// The same, but the host does not wait for an accelerator, unless `error_if_nonfinite` is on.
+QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options);
+
 }  // namespace isoshard

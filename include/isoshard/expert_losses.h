@@ -26,12 +26,14 @@ class ExpertLosses {
   at::Tensor router_z(std::size_t micro_batch, const std::vector<at::Tensor>& logits);
 
   // Collective. The whole step's losses, to log.
-  double load_balancing_value() const { return balance_.value(); }
+  double load_balancing_value() const;
   double router_z_value() const { return z_.value(); }
 
  private:
   StepLoss balance_;
   StepLoss z_;
+  // On an accelerator, a choice of an expert that is not there makes the loss NaN, and is an error when that is read.
+  at::Tensor has_strays_;
 };
 
 }  // namespace isoshard

@@ -35,6 +35,8 @@ class Job {
  public:
   // The ranks of torchrun, mpirun or srun, on the CPU. With no launcher it is one rank.
   explicit Job(const Settings& settings = Settings::from_environment());
+  // The same ranks over Gloo, computing on `device`, such as the one from `take_device()`.
+  explicit Job(c10::Device device, const Settings& settings = Settings::from_environment());
   // A group that the caller has made, such as NCCL's.
   Job(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device,
       const Settings& settings = Settings::from_environment());
@@ -68,6 +70,8 @@ class Job {
   // Returns the norm before clipping.
   // NOLINTNEXTLINE(readability-identifier-naming): it is torch's name.
   double clip_grad_norm_(const torch::nn::Module& model, double max_norm, double norm_type = 2) const;
+  // The same, but the norm is an fp64 scalar, and the host does not wait for an accelerator.
+  at::Tensor queue_clipping(const torch::nn::Module& model, double max_norm, double norm_type = 2) const;
 
   // All of a parameter, or of a tensor that is cut like it, such as its gradient.
   at::Tensor whole(const at::Tensor& parameter, const at::Tensor& cut_alike = {}) const;

@@ -27,7 +27,8 @@ at::Tensor loss_weights(const at::Tensor& labels, Weighting weighting, std::int6
 class StepLoss {
  public:
   // Collective. `weights` has one tensor for each of this rank's micro-batches, not counting a filler.
-  // The model's units must be in SUM mode.
+  // The model's units must be in SUM mode. The host does not wait for weights on an accelerator, so if one is negative
+  // or not finite, every loss is NaN, and `value` and `total_weight` throw.
   StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tensor> weights);
 
   // What to call backward on: this micro-batch's part of the step's loss. `losses` has the shape of its weights.
@@ -37,7 +38,8 @@ class StepLoss {
   // Collective. What to log: the whole step's loss, from exact sums, the same on every rank.
   double value() const;
 
-  double total_weight() const { return total_weight_; }
+  // The host waits, if any rank's weights are on an accelerator.
+  double total_weight() const;
 
   // Undefined during a filler.
   at::Tensor weights_of(std::size_t micro_batch) const;
@@ -48,7 +50,7 @@ class StepLoss {
   Engine engine_;
   std::vector<Unit> model_;
   std::vector<at::Tensor> weights_;
-  double total_weight_ = 0;
+  at::Tensor total_weight_;  // An fp64 scalar, which is NaN if a weight on an accelerator is bad.
 
   // By micro-batch. They stay on their device until `value`, so that `of` never waits for it.
   std::vector<std::vector<at::Tensor>> weighted_losses_;

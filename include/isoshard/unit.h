@@ -135,4 +135,7 @@ class Unit {
   Groups groups_;
 };
 
+// Whether a backward from these tensors reaches a unit, or a parameter of one.
+bool reaches_a_unit(const std::vector<at::Tensor>& outputs);
+
 }  // namespace isoshard

@@ -45,6 +45,9 @@ struct Behaviour {
   // This rank has no micro-batch of its own, and runs one only to keep the others company. Its gradients count as
   // absent, not as zeros.
   bool runs_filler = false;
+
+  // Every gather puts the parameters at the same addresses, as a CUDA graph needs. Their memory is then never free.
+  bool keep_gathered_memory = false;
 };
 
 struct UnitStats {

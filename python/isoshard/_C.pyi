@@ -16,6 +16,16 @@ def watch_dtensor_operators(dtensor: type, advise: Callable[[bytes], str | None]
 def has_own_grad_dtype(tensor: Tensor, /) -> bool: ...
 def share_version(alias: Tensor, tensor: Tensor, /) -> None: ...
 def require_match(pattern: str, names: Sequence[str], /) -> None: ...
+def reaches_a_unit(outputs: Sequence[Tensor], /) -> bool: ...
+def why_no_kernels(device: torch.device, /) -> str: ...
+def count_launches() -> int: ...
+
+class KernelTrial:
+    name: str
+    bytes: int
+    def run(self) -> list[Tensor]: ...
+
+def kernel_trials(device: torch.device, elements: int, /) -> list[KernelTrial]: ...
 
 class Traffic:
     rounds: int
@@ -101,6 +111,7 @@ class Behaviour:
     divide_factor: float | None
     widen_lookups: bool
     runs_filler: bool
+    keep_gathered_memory: bool
 
 class UnitStats:
     gathers: int
@@ -145,23 +156,23 @@ class Unit:
 
 def adamw_step(
     rows: Sequence[tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]],
-    learning_rate: float,
+    learning_rate: Tensor | float,
     beta1: float,
     beta2: float,
     epsilon: float,
     weight_decay: float,
     maximize: bool,
-    gradient_scale: float,
+    gradient_scale: Tensor | None,
     /,
 ) -> None: ...
-def clip_gradient_norm(
+def queue_clipping(
     groups: Sequence[tuple[Sequence[Tensor], Engine | None]],
     max_norm: float,
     norm_type: float,
     error_if_nonfinite: bool,
     in_place: bool,
     /,
-) -> tuple[float, float]: ...
+) -> tuple[Tensor, Tensor, Tensor]: ...
 
 class Weighting:
     __members__: dict[str, Weighting]

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "device/formats.h"
+#include "device/side_stream.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
@@ -35,6 +36,15 @@ void GradientTaps::tap(const at::Tensor& parameter, const at::Tensor& copy) {
 void GradientTaps::let_go_of_parameter() {
   parameter_ = {};
   if (copy_.node) internals::pass_on_to(*copy_.node, {});
+}
+
+void GradientTaps::follow_current_stream() {
+  if (setting_.compute_device.is_cpu()) return;
+  const c10::Stream stream = current_stream(setting_.compute_device);
+  for (internals::Node* node :
+       {copy_.node.get(), parameter_.node.get(), sink_.defined() ? &internals::node_of(sink_) : nullptr}) {
+    if (node != nullptr) internals::move_to_stream(*node, stream);
+  }
 }
 
 at::Tensor GradientTaps::lookup_sink(const at::Tensor& leaf, at::ScalarType dtype) {

@@ -37,6 +37,8 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
   void tap(const at::Tensor& parameter, const at::Tensor& copy);
   bool has_parameter() const { return parameter_.node != nullptr; }
   void let_go_of_parameter();
+  // For before a forward, so that the gradient arrives on that forward's stream.
+  void follow_current_stream();
 
   // As in plain PyTorch, a parameter that was frozen after its forward gets nothing.
   void set_frozen(bool is_frozen) { is_frozen_ = is_frozen; }

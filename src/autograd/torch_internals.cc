@@ -14,6 +14,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <deque>
 #include <tuple>
 #include <unordered_set>
 
@@ -149,6 +150,14 @@ struct ThrowFlag {
 };
 template struct ThrowFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+c10::Stream& stream_of(autograd::InputMetadata& input);
+
+template <c10::Stream autograd::InputMetadata::*Member>
+struct InputStream {
+  friend c10::Stream& stream_of(autograd::InputMetadata& input) { return input.*Member; }
+};
+template struct InputStream<&autograd::InputMetadata::stream_>;
+
 }  // namespace
 
 Sequence next_sequence() { return at::sequence_number::peek(); }
@@ -163,7 +172,26 @@ bool in_custom_forward() {
 bool in_backward() { return backward_id() != -1; }
 int backward_id() { return autograd::get_current_graph_task_id(); }
 
-void keep_backwards_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
+bool reaches_our_hooks(const std::vector<at::Tensor>& outputs) {
+  NodeSet seen;
+  std::deque<Node*> nearest_first;
+  const auto visit = [&](Node* node) {
+    if (node != nullptr && seen.insert(node).second) nearest_first.push_back(node);
+  };
+  for (const at::Tensor& output : outputs) visit(output.grad_fn().get());
+  for (; !nearest_first.empty(); nearest_first.pop_front()) {
+    for (const auto& hook : nearest_first.front()->pre_hooks()) {
+      if (dynamic_cast<const Hook*>(hook.get()) != nullptr) return true;
+    }
+    for (const autograd::Edge& edge : nearest_first.front()->next_edges()) visit(edge.function.get());
+  }
+  return false;
+}
+
+void move_to_stream(Node& node, c10::Stream stream) {
+  if (node.num_inputs() == 0 || node.input_metadata(0).device() != stream.device()) return;
+  stream_of(const_cast<autograd::InputMetadata&>(node.input_metadata(0))) = stream;
+}
 
 GraphTask::GraphTask()
     : id_(autograd::get_current_graph_task_id()),

@@ -34,9 +34,11 @@ bool in_backward();
 // Of the backward that this thread is running. A nested one has its own.
 int backward_id();
 
-// A device's own thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad`
-// while the modules still show their gathered parameters.
-void keep_backwards_on_this_thread();
+// Whether the graph behind these has a node that `run_before` or `divert_gradient` was given.
+bool reaches_our_hooks(const std::vector<at::Tensor>& outputs);
+
+// Autograd runs a node on the stream that was current when it was made, and ours last from step to step.
+void move_to_stream(Node& node, c10::Stream stream);
 
 // The backward that this thread is running. It must not outlive that backward.
 class GraphTask {

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "bindings.h"
+#include "isoshard/device_kernels.h"
 #include "isoshard/fingerprint.h"
 #include "isoshard/rows.h"
 
@@ -63,6 +64,15 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("transport", &Engine::transport)
       .def("share", &share_bytes)
       .def("broadcast", &Engine::broadcast, WithoutGil());
+
+  py::class_<KernelTrial>(module, "KernelTrial")
+      .def_readonly("name", &KernelTrial::name)
+      .def_readonly("bytes", &KernelTrial::bytes)
+      .def(
+          "run", [](const KernelTrial& trial) { return trial.run(); }, WithoutGil());
+  module.def("kernel_trials", &kernel_trials);
+  module.def("why_no_kernels", &why_no_kernels, WithoutGil());
+  module.def("count_launches", &count_launches);
 
   module.def("fingerprint", &fingerprint_of, WithoutGil());
   module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {

@@ -11,23 +11,31 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using AdamWRow = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>>;
 
-void step(const std::vector<AdamWRow>& rows, double learning_rate, double beta1, double beta2, double epsilon,
-          double weight_decay, bool maximize, double gradient_scale) {
+void step(const std::vector<AdamWRow>& rows, const std::variant<at::Tensor, double>& learning_rate, double beta1,
+          double beta2, double epsilon, double weight_decay, bool maximize,
+          const std::optional<at::Tensor>& gradient_scale) {
   std::vector<AdamWTensors> tensors;
   tensors.reserve(rows.size());
   for (const auto& [parameter, gradient, count, mean, mean_square, largest] : rows) {
     tensors.push_back({parameter, gradient, count, mean, mean_square, largest.value_or(at::Tensor())});
   }
-  adamw_step(tensors, {learning_rate, beta1, beta2, epsilon, weight_decay, maximize, gradient_scale});
+  AdamWOptions options{0, beta1, beta2, epsilon, weight_decay, maximize, 1, gradient_scale.value_or(at::Tensor())};
+  if (const auto* number = std::get_if<double>(&learning_rate)) {
+    options.learning_rate = *number;
+  } else {
+    options.learning_rate_tensor = std::get<at::Tensor>(learning_rate);
+  }
+  adamw_step(tensors, options);
 }
 
-std::pair<double, double> clip(const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm,
-                               double norm_type, bool error_if_nonfinite, bool in_place) {
+std::tuple<at::Tensor, at::Tensor, at::Tensor> clip(
+    const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
+    bool error_if_nonfinite, bool in_place) {
   std::vector<Gradients> gradients;
   gradients.reserve(groups.size());
   for (const auto& [tensors, engine] : groups) gradients.push_back({tensors, engine});
-  const Clipping clipping = clip_gradient_norm(gradients, {max_norm, norm_type, error_if_nonfinite, in_place});
-  return {clipping.norm, clipping.scale};
+  const QueuedClipping clipping = queue_clipping(gradients, {max_norm, norm_type, error_if_nonfinite, in_place});
+  return {clipping.norm, clipping.scale, clipping.narrow_norm};
 }
 
 template <typename Loss>
@@ -40,7 +48,7 @@ Loss count_without_gil(const Engine& engine, const std::vector<Unit>& model, con
 
 void bind_training(py::module_& module) {
   module.def("adamw_step", &step, WithoutGil());
-  module.def("clip_gradient_norm", &clip, WithoutGil());
+  module.def("queue_clipping", &clip, WithoutGil());
 
   py::class_<PlannedParameter>(module, "PlannedParameter")
       .def(py::init<std::vector<std::int64_t>, at::ScalarType, at::ScalarType, bool>());
@@ -66,7 +74,7 @@ void bind_training(py::module_& module) {
       .def(py::init(&count_without_gil<StepLoss>))
       .def("of", &StepLoss::of)
       .def("value", &StepLoss::value, WithoutGil())
-      .def_property_readonly("total_weight", &StepLoss::total_weight);
+      .def_property_readonly("total_weight", py::cpp_function(&StepLoss::total_weight, WithoutGil()));
 
   py::class_<ExpertLosses>(module, "ExpertLosses")
       .def(py::init(&count_without_gil<ExpertLosses>))

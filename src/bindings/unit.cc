@@ -116,6 +116,7 @@ void bind_unit(py::module_& module) {
       .def_readwrite("sync_replicas", &Behaviour::sync_replicas)
       .def_readwrite("sync_gradients", &Behaviour::sync_gradients)
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
+      .def_readwrite("keep_gathered_memory", &Behaviour::keep_gathered_memory)
       .def_readwrite("runs_filler", &Behaviour::runs_filler)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
 
@@ -124,6 +125,7 @@ void bind_unit(py::module_& module) {
       .def_readonly("exchanges", &UnitStats::exchanges)
       .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
 
+  module.def("reaches_a_unit", &reaches_a_unit);
   py::class_<Unit>(module, "Unit")
       .def(py::init([](const Engine& engine, const std::string& name, py::object store, bool replicated,
                        Precision precision, int replicas, c10::Device device) {

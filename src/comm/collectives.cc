@@ -44,16 +44,23 @@ class PackingCommunicator final : public Communicator {
  private:
   bool is_embedded() const { return !embedding_.members.empty(); }
 
-  Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
+  Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
+                        const at::Tensor& room) override {
+    // An all-gather would pad every other rank's parcel to the size of the first's.
+    if (ranks() > 1 && layout.parcel_bytes(1) == 0 && layout.whole_bytes() > 0 && !is_embedded()) {
+      const at::Tensor whole = pool_->take(layout.whole_bytes(), device);
+      write(layout.pieces_in_whole(rank()), whole);
+      return collectives_->broadcast(whole);
+    }
     // Gloo's all-gather copies all the data twice more than its all-to-all does.
     if (device.is_cpu() || is_embedded()) return gather_by_all_to_all(layout, device, write);
     const std::int64_t stride = layout.parcel_bytes(0);
     const at::Tensor parcels = pool_->take(stride * ranks(), device);
     const at::Tensor own = view_bytes(parcels, {stride * rank(), stride});
     write(layout.pieces_in_parcel(rank()), own);
-    return collectives_->all_gather(parcels, own).finished_by([layout, pool = pool_](Work& work) {
+    return collectives_->all_gather(parcels, own).finished_by([layout, room, pool = pool_](Work& work) {
       const at::Tensor arrived = work.wait().bytes;
-      const at::Tensor whole = pool->take(layout.whole_bytes(), arrived.device());
+      const at::Tensor whole = room.defined() ? room : pool->take(layout.whole_bytes(), arrived.device());
       unpack(layout.packing({.is_padded = true}).segments, arrived, parameters_in(whole, layout));
       return Arrival{whole};
     });

@@ -16,6 +16,7 @@ class Collectives {
 
   virtual Work all_gather(const at::Tensor& output, const at::Tensor& input) = 0;
   virtual Work all_to_all(const at::Tensor& output, const at::Tensor& input, const SplitsRef& splits) = 0;
+  virtual Work broadcast(const at::Tensor& buffer) = 0;  // From the first rank.
   virtual Work reduce_scatter(const at::Tensor& output, const at::Tensor& input) = 0;
   virtual Work all_reduce(const at::Tensor& values, Reduction reduction) = 0;
 

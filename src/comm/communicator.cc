@@ -26,7 +26,8 @@ class SoloCommunicator final : public Communicator {
   std::unique_ptr<Communicator> split(const Members& /*members*/) override { return make_solo_communicator(meter()); }
 
  private:
-  Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) override {
+  Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
+                        const at::Tensor& /*room*/) override {
     const at::Tensor whole = allocate_bytes(layout.whole_bytes(), device);
     write(layout.pieces_in_whole(0), whole);
     return Work({whole});
@@ -67,12 +68,13 @@ Work Communicator::counted(const Start& start, const Blank& blank) {
   });
 }
 
-Work Communicator::all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) {
+Work Communicator::all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
+                              const at::Tensor& room) {
   meter_->traffic.gather_bytes += layout.gather_bytes(rank_);
   const auto write_zeros = [](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
     for (const ByteRange& piece : pieces) view_bytes(buffer, piece).zero_();
   };
-  return counted([&] { return start_all_gather(layout, device, write); },
+  return counted([&] { return start_all_gather(layout, device, write, room); },
                  [&] { return [=, this] { return all_gather(layout, device, write_zeros); }; });
 }
 

@@ -61,8 +61,8 @@ class Communicator {
   int ranks() const { return ranks_; }
 
   // Each rank writes its own pieces. The result is arranged as the layout's whole. What a rank writes to that, no
-  // other rank sees.
-  Work all_gather(const Layout& layout, c10::Device device, const PieceWriter& write);
+  // other rank sees. If `room` is defined, the wait may put the result there.
+  Work all_gather(const Layout& layout, c10::Device device, const PieceWriter& write, const at::Tensor& room = {});
 
   // The result is read-only.
   Work all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write);
@@ -87,7 +87,8 @@ class Communicator {
   int place_in(const Members& members) const;
 
  private:
-  virtual Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write) = 0;
+  virtual Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
+                                const at::Tensor& room) = 0;
   virtual Work start_all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) = 0;
   virtual Work start_reduce_scatter(const at::Tensor& /*parts*/) { return {}; }
   virtual Work start_all_reduce(const at::Tensor& /*values*/, Reduction /*reduction*/) { return {}; }

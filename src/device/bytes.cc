@@ -1,15 +1,24 @@
 #include "device/bytes.h"
 
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/accumulate.h>
 
 #include "isoshard/error.h"
 
 namespace isoshard {
 
-at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) {
-  return at::empty({bytes}, at::TensorOptions().dtype(at::kByte).device(device));
+at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, c10::Device device) {
+  const auto options = at::TensorOptions().dtype(dtype).device(device);
+  if (device.is_cpu() || !at::globalContext().deterministicAlgorithms()) return at::empty(shape, options);
+  const at::Tensor none = at::empty({0}, options);
+  const c10::DeviceGuard guard(device);
+  return at::detail::empty_generic(shape, none.storage().allocator(), none.key_set(), dtype, std::nullopt);
 }
+
+at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device) { return allocate({bytes}, at::kByte, device); }
 
 void require_within(const at::Tensor& buffer, ByteRange range) {
   if (range.size > 0 && range.end() > static_cast<std::int64_t>(buffer.nbytes())) {

@@ -9,6 +9,8 @@
 
 namespace isoshard {
 
+// Contiguous. On an accelerator it is not filled in torch's deterministic mode, as `at::empty` would be.
+at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, c10::Device device);
 at::Tensor allocate_bytes(std::int64_t bytes, c10::Device device);
 
 void require_within(const at::Tensor& buffer, ByteRange range);

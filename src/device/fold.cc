@@ -1,5 +1,6 @@
 #include "device/fold.h"
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/full.h>
 
@@ -7,7 +8,7 @@
 #include <cstring>
 
 #include "device/bytes.h"
-#include "device/formats.h"
+#include "device/launcher.h"
 #include "isoshard/error.h"
 #include "kernels/cpu/dispatch.h"
 
@@ -26,9 +27,10 @@ class FoldBatch {
  public:
   explicit FoldBatch(const FoldJob& first) : terms_(first.terms), jobs_{{&first, 0}} {}
 
-  // The sum takes the memory of one term of each, which only among many terms is little.
+  // The sum takes the memory of one term of each, which is little only if they are small or many.
   bool takes(const FoldJob& job) {
     constexpr int kFewestTerms = 8;
+    constexpr std::int64_t kFewElements = 1 << 18;
     if (job.terms.size() != terms_.size() || job.total.scalar_type() != jobs_.front().first->total.scalar_type())
       return false;
     std::vector<TermRun> longer = terms_;
@@ -37,7 +39,7 @@ class FoldBatch {
       if (!longer[run].absorb(job.terms[run]) || longer[run].elements() != longer.front().elements()) return false;
       terms += longer[run].count();
     }
-    if (terms < kFewestTerms) return false;
+    if (terms < kFewestTerms && longer.front().elements() > kFewElements) return false;
     terms_ = std::move(longer);
     jobs_.emplace_back(&job, terms_.front().elements() - job.total.numel());
     return true;
@@ -49,8 +51,7 @@ class FoldBatch {
     for (const TermRun& run : terms_) wide = c10::promoteTypes(wide, run.dtype());
     const bool divides = rule.divisor != 1;
 
-    // Under offload, `total` and what is already there are on the CPU.
-    const c10::Device device = (total.is_cpu() ? terms_.back().term(0) : total).device();
+    const c10::Device device = total.device();
     at::Tensor sum = fetched_to(device, terms_.front().term(0)).to(wide, /*non_blocking=*/false, /*copy=*/true);
     if (!divides) add_previous(sum);
     for (const TermRun& run : terms_) {
@@ -64,15 +65,21 @@ class FoldBatch {
       add_previous(sum);
     }
     if (rule.reduce_dtype && !sum.is_complex()) sum = sum.to(*rule.reduce_dtype);
-    for (const auto& [job, place] : jobs_) queue_copy(sum.narrow(0, place, job->total.numel()), job->total);
+    std::vector<Cast> results;
+    for (const auto& [job, place] : jobs_) results.push_back({sum.narrow(0, place, job->total.numel()), job->total});
+    cast_all(results);
   }
 
  private:
   void add_previous(const at::Tensor& sum) const {
+    std::vector<at::Tensor> parts;
+    std::vector<at::Tensor> previous;
     for (const auto& [job, place] : jobs_) {
-      if (job->previous.defined())
-        sum.narrow(0, place, job->total.numel()).add_(fetched_to(sum.device(), job->previous));
+      if (!job->previous.defined()) continue;
+      parts.push_back(sum.narrow(0, place, job->total.numel()));
+      previous.push_back(fetched_to(sum.device(), job->previous));
     }
+    if (!parts.empty()) at::_foreach_add_(parts, previous);
   }
 
   std::vector<TermRun> terms_;
@@ -82,7 +89,7 @@ class FoldBatch {
 bool job_suits_kernels(const FoldJob& job) {
   return suits_kernels(job.total) && (!job.previous.defined() || suits_kernels(job.previous)) &&
          std::all_of(job.terms.begin(), job.terms.end(),
-                     [](auto& run) { return run.is_on_cpu() && has_format(run.dtype()); });
+                     [](auto& run) { return run.device().is_cpu() && has_format(run.dtype()); });
 }
 
 void fold_with_kernels(const FoldJob& job, const FoldRule& rule) {
@@ -101,6 +108,82 @@ void fold_with_kernels(const FoldJob& job, const FoldRule& rule) {
                              .total = output_from(job.total, first)},
                             count);
   });
+}
+
+bool job_suits_kernels_on(c10::Device device, const FoldJob& job) {
+  const auto suits = [&](const TermRun& run) {
+    return run.device() == device && has_format(run.dtype()) && run.is_evenly_spaced();
+  };
+  return suits_kernels_on(device, job.total) && (!job.previous.defined() || suits_kernels_on(device, job.previous)) &&
+         job.terms.size() <= Launches<cuda::Fold>::Table::kCapacity &&
+         std::all_of(job.terms.begin(), job.terms.end(), suits);
+}
+
+cuda::Fold::Head kernel_head_for(const FoldJob& job, const FoldRule& rule) {
+  int terms = 0;
+  for (const TermRun& run : job.terms) terms += run.count();
+  // Among many ranks a shard is short, and large blocks would leave much of the GPU idle.
+  const int block_elements = terms >= 8 ? cuda::kBlockElements / 4 : cuda::kBlockElements;
+  return {static_cast<float>(rule.divisor), format_of(rule.reduce_dtype.value_or(at::kFloat)), block_elements};
+}
+
+c10::SmallVector<cuda::Fold::Row, 4> kernel_rows_for(const FoldJob& job) {
+  const kernels::Output total = output_from(job.total, 0);
+  const kernels::Input previous = job.previous.defined() ? input_from(job.previous, 0) : kernels::Input{};
+  c10::SmallVector<cuda::Fold::Row, 4> rows;
+  for (const TermRun& run : job.terms) {
+    run.address_of(run.count() - 1);  // It checks the bounds.
+    rows.push_back({total.data, previous.data, job.total.numel(), run.address_of(0), run.stride(), run.count(),
+                    &run != &job.terms.back(), total.format, previous.format, format_of(run.dtype())});
+  }
+  return rows;
+}
+
+// The totals lie on one device.
+void fold_in_place(const std::vector<FoldJob>& jobs, const FoldRule& rule) {
+  const cuda::Fold::Head head = kernel_head_for(jobs.front(), rule);
+  Launches<cuda::Fold> launches(jobs.front().total.device(), head);
+  std::vector<FoldBatch> batches;
+  for (const FoldJob& job : jobs) {
+    if (job.total.numel() == 0) continue;
+    if (job_suits_kernels(job)) {
+      fold_with_kernels(job, rule);
+    } else if (launches && job_suits_kernels_on(launches.device(), job)) {
+      launches.add(kernel_rows_for(job), cuda::blocks_for(job.total.numel(), head.block_elements));
+    } else if (batches.empty() || !batches.back().takes(job)) {
+      batches.emplace_back(job);
+    }
+  }
+  launches.launch();
+  for (const FoldBatch& batch : batches) batch.fold(rule);
+}
+
+// Under offload, the totals and what is already there lie on the CPU.
+void fold_for_host(const std::vector<FoldJob>& jobs, const FoldRule& rule, c10::Device device) {
+  std::vector<FoldJob> staged = jobs;
+  for (FoldJob& job : staged) {
+    for (TermRun& run : job.terms) {
+      if (run.device() != device && run.count() == 1) run = fetched_to(device, run.term(0));
+    }
+    const bool is_in_place = job.previous.is_same(job.total);
+    if (job.previous.defined()) job.previous = fetched_to(device, job.previous);
+    job.total = is_in_place ? job.previous : allocate(job.total.sizes(), job.total.scalar_type(), device);
+  }
+  fold_in_place(staged, rule);
+  for (std::size_t index = 0; index < jobs.size(); ++index) queue_copy(staged[index].total, jobs[index].total);
+}
+
+// Returns false if the kernel cannot do it.
+bool add_cast(Launches<cuda::Copy>& launches, const at::Tensor& from, const at::Tensor& to) {
+  const bool casts = from.scalar_type() != to.scalar_type();
+  const auto suits = casts ? suits_kernels_on : is_plain_on;
+  if (!launches || !suits(launches.device(), from) || !suits(launches.device(), to)) return false;
+  const auto count = static_cast<cuda::Count>(casts ? from.numel() : from.nbytes());
+  launches.add(
+      cuda::Copy::Row{static_cast<const char*>(from.const_data_ptr()), static_cast<char*>(to.mutable_data_ptr()), count,
+                      0, 0, casts, format_of(from.scalar_type()), format_of(to.scalar_type())},
+      cuda::blocks_for(count, casts ? cuda::kBlockElements : cuda::Copy::kBlockBytes));
+  return true;
 }
 
 }  // namespace
@@ -136,32 +219,25 @@ void cast_into(const at::Tensor& from, const at::Tensor& to) {
 }
 
 void cast_all(const std::vector<Cast>& casts) {
+  if (casts.empty()) return;
+  Launches<cuda::Copy> launches(casts.front().to.device(), {});
   std::vector<at::Tensor> sources;
   std::vector<at::Tensor> targets;
   for (const auto& [from, to] : casts) {
-    if (to.is_cpu() || from.device() != to.device()) {
+    if (to.is_cpu() || from.device() != to.device() || to.device() != launches.device()) {
       cast_into(from, to);
       continue;
     }
     require_same_count(from.numel(), to);
+    if (add_cast(launches, from, to)) continue;
     sources.push_back(from);
     targets.push_back(to.view(from.sizes()));
   }
+  launches.launch();
   if (!targets.empty()) at::_foreach_copy_(targets, sources);
 }
 
 at::ScalarType widened(at::ScalarType dtype) { return c10::promoteTypes(dtype, at::kFloat); }
-
-void scale_in_place(const at::Tensor& values, double factor) {
-  if (suits_kernels(values)) {
-    for_each_chunk(values.numel(), [&](std::int64_t first, std::size_t count) {
-      kernels::fastest().scale(output_from(values, first), static_cast<float>(factor), count);
-    });
-    return;
-  }
-  const at::Tensor wide = values.to(widened(values.scalar_type())).mul_(factor);
-  if (!wide.is_same(values)) values.copy_(wide);
-}
 
 at::Tensor TermRun::term(int index) const { return view_bytes(memory_, range_of(index), dtype_); }
 
@@ -179,18 +255,13 @@ bool TermRun::absorb(const TermRun& next) {
 }
 
 void fold_all(const std::vector<FoldJob>& jobs, const FoldRule& rule) {
-  std::vector<FoldBatch> batches;
+  if (jobs.empty()) return;
   for (const FoldJob& job : jobs) {
     for (const TermRun& run : job.terms) require_same_count(run.elements(), job.total);
     if (job.previous.defined()) require_same_count(job.previous.numel(), job.total);
-    if (job.total.numel() == 0) continue;
-    if (job_suits_kernels(job)) {
-      fold_with_kernels(job, rule);
-    } else if (batches.empty() || !batches.back().takes(job)) {
-      batches.emplace_back(job);
-    }
   }
-  for (const FoldBatch& batch : batches) batch.fold(rule);
+  const c10::Device device = jobs.front().terms.back().device();
+  jobs.front().total.is_cpu() && !device.is_cpu() ? fold_for_host(jobs, rule, device) : fold_in_place(jobs, rule);
 }
 
 void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,

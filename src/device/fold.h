@@ -1,5 +1,5 @@
-// The cast, the scale and the ordered fold on tensors: vectorised kernels where they apply, and otherwise (GPUs, fp64,
-// complex numbers) ATen operators that do the same arithmetic.
+// The cast and the ordered fold on tensors: our own kernels where they apply, and otherwise (fp64, complex numbers,
+// other accelerators) ATen operators that do the same arithmetic.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -31,9 +31,6 @@ void queue_copy(const at::Tensor& from, const at::Tensor& to);
 // fp32, or the dtype itself if that is wider.
 at::ScalarType widened(at::ScalarType dtype);
 
-// Multiplies in the widened dtype, and rounds once.
-void scale_in_place(const at::Tensor& values, double factor);
-
 struct FoldRule {
   double divisor = 1;
   std::optional<at::ScalarType> reduce_dtype;
@@ -63,9 +60,12 @@ class TermRun {
   std::int64_t elements() const { return piece_.size / static_cast<std::int64_t>(c10::elementSize(dtype_)); }
   at::Tensor term(int index) const;
 
-  // On the CPU, with no tensor made for it.
+  // With no tensor made for it.
   const char* address_of(int index) const;
-  bool is_on_cpu() const { return memory_.is_cpu(); }
+  c10::Device device() const { return memory_.device(); }
+  // The bytes from each term to the next. Senders whose parcels are alike lie at even steps.
+  std::int64_t stride() const { return count_ > 1 ? range_of(1).offset - range_of(0).offset : 0; }
+  bool is_evenly_spaced() const { return range_of(count_ - 1).offset == range_of(0).offset + (count_ - 1) * stride(); }
 
   // If `next` is the following piece of the same parcels, this grows to cover it, and returns true.
   bool absorb(const TermRun& next);

@@ -1,11 +1,15 @@
 #include "device/segments.h"
 
+#include <ATen/ops/_chunk_cat.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/split_with_sizes_copy.h>
 
+#include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "device/bytes.h"
-#include "device/formats.h"
+#include "device/launcher.h"
 
 namespace isoshard {
 namespace {
@@ -18,6 +22,15 @@ struct Rungs {
   at::Tensor bytes;
   std::int64_t stride;
 };
+
+// Where it comes from, and where it goes.
+std::pair<Rungs, Rungs> sides_of(const Segment& segment, const std::vector<at::Tensor>& parameters,
+                                 const at::Tensor& packed, bool is_packing) {
+  Rungs loose(parameters[segment.parameter], segment, segment.offset, segment.stride);
+  Rungs in_parcels(packed, segment, segment.packed_offset, segment.packed_stride);
+  return is_packing ? std::pair(std::move(loose), std::move(in_parcels))
+                    : std::pair(std::move(in_parcels), std::move(loose));
+}
 
 void copy_on_cpu(const Segment& segment, const Rungs& from, const Rungs& to) {
   const auto* source = static_cast<const char*>(from.bytes.const_data_ptr());
@@ -40,24 +53,90 @@ at::Tensor as_matrix(const Segment& segment, const Rungs& rungs, at::ScalarType 
   return view_flat(rungs.bytes, word).as_strided({segment.count, segment.bytes / width}, {rungs.stride / width, 1});
 }
 
-void copy_segments(const std::vector<Segment>& segments, const std::vector<at::Tensor>& parameters,
-                   const at::Tensor& packed, bool is_packing) {
-  std::vector<at::Tensor> sources;
-  std::vector<at::Tensor> targets;
+// Segments that lie side by side in the same parcels.
+struct Parcels {
+  std::vector<Segment> segments;
+
+  // Whether the parcels hold nothing else, and each parameter's pieces follow one another.
+  bool are_filled() const {
+    const std::int64_t end = segments.back().packed_offset + aligned(segments.back().bytes);
+    return end == segments.front().packed_offset + segments.front().packed_stride &&
+           std::all_of(segments.begin(), segments.end(), [](const Segment& s) { return s.stride == s.bytes; });
+  }
+};
+
+// As a matrix with a row for each parcel, these are joined or split by one operator. Scratch stands for the padding.
+void copy_parcels(const Parcels& parcels, const std::vector<at::Tensor>& parameters, const at::Tensor& packed,
+                  bool is_packing) {
+  const Segment& first = parcels.segments.front();
+  const auto matrix = [&](const at::Tensor& memory, std::int64_t offset, std::int64_t row_bytes) {
+    return view_bytes(memory, {offset, first.count * row_bytes}).view({first.count, row_bytes});
+  };
+  std::vector<at::Tensor> columns;
+  std::vector<std::int64_t> widths;
+  for (const Segment& segment : parcels.segments) {
+    columns.push_back(matrix(parameters[segment.parameter], segment.offset, widths.emplace_back(segment.bytes)));
+    const std::int64_t padding = aligned(segment.bytes) - segment.bytes;
+    if (padding > 0)
+      columns.push_back(allocate({first.count, widths.emplace_back(padding)}, at::kByte, packed.device()));
+  }
+  at::Tensor all = matrix(packed, first.packed_offset, first.packed_stride);
+  if (is_packing) {
+    at::_chunk_cat_out(all, columns, 0, first.count);
+  } else {
+    at::split_with_sizes_copy_out(columns, all, widths, 1);
+  }
+}
+
+void copy_with_operators(const std::vector<Segment>& segments, const std::vector<at::Tensor>& parameters,
+                         const at::Tensor& packed, bool is_packing) {
+  std::vector<Parcels> runs;
   for (const Segment& segment : segments) {
-    if (!parameters[segment.parameter].defined()) continue;
-    Rungs from(parameters[segment.parameter], segment, segment.offset, segment.stride);
-    Rungs to(packed, segment, segment.packed_offset, segment.packed_stride);
-    if (!is_packing) std::swap(from, to);
-    if (from.bytes.is_cpu() && to.bytes.is_cpu()) {
-      copy_on_cpu(segment, from, to);
+    const auto run = std::find_if(runs.begin(), runs.end(), [&](const Parcels& other) {
+      const Segment& last = other.segments.back();
+      return last.count == segment.count && last.packed_stride == segment.packed_stride &&
+             last.packed_offset + aligned(last.bytes) == segment.packed_offset;
+    });
+    (run == runs.end() ? runs.emplace_back() : *run).segments.push_back(segment);
+  }
+  // A `foreach` call is one launch only if all of its tensors are dense and of one dtype.
+  std::map<bool, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_density;
+  for (const Parcels& run : runs) {
+    if (run.segments.front().count > 1 && run.are_filled()) {
+      copy_parcels(run, parameters, packed, is_packing);
       continue;
     }
-    const at::ScalarType word = widest_word(segment, from, to);
-    sources.push_back(as_matrix(segment, from, word));
-    targets.push_back(as_matrix(segment, to, word));
+    for (const Segment& segment : run.segments) {
+      const auto [from, to] = sides_of(segment, parameters, packed, is_packing);
+      const at::ScalarType word = segment.count == 1 ? at::kByte : widest_word(segment, from, to);
+      auto& [sources, targets] = by_density[segment.count == 1];
+      sources.push_back(segment.count == 1 ? from.bytes : as_matrix(segment, from, word));
+      targets.push_back(segment.count == 1 ? to.bytes : as_matrix(segment, to, word));
+    }
   }
-  if (!targets.empty()) at::_foreach_copy_(targets, sources);
+  for (const auto& [is_dense, copies] : by_density) at::_foreach_copy_(copies.second, copies.first);
+}
+
+void copy_segments(const std::vector<Segment>& segments, const std::vector<at::Tensor>& parameters,
+                   const at::Tensor& packed, bool is_packing) {
+  Launches<cuda::Copy> launches(packed.device(), {});
+  std::vector<Segment> others;
+  for (const Segment& segment : segments) {
+    if (!parameters[segment.parameter].defined()) continue;
+    const auto [from, to] = sides_of(segment, parameters, packed, is_packing);
+    if (from.bytes.is_cpu() && to.bytes.is_cpu()) {
+      copy_on_cpu(segment, from, to);
+    } else if (launches && from.bytes.device() == to.bytes.device()) {
+      launches.add(
+          cuda::Copy::Row{static_cast<const char*>(from.bytes.const_data_ptr()),
+                          static_cast<char*>(to.bytes.mutable_data_ptr()), segment.bytes, from.stride, to.stride},
+          segment.count * cuda::blocks_for(segment.bytes, cuda::Copy::kBlockBytes));
+    } else {
+      others.push_back(segment);
+    }
+  }
+  launches.launch();
+  copy_with_operators(others, parameters, packed, is_packing);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A whole unit's copies, from a table. On an accelerator their number does not depend on the number of ranks.
+// A whole unit's copies, from a table. On an accelerator they are one launch.
 #pragma once
 
 #include <ATen/core/Tensor.h>

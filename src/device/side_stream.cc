@@ -54,6 +54,17 @@ void Fence::wait() {
   if (state_) std::exchange(state_, nullptr)->wait();
 }
 
+void run_on(std::optional<c10::Stream> stream, const std::function<void()>& work) {
+  if (!stream || *stream == current_stream(stream->device())) return work();
+  const c10::Stream caller = current_stream(stream->device());
+  {
+    const c10::StreamGuard guard(*stream);
+    Fence(caller, *stream, Waiter::Stream).wait();
+    work();
+  }
+  Fence(*stream, caller, Waiter::Stream).wait();
+}
+
 Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<void()>& work) {
   if (device.is_cpu() || (!overlaps_ && waiter == Waiter::Stream)) {
     work();

@@ -18,6 +18,9 @@ namespace isoshard {
 
 c10::Stream current_stream(c10::Device device);
 
+// Runs the work on that stream, if there is one, and keeps it in order with the current stream's.
+void run_on(std::optional<c10::Stream> stream, const std::function<void()>& work);
+
 // Who must wait for a piece of work: the host too, if the work reads or writes its memory.
 enum class Waiter : std::uint8_t { Stream, Host };
 

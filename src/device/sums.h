@@ -1,9 +1,9 @@
-// Exact sums over tensors on any device. The host waits for a device only when a result is read.
+// Exact sums over tensors on any device. The host waits for a device only when it reads a result.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <unordered_map>
+#include <functional>
 #include <vector>
 
 #include "isoshard/counts.h"
@@ -11,8 +11,11 @@
 
 namespace isoshard {
 
-// On a device, it sorts significands into one bin for each sign and exponent. Integer additions are exact in any order,
-// so a GPU gives the CPU's result. The bins hold 2^36 elements on each rank.
+// Calls `body` with all the elements, flat, a few million at a time. Small tensors share a slice.
+void for_each_slice(const std::vector<at::Tensor>& tensors, const std::function<void(const at::Tensor&)>& body);
+
+// On an accelerator it keeps the integers of kernels/formats.h. Their additions are exact in any order, so a GPU gives
+// the CPU's result.
 class TensorSum {
  public:
   void add(double term) { on_host_.add(term); }
@@ -23,35 +26,23 @@ class TensorSum {
   Counts counts(c10::Device device) const;
   void add(const Counts& counts);
 
+  // The host waits.
   kernels::ExactSum total() const;
 
+  // The two parts of the total. The second is undefined if nothing has been added on an accelerator.
+  const kernels::ExactSum& on_host() const { return on_host_; }
+  const at::Tensor& on_device() const { return on_device_; }
+  // For a kernel to add to. They lie where they first did.
+  const at::Tensor& integers_on(c10::Device device);
+
  private:
+  void add_integers(const at::Tensor& integers);
+
   kernels::ExactSum on_host_;
-  std::unordered_map<c10::Device, at::Tensor> bins_;
+  at::Tensor on_device_;
 };
 
-// The state of a p-norm: the sum of |x|^p or, for an infinite p, the largest |x|.
-class PowerSum {
- public:
-  explicit PowerSum(double power = 2) : power_(power) {}
-
-  void add(const std::vector<at::Tensor>& tensors);
-
-  Counts counts(c10::Device device) const;
-  void add(const Counts& counts);
-
-  double norm() const;
-
- private:
-  void add_with_kernels(const at::Tensor& values, std::int64_t first, std::int64_t end);
-  void add_on_threads(const at::Tensor& values);
-  void add_with_operators(const std::vector<at::Tensor>& tensors);
-  void note(double magnitude);
-
-  double power_;
-  TensorSum sum_;
-  double largest_ = 0;
-  std::unordered_map<c10::Device, at::Tensor> largest_on_;
-};
+// As `ExactSum::value`, for the integers of a sum that is not negative. It is a scalar on their device.
+at::Tensor rounded_with_operators(const at::Tensor& integers);
 
 }  // namespace isoshard

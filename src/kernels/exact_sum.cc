@@ -9,9 +9,6 @@ namespace {
 
 using Wide = unsigned __int128;
 
-constexpr int kDigitBits = 32;
-constexpr std::int64_t kDigitMask = 0xffffffff;
-constexpr int kLowestExponent = -1074;
 constexpr std::int32_t kAdditionsBetweenCarries = 1 << 29;
 
 }  // namespace
@@ -39,7 +36,6 @@ void ExactSum::add(const ExactSum& other) {
   carry();
 }
 
-// The digits, and then how many sums were infinite upwards and downwards. NaN counts as both.
 std::vector<std::int64_t> ExactSum::integers() const {
   ExactSum carried = *this;
   carried.carry();

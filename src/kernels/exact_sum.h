@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/formats.h"
+
 namespace isoshard::kernels {
 
 class ExactSum {
@@ -15,15 +17,15 @@ class ExactSum {
   // Rounded to the nearest double, ties to even.
   double value() const;
 
-  // As integers. Those of up to 2^31 sums, added element by element, are those of their total.
+  // As formats.h describes them. Those of up to 2^31 sums, added element by element, are those of their total.
   std::vector<std::int64_t> integers() const;
   static ExactSum from_integers(const std::vector<std::int64_t>& integers);
 
  private:
   void carry();
 
-  // Base 2^32, lowest first, starting at 2^-1074. The spare bits of each digit put off carrying.
-  std::vector<std::int64_t> digits_ = std::vector<std::int64_t>(68);
+  // The spare bits of each digit put off carrying.
+  std::vector<std::int64_t> digits_ = std::vector<std::int64_t>(kDigits);
   std::int32_t additions_ = 0;
   double not_finite_ = 0;  // Infinities and NaN, whose sum does not depend on order either.
 };

@@ -27,8 +27,10 @@ Rows owned_rows(std::int64_t rows, int rank, int ranks) {
   return {first, std::min(most, rows - first)};
 }
 
-Layout::Layout(std::vector<Extent> extents, int ranks) : extents_(std::move(extents)), starts_{0}, ranks_(ranks) {
-  for (const Extent& extent : extents_) starts_.push_back(aligned(starts_.back() + extent.rows * extent.row_bytes));
+Layout::Layout(std::vector<Extent> extents, int ranks, std::int64_t alignment)
+    : extents_(std::move(extents)), starts_{0}, ranks_(ranks), alignment_(alignment) {
+  for (const Extent& extent : extents_)
+    starts_.push_back(aligned(starts_.back() + extent.rows * extent.row_bytes, alignment));
 }
 
 ByteRange Layout::in_whole(std::size_t parameter) const {

@@ -15,6 +15,9 @@ namespace isoshard {
 // Torch's allocator aligns tensors this way, and some of its kernels choose a path, and so their bits, by it.
 inline constexpr std::int64_t kAlignment = 64;
 
+// The same for CUDA's allocator. cuBLASLt chooses its algorithm by alignment, up to 256 bytes.
+inline constexpr std::int64_t kDeviceAlignment = 512;
+
 constexpr std::int64_t aligned(std::int64_t bytes, std::int64_t alignment = kAlignment) {
   return (bytes + alignment - 1) / alignment * alignment;
 }
@@ -65,13 +68,14 @@ struct Packing {
 // Its tables are made on first use, and its copies share them, so one thread at a time may use it.
 class Layout {
  public:
-  Layout(std::vector<Extent> extents, int ranks);
+  // `alignment` is that of each parameter in the whole.
+  Layout(std::vector<Extent> extents, int ranks, std::int64_t alignment = kAlignment);
 
   std::size_t parameters() const { return extents_.size(); }
 
   int ranks() const { return ranks_; }
   // The same whole, cut for another number of ranks.
-  Layout recut(int ranks) const { return {extents_, ranks}; }
+  Layout recut(int ranks) const { return {extents_, ranks, alignment_}; }
   std::int64_t whole_bytes() const { return starts_.back(); }
   ByteRange in_whole(std::size_t parameter) const;
   ByteRange piece_in_whole(std::size_t parameter, int owner) const;
@@ -99,6 +103,7 @@ class Layout {
   std::vector<Extent> extents_;
   std::vector<std::int64_t> starts_;
   int ranks_;
+  std::int64_t alignment_;
   std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
 };
 

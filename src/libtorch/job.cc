@@ -11,8 +11,10 @@ namespace isoshard {
 
 using torch::nn::Module;
 
-Job::Job(const Settings& settings)
-    : registry_(std::make_shared<Registry>(groups_from_environment(settings), settings)) {}
+Job::Job(const Settings& settings) : Job(c10::kCPU, settings) {}
+
+Job::Job(c10::Device device, const Settings& settings)
+    : registry_(std::make_shared<Registry>(groups_from_environment(device, settings), settings)) {}
 
 Job::Job(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device, const Settings& settings)
     : registry_(std::make_shared<Registry>(groups_from(group, device, settings), settings)) {}
@@ -82,6 +84,10 @@ StepLoss Job::step_loss(const Module& model, std::vector<at::Tensor> weights) co
 }
 
 double Job::clip_grad_norm_(const Module& model, double max_norm, double norm_type) const {
+  return queue_clipping(model, max_norm, norm_type).item<double>();
+}
+
+at::Tensor Job::queue_clipping(const Module& model, double max_norm, double norm_type) const {
   Gradients counted{.sharded_over = engine()};
   Gradients whole;
   for (const ModelParameter& parameter : registry_->parameters_of(model)) {
@@ -93,7 +99,7 @@ double Job::clip_grad_norm_(const Module& model, double max_norm, double norm_ty
                                  : counted.copies)
         .push_back(gradient);
   }
-  return clip_gradient_norm({counted, whole}, {max_norm, norm_type}).norm;
+  return isoshard::queue_clipping({counted, whole}, {max_norm, norm_type}).norm;
 }
 
 at::Tensor Job::whole(const at::Tensor& parameter, const at::Tensor& cut_alike) const {

@@ -1,5 +1,7 @@
 #include "isoshard/launch.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -26,12 +28,13 @@ auto network_device(bool is_on_one_host) {
 }
 
 Group make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks, bool is_on_one_host,
-                      const Settings& settings) {
+                      c10::Device device, const Settings& settings) {
   const auto options = Gloo::Options::create(settings.timeout.value_or(kDefaultTimeout));
   options->devices.push_back(network_device(is_on_one_host));
   Group group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, ranks);
-  group->setBackend(c10::kCPU, c10d::ProcessGroup::BackendType::GLOO,
-                    c10::make_intrusive<Gloo>(store, rank, ranks, options));
+  const auto gloo = c10::make_intrusive<Gloo>(store, rank, ranks, options);
+  group->setBackend(c10::kCPU, c10d::ProcessGroup::BackendType::GLOO, gloo);
+  if (!device.is_cpu()) group->setBackend(device.type(), c10d::ProcessGroup::BackendType::GLOO, gloo);
   group->setDefaultBackend(c10d::ProcessGroup::BackendType::GLOO);
   return group;
 }
@@ -44,20 +47,31 @@ c10::intrusive_ptr<c10d::Store> fresh_keys(const c10::intrusive_ptr<c10d::Store>
 }
 
 // A subgroup meets under keys of its own, so no other rank takes part.
-ProcessGroups with_gloo_subgroups(const Group& group, bool is_on_one_host, const Settings& settings) {
+ProcessGroups with_gloo_subgroups(const Group& group, bool is_on_one_host, c10::Device device,
+                                  const Settings& settings) {
   const auto subgroup = [=](const std::vector<int>& ranks) {
     const auto rank = static_cast<int>(std::find(ranks.begin(), ranks.end(), group->getRank()) - ranks.begin());
     const auto store = fresh_keys(group->getStore(), "isoshard/" + c10::Join(",", ranks) + "/", rank);
-    return shared(make_gloo_group(store, rank, static_cast<int>(ranks.size()), is_on_one_host, settings));
+    return shared(make_gloo_group(store, rank, static_cast<int>(ranks.size()), is_on_one_host, device, settings));
   };
-  return {shared(group), shared(group), c10::kCPU, subgroup};
+  return {shared(group), shared(group), device, subgroup};
 }
 
 }  // namespace
 
-ProcessGroups groups_from_environment(const Settings& settings) {
+c10::Device take_device() {
+  const int count = at::accelerator::deviceCount();
+  if (count == 0) return c10::kCPU;
+  const auto index = static_cast<c10::DeviceIndex>(launch_from_environment().value_or(Launch()).rank % count);
+  at::accelerator::setDeviceIndex(index);
+  return {at::accelerator::getAccelerator().value_or(c10::kCPU), index};
+}
+
+ProcessGroups groups_from_environment(const Settings& settings) { return groups_from_environment(c10::kCPU, settings); }
+
+ProcessGroups groups_from_environment(c10::Device device, const Settings& settings) {
   const std::optional<Launch> launch = launch_from_environment();
-  if (!launch) return {};
+  if (!launch) return {.device = device};
   try {
     const c10d::TCPStoreOptions options{.port = launch->port,
                                         .isServer = launch->rank == 0 && !launch->launcher_has_store,
@@ -66,8 +80,8 @@ ProcessGroups groups_from_environment(const Settings& settings) {
                                         .multiTenant = true};
     const auto store = fresh_keys(c10::make_intrusive<c10d::TCPStore>(launch->address, options),
                                   "isoshard/" + launch->attempt + "/", launch->rank);
-    const Group group = make_gloo_group(store, launch->rank, launch->ranks, launch->is_on_one_host, settings);
-    return with_gloo_subgroups(group, launch->is_on_one_host, settings);
+    const Group group = make_gloo_group(store, launch->rank, launch->ranks, launch->is_on_one_host, device, settings);
+    return with_gloo_subgroups(group, launch->is_on_one_host, device, settings);
   } catch (const std::exception& error) {
     const std::string reason = error.what();
     throw Error("rank ", launch->rank, " of ", launch->ranks, " could not meet the others at ", launch->address, ":",

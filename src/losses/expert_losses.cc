@@ -1,11 +1,14 @@
 #include "isoshard/expert_losses.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 
 #include "device/fold.h"
 #include "isoshard/error.h"
@@ -28,32 +31,47 @@ at::Tensor by_token(const at::Tensor& logits, const at::Tensor& mask) {
     throw Error("router logits have shape ", logits.sizes(), " and the mask has ", mask.numel(),
                 " tokens. Give a row of logits for each token of the mask.");
   }
-  return rows.masked_fill(mask.to(rows.device()).unsqueeze(1) == 0, 0);
+  return rows.masked_fill(fetched_to(rows.device(), mask).unsqueeze(1) == 0, 0);
 }
 
-// Layer after layer, how many tokens chose each expert. A filler has no mask, and assigns nothing.
+// How many tokens chose each expert, and then how many chose one that is not there. It sorts, since a histogram's
+// counters would be contended on a GPU.
+at::Tensor count_choices(const at::Tensor& choices, const at::Tensor& mask, std::int64_t experts) {
+  if (choices.is_floating_point() || choices.numel() % mask.numel() != 0) {
+    throw Error("choices must be k expert numbers for each of ", mask.numel(), " tokens, but they are ",
+                dtype_name(choices.scalar_type()), choices.sizes(), ".");
+  }
+  const at::Tensor all = choices.to(at::kLong).reshape({mask.numel(), -1});
+  const at::Tensor is_padding = fetched_to(all.device(), mask).unsqueeze(1) == 0;
+  const at::Tensor is_stray = ((all < 0) | (all >= experts)) & ~is_padding;
+  if (all.is_cpu() && is_stray.any().item<bool>()) {
+    throw Error("a token chose expert ", all.masked_select(is_stray)[0].item<std::int64_t>(),
+                ", and the logits are for ", experts, " experts.");
+  }
+  const at::Tensor sorted =
+      std::get<0>(all.masked_fill(is_stray, experts).masked_fill(is_padding, -1).flatten().sort());
+  return at::searchsorted(sorted, at::arange(experts + 2, all.options())).diff();
+}
+
+// Layer after layer. A filler has no mask, and assigns nothing.
 Counts count_assignments(const std::vector<at::Tensor>& logits, const std::vector<at::Tensor>& choices,
-                         const at::Tensor& mask) {
+                         const at::Tensor& mask, c10::Device engines_device) {
   if (logits.empty() || logits.size() != choices.size()) throw Error("give logits and choices for each routed layer.");
   Counts counts{.if_different = "logits for different layers or experts"};
+  std::vector<at::Tensor> layers;
   for (std::size_t layer = 0; layer < logits.size(); ++layer) {
     const std::int64_t experts = logits[layer].size(-1);
-    const std::size_t first = counts.on_host.size();
-    counts.on_host.resize(first + experts);
+    counts.on_host.resize(counts.on_host.size() + experts + 1);
     counts.kind += std::to_string(experts) + ",";
     if (!mask.defined() || mask.numel() == 0) continue;
-    if (choices[layer].is_floating_point() || choices[layer].numel() % mask.numel() != 0) {
-      throw Error("choices must be k expert numbers for each of ", mask.numel(), " tokens, but they are ",
-                  dtype_name(choices[layer].scalar_type()), choices[layer].sizes(), ".");
-    }
-    const at::Tensor all = choices[layer].to(at::kCPU, at::kLong).reshape({mask.numel(), -1});
-    const at::Tensor chosen = all.masked_select(mask.cpu().unsqueeze(1) != 0);
-    for (const std::int64_t expert : at::IntArrayRef(chosen.const_data_ptr<std::int64_t>(), chosen.numel())) {
-      if (expert < 0 || expert >= experts) {
-        throw Error("a token chose expert ", expert, ", and the logits are for ", experts, " experts.");
-      }
-      ++counts.on_host[first + expert];
-    }
+    layers.push_back(fetched_to(engines_device, count_choices(choices[layer], mask, experts)));
+  }
+  if (layers.empty()) return counts;
+  at::Tensor all = at::cat(layers);
+  if (all.is_cpu()) {
+    std::copy_n(all.const_data_ptr<std::int64_t>(), all.numel(), counts.on_host.begin());
+  } else {
+    counts.on_device = std::move(all);
   }
   return counts;
 }
@@ -66,19 +84,28 @@ ExpertLosses::ExpertLosses(const Engine& engine, const std::vector<Unit>& model,
 at::Tensor ExpertLosses::load_balancing(std::size_t micro_batch, const std::vector<at::Tensor>& logits,
                                         const std::vector<at::Tensor>& choices) {
   const at::Tensor mask = balance_.weights_of(micro_batch);
-  const Counts all =
-      balance_.engine().add_up("the load-balancing loss", [&] { return count_assignments(logits, choices, mask); });
-  at::IntArrayRef remaining = all.on_host;
+  const Counts all = balance_.engine().add_up(
+      "the load-balancing loss", [&] { return count_assignments(logits, choices, mask, balance_.engine().device()); });
+  at::Tensor remaining = all.on_device.defined() ? all.on_device : at::tensor(all.on_host, at::kLong);
   std::vector<at::Tensor> losses;
   for (const at::Tensor& layer : logits) {
-    const at::IntArrayRef counts = remaining.slice(0, layer.size(-1));
-    remaining = remaining.slice(counts.size());
+    const std::int64_t experts = layer.size(-1);
+    const at::Tensor counts = remaining.narrow(0, 0, experts).to(at::kDouble);
+    const at::Tensor has_strays = remaining[experts] > 0;
+    remaining = remaining.slice(0, experts + 1);
+    has_strays_ = has_strays_.defined() ? has_strays_ | has_strays : has_strays;
+    const at::Tensor shares = (counts / counts.sum().clamp_min(1)).masked_fill_(has_strays, NAN);
     const at::Tensor probabilities = by_token(layer, mask).softmax(-1);
-    const std::int64_t total = std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
-    const at::Tensor shares = at::tensor(counts, at::kLong).to(at::kDouble) / std::max<std::int64_t>(total, 1);
-    losses.push_back((probabilities * (shares * shares.numel()).to(probabilities.options())).sum(-1));
+    losses.push_back((probabilities * fetched_to(layer.device(), shares * experts).to(probabilities.dtype())).sum(-1));
   }
   return balance_.of(micro_batch, at::stack(losses).mean(0));
+}
+
+double ExpertLosses::load_balancing_value() const {
+  if (has_strays_.defined() && has_strays_.item<bool>()) {
+    throw Error("a token chose expert numbers that the logits do not have. Number the experts from 0.");
+  }
+  return balance_.value();
 }
 
 at::Tensor ExpertLosses::router_z(std::size_t micro_batch, const std::vector<at::Tensor>& logits) {

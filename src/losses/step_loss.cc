@@ -1,26 +1,34 @@
 #include "isoshard/step_loss.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/full.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "autograd/torch_internals.h"
 #include "device/fold.h"
-#include "device/sums.h"
+#include "device/norm.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
 namespace {
 
-double sum_over_ranks(const Engine& engine, const std::string& purpose,
-                      const std::function<void(TensorSum&)>& add_own) {
-  TensorSum total;
-  total.add(engine.add_up(purpose, [&] {
-    TensorSum own;
-    add_own(own);
-    return own.counts(engine.device());
-  }));
-  return total.total().value();
+[[noreturn]] void refuse_weights() {
+  throw Error("a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.");
+}
+
+at::Tensor checked(const at::Tensor& weights) {
+  const at::Tensor is_bad = (weights.isfinite() & weights.ge(0)).logical_not_();
+  if (weights.is_cpu() && is_bad.any().item<bool>()) refuse_weights();
+  return weights.masked_fill(is_bad, NAN);
+}
+
+// A tensor, since CUDA would multiply by the rounded reciprocal of a plain number.
+at::Tensor divisor_for(const at::Tensor& total_weight, const at::TensorOptions& options) {
+  const at::Tensor total =
+      total_weight.is_cpu() ? at::full({}, total_weight.item<double>(), options.dtype(at::kDouble)) : total_weight;
+  return total.masked_fill(total == 0, 1).to(options);
 }
 
 }  // namespace
@@ -30,21 +38,23 @@ StepLoss::StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tenso
       model_(std::move(model)),
       weights_(std::move(weights)),
       weighted_losses_(weights_.size()) {
-  total_weight_ = sum_over_ranks(engine_, "the counting of a step's loss weights", [&](TensorSum& sum) {
+  PowerSum total(1);
+  total.add(engine_.add_up("the counting of a step's loss weights", [&] {
     for (const Unit& unit : model_) {
       if (unit.behaviour().divide_factor == 1) continue;
       throw Error("unit '", unit.name(), "' averages its gradients, and this loss is already divided by the global ",
                   "count. Call isoshard.set_gradient_reduce_sum(model) after wrapping.");
     }
+    std::vector<at::Tensor> terms;
     for (at::Tensor& tensor : weights_) {
       tensor = tensor.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-      const at::Tensor host = tensor.cpu();
-      if (!(host.isfinite() & host.ge(0)).all().item<bool>()) {
-        throw Error("a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.");
-      }
-      sum.add(std::vector{host});
+      terms.push_back(checked(tensor));
     }
-  });
+    PowerSum own(1);
+    own.add(terms);
+    return own.counts(engine_.device());
+  }));
+  total_weight_ = total.queue_norm(/*max_norm=*/0).norm;
 }
 
 at::Tensor StepLoss::weights_of(std::size_t micro_batch) const {
@@ -71,19 +81,29 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
   const at::Tensor counted = wide.masked_fill(weights == 0, 0);
   // Checkpointing may run this again in the backward.
   if (!internals::in_backward()) weighted_losses_[micro_batch].push_back(counted.detach() * weights);
-  return (counted * weights.to(counted.scalar_type())).sum() / (total_weight_ > 0 ? total_weight_ : 1);
+  return (counted * weights.to(counted.scalar_type())).sum() / divisor_for(total_weight_, counted.options());
 }
 
 double StepLoss::value() const {
-  const double sum = sum_over_ranks(engine_, "the reading of a step's loss", [&](TensorSum& own) {
+  TensorSum sum;
+  sum.add(engine_.add_up("the reading of a step's loss", [&] {
+    TensorSum own;
     for (std::size_t micro_batch = 0; micro_batch < weighted_losses_.size(); ++micro_batch) {
       if (weighted_losses_[micro_batch].empty()) {
         throw Error("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
       }
       own.add(weighted_losses_[micro_batch]);
     }
-  });
-  return total_weight_ > 0 ? sum / total_weight_ : 0;
+    return own.counts(engine_.device());
+  }));
+  const double total = total_weight();
+  return total > 0 ? sum.total().value() / total : 0;
+}
+
+double StepLoss::total_weight() const {
+  const auto total = total_weight_.item<double>();
+  if (std::isnan(total)) refuse_weights();
+  return total;
 }
 
 }  // namespace isoshard

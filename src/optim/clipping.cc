@@ -4,51 +4,54 @@
 
 #include <cmath>
 
-#include "device/fold.h"
-#include "device/sums.h"
+#include "device/norm.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
 namespace {
 
-double norm_of(const std::vector<Gradients>& gradients, double norm_type) {
+PowerSum powers_of(const std::vector<Gradients>& gradients, double norm_type) {
   PowerSum total(norm_type);
   for (const Gradients& group : gradients) {
-    if (!group.sharded_over) {
-      total.add(group.tensors);
-      continue;
-    }
+    if (!group.sharded_over) continue;
     total.add(group.sharded_over->add_up(c10::str("clipping by the ", norm_type, "-norm"), [&] {
       PowerSum own(norm_type);
       own.add(group.tensors);
       return own.counts(group.sharded_over->device());
     }));
   }
-  return total.norm();
+  // Last, so that a kernel can add to the integers that are there.
+  for (const Gradients& group : gradients) {
+    if (!group.sharded_over) total.add(group.tensors);
+  }
+  return total;
 }
 
 }  // namespace
 
-Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options) {
+QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options) {
   if (!(options.norm_type > 0)) throw Error("norm_type is ", options.norm_type, ". Use a positive number or infinity.");
   if (!(options.max_norm >= 0)) throw Error("max_norm is ", options.max_norm, ". Use a number that is not negative.");
   const at::NoGradGuard no_grad;
-  const double norm = norm_of(gradients, options.norm_type);
-  if (options.error_if_nonfinite && !std::isfinite(norm)) {
-    throw Error("the gradient norm is non-finite (", norm,
-                "), so it cannot be clipped. Skip this step, or pass "
-                "error_if_nonfinite=False.");
+  const auto [norm, scale, narrow_norm] = powers_of(gradients, options.norm_type).queue_norm(options.max_norm);
+  if (options.error_if_nonfinite && !std::isfinite(norm.item<double>())) {
+    throw Error("the gradient norm is non-finite (", norm.item<double>(),
+                "), so it cannot be clipped. Skip this step, or pass error_if_nonfinite=False.");
   }
-  const double scale = options.max_norm / (norm + 1e-6);
-  if (scale >= 1) return {norm, 1};
-  if (!options.in_place) return {norm, scale};
-  // Backwards: the last gradients are still in cache from the norm, and the optimizer will want the first ones next.
-  for (auto group = gradients.rbegin(); group != gradients.rend(); ++group) {
-    for (auto tensor = group->tensors.rbegin(); tensor != group->tensors.rend(); ++tensor)
-      scale_in_place(*tensor, scale);
-    for (const at::Tensor& copy : group->copies) scale_in_place(copy, scale);
+  if (options.in_place) {
+    std::vector<at::Tensor> all;
+    for (const Gradients& group : gradients) {
+      all.insert(all.end(), group.copies.begin(), group.copies.end());
+      all.insert(all.end(), group.tensors.begin(), group.tensors.end());
+    }
+    scale_all(all, scale);
   }
-  return {norm, scale};
+  return {norm, scale, narrow_norm};
+}
+
+Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options) {
+  const QueuedClipping clipping = queue_clipping(gradients, options);
+  return {clipping.norm.item<double>(), clipping.scale.item<double>()};
 }
 
 }  // namespace isoshard

@@ -64,6 +64,7 @@ void BackwardPass::end() {
 
 void BackwardPass::touch(const ScheduledRef& group) {
   if (group->id() == kNoGroup) coordinator_.enrol({group});
+  if (!stream_ && !group->device().is_cpu()) stream_ = current_stream(group->device());
   take_up(group);
   open_.try_emplace(group->id(), group);
   has_nested_ = has_nested_ || !progress_.is_current();

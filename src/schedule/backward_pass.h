@@ -23,6 +23,9 @@ class BackwardPass {
 
   Mesh& mesh() const { return *mesh_; }
 
+  // Its forward's, on an accelerator. Autograd ends a backward on the caller's, which may be another.
+  std::optional<c10::Stream> stream() const { return stream_; }
+
   // The backward has reached this model, on some mesh.
   void include(const Model& model) { models_.insert(&model); }
 
@@ -74,6 +77,7 @@ class BackwardPass {
   Coordinator& coordinator_;
   BackwardProgress progress_;
   BackwardOutlook outlook_;
+  std::optional<c10::Stream> stream_;
   PassNumber pass_ = 0;
   std::int64_t opened_in_round_ = 0;
   // The next backward with this outlook would send the same requests.

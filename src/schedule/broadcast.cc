@@ -47,15 +47,19 @@ void send(const std::vector<at::Tensor>& batch, Network& network) {
   for (const at::Tensor& part : batch) extents.push_back({1, part.numel()});
   const Layout layout(std::move(extents), network.ranks());
   const auto write = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+    std::vector<Cast> copies;
     for (std::size_t index = 0; index < batch.size(); ++index) {
-      if (pieces[index].size > 0) cast_into(batch[index], view_bytes(buffer, pieces[index]));
+      if (pieces[index].size > 0) copies.push_back({batch[index], view_bytes(buffer, pieces[index])});
     }
+    cast_all(copies);
   };
   const at::Tensor whole = network.world().all_gather(layout, batch.front().device(), write).wait().bytes;
   if (network.rank() == 0 || network.is_dry_run()) return;
+  std::vector<Cast> copies;
   for (std::size_t index = 0; index < batch.size(); ++index) {
-    cast_into(view_bytes(whole, layout.in_whole(index)), batch[index]);
+    copies.push_back({view_bytes(whole, layout.in_whole(index)), batch[index]});
   }
+  cast_all(copies);
 }
 
 }  // namespace

@@ -82,9 +82,10 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
   if (on_device == nullptr) return counts;
   const Mesh::Entry entry(*mesh_);
   mesh_->coordinator().carry_out(request, [&] {
-    const at::Tensor own = counts.on_device.defined() ? counts.on_device.clone()
-                                                      : at::zeros({on_device->value.device_count},
-                                                                  at::TensorOptions(at::kLong).device(device()));
+    at::Tensor own = std::move(counts.on_device);
+    if (!own.defined()) own = at::zeros({on_device->value.device_count}, at::TensorOptions(at::kLong).device(device()));
+    // It is reduced in place, and the caller may have kept it.
+    if (own.use_count() > 1 || own.storage().use_count() > 1) own = own.clone();
     const Reduction reduction = counts.takes_maximum ? Reduction::Maximum : Reduction::Sum;
     counts.on_device = mesh_->network().world().all_reduce(own, reduction).wait().bytes;
   });

@@ -19,7 +19,6 @@ void Scheduler::before_forward(const ScheduledRef& group, std::uintptr_t tag) {
   const bool records_graph = at::GradMode::is_enabled();
   const bool is_checkpointed = internals::in_custom_forward();
   const bool is_in_backward = internals::in_backward();
-  if (!group->device().is_cpu()) internals::keep_backwards_on_this_thread();
   Mesh::Entry{*group->mesh()}.require_idle_engine("a forward");
   if (!is_in_backward) abandon_own_backwards();
   ForwardRef forward = forward_around(*group);
@@ -334,7 +333,7 @@ void Scheduler::finish_backward(const BackwardRef& backward) {
   while (!backward->passes.empty()) {
     const std::shared_ptr<BackwardPass> pass = backward->passes.begin()->second;
     const Mesh::Entry entry(pass->mesh());
-    pass->finish();
+    run_on(pass->stream(), [&] { pass->finish(); });
     finished.push_back(pass);
     const std::lock_guard lock(mutex_);
     backward->passes.erase(pass->mesh().number());

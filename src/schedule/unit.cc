@@ -298,4 +298,6 @@ UnitStats Unit::stats() const {
   return total;
 }
 
+bool reaches_a_unit(const std::vector<at::Tensor>& outputs) { return internals::reaches_our_hooks(outputs); }
+
 }  // namespace isoshard

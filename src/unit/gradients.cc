@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "device/bytes.h"
 #include "device/formats.h"
 #include "isoshard/error.h"
 #include "kernels/hash.h"
@@ -15,6 +16,7 @@ namespace {
 
 at::Tensor new_gradient(const ParameterGroup& unit, const Parameter& parameter, at::ScalarType dtype) {
   const at::Tensor& values = parameter.stored().values;
+  if (!values.is_cpu() && values.is_contiguous()) return allocate(values.sizes(), dtype, values.device());
   return at::empty_like(values, values.options().dtype(dtype).pinned_memory(unit.is_offloaded() && values.is_pinned()));
 }
 

@@ -71,6 +71,7 @@ void Parameter::follow(const StoredParameter& stored) {
   stored_.requires_grad = stored.requires_grad;
   if (!needs_copy_ && !stored_.is_assembled) leaf_ = stored.values;
   tap(is_new);
+  taps_->follow_current_stream();
 }
 
 void Parameter::set_requires_grad(bool requires_grad) {
@@ -146,13 +147,14 @@ void Parameter::note_gather() {
   if (std::exchange(version_at_last_gather_, version).value_or(version) != version) copy_->invalidate_graphs();
 }
 
-void Parameter::attach(const at::Tensor& bytes) {
+void Parameter::attach(const at::Tensor& bytes, bool keeps_memory) {
   if (!needs_copy_) return;
   const at::Tensor& values = copy_->values();
   const ByteRange all{0, static_cast<std::int64_t>(values.nbytes())};
   at::Tensor memory = view_bytes(bytes, all);
   if (stored_.is_written || !stored_.strides.empty() || stored_.shard_dim != 0) {
-    memory = allocate_bytes(all.size, setting_.compute_device);
+    memory = kept_memory_.defined() ? kept_memory_ : allocate_bytes(all.size, setting_.compute_device);
+    kept_memory_ = keeps_memory ? memory : at::Tensor();
     const at::Tensor rows =
         rows_first(view_bytes(memory, all, compute_dtype()).as_strided(values.sizes(), values.strides()));
     rows.copy_(view_bytes(bytes, all, compute_dtype()).view(rows.sizes()));

@@ -72,7 +72,7 @@ class Parameter {
   Extent gathered_extent() const;
   // Call it as a gather reads the stored values.
   void note_gather();
-  void attach(const at::Tensor& bytes);
+  void attach(const at::Tensor& bytes, bool keeps_memory);
   void detach(const std::string& unit_name);
 
   bool shares_memory_with(const at::Tensor& tensor) const;
@@ -111,6 +111,7 @@ class Parameter {
   bool needs_copy_;
 
   std::optional<GatheredCopy> copy_;
+  at::Tensor kept_memory_;  // For a copy that cannot lie in the unit's, and is to keep its address.
   at::Tensor leaf_;
   std::shared_ptr<GradientTaps> taps_;
 

@@ -50,6 +50,7 @@ void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
     return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
   };
   if (shared(behaviour) != shared(behaviour_)) signature_.reset();
+  if (!behaviour.keep_gathered_memory) kept_whole_.reset();
   behaviour_ = behaviour;
 }
 
@@ -202,7 +203,9 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
     const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
     compute_bytes_ += extent.rows * extent.row_bytes;
   }
-  layout_ = team_layout_ = Layout(std::move(extents), is_replicated() ? 1 : owners());
+  layout_ = team_layout_ =
+      Layout(std::move(extents), is_replicated() ? 1 : owners(), device().is_cpu() ? kAlignment : kDeviceAlignment);
+  kept_whole_.reset();
   gradient_layouts_.clear();
   signature_.reset();
 }
@@ -259,7 +262,8 @@ Work ParameterGroup::start_all_gather(Network& network, SideStream& stream) {
 
 Work ParameterGroup::all_gather_shards(Communicator& communicator) const {
   return communicator.all_gather(
-      layout_, device(), [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+      layout_, device(),
+      [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
         std::vector<Cast> casts;
         for (std::size_t index = 0; index < pieces.size(); ++index) {
           if (pieces[index].size == 0) continue;
@@ -268,13 +272,17 @@ Work ParameterGroup::all_gather_shards(Communicator& communicator) const {
                            view_bytes(buffer, pieces[index], parameter.compute_dtype())});
         }
         cast_all(casts);
-      });
+      },
+      kept_whole_);
 }
 
 Work ParameterGroup::all_gather_team_copy(Communicator& team) const {
-  return team.all_gather(team_layout_, device(), [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
-    copy_pieces(team_copy_, team_layout_.pieces_in_parcel(team.rank()), buffer, pieces);
-  });
+  return team.all_gather(
+      team_layout_, device(),
+      [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+        copy_pieces(team_copy_, team_layout_.pieces_in_parcel(team.rank()), buffer, pieces);
+      },
+      kept_whole_);
 }
 
 void ParameterGroup::keep_team_copy(const at::Tensor& whole) {
@@ -298,9 +306,14 @@ void ParameterGroup::start_gather(Work work) {
 void ParameterGroup::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
-  const at::Tensor whole = arrival_.wait().bytes;
+  at::Tensor whole = arrival_.wait().bytes;
+  if (behaviour_.keep_gathered_memory && !whole.is_same(kept_whole_)) {
+    if (!kept_whole_.defined()) kept_whole_ = allocate_bytes(layout_.whole_bytes(), device());
+    cast_all({{view_bytes(whole, {0, layout_.whole_bytes()}), kept_whole_}});
+    whole = kept_whole_;
+  }
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)));
+    parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)), behaviour_.keep_gathered_memory);
   }
   if (keeps_team_copy) keep_team_copy(whole);
   watched_values_.clear();

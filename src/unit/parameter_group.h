@@ -155,7 +155,8 @@ class ParameterGroup {
   Residence residence_ = Residence::Sharded;
   Work arrival_;
   bool is_held_ = false;
-  at::Tensor team_copy_;  // This rank's parcel of it.
+  at::Tensor kept_whole_;  // What every gather fills, under `keep_gathered_memory`.
+  at::Tensor team_copy_;   // This rank's parcel of it.
   Layout team_layout_{{}, 1};
   std::int64_t changes_at_gather_ = 0;
   std::vector<std::uint64_t> watched_values_;

@@ -104,10 +104,13 @@ TEST_P(TrainingKernels, AdamMatchesOneScalarOperationAtATime) {
         rows[3][i] = std::max(rows[2][i], rows[3][i]);
         rows[0][i] = rows[0][i] * 0.999F - rows[1][i] * 0.02F / (std::sqrt(rows[3][i]) * 1.7F + 1e-8F);
       }
-      kernels().adam(
-          {output_from(state[0], 0), input_from(gradient, 0), output_from(state[1], 0), output_from(state[2], 0),
-           output_from(state[3], 0), -1, 0.999F, 0.1F, 0.99F, 0.01F, 1.7F, 1e-8F, 0.02F},
-          length);
+      kernels().adam({output_from(state[0], 0),
+                      input_from(gradient, 0),
+                      output_from(state[1], 0),
+                      output_from(state[2], 0),
+                      output_from(state[3], 0),
+                      {-1, 0.999F, 0.1F, 0.99F, 0.01F, 1.7F, 1e-8F, 0.02F}},
+                     length);
       EXPECT_TRUE(same_bits(state, expected.to(dtype)));
     }
   }

@@ -61,13 +61,13 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   std::vector<at::Tensor> originals;
   std::vector<at::Tensor> inputs;
+  std::vector<at::Tensor> outputs;
   std::vector<at::Tensor> aliases;
   for (std::ptrdiff_t index = 0; index < std::ssize(schema.arguments()); ++index) {
     const bool writes = !schema.arguments()[index].name().starts_with("input");
     arguments[index] = map_tensors(arguments[index], [&](const at::Tensor& tensor) {
       TORCH_CHECK(!tensor.is_cpu() && tensor.is_non_overlapping_and_dense(), "NCCL takes dense device tensors");
-      timeline().use(stream, tensor, writes, schema.name());
-      if (!writes) inputs.push_back(tensor);
+      (writes ? outputs : inputs).push_back(tensor);
       return aliases.emplace_back(on_host(originals.emplace_back(tensor)));
     });
   }
@@ -79,6 +79,9 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end(); ++result) {
     if (result->isCustomClass()) {
       result->toCustomClass<c10d::Work>()->wait();
+      // Only now, since a collective that the back end refuses touches nothing.
+      for (const at::Tensor& input : inputs) timeline().use(stream, input, /*writes=*/false, schema.name());
+      for (const at::Tensor& output : outputs) timeline().use(stream, output, /*writes=*/true, schema.name());
       const c10::intrusive_ptr<c10d::Work> work = c10::make_intrusive<QueuedWork>(stream, inputs);
       if (!is_queued) work->wait();
       *result = work;

@@ -11,24 +11,32 @@
 namespace simulator {
 namespace {
 
-c10::Device only_device() { return {kType, 0}; }
-c10::Stream stream_numbered(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, only_device(), id); }
+// There are two, so that a tensor can lie on one that is not current. They share their streams and memory.
+constexpr c10::DeviceIndex kDeviceCount = 2;
+thread_local c10::DeviceIndex current_index = 0;
+
+c10::Device current_device() { return {kType, current_index}; }
+c10::Stream stream_numbered(c10::StreamId id, c10::Device device) {
+  return c10::Stream(c10::Stream::UNSAFE, device.has_index() ? device : current_device(), id);
+}
 
 struct Streams final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return only_device(); }
-  c10::Device exchangeDevice(c10::Device /*device*/) const override { return only_device(); }
-  void setDevice(c10::Device /*device*/) const override {}
-  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+  c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+  c10::Device getDevice() const override { return current_device(); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {kType, std::exchange(current_index, device.index())};
+  }
+  void setDevice(c10::Device device) const override { current_index = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
 
-  c10::Stream getStream(c10::Device /*device*/) const override { return stream_numbered(current_stream()); }
-  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream_numbered(0); }
-  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
-    return stream_numbered(timeline().make_stream());
+  c10::Stream getStream(c10::Device device) const override { return stream_numbered(current_stream(), device); }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_numbered(0, device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return stream_numbered(timeline().make_stream(), device);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return stream_numbered(std::exchange(current_stream(), stream.id()));
+    return stream_numbered(std::exchange(current_stream(), stream.id()), stream.device());
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
@@ -60,7 +68,7 @@ struct Streams final : c10::impl::DeviceGuardImplInterface {
 struct DeviceMemory : c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     void* data = timeline().allocate(bytes);
-    return {data, data, [](void* block) { timeline().free(block); }, only_device()};
+    return {data, data, [](void* block) { timeline().free(block); }, current_device()};
   }
   void copy_data(void* to, const void* from, std::size_t bytes) const override { std::memcpy(to, from, bytes); }
 };
@@ -100,9 +108,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
-  at::Device getDeviceFromPtr(void* /*data*/) const override { return only_device(); }
+  c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
+  c10::DeviceIndex getCurrentDevice() const override { return current_index; }
+  at::Device getDeviceFromPtr(void* /*data*/) const override { return current_device(); }
   bool isPinnedPtr(const void* data) const override { return PinnedMemory::only().has(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedMemory::only(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*device*/) const override {

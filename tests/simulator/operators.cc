@@ -2,15 +2,19 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/result_type.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <cmath>
 #include <set>
 
 #include "timeline.h"
@@ -20,6 +24,17 @@ namespace {
 
 // The operator whose arguments are being copied, if any.
 thread_local const std::string* running = nullptr;
+
+class Running {
+ public:
+  explicit Running(const std::string& name) : outer_(std::exchange(running, &name)) {}
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running() { running = outer_; }
+
+ private:
+  const std::string* outer_;
+};
 
 // Pinned memory that the device is still to read. The device's own later write to it is in order.
 std::map<const void*, std::shared_ptr<bool>> being_read;
@@ -90,14 +105,16 @@ at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor empty(at::IntArrayRef shape, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                 std::optional<at::Device> /*device*/, std::optional<bool> /*pins*/,
+                 std::optional<at::Device> device, std::optional<bool> /*pins*/,
                  std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(shape, c10::GetAllocator(kType), kKeys, c10::dtype_or_default(dtype), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
-                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
                          std::optional<bool> /*pins*/) {
+  const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(shape, strides, c10::GetAllocator(kType), kKeys,
                                            c10::dtype_or_default(dtype));
 }
@@ -108,10 +125,38 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // On a GPU, these make the host wait for a value or a size.
   static const std::set<std::string> kWaiting{"aten::_local_scalar_dense", "aten::equal",    "aten::nonzero",
                                               "aten::masked_select",       "aten::_unique2", "aten::bincount"};
-  const std::string* outer = std::exchange(running, &op.schema().name());
-  const std::shared_ptr<void> restore(nullptr, [outer](void* /*nothing*/) { running = outer; });
+  const Running scope(op.schema().name());
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
   if (kWaiting.contains(*running)) timeline().wait_on_host(timeline().record(current_stream()));
+}
+
+// CUDA rounds a square root correctly, and torch's CPU kernel may not.
+at::Tensor exact_root(const at::Tensor& tensor) {
+  static const std::string kName = "aten::sqrt";
+  const Running scope(kName);
+  const at::Tensor wide = tensor.cpu().to(at::kDouble).contiguous();
+  auto* values = wide.mutable_data_ptr<double>();
+  std::transform(values, values + wide.numel(), values, [](double value) { return std::sqrt(value); });
+  return wide.to(at::result_type(tensor, 1.0)).to(tensor.device());
+}
+
+std::vector<at::Tensor> exact_roots(at::TensorList tensors) {
+  std::vector<at::Tensor> roots;
+  std::transform(tensors.begin(), tensors.end(), std::back_inserter(roots), exact_root);
+  return roots;
+}
+
+// As for CUDA, `tensor.data = ...` can move a dense tensor between the CPU and the device.
+bool can_take_data_of(const at::Tensor& tensor, const at::Tensor& other) {
+  const auto is_plain = [](const at::Tensor& t) {
+    return (t.is_cpu() || t.is_privateuseone()) && t.layout() == at::kStrided &&
+           !t.key_set().has(c10::DispatchKey::Python);
+  };
+  return (is_plain(tensor) && is_plain(other)) || at::native::_has_compatible_shallow_copy_type(tensor, other);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
@@ -123,6 +168,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_and_resize);
+  library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
+  library.impl("sqrt", exact_root);
+  library.impl("_foreach_sqrt", exact_roots);
   library.impl("resize_", resize_tensor);
   library.impl("record_stream", record_stream);
   library.impl("set_.source_Storage_storage_offset", set_storage);

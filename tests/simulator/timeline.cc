@@ -1,13 +1,16 @@
 #include "timeline.h"
 
 #include <ATen/ops/from_blob.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 namespace simulator {
 namespace {
+
+// As in CUDA's caching allocator.
+constexpr std::align_val_t kBlockAlignment{512};
 
 void join(Clock& clock, const Clock& other) {
   for (const auto& [stream, tick] : other) clock[stream] = std::max(clock[stream], tick);
@@ -86,7 +89,7 @@ void Timeline::when_reached(c10::StreamId stream, std::function<void()> arrive) 
 void* Timeline::allocate(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   const std::lock_guard lock(mutex_);
-  auto* data = static_cast<char*>(std::memset(c10::alloc_cpu(bytes), 0xff, bytes));
+  auto* data = static_cast<char*>(std::memset(::operator new(bytes, kBlockAlignment), 0xff, bytes));
   const auto size = static_cast<std::int64_t>(bytes);
   blocks_[data] = {size, current_stream(), freed_[current_stream()]};
   report_.peak_bytes = std::max(report_.peak_bytes, report_.live_bytes += size);
@@ -102,7 +105,7 @@ void Timeline::free(void* data) {
     join(freed_[block.stream], {{use.stream, use.tick}});
   }
   report_.live_bytes -= block.bytes;
-  c10::free_cpu(std::memset(data, 0xff, block.bytes));
+  ::operator delete(std::memset(data, 0xff, block.bytes), kBlockAlignment);
 }
 
 Timeline::Block* Timeline::block_at(const void* address, std::int64_t& offset) {
@@ -110,6 +113,15 @@ Timeline::Block* Timeline::block_at(const void* address, std::int64_t& offset) {
   if (entry == blocks_.begin()) return nullptr;
   offset = static_cast<const char*>(address) - (--entry)->first;
   return offset < entry->second.bytes ? &entry->second : nullptr;
+}
+
+std::pair<const char*, const char*> Timeline::block_around(const char* address, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  std::int64_t offset = 0;
+  const Block* block = block_at(address, offset);
+  TORCH_CHECK(block != nullptr && offset + static_cast<std::int64_t>(bytes) <= block->bytes,
+              "a kernel uses memory that is not allocated on the device");
+  return {address - offset, address - offset + block->bytes};
 }
 
 void Timeline::lend(const void* data, c10::StreamId stream) {
@@ -120,7 +132,11 @@ void Timeline::lend(const void* data, c10::StreamId stream) {
 
 void Timeline::use(c10::StreamId stream, const at::Tensor& tensor, bool writes, const std::string& what) {
   if (tensor.is_cpu() || tensor.numel() == 0) return;
-  const void* address = tensor.const_data_ptr();
+  use(stream, tensor.const_data_ptr(), span_of(tensor), writes, what);
+}
+
+void Timeline::use(c10::StreamId stream, const void* address, std::int64_t bytes, bool writes,
+                   const std::string& what) {
   const std::lock_guard lock(mutex_);
   Clock& clock = clocks_[stream];
   join(clock, host_);
@@ -132,7 +148,7 @@ void Timeline::use(c10::StreamId stream, const at::Tensor& tensor, bool writes, 
 
   Block* block = block_at(address, use.first);
   TORCH_CHECK(block != nullptr, use.what, " uses memory that was freed");
-  use.end = use.first + span_of(tensor);
+  use.end = use.first + bytes;
   if (writes && !covers(clock, block->inherited)) {
     complain(c10::str(use.what, " writes to memory of stream ", block->stream, " that may still be in use"));
   }
@@ -153,6 +169,9 @@ void Timeline::complain(const std::string& race) {
 
 Report Timeline::take_report() {
   const std::lock_guard lock(mutex_);
+  Clock current = clocks_[current_stream()];
+  join(current, host_);
+  report_.has_joined = covers(current, everything());
   return std::exchange(report_, {.peak_bytes = report_.live_bytes, .live_bytes = report_.live_bytes});
 }
 
@@ -167,7 +186,7 @@ extern "C" const char* simulator_take_report() {
     for (const auto& [stream, count] : counts) pairs += c10::str(pairs.empty() ? "[" : ",[", stream, ",", count, "]");
     return "[" + pairs + "]";
   };
-  text = c10::str("[", report.host_waits, ",", report.peak_bytes, ",", by_stream(report.operators), ",",
-                  by_stream(report.overlapped), "]\n", report.races);
+  text = c10::str("[", report.host_waits, ",", report.peak_bytes, ",", report.has_joined, ",",
+                  by_stream(report.operators), ",", by_stream(report.overlapped), "]\n", report.races);
   return text.c_str();
 }

@@ -33,6 +33,7 @@ struct Report {
   std::int64_t host_waits = 0;
   std::int64_t peak_bytes = 0;
   std::int64_t live_bytes = 0;
+  bool has_joined = false;  // The current stream comes after all work, as it must at the end of a graph's capture.
   Clock operators;
   // Operators of the default stream that were queued while another stream's were not known to have finished.
   Clock overlapped;
@@ -55,6 +56,9 @@ class Timeline {
   void lend(const void* data, c10::StreamId stream);
 
   void use(c10::StreamId stream, const at::Tensor& tensor, bool writes, const std::string& what);
+  void use(c10::StreamId stream, const void* address, std::int64_t bytes, bool writes, const std::string& what);
+  // Its first byte and its end. It throws unless one block has all of these bytes.
+  std::pair<const char*, const char*> block_around(const char* address, std::size_t bytes);
   void complain(const std::string& race);
 
   // Since the last call.

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
+from .. import _C
 from .._precision import lookups
 from .._runtime.model import named_units
 from .._runtime.unit import unit_of
@@ -68,6 +69,7 @@ class Stats:
     peak_buffer_bytes: int = 0
     control_messages: int = 0
     control_bytes: int = 0
+    launches: int = 0  # Of isoshard's own kernels on accelerators, by this process. ATen's operators are not counted.
 
 
 def stats(model: nn.Module) -> Stats:
@@ -89,4 +91,5 @@ def stats(model: nn.Module) -> Stats:
         peak_buffer_bytes=sum(engine.peak_buffer_bytes for engine in traffic),
         control_messages=sum(engine.control_messages for engine in traffic),
         control_bytes=sum(engine.control_bytes for engine in traffic),
+        launches=_C.count_launches(),
     )

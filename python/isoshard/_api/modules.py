@@ -42,6 +42,7 @@ class WrappedModule:
         self._isoshard_unit.core.release()
         result = self._isoshard_plain_class._apply(cast(nn.Module, self), *args, **kwargs)
         self._isoshard_unit.store.notice_replacements()
+        self._isoshard_unit.store.pin_shards()
         return result
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
@@ -134,8 +135,9 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
             unit.core.discard_kept_gradients()
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
-        if keep:
-            raise NotImplementedError("isoshard: gathered copies cannot keep one address, as CUDA graphs would need.")
+        """Every gather fills the same memory, as a CUDA graph needs. That memory is then never free."""
+        for unit in self._units(recurse):
+            unit.configure(keep_gathered_memory=bool(keep))
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Changes nothing: no collective here ever scales."""

@@ -8,13 +8,13 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
-from .._compat.torch_internals import mark_as_sharded
+from .._compat.torch_internals import keep_our_backwards_on_the_calling_thread, mark_as_sharded
 from .._parameters import shard_data
 from .._parameters.placing import Placing
 from .._parameters.shards import Cut
 from .._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from .._runtime import clearing
-from .._runtime.engines import default_device_type, default_mesh, require_supported
+from .._runtime.engines import default_device_type, default_mesh, device_of, require_supported
 from .._runtime.model import Model, keep_replicas_in_step
 from .._runtime.unit import Unit, is_wrapped
 from .modules import give_methods
@@ -63,13 +63,26 @@ def fully_shard(
     return module
 
 
-def _cut_for(mesh: DeviceMesh, offload_policy: OffloadPolicy = _NO_OFFLOAD) -> Cut:
+def _cut_for(mesh: DeviceMesh, offload_policy: OffloadPolicy) -> Cut:
     require_supported(mesh)
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise TypeError(f"isoshard: offload_policy is {offload_policy!r}. Pass a CPUOffloadPolicy, or leave it out.")
     if not isinstance(offload_policy, CPUOffloadPolicy) or mesh.device_type == "cpu":
-        return Cut(mesh)
-    return Cut(mesh, offloads=True, pins=offload_policy.pin_memory)
+        return Cut(mesh, device_of(mesh))
+    return Cut(mesh, device_of(mesh), offloads=True, pins=offload_policy.pin_memory)
+
+
+def _replica_cut_for(mesh: DeviceMesh, modules: list[nn.Module], ignored: Iterable[nn.Parameter]) -> Cut:
+    """As under DDP, a model stays on its accelerator, which need not be the current one."""
+    require_supported(mesh)
+    parameters = {parameter for module in modules for parameter in module.parameters()}.difference(ignored)
+    devices = {parameter.device for parameter in parameters if parameter.device.type == mesh.device_type}
+    if len(devices) > 1:
+        raise ValueError(
+            f"isoshard: this {type(modules[0]).__name__} has parameters on {' and '.join(sorted(map(str, devices)))}. "
+            "Move it to one device, or replicate each device's modules alone."
+        )
+    return Cut(mesh, devices.pop() if devices else device_of(mesh))
 
 
 def _team_for(reshard_after_forward: object, shards: int) -> int:
@@ -100,7 +113,8 @@ def replicate(
     if mesh is None:
         devices = (p.device.type for module in modules for p in module.parameters() if not p.is_meta)
         mesh = default_mesh(next(devices, None) or default_device_type())
-    unit = _wrap(modules, Placing(_cut_for(mesh), is_replicated=True), mp_policy, ignored_params)
+    cut = _replica_cut_for(mesh, modules, ignored_params or ())
+    unit = _wrap(modules, Placing(cut, is_replicated=True), mp_policy, ignored_params)
     buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
     # A model on the meta device has no values yet. Its first forward does this.
     if not unit.is_fake and not any(
@@ -138,6 +152,8 @@ def _wrap(
     for module in modules:
         give_methods(module, placing.is_replicated)
     clearing.watch()
+    if placing.mesh.device_type != "cpu":
+        keep_our_backwards_on_the_calling_thread(_C.reaches_a_unit)
     if not placing.is_replicated:
         shard_data.watch()
     return unit

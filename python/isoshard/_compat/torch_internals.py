@@ -300,6 +300,27 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@functools.cache
+def keep_our_backwards_on_the_calling_thread(is_ours: Callable[[list[Tensor]], bool]) -> None:
+    """Other backwards keep autograd's device threads.
+
+    Such a thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad` while the
+    modules still show their gathered parameters. Ctrl-C would not reach it either.
+    """
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @functools.wraps(run_backward)
+    def run(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        # A `GradientEdge` has no tensor to start the search from.
+        if all(isinstance(output, Tensor) for output in outputs) and not is_ours(list(outputs)):
+            return run_backward(outputs, *args, **kwargs)
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(outputs, *args, **kwargs)
+
+    # torch.compile's tracing restores the first name from the second.
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore[attr-defined]
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     inner = child_slots(module).get("_orig_mod")
     return module if inner is None else inner

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from .. import _C
 from .._compat.torch_internals import completed, distribute_like, joined_mesh, local_of, make_dtensor, strided_shard
-from .._runtime.engines import device_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class Cut:
     """The last dimension of `mesh` cuts, and one before it replicates."""
 
     mesh: DeviceMesh
+    compute_device: torch.device
     offloads: bool = False
     pins: bool = False
     dim: int = 0
@@ -35,7 +35,7 @@ class Cut:
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu") if self.offloads else device_of(self.mesh)
+        return torch.device("cpu") if self.offloads else self.compute_device
 
     def of_parallel(self, parameter: DTensor) -> "Cut":
         return replace(self, parallel_mesh=parameter.device_mesh, parallel_placements=parameter.placements)

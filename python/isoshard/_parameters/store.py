@@ -12,6 +12,7 @@ from .. import _C
 from .._compat.torch_internals import (
     completed,
     has_post_accumulate_hooks,
+    is_wrapper,
     local_of,
     never_compiled,
     parameter_slots,
@@ -100,6 +101,14 @@ class ModuleStore:
                         self.show_gathered()
                     return
 
+    def pin_shards(self) -> None:
+        """Offloaded shards that were made after wrapping, as a meta model's are, start in ordinary memory."""
+        for entry in self.entries:
+            local = local_of(entry.stored)
+            if entry.cut.pins and local.is_cpu and local.numel() and not is_wrapper(local) and not local.is_pinned():
+                local.data = local.detach().pin_memory()
+                self.snapshot = None
+
     def stored_behind(self, shown: Tensor) -> Tensor | None:
         """The parameter that this is the gathered copy of, if it is one."""
         stored = stand_ins.stored_for(shown)
@@ -125,12 +134,13 @@ class ModuleStore:
         self.notice_replacements()
         self._follow_freezing()
         for entry in self.entries:
-            if (device := local_of(entry.stored).device).type != entry.cut.device.type:
+            if (device := local_of(entry.stored).device) != entry.cut.device:
                 fix = "Call to_empty, then initialise or load it." if device.type == "meta" else "Move it back."
                 raise RuntimeError(
                     f"isoshard: '{entry.names[0]}' of '{self.label}' is on {device}, and belongs on "
-                    f"{entry.cut.device.type}. {fix}"
+                    f"{entry.cut.device}. {fix}"
                 )
+        self.pin_shards()
         described = [entry.describe() for entry in self.entries]
         self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
         return self._take_snapshot()

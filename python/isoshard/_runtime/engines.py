@@ -86,13 +86,13 @@ def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.Proces
     return _flat_groups[key]
 
 
-def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> _C.Engine:
+def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None, device: torch.device | None = None) -> _C.Engine:
     """Collective the first time that it sees those ranks."""
-    group = group_of(mesh, dims)
-    key = (group, device_of(mesh), tuple(map(os.environ.get, _SETTINGS)))
+    group, device = group_of(mesh, dims), device or device_of(mesh)
+    key = (group, device, tuple(map(os.environ.get, _SETTINGS)))
     if key not in _engines:
         _forget_destroyed_groups()
-        _engines[key] = _connect(group, device_of(mesh))
+        _engines[key] = _connect(group, device)
     return _engines[key]
 
 

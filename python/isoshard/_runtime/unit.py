@@ -21,7 +21,7 @@ from .._parameters.store import ModuleStore
 from .._precision import lookups
 from .._precision.policies import precision_of
 from . import fake_tensors, transforms
-from .engines import device_of, engine_for, group_of, lend_subgroups
+from .engines import engine_for, group_of, lend_subgroups
 from .trees import cast_floats, map_tensors, tensors_in
 
 # A slot, and what it held before a forward put that into the form that it computes with.
@@ -64,8 +64,8 @@ class Unit:
         self._precision = precision_of(policy)
         self.group = group_of(placing.mesh)
         lend_subgroups(placing.mesh)
-        self.engine = engine_for(placing.mesh)
-        self._device = device_of(placing.mesh)
+        self._device = placing.cut.compute_device
+        self.engine = engine_for(placing.mesh, device=self._device)
         self.store = ModuleStore(label, placing, policy)
         self.core = _C.Unit(
             self.engine, label, self.store, placing.is_replicated, self._precision, placing.replicas, self._device

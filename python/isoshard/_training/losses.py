@@ -43,7 +43,9 @@ class StepLoss:
     """
 
     def __init__(self, model: nn.Module, weights: Iterable[Tensor]) -> None:
-        self._core = _C.StepLoss(*_engine_and_units(model), [torch.as_tensor(tensor) for tensor in weights])
+        # `as_tensor` would move a tensor to the default device, and make the host wait for that.
+        tensors = [each if isinstance(each, Tensor) else torch.as_tensor(each, device="cpu") for each in weights]
+        self._core = _C.StepLoss(*_engine_and_units(model), tensors)
 
     @torch.compiler.disable
     def of(self, micro_batch: int, losses: Tensor) -> Tensor:

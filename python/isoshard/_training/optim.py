@@ -20,7 +20,8 @@ from .._runtime.handles import finish_reductions
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` in one vectorised pass over each shard, with the same arguments and `state_dict`.
 
-    `foreach` and `fused` choose among torch's implementations, and have nothing to choose here.
+    `capturable` keeps the step counts on the parameters' device, as a CUDA graph needs. `foreach` and `fused` choose
+    among torch's implementations, and have nothing to choose here.
     """
 
     grad_norm: Tensor | None = None
@@ -40,8 +41,8 @@ class AdamW(torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        _require_supported({"capturable": capturable, "differentiable": differentiable})
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+        _require_supported({"differentiable": differentiable})
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, capturable=capturable)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
@@ -53,28 +54,42 @@ class AdamW(torch.optim.AdamW):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             _require_supported(group)
-        scale = 1.0
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._require_fit_for_capture(group)
+        scale = None
         if max_norm is not None:
             parameters = [parameter for group in self.param_groups for parameter in group["params"]]
             self.grad_norm, scale = _clip(parameters, max_norm, 2.0, error_if_nonfinite=False, in_place=False)
         for group in self.param_groups:
             pairs = [(p, gradient) for p in group["params"] if (gradient := placed_gradient(p)) is not None]
-            rows = [self._tensors_of(p, gradient, group["amsgrad"]) for p, gradient in pairs]
-            lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+            rows = [self._tensors_of(p, gradient, group) for p, gradient in pairs]
             if rows and is_fake(rows[0][0]):
                 continue
+            lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
+            beta1, beta2 = map(float, group["betas"])
             _C.adamw_step(rows, lr, beta1, beta2, group["eps"], group["weight_decay"], group["maximize"], scale)
             # The update has moved only the counters of the local tensors.
             torch.autograd.graph.increment_version([p for p, _ in pairs if isinstance(p, DTensor)])
         return loss
 
+    def _require_fit_for_capture(self, group: dict[str, Any]) -> None:
+        """Each replay would repeat one step count, or start the moments from zero again."""
+        has_state = all(self.state.get(p) for p in group["params"] if p.grad is not None)
+        if not group["capturable"] or not has_state:
+            raise RuntimeError(
+                "isoshard: a CUDA graph cannot capture this AdamW step. Make the optimizer with capturable=True, and "
+                "take a step before capturing one."
+            )
+
     def _tensors_of(
-        self, parameter: Tensor, gradient: Tensor, amsgrad: bool
+        self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
         state, values = self.state[parameter], local_of(parameter)
         if not state:
-            state.update(initial_adam_state(parameter, amsgrad))
-        largest = local_of(state["max_exp_avg_sq"]) if amsgrad else None
+            state.update(
+                initial_adam_state(parameter, group["amsgrad"], values.device if group["capturable"] else "cpu")
+            )
+        largest = local_of(state["max_exp_avg_sq"]) if group["amsgrad"] else None
         return (
             values,
             local_of(gradient),
@@ -85,16 +100,17 @@ class AdamW(torch.optim.AdamW):
         )
 
 
-def initial_adam_state(parameter: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+def initial_adam_state(parameter: Tensor, amsgrad: bool, count_device: torch.device | str = "cpu") -> dict[str, Tensor]:
     names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
     moments = {name: distribute_like(torch.zeros_like(local_of(parameter)), parameter) for name in names}
-    return {"step": torch.zeros((), dtype=torch.float32, device="cpu"), **moments}
+    return {"step": torch.zeros((), dtype=torch.float32, device=count_device), **moments}
 
 
 def _require_supported(options: dict[str, Any]) -> None:
-    for name in ("capturable", "differentiable"):
-        if options[name]:
-            raise NotImplementedError(f"isoshard: AdamW does not support {name}=True. Use torch.optim.AdamW for that.")
+    if options["differentiable"]:
+        raise NotImplementedError(
+            "isoshard: AdamW does not support differentiable=True. Use torch.optim.AdamW for that."
+        )
 
 
 @torch.compiler.disable
@@ -115,8 +131,8 @@ def clip_grad_norm_(
 
 def _clip(
     tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
-) -> tuple[Tensor, float]:
-    """The norm, and the scale that clips by it."""
+) -> tuple[Tensor, Tensor | None]:
+    """The norm, and the scale that clips by it. The host waits for neither."""
     finish_reductions()
     # By the ranks that they are sharded over. A rank with no gradients still takes part.
     groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
@@ -128,15 +144,13 @@ def _clip(
                 raise NotImplementedError("isoshard: clip_grad_norm_ does not support sparse gradients.")
             shards.append(local_of(gradient))
     if fake := next((shards for shards in groups.values() if shards and is_fake(shards[0])), None):
-        return fake[0].new_empty((), dtype=torch.float32), 1.0
+        return fake[0].new_empty((), dtype=torch.float32), None
     engines = [(shards, None if over is None else engine_for(*over)) for over, shards in groups.items()]
-    norm, scale = _C.clip_gradient_norm(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
+    wide, scale, narrow = _C.queue_clipping(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
 
     gradients = [gradient for shards in groups.values() for gradient in shards]
-    dtype = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-    # Filled on the device: a copy would make the host wait. `full` refuses a norm that overflows its dtype.
-    wide = torch.full((), norm, dtype=torch.float64, device=gradients[0].device if gradients else "cpu")
-    return wide.to(dtype), scale
+    norm = wide if any(gradient.dtype == torch.float64 for gradient in gradients) else narrow
+    return norm.to(gradients[0].device, non_blocking=norm.is_cpu) if gradients else norm, scale
 
 
 def _sharded_over(tensor: Tensor) -> tuple[DeviceMesh, tuple[int, ...]] | None:

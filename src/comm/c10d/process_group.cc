@@ -184,6 +184,13 @@ class GroupCollectives final : public Collectives {
     });
   }
 
+  Work broadcast(const at::Tensor& buffer) override {
+    if (is_fake_ && group_.getRank() > 0) buffer.zero_();
+    std::vector<at::Tensor> tensors{buffer};
+    return start<c10d::BroadcastOptions>(
+        buffer, buffer, [&](auto& /*out*/, auto& /*in*/, auto& options) { return group_.broadcast(tensors, options); });
+  }
+
   // A plain sum: no back end is asked to scale.
   Work reduce_scatter(const at::Tensor& output, const at::Tensor& input) override {
     return start<c10d::ReduceScatterOptions>(output, input, [&](auto& out, auto& in, auto& options) {

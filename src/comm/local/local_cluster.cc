@@ -139,6 +139,13 @@ class LocalCollectives final : public Collectives {
     });
   }
 
+  Work broadcast(const at::Tensor& buffer) override {
+    return start(buffer, {place_ == 0 ? buffer.clone() : at::Tensor()},
+                 [buffer](std::int64_t sender, const LocalCollective::Post& post) {
+                   if (sender == 0) buffer.copy_(post.input);
+                 });
+  }
+
   Work reduce_scatter(const at::Tensor& output, const at::Tensor& input) override {
     return start(output, {input}, [output, place = place_](std::int64_t sender, const LocalCollective::Post& post) {
       const at::Tensor part = post.input.narrow(0, place * output.numel(), output.numel());

@@ -52,7 +52,8 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
  private:
-  Work start_all_gather(const Layout& layout, c10::Device /*device*/, const PieceWriter& write) override {
+  Work start_all_gather(const Layout& layout, c10::Device /*device*/, const PieceWriter& write,
+                        const at::Tensor& /*room*/) override {
     const SharedHeap::Block block = heap_->take(rank() == 0 ? layout.whole_bytes() : 0);
     const ByteRange whole = block.portions[members_->front()];
     write(layout.pieces_in_whole(rank()), view_bytes(block.bytes, whole));

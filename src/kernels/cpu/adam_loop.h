@@ -31,15 +31,12 @@ inline void scale(Output values, float factor, std::size_t count) {
 inline void adam(const AdamStep& step, std::size_t count) {
   for_each_tile(count, [step](Range range) ISOSHARD_INLINE {
     Tile gradient = load(step.gradient, range);
-    for_each_vector([&](std::size_t v) { gradient.vectors[v] *= step.gradient_scale; });
+    for_each_vector([&](std::size_t v) { gradient.vectors[v] *= step.factors.gradient_scale; });
     round_to(gradient, step.gradient.format);
     Tile mean = load(step.mean, range);
     Tile square = load(step.mean_square, range);
-    for_each_vector([&](std::size_t v) {
-      const Floats g = gradient.vectors[v];
-      mean.vectors[v] += (g - mean.vectors[v]) * step.one_minus_beta1;
-      square.vectors[v] = square.vectors[v] * step.beta2 + g * step.one_minus_beta2 * g;
-    });
+    for_each_vector(
+        [&](std::size_t v) { advance_moments(gradient.vectors[v], mean.vectors[v], square.vectors[v], step.factors); });
     store(mean, step.mean, range);
     store(square, step.mean_square, range);
 
@@ -53,8 +50,8 @@ inline void adam(const AdamStep& step, std::size_t count) {
 
     Tile parameter = load(step.parameter, range);
     for_each_vector([&](std::size_t v) {
-      const Floats denominator = square_root(square.vectors[v]) * step.root_correction + step.epsilon;
-      parameter.vectors[v] = parameter.vectors[v] * step.decay - mean.vectors[v] * step.step_size / denominator;
+      parameter.vectors[v] =
+          updated(parameter.vectors[v], mean.vectors[v], square_root(square.vectors[v]), step.factors);
     });
     store(parameter, step.parameter, range);
   });

@@ -8,19 +8,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/formats.h"
+
 namespace isoshard::kernels {
-
-enum class Format : std::uint8_t { Float32, BFloat16, Float16 };
-
-struct Input {
-  const void* data = nullptr;
-  Format format = Format::Float32;
-};
-
-struct Output {
-  void* data = nullptr;
-  Format format = Format::Float32;
-};
 
 // With a divisor of 1:  total = ((previous + terms[0]) + terms[1]) + ...
 // Otherwise:            total = previous + ((terms[0] + terms[1]) + ...) / divisor
@@ -51,15 +41,7 @@ struct AdamStep {
   Output mean;
   Output mean_square;
   Output largest_mean_square;  // Null data unless AMSGrad is on.
-
-  float gradient_scale;  // The product is rounded to the gradient's format, as if it had been stored.
-  float decay;           // 1 - lr * weight_decay
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float root_correction;  // 1 / sqrt(1 - beta2^step)
-  float epsilon;
-  float step_size;  // lr / (1 - beta1^step)
+  AdamFactors factors;
 };
 
 struct Kernels {

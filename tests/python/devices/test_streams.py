@@ -6,69 +6,27 @@ import threading
 import pytest
 import torch
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 import isoshard
 import reference
 import simulator
-from checks import assert_same_bits, device, rank, ranks, run_backwards, weights_of, wrap
+from checks import assert_same_bits, device, rank, run_backwards, weights_of
 from models import LanguageModel, next_token_loss, token_batches
+from on_devices import (
+    OFFLOAD,
+    SET_UPS,
+    assert_trains_as_plain,
+    deep_model,
+    large_model,
+    on_the_simulator,
+    report_on,
+    shard,
+    steady_step,
+)
 
 pytestmark = pytest.mark.devices(simulator.DEVICE, "cuda")
-on_the_simulator = pytest.mark.devices(simulator.DEVICE)
-
-OFFLOAD = {"offload_policy": isoshard.CPUOffloadPolicy()}
-SET_UPS = {
-    "full": {},
-    "zero2": {"reshard_after_forward": False},
-    "replicate": None,
-    "hsdp": {"mesh": (2, 2)},
-    "teams": {"reshard_after_forward": 2},
-    "offload": OFFLOAD,
-    "offload, not pinned": {"offload_policy": isoshard.CPUOffloadPolicy(pin_memory=False)},
-    "offload, by columns": OFFLOAD | {"shard_placement_fn": lambda parameter: Shard(parameter.ndim - 1)},
-    "offload, hsdp": OFFLOAD | {"mesh": (2, 2)},
-}
-
-
-def deep_model():
-    """More units than one round takes, so that stages of different units overlap."""
-    return LanguageModel(layers=11, width=8)
-
-
-def large_model(layers=4):
-    """Each unit has rounds of its own."""
-    return LanguageModel(layers=layers, width=600)
-
-
-def shard(model, options, library=isoshard, dtype=torch.bfloat16):
-    if options is None:
-        return wrap(model, "replicate", dtype)
-    if "mesh" in options:
-        options = options | {"mesh": init_device_mesh(device(), options["mesh"])}
-    for module in [*model.blocks, model]:
-        library.fully_shard(module, mp_policy=library.MixedPrecisionPolicy(dtype), **options)
-    isoshard.set_gradient_reduce_sum(model)
-    return model
-
-
-def assert_trains_as_plain(build, options, dtype=torch.bfloat16, prepare=lambda _: None):
-    plain, model, batches = build(), shard(build(), options, dtype=dtype), token_batches(2 * ranks())
-    prepare(model)
-    optimizers = [torch.optim.SGD(each.parameters(), lr=2**-10, foreach=False) for each in (plain, model)]
-    for _ in range(2):
-        expected = reference.gradients(plain, next_token_loss, batches, dtype=dtype)
-        for name, parameter in plain.named_parameters():
-            parameter.grad = expected[name]
-        for batch in batches[rank() :: ranks()]:
-            next_token_loss(model, batch).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_same_bits(weights_of(model), weights_of(plain))
-    return model
 
 
 @pytest.mark.ranks(4)
@@ -104,6 +62,13 @@ def test_the_back_ends_own_sum_is_ordered_too():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_on_autograds_thread(reentrant):
+    """As when C++ starts the backward."""
+
+    def backward(loss):
+        torch.autograd.Variable._execution_engine.run_backward(
+            (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
     def prepare(model):
         def run_blocks(x):
             for block in model.blocks:
@@ -111,9 +76,38 @@ def test_recomputation_on_autograds_thread(reentrant):
             return x
 
         model.run_blocks = run_blocks
-        model.head.register_forward_hook(lambda *_: torch.autograd.set_multithreading_enabled(True) and None)
 
-    assert_trains_as_plain(lambda: LanguageModel(width=8), {}, prepare=prepare)
+    assert_trains_as_plain(lambda: LanguageModel(width=8), {}, prepare=prepare, backward=backward)
+
+
+@pytest.mark.ranks(2)
+def test_only_backwards_through_a_unit_lose_autograds_threads():
+    def thread_that_runs(loss):
+        threads = []
+        loss.register_hook(lambda _: threads.append(threading.get_ident()))
+        loss.backward()
+        return threads[0]
+
+    ours, plain, batch = shard(LanguageModel(width=8), {}), LanguageModel(width=8), token_batches()[0]
+    assert thread_that_runs(next_token_loss(ours, batch)) == threading.get_ident()
+    assert thread_that_runs(next_token_loss(plain, batch)) != threading.get_ident()
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["full", "replicate", "offload"])
+def test_each_step_may_run_on_another_stream(name):
+    def move_to_a_new_stream():
+        stream = torch.Stream(device())
+        stream.wait_stream(torch.accelerator.current_stream())
+        torch.accelerator.set_stream(stream)
+
+    usual = torch.accelerator.current_stream()
+    try:
+        assert_trains_as_plain(lambda: LanguageModel(width=8), SET_UPS[name], before_step=move_to_a_new_stream, steps=4)
+    finally:
+        torch.accelerator.synchronize()
+        torch.accelerator.set_stream(usual)
 
 
 @pytest.mark.ranks(2)
@@ -179,51 +173,15 @@ def test_offloaded_shards_can_change_right_after_a_forward():
 
 
 @pytest.mark.ranks(2)
-def test_offloaded_shards_and_gradients_are_pinned():
-    model = shard(LanguageModel(layers=1), OFFLOAD)
+@pytest.mark.parametrize("starts_on", [None, "meta"])
+def test_offloaded_shards_and_gradients_are_pinned(starts_on):
+    model = shard(LanguageModel(layers=1).to(starts_on), OFFLOAD)
+    if starts_on == "meta":
+        for parameter in model.to_empty(device="cpu").parameters():
+            assert parameter.to_local().is_pinned()
+            torch.nn.init.constant_(parameter, 0.1)
     run_backwards(model, batches=token_batches(2))
     assert all(p.to_local().is_pinned() and p.grad.to_local().is_pinned() for p in model.parameters())
-
-
-def steady_step(model, max_norm=None):
-    """Gives a function that takes a step, after one to warm up."""
-    optimizer, batch = isoshard.AdamW(model.parameters()), token_batches(ranks())[rank()]
-
-    def step():
-        next_token_loss(model, batch).backward()
-        optimizer.step(max_norm=max_norm)
-        optimizer.zero_grad()
-
-    step()
-    return step
-
-
-def report_on(action):
-    assert simulator.take_report().races == []
-    action()
-    report = simulator.take_report()
-    assert report.races == []
-    return report
-
-
-@on_the_simulator
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["full", "zero2", "replicate"])
-def test_the_host_never_waits_in_a_steady_step_but_once_to_clip(name):
-    model = shard(LanguageModel(width=8), SET_UPS[name])
-    assert report_on(steady_step(model)).host_waits == 0
-    assert report_on(steady_step(model, max_norm=1.0)).host_waits == 1
-
-
-@pytest.mark.devices("cuda")
-@pytest.mark.ranks(1, 2)
-def test_cuda_sees_no_wait_in_a_steady_step():
-    step = steady_step(shard(LanguageModel(), {}))
-    torch.cuda.set_sync_debug_mode("error" if torch.distributed.get_backend() == "nccl" else "default")
-    try:
-        step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @on_the_simulator

@@ -178,8 +178,8 @@ def test_threads_change_no_bit():
 
 
 def test_unsupported_options_are_refused():
-    with pytest.raises(NotImplementedError, match="capturable=True"):
-        isoshard.AdamW(Assorted().parameters(), capturable=True)
+    with pytest.raises(NotImplementedError, match="differentiable=True"):
+        isoshard.AdamW(Assorted().parameters(), differentiable=True)
     with pytest.raises(RuntimeError, match="norm_type is 0"):
         isoshard.clip_grad_norm_(Assorted().parameters(), 1, 0)
 

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import isoshard
@@ -37,7 +38,21 @@ def wrap(model, strategy="full", dtype=torch.bfloat16, units=None, mean=False, *
 
 def whole(tensor):
     """An offloaded shard goes back to its mesh's device first."""
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.device_mesh.device_type == "cuda" and dist.is_initialized() and "gloo" in dist.get_backend():
+        return whole_through_the_host(tensor).cuda()
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()
+
+
+def whole_through_the_host(tensor):
+    """`full_tensor` can crash on CUDA over Gloo."""
+    mesh = tensor.device_mesh
+    names = mesh.mesh_dim_names or tuple(map(str, range(mesh.ndim)))
+    with torch.device("cpu"):
+        twin = DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=names)
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        return DTensor.from_local(tensor.to_local().cpu(), twin, tensor.placements, **layout).full_tensor()
 
 
 def _is_cut_by_rows(tensor):

@@ -36,21 +36,26 @@ class Skipped(str):
     """The result of a rank that skipped the test: the reason."""
 
 
-def _take_device(device, backend, rank):
+def as_a_host_of_its_own(rank):
+    """NCCL refuses two ranks on one GPU, unless they seem to be on different hosts. They then talk over loopback."""
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def _take_device(device, rank):
     """Tensors are made on it unless a test says otherwise."""
     if device == simulator.DEVICE:
         simulator.load()
     elif device == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.cuda.set_device(rank if backend == "nccl" else 0)
+        torch.use_deterministic_algorithms(True, warn_only=False)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     if device != "cpu":
         torch.set_default_device(device)
 
 
 def _serve(pipe, device, backend, place):
     torch.set_num_threads(1)
-    _take_device(device, backend, place)
+    _take_device(device, place)
     baseline = dict(os.environ)
     while (job := pipe.recv()) is not None:
         module, name, arguments, rank, ranks, rendezvous, environment = job
@@ -86,7 +91,10 @@ class Cluster:
     def __init__(self, device="cpu", backend=None):
         self.device = device
         self.backend = backend or {"cpu": "gloo", "cuda": "nccl", simulator.DEVICE: f"{simulator.DEVICE}:gloo"}[device]
+        if (device, backend) == ("cuda", "gloo"):
+            self.backend = "cpu:gloo,cuda:gloo"  # Given plain "gloo", older torch makes a CUDA mesh use NCCL.
         self._workers = {}
+        self._shares_gpus = False
 
     def _worker(self, rank):
         if rank not in self._workers:
@@ -99,15 +107,18 @@ class Cluster:
 
     def run(self, function, ranks, transport="auto", environment=None, may_die=False, timeout=300, **arguments):
         """Calls a module-level function on each rank, and returns the results. With 0 ranks there is no group."""
-        if self.backend == "nccl" and ranks > torch.cuda.device_count():
-            pytest.skip(f"NCCL needs a GPU for each of {ranks} ranks")
+        shares_gpus = self.backend == "nccl" and ranks > torch.cuda.device_count()
+        if shares_gpus != self._shares_gpus:
+            self.stop()  # NCCL reads its host's name once in a process.
+            self._shares_gpus = shares_gpus
         workers = [self._worker(rank) for rank in range(max(ranks, 1))]
         settings = {"ISOSHARD_TRANSPORT": transport, "ISOSHARD_POISON": "1", "GLOO_SOCKET_IFNAME": "lo"}
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank, (_, pipe) in enumerate(workers):
                     job = (function.__module__, function.__name__, arguments, rank, ranks, f"{folder}/store")
-                    pipe.send((*job, settings | (environment or {})))
+                    sharing = as_a_host_of_its_own(rank) if shares_gpus else {}
+                    pipe.send((*job, settings | sharing | (environment or {})))
                 results = self._collect(workers, may_die, timeout)
             except BaseException:
                 self.stop()

@@ -19,6 +19,7 @@ class Report:
     races: list[str]
     host_waits: int
     peak_bytes: int
+    has_joined: bool  # The current stream comes after all work.
     operators: dict[int, int]  # By stream. The default stream is 0.
     overlapped: dict[int, int]  # How many of the default stream's could run beside each other stream's.
 
@@ -35,14 +36,16 @@ def _on_stream(stream):
 
 def _device_module():
     module = types.ModuleType(DEVICE)
-    constants = {"is_available": True, "is_initialized": True, "_is_in_bad_fork": False, "device_count": 1}
-    constants |= {"current_device": 0, "set_device": None, "manual_seed": None, "manual_seed_all": None}
+    constants = {"is_available": True, "is_initialized": True, "_is_in_bad_fork": False, "device_count": 2}
+    constants |= {"manual_seed": None, "manual_seed_all": None}
     constants |= {"get_amp_supported_dtype": [torch.bfloat16, torch.float16], "_lazy_init": None}
     for name, value in constants.items():
         setattr(module, name, lambda *_, value=value: value)
     # Its operators draw from the CPU's generator.
     module.get_rng_state = lambda *_: torch.get_rng_state()
     module.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+    module.current_device = torch.accelerator.current_device_index
+    module.set_device = lambda _: None  # A mesh would spread the ranks over the devices.
     module.device = lambda _: contextlib.nullcontext()
     module.Stream, module.Event, module.stream = torch.Stream, torch.Event, _on_stream
     module.current_stream, module.synchronize = torch.accelerator.current_stream, torch.accelerator.synchronize
@@ -51,7 +54,7 @@ def _device_module():
 
 @functools.cache
 def load():
-    library = ctypes.CDLL(str(BUILD / "tests/simulator/libisoshard_simulator.so"))
+    library = ctypes.CDLL(str(BUILD / "tests/simulator/libisoshard_simulator.so"), ctypes.RTLD_GLOBAL)
     library.simulator_take_report.restype = ctypes.c_char_p
     torch.utils.rename_privateuse1_backend(DEVICE)
     torch._register_device_module(DEVICE, _device_module())
@@ -61,5 +64,5 @@ def load():
 def take_report():
     """What happened since the last call."""
     figures, *races = load().simulator_take_report().decode().splitlines()
-    host_waits, peak_bytes, operators, overlapped = json.loads(figures)
-    return Report(races, host_waits, peak_bytes, dict(operators), dict(overlapped))
+    host_waits, peak_bytes, has_joined, operators, overlapped = json.loads(figures)
+    return Report(races, host_waits, peak_bytes, bool(has_joined), dict(operators), dict(overlapped))

@@ -1,0 +1,95 @@
+// What NVRTC makes of the kernels, and their way through a stand-in for CUDA's driver.
+#include <c10/util/ScopeExit.h>
+
+#include <cstdlib>
+
+#include "../../simulator/timeline.h"
+#include "../kernel_test.h"
+#include "device/cuda/driver.h"
+#include "device/cuda/nvrtc.h"
+#include "isoshard/device_kernels.h"
+
+namespace isoshard::kernels {
+namespace {
+
+class WithNvrtc : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (!std::filesystem::exists(Library("libc10.so").folder() / "libtorch_cuda.so"))
+      GTEST_SKIP() << "torch has no CUDA";
+  }
+};
+
+std::size_t count_of(const std::string& text, const std::string& part) {
+  std::size_t count = 0;
+  for (std::size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
+// One kernel's instructions.
+std::string ptx_of(const CompiledKernels& compiled, const std::string& name) {
+  const std::size_t first = compiled.ptx.find(".entry " + name + "(");
+  return first == std::string::npos ? "" : compiled.ptx.substr(first, compiled.ptx.find(".entry ", first + 1) - first);
+}
+
+TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
+  const CompiledKernels compiled = compile_kernels(GetParam());
+  EXPECT_EQ(count_of(compiled.ptx, ".entry "), 14);
+  EXPECT_EQ(count_of(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"), 14)
+      << compiled.log;
+  // The assembler may fuse an operation that names no rounding.
+  for (const char* forbidden : {".ftz", ".approx", "div.full", "fma.rn.f32", "mad.rn.f32", "add.f32", "sub.f32",
+                                "mul.f32", "add.f64", "sub.f64", "mul.f64", ".local"}) {
+    EXPECT_EQ(count_of(compiled.ptx, forbidden), 0) << forbidden;
+  }
+  EXPECT_EQ(count_of(ptx_of(compiled, "isoshardNormSmall") + ptx_of(compiled, "isoshardAdamSmall"), "fma."), 0);
+  EXPECT_GT(count_of(ptx_of(compiled, "isoshardFoldSmall"), "add.rn.f32"), 0);
+  for (const std::string kernel : {"Copy", "Fold", "Scale", "PowerSum", "Adam"}) {
+    EXPECT_GT(count_of(ptx_of(compiled, "isoshard" + kernel + "Large"), "ld.global.v4."), 0) << kernel;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Architectures, WithNvrtc, testing::Values(80, 90, 100));
+
+using Loader = WithNvrtc;
+
+TEST_F(Loader, LaunchesEveryKernelOnTheCallersStreamAndLeavesNoContextBehind) {
+  const Library driver(ISOSHARD_STAND_IN_DRIVER);
+  int stream = 0;
+  const std::unique_ptr<Launcher> launcher = load_with_driver(driver, 0, [&] { return &stream; });
+  const KernelChoice choice(launcher.get());
+  const std::vector<KernelTrial> on_cpu = kernel_trials(c10::kCPU, 9001);
+  const std::vector<KernelTrial> through_driver = kernel_trials({simulator::kType, 0}, 9001);
+  for (std::size_t trial = 0; trial < on_cpu.size(); ++trial) {
+    const std::vector<at::Tensor> expected = on_cpu[trial].run();
+    const std::vector<at::Tensor> actual = through_driver[trial].run();
+    for (std::size_t index = 0; index < expected.size(); ++index) {
+      EXPECT_TRUE(same_bits(actual[index].cpu(), expected[index])) << on_cpu[trial].name;
+    }
+  }
+  EXPECT_EQ(driver.function<void*()>("stand_in_last_stream")(), &stream);
+  EXPECT_EQ(driver.function<int()>("stand_in_contexts_pushed")(), 0);
+}
+
+std::string failure_to_load(int device) {
+  try {
+    load_with_driver(Library(ISOSHARD_STAND_IN_DRIVER), device, [] { return nullptr; });
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "";
+}
+
+TEST_F(Loader, NamesWhatTheDriverOrNvrtcRefused) {
+  EXPECT_EQ(count_of(failure_to_load(3), "cuDeviceGet failed with error 101 (invalid device ordinal)"), 1);
+  setenv("STAND_IN_ARCHITECTURE", "990", /*replace=*/1);
+  const auto restoring = c10::make_scope_exit([] { unsetenv("STAND_IN_ARCHITECTURE"); });
+  EXPECT_EQ(count_of(failure_to_load(0), "NVRTC failed for sm_990"), 1);
+}
+
+TEST_F(Loader, TorchHasTheCallThatGivesItsStream) {
+  EXPECT_TRUE(open_torch_library("libtorch_cuda.so").has("aoti_torch_get_current_cuda_stream"));
+}
+
+}  // namespace
+}  // namespace isoshard::kernels
