@@ -63,7 +63,8 @@ class Decoder(nn.Module):
 
 def token_losses(logits: Tensor, labels: Tensor) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+    targets = labels.to(logits.device).flatten()
+    return F.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(labels.shape)
 
 
 @torch.no_grad()
@@ -71,6 +72,6 @@ def continue_text(model: Decoder, prompt: bytes, length: int) -> str:
     model.eval()
     tokens, generator = list(prompt), torch.Generator().manual_seed(0)
     for _ in range(length):
-        logits = model(torch.tensor([tokens[-model.context :]]))[0, -1].float()
+        logits = model(torch.tensor([tokens[-model.context :]], device=model.positions.device))[0, -1].float().cpu()
         tokens.append(int(torch.multinomial((logits / 0.6).softmax(-1), 1, generator=generator)))
     return "".join(c if c.isprintable() else " " for c in bytes(tokens).decode(errors="replace"))

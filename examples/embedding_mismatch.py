@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/embedding_mismatch.py [--plot errors.png]
 
-It runs on GPUs if there is one for each rank, and otherwise on the CPU. docs/precision.md explains the output.
+It runs on GPUs if there is one, and otherwise on the CPU. docs/precision.md explains the output.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import isoshard
 from decoder import Attention, Decoder, token_losses
-from ranks import is_first, say, whole
+from ranks import is_first, say, take_device, whole
 
 VOCABULARY, LENGTH, WINDOW = 512, 128, 32
 TABLE = "tokens.weight"
@@ -139,10 +139,11 @@ def plot(file: Path, results: dict[str, dict[str, Gradients]], exact: Tensor, co
 
 def main(arguments: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group()
+    device_type, backend = take_device()
+    torch.use_deterministic_algorithms(False)  # The mismatch is shown as people meet it.
+    dist.init_process_group(backend)
     ranks = dist.get_world_size()
-    mesh = init_device_mesh("cuda" if torch.cuda.device_count() >= ranks else "cpu", (ranks,))
-    device = torch.device(mesh.device_type)
+    mesh, device = init_device_mesh(device_type, (ranks,)), torch.device(device_type)
     attention = choose_attention(device)
     batches = [zipf_tokens(rank, arguments.rows).to(device) for rank in range(ranks)]
 

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import corpus
 import isoshard
 from decoder import token_losses
-from ranks import cpu_mesh, is_first, say, whole
+from ranks import is_first, say, whole, world_mesh
 
 
 def add_adapters(base: Any) -> Any:
@@ -40,6 +40,7 @@ def shard(model: Any, mesh: DeviceMesh) -> None:
 
 
 def losses_of(model: nn.Module, tokens: Tensor) -> Tensor:
+    tokens = tokens.to(next(model.parameters()).device)
     return token_losses(model(input_ids=tokens[:, :-1], use_cache=False).logits, tokens[:, 1:])
 
 
@@ -68,7 +69,7 @@ def evaluate(model: nn.Module, samples: Tensor) -> float:
 def save_adapter(model: Any, folder: Path) -> None:
     """Only the trainable parameters are gathered."""
     state = model.state_dict()
-    state |= {name: whole(state[name]) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    state |= {name: whole(state[name]).cpu() for name, parameter in model.named_parameters() if parameter.requires_grad}
     if is_first():
         model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
 
@@ -92,7 +93,7 @@ def main(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
 
     save_adapter(model, arguments.output)
     if is_first():
-        stock = peft.PeftModel.from_pretrained(load_base(), arguments.output)
+        stock = peft.PeftModel.from_pretrained(load_base(), arguments.output).to(mesh.device_type)
         say(f"Saved to {arguments.output}. Loaded in stock PEFT: {evaluate(stock, samples[is_held_out]):.4f}")
 
 
@@ -104,5 +105,5 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=int, default=32, help="tokens in a sample")
     parser.add_argument("--output", type=Path, default=Path("adapter"))
     options = parser.parse_args()
-    with cpu_mesh() as world:
+    with world_mesh() as world:
         main(options, world)

@@ -31,16 +31,31 @@ def store_of_this_attempt(store: dist.Store, rank: int, ranks: int) -> dist.Stor
     return dist.PrefixStore(store.get(f"{mine}/joins").decode(), store)
 
 
+def take_device() -> tuple[str, str]:
+    """This rank's kind of device, and a back end for it. Ranks share GPUs if there are too few."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "cpu", "gloo"
+    count = torch.accelerator.device_count()
+    torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % count)
+    torch.use_deterministic_algorithms(True)
+    usual = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+    is_shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count  # NCCL refuses that.
+    return accelerator.type, f"cpu:gloo,{accelerator.type}:{'gloo' if is_shared else usual}"
+
+
 @contextmanager
-def cpu_mesh() -> Iterator[DeviceMesh]:
+def world_mesh() -> Iterator[DeviceMesh]:
+    """All ranks, on GPUs if there is one. Set CUDA_VISIBLE_DEVICES to nothing to stay on the CPU."""
+    device_type, backend = take_device()
     # Results repeat bit for bit only with the same number of threads, and torchrun sets it only for several ranks.
     torch.set_num_threads(1)
     if "RANK" in os.environ:
         store, rank, ranks = next(dist.rendezvous("env://"))
-        dist.init_process_group("gloo", store=store_of_this_attempt(store, rank, ranks), rank=rank, world_size=ranks)
+        dist.init_process_group(backend, store=store_of_this_attempt(store, rank, ranks), rank=rank, world_size=ranks)
     else:
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (dist.get_world_size(),))
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh(device_type, (dist.get_world_size(),))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -55,11 +70,16 @@ def say(text: str) -> None:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """For tensors that are cut by rows. `full_tensor` can crash on GPUs over Gloo."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    shards = [torch.empty(0)] * dist.get_world_size()
+    dist.all_gather_object(shards, tensor.to_local().detach().cpu())
+    return torch.cat(shards).to(tensor.device)
 
 
 def weights_hash(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
-        digest.update(whole(tensor).flatten().view(torch.uint8).numpy().tobytes())
+        digest.update(whole(tensor).cpu().flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import corpus
 import isoshard
 from decoder import Decoder, continue_text, token_losses
-from ranks import cpu_mesh, is_first, say, weights_hash
+from ranks import is_first, say, weights_hash, world_mesh
 
 CONTEXT = 48
 
@@ -72,7 +72,7 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
     for step in sampler.steps(loader, until=end):
         loss = isoshard.StepLoss(model, [isoshard.loss_weights(labels) for _, labels in step.batches])
         for index, (inputs, labels) in step.run(model):
-            loss.of(index, token_losses(model(inputs), labels)).backward()
+            loss.of(index, token_losses(model(inputs.to(mesh.device_type)), labels)).backward()
         isoshard.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -89,12 +89,12 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
     progress.close()
 
     if losses:
-        say(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}, at {speed:,.0f} tokens/s")
+        say(f"Loss: {losses[0]:.3f} -> {losses[-1]:.3f}, at {speed:,.0f} tokens/s on {mesh.device_type}")
     say(f"Sample: {continue_text(model, samples[0][:4], 150)}")
     say(f"Weights: {weights_hash(model)}")
 
 
 if __name__ == "__main__":
     options = parse_arguments()
-    with cpu_mesh() as world:
+    with world_mesh() as world:
         train(options, world)

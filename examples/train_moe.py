@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import corpus
 import isoshard
 from decoder import Decoder, feed_forward, token_losses
-from ranks import cpu_mesh, say
+from ranks import say, world_mesh
 
 CONTEXT, EXPERTS, CHOSEN = 32, 12, 2
 
@@ -55,7 +55,7 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
         weights = [isoshard.loss_weights(labels) for _, labels in step.batches]
         loss, auxiliary = isoshard.StepLoss(model, weights), isoshard.ExpertLosses(model, weights)
         for index, (inputs, labels) in step.run(model):
-            total = loss.of(index, token_losses(model(inputs), labels))
+            total = loss.of(index, token_losses(model(inputs.to(mesh.device_type)), labels))
             logits, choices = [mixture.logits for mixture in mixtures], [mixture.choices for mixture in mixtures]
             total = total + 1e-2 * auxiliary.load_balancing(index, logits, choices)
             total = total + 1e-3 * auxiliary.router_z(index, logits)
@@ -75,5 +75,5 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="a text file to train on (default: the Python manual)")
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
-    with cpu_mesh() as world:
+    with world_mesh() as world:
         train(options, world)

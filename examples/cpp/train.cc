@@ -2,7 +2,7 @@
 //
 //   torchrun --no-python --nproc-per-node 2 ./gpt TEXT [--steps N] [--checkpoint FILE] [--dump FILE] [--replicate]
 //
-// With --checkpoint it saves now and then, and resumes from the file if it is there.
+// With --checkpoint it saves now and then, and resumes from the file if it is there. It uses a GPU if there is one.
 #include <isoshard/gradient_dump.h>
 
 #include <fstream>
@@ -56,7 +56,9 @@ void train(std::map<std::string, std::string> options) {
   at::set_num_threads(1);
   torch::manual_seed(0);
 
-  isoshard::Job job;
+  const torch::Device device = isoshard::take_device();
+  if (!device.is_cpu()) at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  isoshard::Job job(device);
   if (kMicroBatches % job.ranks() != 0) throw std::runtime_error("run on 1, 2, 3 or 6 ranks.");
   const isoshard::WrapOptions bf16{.precision = {.param_dtype = torch::kBFloat16}};
   const bool replicates = options.contains("--replicate");
@@ -71,7 +73,7 @@ void train(std::map<std::string, std::string> options) {
     std::vector<torch::Tensor> batches;
     std::vector<torch::Tensor> weights;
     for (int index = job.rank(); index < kMicroBatches; index += job.ranks()) {
-      batches.push_back(micro_batch(text, step * kMicroBatches + index));
+      batches.push_back(micro_batch(text, step * kMicroBatches + index).to(device));
       weights.push_back(isoshard::loss_weights(batches.back().slice(1, 1), isoshard::Weighting::Token));
     }
 
@@ -82,13 +84,14 @@ void train(std::map<std::string, std::string> options) {
       loss.of(index, torch::cross_entropy_loss(logits, labels, {}, at::Reduction::None)).backward();
     }
     if (++step == steps && options.contains("--dump")) job.dump_gradients(options["--dump"], *model);
-    const double norm = job.clip_grad_norm_(*model, 1.0);
+    const torch::Tensor norm = job.queue_clipping(*model, 1.0);
     optimizer.step();
     optimizer.zero_grad();
 
     if (step % kReportInterval != 0 && step != steps) continue;
     const double value = loss.value();
-    if (job.rank() == 0) std::cout << "step " << step << ": loss " << value << ", gradient norm " << norm << std::endl;
+    if (job.rank() == 0)
+      std::cout << "step " << step << ": loss " << value << ", gradient norm " << norm.item<double>() << std::endl;
     if (!checkpoint.empty()) job.save(checkpoint, *model, &optimizer, step);
   }
 

@@ -8,11 +8,11 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,10 +21,12 @@ from torch import Tensor, nn
 from .. import _C, __version__
 from .._api.controls import set_gradient_reduce_sum
 from .._api.wrap import fully_shard
-from .._compat.torch_internals import local_of, premultiplied_sum
+from .._compat.torch_internals import carries, local_of, premultiplied_sum
 from .._precision.policies import MixedPrecisionPolicy
 from .._runtime.engines import default_device_type, default_mesh, device_of
 from .._runtime.ranks import Ranks
+from . import device_checks
+from .checks import Check, worst
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TIMEOUT = timedelta(seconds=60)
@@ -33,16 +35,6 @@ _ROWS = 8  # For each rank.
 _PREMULSUM_FIX = (
     " FSDP2 uses it after set_gradient_divide_factor: call isoshard.set_gradient_reduce_sum(model) in its place."
 )
-
-Status = Literal["ok", "unsupported", "wrong"]
-_SEVERITY: list[Status] = ["ok", "unsupported", "wrong"]
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    detail: str = ""
 
 
 def examine(backend: str | None) -> tuple[list[Check], bool]:
@@ -69,8 +61,8 @@ def _joined(backend: str | None, local_rank: int, **where: Any) -> Iterator[None
 
 
 def _examine_local_ranks(backend: str | None) -> list[Check]:
-    """One rank sends nothing, so alone it starts two."""
-    count = 2 if default_device_type() == "cpu" else min(2, torch.accelerator.device_count())
+    """One for each accelerator. On the CPU it starts two, since one rank sends nothing."""
+    count = 2 if default_device_type() == "cpu" or backend == "gloo" else torch.accelerator.device_count()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("spawn")
         ranks = [context.Process(target=_local_rank, args=(backend, rank, count, folder)) for rank in range(count)]
@@ -97,8 +89,10 @@ def _examine_group() -> list[Check]:
     # The group under test may be what is broken, so the results travel over one of their own.
     trusted = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
     ranks = Ranks(trusted)
-    device = device_of(default_mesh("cpu" if dist.get_backend() == "gloo" else default_device_type()))
-    checks = _check_installation(ranks, device)
+    accelerator = default_device_type()
+    is_served = dist.get_backend() != "gloo" and carries(cast(dist.ProcessGroup, dist.group.WORLD), accelerator)
+    device = device_of(default_mesh(accelerator if is_served else "cpu"))
+    checks = _check_installation(ranks, device) + device_checks.check(ranks, device)
     probes: dict[str, Callable[[], str]] = {}
     for label, dtype in _DTYPES.items():
         for operation in ("SUM", "AVG", "PreMulSum"):
@@ -106,8 +100,9 @@ def _examine_group() -> list[Check]:
         for transport in ("shm", "c10d"):
             probes[f"isoshard over {transport} in {label}"] = functools.partial(_train, transport, dtype, device)
     for name, probe in probes.items():
-        outcomes = ranks.each(functools.partial(_attempt, name, probe))
-        checks.append(max(outcomes, key=lambda check: _SEVERITY.index(check.status)))
+        check = worst(ranks.each(functools.partial(_attempt, name, probe)))
+        is_moot = check.status == "ok" and ranks.count == 1
+        checks.append(Check(name, "untried", "Right on one rank, which sends nothing.") if is_moot else check)
     dist.destroy_process_group(trusted)
     return checks
 
@@ -121,7 +116,7 @@ def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "torch's CPU kernels": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),
-    }
+    } | device_checks.settings_that_change_bits(device)
     everyone = ranks.each(lambda: facts)
     checks = [Check("back end", "ok", f"{dist.get_backend()} on {ranks.count} ranks")]
     for name, first in everyone[0].items():

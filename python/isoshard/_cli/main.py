@@ -95,8 +95,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
         print(json.dumps({"ok": not wrong, "checks": list(map(asdict, checks))}), flush=True)
     elif shows:
         for check in checks:
-            print(f"{check.status:12} {check.name:27} {check.detail}".rstrip())
-        print(f"\n{wrong} checks went wrong." if wrong else "\nNothing is wrong.", flush=True)
+            print(f"{check.status:12} {check.name:32} {check.detail}".rstrip())
+        is_whole = all(check.status != "untried" for check in checks)
+        verdict = "Nothing is wrong." if is_whole else "Nothing that was tried is wrong, but not all was tried."
+        print(f"\n{wrong} checks went wrong." if wrong else f"\n{verdict}", flush=True)
     return FINDING if wrong else 0
 
 
