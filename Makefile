@@ -1,22 +1,25 @@
 # `make` leaves a working installation in .venv. `make demo` and `make test` start with it.
 
 PYTHON ?= python3
+# What `make gpu-trial` runs on. `simulated` rehearses it.
+DEVICE := cuda
+ON_A_GPU := $(filter test-gpu $(if $(filter cuda,$(DEVICE)),gpu-trial),$(MAKECMDGOALS))
 # Each compiler process needs about 2 GiB for torch's headers.
-JOBS ?= 2
+JOBS ?= $(if $(ON_A_GPU),$(shell env -u OMP_NUM_THREADS nproc),2)
 # A release such as 2.10, or `installed` for the one that $(PYTHON) has. Each gets its own environment and build.
-TORCH ?= $(if $(filter test-gpu,$(MAKECMDGOALS)),installed)
+TORCH ?= $(if $(ON_A_GPU),installed)
 
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BUILD := build/$(if $(TORCH),torch-$(TORCH),release)
 BIN := $(CURDIR)/$(VENV)/bin
-CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc')
+CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 export OMP_NUM_THREADS ?= 1
 export PATH := $(BIN):$(PATH)
 export ISOSHARD_BUILD := $(BUILD)
 
 .PHONY: build demo test cpp-tests test-cpp test-python test-gpu test-simulated test-sanitizers test-installs soak \
-  bench lint format clean
+  gpu-trial bench lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
@@ -51,11 +54,14 @@ cpp-tests bench lint: CMAKE_FLAGS += -DISOSHARD_TESTS=ON
 cpp-tests: build
 	cmake --build $(BUILD) -j $(JOBS)
 
+# Older sanitizer runtimes cannot start at a random address. Containers may forbid turning that off.
+AT_FIXED_ADDRESS = $$(setarch -R true 2>/dev/null && echo setarch -R)
+
 test-cpp: cpp-tests
 	$(BUILD)/tests/cpp/isoshard_tests --gtest_brief=1
 	$(BUILD)/tests/cpp/isoshard_rank_tests --gtest_brief=1
-	@# Older sanitizer runtimes cannot start at a random address. Containers may forbid turning that off.
-	$$(setarch -R true 2>/dev/null && echo setarch -R) $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
+	$(AT_FIXED_ADDRESS) $(BUILD)/tests/cpp/isoshard_thread_tests --gtest_brief=1
+	$(AT_FIXED_ADDRESS) $(BUILD)/tests/cpp/isoshard_cuda_tests --gtest_brief=1
 
 test-python: cpp-tests $(VENV)/.test
 	$(PYTEST) -q $(ARGS)
@@ -65,6 +71,11 @@ test-python: cpp-tests $(VENV)/.test
 test-gpu: build $(VENV)/.test-gpu
 	@"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU, and torch finds none.')"
 	status=0; for backend in nccl gloo; do $(PYTEST) -q --device=cuda --backend=$$backend $(ARGS) || status=1; done; exit $$status
+
+# The most telling of those tests, and the benchmarks, on one GPU. It ends within nine minutes, the build included.
+STARTED := $(shell date +%s)
+gpu-trial: $(if $(ON_A_GPU),build $(VENV)/.test-gpu,cpp-tests $(VENV)/.test)
+	"$(BIN)/python" benchmarks/gpu_trial.py --device=$(DEVICE) $(if $(ON_A_GPU),--started=$(STARTED)) $(ARGS)
 
 # The same tests, on the accelerator of tests/simulator/. `make test` runs only those that are about streams there.
 test-simulated: cpp-tests $(VENV)/.test
@@ -89,7 +100,7 @@ test-sanitizers: $(VENV)/.test
 
 RESULTS := build/results
 STEPS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps
-bench: build $(VENV)/.test
+bench: cpp-tests $(VENV)/.test
 	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
 	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
 	$(BUILD)/benchmarks/isoshard_kernel_benchmarks --benchmark_repetitions=5 --benchmark_min_time=0.2 \
@@ -102,6 +113,7 @@ bench: build $(VENV)/.test
 	"$(BIN)/python" benchmarks/memory.py > $(RESULTS)/memory
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 	"$(BIN)/python" benchmarks/scale.py
+	"$(BIN)/python" benchmarks/launches.py
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,10 +28,11 @@ _RATE = 1e-5
 @dataclass(frozen=True)
 class Contender:
     model: nn.Module
+    optimizer: Any
     step: Callable[[], None]
 
 
-def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
+def make(name: str, workload: Workload, dtype: torch.dtype, max_norm: float | None = None) -> Contender:
     model, blocks = workload.build()
     if name in DEEPSPEED:
         return _with_deepspeed(model, workload, dtype, DEEPSPEED[name])
@@ -50,7 +52,7 @@ def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
         for block in blocks:
             library.fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=name != FSDP2_KEPT)
         library.fully_shard(model, mesh=mesh, mp_policy=policy)
-    optimizer = (isoshard.AdamW if name == OURS_ADAMW else torch.optim.AdamW)(
+    optimizer: Any = (isoshard.AdamW if name == OURS_ADAMW else torch.optim.AdamW)(
         shares or model.parameters(), _RATE, fused=True
     )
 
@@ -58,11 +60,13 @@ def make(name: str, workload: Workload, dtype: torch.dtype) -> Contender:
         with torch.autocast(device, torch.bfloat16, enabled=name == DDP and dtype == torch.bfloat16):
             loss = workload.loss(model)
         loss.backward()
-        optimizer.step()
+        if max_norm is not None and name != OURS_ADAMW:
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step(max_norm=max_norm) if name == OURS_ADAMW else optimizer.step()
         model.zero_grad()
         torch.get_device_module(device).synchronize()
 
-    return Contender(model, step)
+    return Contender(model, optimizer, step)
 
 
 def _with_deepspeed(model: nn.Module, workload: Workload, dtype: torch.dtype, stage: int) -> Contender:
@@ -78,4 +82,4 @@ def _with_deepspeed(model: nn.Module, workload: Workload, dtype: torch.dtype, st
         engine.backward(workload.loss(engine))
         engine.step()
 
-    return Contender(engine, step)
+    return Contender(engine, optimizer, step)

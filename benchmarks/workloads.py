@@ -44,9 +44,13 @@ class Workload:
         ends = nn.Embedding(self.vocabulary, self.width), nn.Linear(self.width, self.vocabulary, bias=False)
         return nn.Sequential(ends[0], *blocks, ends[1]), blocks
 
+    def draw_tokens(self) -> Tensor:
+        generator = torch.Generator("cpu").manual_seed(dist.get_rank())
+        tokens = torch.randint(self.vocabulary, (self.tokens,), generator=generator, device="cpu")
+        return tokens.to(torch.get_default_device(), non_blocking=True)
+
     def loss(self, model: nn.Module) -> Tensor:
-        generator = torch.Generator(torch.get_default_device()).manual_seed(dist.get_rank())
-        tokens = torch.randint(self.vocabulary, (self.tokens,), generator=generator).view(-1, min(self.tokens, 128))
+        tokens = self.draw_tokens().view(-1, min(self.tokens, 128))
         logits = model(tokens).logits if self.pretrained else model(tokens)
         return F.cross_entropy(logits.float().flatten(0, 1), tokens.flatten())
 
