@@ -2,10 +2,10 @@
 
 OMP_NUM_THREADS=1 python benchmarks/launches.py
 
-It runs on the tests' simulated accelerator, which `make cpp-tests` builds. Real ranks are processes over Gloo. With fake
-ones, one process is rank 0 of torch's fake back end. A launch is one of isoshard's kernels, a collective, or an outermost
-ATen operator that touches the device's memory. A `foreach` operator counts once, however many kernels CUDA would need
-for it. It exits 1 if a target is missed.
+It runs on the tests' simulated accelerator, which `make cpp-tests` builds. Real ranks are processes over Gloo. With
+fake ones, one process is rank 0 of torch's fake back end. A launch is one of isoshard's kernels, a collective, or an
+outermost ATen operator that touches the device's memory. A `foreach` operator counts once, however many kernels CUDA
+would need for it. It exits 1 if a target is missed.
 """
 
 import argparse
