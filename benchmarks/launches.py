@@ -94,11 +94,14 @@ def measure(name: str, computing: float, counter: nn.Module) -> Counts:
         contender.step()
     peak_bytes = simulator.take_report().peak_bytes - others_bytes
 
-    DEEP.loss(contender.model).backward()
+    def launches_to(update: Callable[[], object]) -> int:
+        DEEP.loss(contender.model).backward()
+        return launches_in(update, counter)
+
     clip = torch.nn.utils.clip_grad_norm_ if name == contenders.FSDP2 else isoshard.clip_grad_norm_
     optimizer, parameters = contender.optimizer, list(contender.model.parameters())
-    in_two_calls = launches_in(lambda: (clip(parameters, 1.0), optimizer.step()), counter)
-    in_one = launches_in(lambda: optimizer.step(max_norm=1.0), counter) if name != contenders.FSDP2 else in_two_calls
+    in_two_calls = launches_to(lambda: (clip(parameters, 1.0), optimizer.step()))
+    in_one = in_two_calls if name == contenders.FSDP2 else launches_to(lambda: optimizer.step(max_norm=1.0))
     return Counts(for_a_unit, in_one, in_two_calls, peak_bytes)
 
 
