@@ -109,6 +109,7 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_trains(cluster, strategy):
 def run_out_of_memory(strategy):
     """At ever later allocations, the engine's among them. Returns how often."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)  # Or what is freed would leave room, in some ranks.
+    torch.backends.mkldnn.enabled = False  # Only some CPUs use it, and its errors do not name the cause.
     model = wrap(nn.Linear(3000, 3000, bias=False), strategy)
     run_backwards(model, square_loss, [torch.ones(1, 3000)] * 2)
     expected = gradients_of(model)
