@@ -114,6 +114,7 @@ bench: cpp-tests $(VENV)/.test
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 	"$(BIN)/python" benchmarks/scale.py
 	"$(BIN)/python" benchmarks/launches.py
+	"$(BIN)/python" benchmarks/between_hosts.py
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

@@ -12,6 +12,7 @@ LAYERS = {
     "kernels": "",
     "layout": "rows",
     "device": "adamw counts device_kernels error fingerprint precision",
+    "tree": "reduction_tree",
     "comm": "process_group settings traffic",
     "autograd": "",
     "unit": "parameter_store unit_options",

@@ -110,7 +110,11 @@ def meets_targets(kind: str) -> bool:
     computing = launches_for_a_layer(contenders.FLOOR, counter)
     ours, stock = (measure(name, computing, counter) for name in (contenders.OURS_ADAMW, contenders.FSDP2))
     figures = [ours.for_a_unit, stock.for_a_unit, ours.to_update, ours.to_update_in_two_calls, stock.to_update]
-    print_row(f"{dist.get_world_size()}, {kind}", *(f"{figure:g}" for figure in figures), f"{ours.peak_bytes / stock.peak_bytes:.2f}")
+    print_row(
+        f"{dist.get_world_size()}, {kind}",
+        *(f"{figure:g}" for figure in figures),
+        f"{ours.peak_bytes / stock.peak_bytes:.2f}",
+    )
     dist.destroy_process_group()
     is_few = ours.for_a_unit <= MOST_FOR_A_UNIT and max(ours.to_update, ours.to_update_in_two_calls) <= MOST_TO_UPDATE
     return is_few and ours.peak_bytes <= stock.peak_bytes

@@ -40,6 +40,8 @@ class Engine {
   c10::Device device() const;
   int rank() const;
   int ranks() const;
+  // Each run of this many neighbours lies on one host.
+  int ranks_per_host() const;
 
   // "shm", "c10d", or "solo" for one rank.
   std::string transport() const;

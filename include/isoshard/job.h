@@ -66,6 +66,12 @@ class Job {
   // The default is the mean over ranks.
   void set_gradient_reduce_sum(const torch::nn::Module& model) const;
 
+  // The order of the sum over micro-batches: rule 6 of docs/numerics.md. It is saved in checkpoints.
+  void set_reduction_tree(const torch::nn::Module& model, std::vector<std::int64_t> fan_in) const;
+  // This rank's part of a step, with whole branches of the model's tree dealt to a rank or a host where they fit.
+  // Before each backward, give its turn to the model's units by `configure`.
+  std::vector<Turn> deal(const torch::nn::Module& model, std::int64_t micro_batches) const;
+
   StepLoss step_loss(const torch::nn::Module& model, std::vector<at::Tensor> weights) const;
   // Returns the norm before clipping.
   // NOLINTNEXTLINE(readability-identifier-naming): it is torch's name.

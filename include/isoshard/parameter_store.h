@@ -84,6 +84,9 @@ class ParameterStore {
   // Each parameter's gradient, shaped like its `values`, or undefined if it has none.
   virtual std::vector<at::Tensor> gradients() = 0;
 
+  // Changes when `.grad` is written to in a way that moves no version counter of those tensors.
+  virtual std::int64_t count_gradient_writes() { return 0; }
+
   // Sets the gradients that are defined. One may be what `gradients` returned, changed in place.
   virtual void set_gradients(const std::vector<at::Tensor>& gradients) = 0;
   virtual void clear_gradient(std::size_t /*parameter*/) {}

@@ -23,8 +23,9 @@ struct ProcessGroups {
 
   c10::Device device = c10::kCPU;
 
-  // Gives a group like `data` for some of its ranks, such as one HSDP replica. Those ranks call it together. If it is
-  // empty or gives null, their transfers run on `data`, and so wait for all ranks.
+  // Gives a group like `data` for some of its ranks, such as an HSDP replica or a host. Those ranks call it together.
+  // If it is empty or gives null, their transfers run on `data`, and so wait for all ranks. If it is empty, hosts are
+  // not told apart.
   std::function<std::shared_ptr<c10d::ProcessGroup>(const std::vector<int>& ranks)> subgroup;
 };
 

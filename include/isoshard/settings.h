@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 
 namespace isoshard {
 
@@ -40,8 +41,11 @@ struct Settings {
   // is then not free for activations.
   bool keep_device_buffers = false;
 
-  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION, ISOSHARD_KEEP_BUFFERS, ISOSHARD_POISON and
-  // ISOSHARD_SHRINK.
+  // Ranks that give the same name are joined by fast links. If it is empty, those on one machine and network are.
+  std::string host;
+
+  // Reads ISOSHARD_TRANSPORT, ISOSHARD_TIMEOUT, ISOSHARD_REDUCTION, ISOSHARD_KEEP_BUFFERS, ISOSHARD_HOST,
+  // ISOSHARD_POISON and ISOSHARD_SHRINK.
   static Settings from_environment();
 };
 

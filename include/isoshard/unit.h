@@ -46,6 +46,11 @@ class Unit {
   // this is collective, and checks that all ranks wrapped the same thing.
   static void link(const std::vector<std::pair<std::string, Unit>>& model);
 
+  // Declares the order of these units' sums, and starts a new tree. Give all of a model's units in one call, between
+  // steps, and the same tree on every rank.
+  static void set_reduction_tree(const std::vector<Unit>& units, const ReductionTree& tree);
+  const ReductionTree& reduction_tree() const;
+
   // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow.
   void before_forward() const;
 
@@ -96,6 +101,9 @@ class Unit {
 
   // The parameters, by position, whose gradients wait for an exchange. In a sharded unit, `.grad` does not show them.
   std::vector<std::size_t> kept_gradients() const;
+
+  // Whether any of those wait for the rest of a branch that was dealt by `Behaviour::turn`. No `.grad` shows them.
+  bool has_open_branch() const;
 
   // The user has cleared these parameters' `.grad`, so what was kept for them goes too.
   void note_cleared_gradients(const std::vector<std::size_t>& parameters) const;

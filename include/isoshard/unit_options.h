@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "isoshard/reduction_tree.h"
+
 namespace isoshard {
 
 enum class Strategy : std::uint8_t {
@@ -20,7 +22,7 @@ struct Placement {
   std::optional<c10::Device> compute_device;
 };
 
-// What may change between steps. All ranks must choose alike, except for `runs_filler`.
+// What may change between steps. All ranks must choose alike, except for `runs_filler` and `turn`.
 struct Behaviour {
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
@@ -48,6 +50,10 @@ struct Behaviour {
 
   // Every gather puts the parameters at the same addresses, as a CUDA graph needs. Their memory is then never free.
   bool keep_gathered_memory = false;
+
+  // Which micro-batch the next backward is, from `deal`. Unset, the j-th backward on rank r is j * W + r. While it is
+  // set, `.grad` is defined only after the step's last backward.
+  std::optional<Turn> turn;
 };
 
 struct UnitStats {

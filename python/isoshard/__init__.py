@@ -8,7 +8,7 @@ __path__.append(_extension_folder())
 from torch.distributed.fsdp import UnshardHandle
 
 from ._api.auto import auto_shard
-from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, stats
+from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, set_reduction_tree, stats
 from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._api.wrap import fully_shard, replicate
 from ._checkpoints import load, save
@@ -56,6 +56,7 @@ __all__ = [
     "save",
     "set_embedding_accumulation",
     "set_gradient_reduce_sum",
+    "set_reduction_tree",
     "share_comm_ctx",
     "stats",
 ]

@@ -48,6 +48,7 @@ const void* local_of(const py::object& tensor);
 bool has_own_grad_dtype(const at::Tensor& tensor);
 
 void bind_engine(py::module_& module);
+void bind_plan(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_training(py::module_& module);
 void bind_parity(py::module_& module);

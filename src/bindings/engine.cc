@@ -62,6 +62,7 @@ void bind_engine(py::module_& module) {
       .def(py::init([] { return Engine(ProcessGroups(), Settings()); }))
       .def("on_mesh", &on_mesh)
       .def_property_readonly("transport", &Engine::transport)
+      .def_property_readonly("ranks_per_host", &Engine::ranks_per_host)
       .def("share", &share_bytes)
       .def("broadcast", &Engine::broadcast, WithoutGil());
 

@@ -2,6 +2,7 @@
 
 PYBIND11_MODULE(_C, module) {
   isoshard::bindings::bind_engine(module);
+  isoshard::bindings::bind_plan(module);
   isoshard::bindings::bind_unit(module);
   isoshard::bindings::bind_training(module);
   isoshard::bindings::bind_parity(module);

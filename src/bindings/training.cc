@@ -2,7 +2,6 @@
 #include "isoshard/adamw.h"
 #include "isoshard/clipping.h"
 #include "isoshard/expert_losses.h"
-#include "isoshard/plan.h"
 #include "isoshard/step_loss.h"
 
 namespace isoshard::bindings {
@@ -49,17 +48,6 @@ Loss count_without_gil(const Engine& engine, const std::vector<Unit>& model, con
 void bind_training(py::module_& module) {
   module.def("adamw_step", &step, WithoutGil());
   module.def("queue_clipping", &clip, WithoutGil());
-
-  py::class_<PlannedParameter>(module, "PlannedParameter")
-      .def(py::init<std::vector<std::int64_t>, at::ScalarType, at::ScalarType, bool>());
-  module.attr("MOST_PLANNED_RANKS") = kMostPlannedRanks;
-  module.def("plan", [](const std::vector<std::vector<PlannedParameter>>& units, int ranks, int shards) {
-    py::list rows;
-    for (const Plan& row : plan(units, ranks, shards)) {
-      rows.append(py::make_tuple(row.strategy, row.stored, row.gathered, row.gather_bytes, row.exchange_bytes));
-    }
-    return rows;
-  });
 
   py::enum_<Weighting>(module, "Weighting")
       .value("token", Weighting::Token)

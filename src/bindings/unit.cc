@@ -47,6 +47,11 @@ class PythonStore final : public ParameterStore {
     return or_undefined(store_->attr("gradients")().cast<MaybeTensors>());
   }
 
+  std::int64_t count_gradient_writes() override {
+    const py::gil_scoped_acquire gil;
+    return store_->attr("count_gradient_writes")().cast<std::int64_t>();
+  }
+
   at::Tensor assembled(std::size_t parameter) override {
     const py::gil_scoped_acquire gil;
     return store_->attr("assembled")(parameter).cast<at::Tensor>();
@@ -118,6 +123,7 @@ void bind_unit(py::module_& module) {
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
       .def_readwrite("keep_gathered_memory", &Behaviour::keep_gathered_memory)
       .def_readwrite("runs_filler", &Behaviour::runs_filler)
+      .def_readwrite("turn", &Behaviour::turn)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
 
   py::class_<UnitStats>(module, "UnitStats")
@@ -133,6 +139,9 @@ void bind_unit(py::module_& module) {
                     replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision), {replicas, device});
       }))
       .def_static("link", &Unit::link, WithoutGil())
+      .def_static("set_reduction_tree", &Unit::set_reduction_tree, WithoutGil())
+      .def("reduction_tree", &Unit::reduction_tree)
+      .def("has_open_branch", &Unit::has_open_branch, WithoutGil())
       .def("before_forward", &Unit::before_tagged_forward, WithoutGil())
       // This wrapper also releases the GIL, and turns the engine's warnings into Python's.
       .def("after_forward",

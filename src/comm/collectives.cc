@@ -7,15 +7,6 @@
 namespace isoshard {
 namespace {
 
-std::vector<at::Tensor> parameters_in(const at::Tensor& whole, const Layout& layout) {
-  std::vector<at::Tensor> parameters;
-  parameters.reserve(layout.parameters());
-  for (std::size_t index = 0; index < layout.parameters(); ++index) {
-    parameters.push_back(view_bytes(whole, layout.in_whole(index)));
-  }
-  return parameters;
-}
-
 class PackingCommunicator final : public Communicator {
  public:
   // Where `collectives` is a wider group's, this one's place in it.
@@ -31,6 +22,7 @@ class PackingCommunicator final : public Communicator {
         pool_(std::move(pool)),
         embedding_(std::move(embedding)) {}
 
+  bool is_embedded() const override { return !embedding_.members.empty(); }
   bool reduces() const override { return !is_embedded(); }
   std::int64_t peak_buffer_bytes() const override { return pool_->peak_bytes(); }
   void give_up() noexcept override { collectives_->give_up(); }
@@ -42,8 +34,6 @@ class PackingCommunicator final : public Communicator {
   }
 
  private:
-  bool is_embedded() const { return !embedding_.members.empty(); }
-
   Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
                         const at::Tensor& room) override {
     // An all-gather would pad every other rank's parcel to the size of the first's.
@@ -58,6 +48,9 @@ class PackingCommunicator final : public Communicator {
     const at::Tensor parcels = pool_->take(stride * ranks(), device);
     const at::Tensor own = view_bytes(parcels, {stride * rank(), stride});
     write(layout.pieces_in_parcel(rank()), own);
+    const bool is_in_place = layout.parameters() == 1 && layout.in_whole(0).size == parcels.numel() &&
+                             layout.whole_bytes() == parcels.numel() && layout.piece_in_whole(0, 0).size == stride;
+    if (is_in_place && !room.defined()) return collectives_->all_gather(parcels, own);
     return collectives_->all_gather(parcels, own).finished_by([layout, room, pool = pool_](Work& work) {
       const at::Tensor arrived = work.wait().bytes;
       const at::Tensor whole = room.defined() ? room : pool->take(layout.whole_bytes(), arrived.device());

@@ -51,17 +51,27 @@ Splits::Splits(std::vector<std::int64_t> sent, std::vector<std::int64_t> receive
       sent_starts(starts_of(this->sent)),
       received_starts(starts_of(this->received)) {}
 
+void Meter::catch_up(std::int64_t last_transfer) {
+  while (!second_levels.empty() && second_levels.front().first <= last_transfer) {
+    const std::function<void()> start = std::move(second_levels.front().second);
+    second_levels.pop_front();
+    timed_wait(*this, "wait", start);
+  }
+}
+
 int Communicator::place_in(const Members& members) const {
   return static_cast<int>(std::find(members.begin(), members.end(), rank_) - members.begin());
 }
 
 template <typename Start, typename Blank>
 Work Communicator::counted(const Start& start, const Blank& blank) {
-  ++meter_->transfers_begun;
+  if (is_within_host_) meter_->catch_up();
+  const std::int64_t number = ++meter_->transfers_begun;
   Work work = start();
   ++meter_->traffic.transfers;
   if (meter_->journal != nullptr) meter_->journal->push_back(blank());
-  return std::move(work).finished_by([meter = meter_](Work& inner) {
+  return std::move(work).finished_by([meter = meter_, number](Work& inner) {
+    meter->catch_up(number);
     Arrival arrival;
     timed_wait(*meter, "wait", [&] { arrival = inner.wait(); });
     return arrival;

@@ -6,8 +6,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <deque>
 #include <functional>
+#include <limits>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "comm/failure.h"
@@ -44,6 +47,12 @@ struct Meter {
   std::int64_t transfers_begun = 0;
   // While it is set, each collective is noted there.
   std::vector<BlankTransfer>* journal = nullptr;
+
+  // Gathers that are crossing between hosts, by their numbers among the transfers. Each call waits for one, and starts
+  // to share it within the host. The other ranks there need that even if this one does not, and in the same order. So a
+  // rank catches up before it waits for anything later, and before any other transfer within its host.
+  std::deque<std::pair<std::int64_t, std::function<void()>>> second_levels;
+  void catch_up(std::int64_t last_transfer = std::numeric_limits<std::int64_t>::max());
 };
 
 // The ranks of a communicator that form a subgroup of it, in ascending order.
@@ -77,6 +86,10 @@ class Communicator {
   // Collective. Every rank is in one subgroup.
   virtual std::unique_ptr<Communicator> split(const Members& members) = 0;
 
+  // Its collectives run on a wider group's, with empty parcels.
+  virtual bool is_embedded() const { return false; }
+  void note_within_host() { is_within_host_ = true; }
+
   virtual std::int64_t peak_buffer_bytes() const { return 0; }
 
   // Ends the others' waits for this rank, if there is a way.
@@ -87,6 +100,9 @@ class Communicator {
   int place_in(const Members& members) const;
 
  private:
+  // Its two levels count as one transfer.
+  friend class TwoLevelCommunicator;
+
   virtual Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
                                 const at::Tensor& room) = 0;
   virtual Work start_all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) = 0;
@@ -99,6 +115,7 @@ class Communicator {
   int rank_;
   int ranks_;
   std::shared_ptr<Meter> meter_;
+  bool is_within_host_ = false;
 };
 
 // Runs a wait, and adds its time to the meter and to a profiler's trace.

@@ -2,6 +2,7 @@
 
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <random>
@@ -19,7 +20,8 @@ namespace {
 
 // What each rank says first, through the process group.
 struct Introduction {
-  std::uint64_t host = 0;
+  std::uint64_t machine = 0;
+  std::uint64_t host = 0;  // The machine, unless the user has named it.
   std::uint64_t token = 0;
   std::int64_t threshold_divisor = 1;
   TransportKind transport = TransportKind::Auto;
@@ -74,11 +76,13 @@ std::unique_ptr<Control> dial_peers(const ProcessGroups& groups, const Settings&
   return make_butterfly(rank, ranks, tcp::make_links(rank, std::move(sockets), settings));
 }
 
-// Throws an `Error` on all ranks if any cannot share the memory.
+// Among the ranks of each host. Throws an `Error` on all ranks if any cannot share the memory.
 shm::Channels share_memory(const Network::Parts& parts) {
   if (!parts.device.is_cpu()) throw Error("the ranks compute on ", parts.device.str());
   Control& control = *parts.control;
-  const bool leads = control.rank() == 0;
+  const int place = control.rank() % parts.ranks_per_host;
+  const int leader = control.rank() - place;
+  const bool leads = place == 0;
   const auto together = [&](const std::function<void()>& step) {
     const std::string failure = failure_of(step);
     const std::string own = failure.empty() ? "" : c10::str("rank ", control.rank(), " could not ", failure);
@@ -91,9 +95,9 @@ shm::Channels share_memory(const Network::Parts& parts) {
   together([&] {
     if (!leads) return;
     file = shm::Segment::create_file();
-    giver.emplace(control.ranks());
+    giver.emplace(parts.ranks_per_host);
   });
-  const std::string address = control.share(leads ? giver->address() : "").messages.front();
+  const std::string address = control.share(leads ? giver->address() : "").messages[leader];
   together([&] {
     if (!leads) taker.emplace(address);
   });
@@ -101,8 +105,8 @@ shm::Channels share_memory(const Network::Parts& parts) {
     if (leads) giver->give(file);
   });
   together([&] {
-    const auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), control.rank());
-    channels = shm::open_channels(segment, control.rank(), control.ranks(), parts.meter, parts.settings);
+    const auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), place);
+    channels = shm::open_channels(segment, place, parts.ranks_per_host, parts.meter, parts.settings, leader);
   });
   return channels;
 }
@@ -110,6 +114,12 @@ shm::Channels share_memory(const Network::Parts& parts) {
 void move_to_shared_memory_if_chosen(Network::Parts& parts) {
   if (parts.settings.transport == TransportKind::ProcessGroup || parts.settings.native_reduction) return;
   try {
+    const bool has_one_host = parts.ranks_per_host == parts.control->ranks();
+    if (!has_one_host && parts.settings.transport == TransportKind::SharedMemory) throw Error("they are on several");
+    if (!has_one_host) {
+      if (parts.ranks_per_host > 1) parts.host_memory = share_memory(parts).world;
+      return;
+    }
     shm::Channels channels = share_memory(parts);
     parts.medium = Medium::SharedMemory;
     parts.control = std::move(channels.control);
@@ -124,16 +134,24 @@ void move_to_shared_memory_if_chosen(Network::Parts& parts) {
 void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
   std::random_device entropy;
   const Settings& own = parts.settings;
-  const Introduction introduction{tcp::host_identity(),       std::uniform_int_distribution<std::uint64_t>()(entropy),
-                                  own.threshold_divisor,      own.transport,
-                                  own.poison_released_memory, own.native_reduction};
+  const std::uint64_t machine = tcp::host_identity();
+  const Introduction introduction{.machine = machine,
+                                  .host = own.host.empty() ? machine : std::hash<std::string>()(own.host),
+                                  .token = std::uniform_int_distribution<std::uint64_t>()(entropy),
+                                  .threshold_divisor = own.threshold_divisor,
+                                  .transport = own.transport,
+                                  .poison = own.poison_released_memory,
+                                  .native_reduction = own.native_reduction};
   const std::vector<Introduction> all = gather_from_all(groups, own, introduction);
   parts.settings = agree_on(own, all);
-  for (int rank = 0; rank < std::ssize(all); ++rank) {
-    if (all[rank].host == introduction.host) parts.host.push_back(rank);
-  }
+  std::vector<std::uint64_t> hosts(all.size());
+  std::transform(all.begin(), all.end(), hosts.begin(), std::mem_fn(&Introduction::host));
+  parts.ranks_per_host = ranks_per_host_among(hosts);
+  // With no groups of their own, both levels would run among all ranks, which is slower than one.
+  if (!groups.subgroup && parts.ranks_per_host < std::ssize(all)) parts.ranks_per_host = 1;
   parts.roll_call = RollCall(c10d_calls::counters_of(*groups.data), static_cast<int>(all.size()), all.front().token);
-  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/parts.host.size() == all.size());
+  const auto is_here = [&](const Introduction& other) { return other.machine == machine; };
+  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/std::all_of(all.begin(), all.end(), is_here));
   move_to_shared_memory_if_chosen(parts);
 }
 
@@ -145,7 +163,6 @@ std::unique_ptr<Network> connect(const ProcessGroups& groups, const Settings& se
   if (ranks == 1) {
     parts.world = make_solo_communicator(parts.meter);
     parts.control = make_butterfly(0, 1, nullptr);
-    parts.host = {0};
     return std::make_unique<Network>(std::move(parts));
   }
   const int rank = c10d_calls::rank(*groups.data);
@@ -154,7 +171,6 @@ std::unique_ptr<Network> connect(const ProcessGroups& groups, const Settings& se
   if (c10d_calls::is_fake(*groups.data)) {
     parts.medium = Medium::DryRun;
     parts.control = make_butterfly(rank, ranks, nullptr);
-    parts.host = {rank};
     return std::make_unique<Network>(std::move(parts));
   }
   const auto give_up = [&](bool is_own_fault) {

@@ -3,8 +3,13 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
+#include <numeric>
+
+#include "comm/two_level.h"
 
 namespace isoshard {
+
+Network::Network(Parts parts) : parts_(std::move(parts)), gathered_copies_(parts_.settings.keep_device_buffers) {}
 
 const char* Network::transport() const {
   switch (parts_.medium) {
@@ -32,23 +37,34 @@ Communicator& Network::strided(int count, int stride) {
   if (count == ranks()) return world();
   std::unique_ptr<Communicator>& subgroup = subgroups_[{count, stride}];
   if (subgroup) return *subgroup;
+  if (count == 1) return *(subgroup = make_solo_communicator(parts_.meter));
+  const bool is_within_host = count_on_one_host(count, stride, ranks_per_host()) == count;
+  const bool shares_memory = is_within_host && hosts_share_memory();
+  Communicator& parent = shares_memory ? *parts_.host_memory : world();
   Members members;
-  const int first = rank() - rank() / stride % count * stride;
+  const int first = parent.rank() - parent.rank() / stride % count * stride;
   for (int member = 0; member < count; ++member) members.push_back(first + member * stride);
-  subgroup = count == 1 ? make_solo_communicator(parts_.meter) : world().split(members);
+  subgroup = parent.split(members);
+  if (is_within_host) subgroup->note_within_host();
   return *subgroup;
 }
 
-Communicator& Network::host() {
-  if (std::ssize(parts_.host) == ranks()) return world();
-  std::unique_ptr<Communicator>& subgroup = subgroups_[{}];
-  if (!subgroup) subgroup = world().split(parts_.host);
-  return *subgroup;
+Communicator& Network::in_two_levels(int count, int stride) {
+  Communicator& flat = strided(count, stride);
+  const int on_one_host = count_on_one_host(count, stride, ranks_per_host());
+  if (on_one_host == 1 || on_one_host == count) return flat;
+  std::unique_ptr<Communicator>& two_levels = two_levels_[{count, stride}];
+  if (two_levels) return *two_levels;
+  Communicator& within = strided(on_one_host, stride);
+  Communicator& between = strided(count / on_one_host, stride * on_one_host);
+  two_levels = std::make_unique<TwoLevelCommunicator>(flat, within, between, parts_.meter, gathered_copies_);
+  return *two_levels;
 }
 
 Traffic Network::traffic() const {
   Traffic traffic = meter().traffic;
-  traffic.peak_buffer_bytes = world().peak_buffer_bytes();
+  traffic.peak_buffer_bytes = world().peak_buffer_bytes() + gathered_copies_.peak_bytes() +
+                              (hosts_share_memory() ? parts_.host_memory->peak_buffer_bytes() : 0);
   traffic.control_messages = parts_.control->messages_sent();
   traffic.control_bytes = parts_.control->bytes_sent();
   return traffic;
@@ -61,10 +77,23 @@ std::string Network::place() const {
 // The communicators go first, which frees the peers to answer on the control channel.
 std::string Network::give_up(bool is_own_fault) noexcept {
   world().give_up();
+  if (hosts_share_memory()) parts_.host_memory->give_up();
   for (const auto& [key, subgroup] : subgroups_) {
     if (subgroup) subgroup->give_up();
   }
   return parts_.control->give_up(is_own_fault);
+}
+
+int count_on_one_host(int count, int stride, int ranks_per_host) {
+  return ranks_per_host % stride == 0 ? std::gcd(ranks_per_host / stride, count) : 1;
+}
+
+int ranks_per_host_among(const std::vector<std::uint64_t>& hosts) {
+  std::size_t run = hosts.size();
+  for (std::size_t rank = 1; rank < hosts.size(); ++rank) {
+    if (hosts[rank] != hosts[rank - 1]) run = std::gcd(run, rank);
+  }
+  return static_cast<int>(run);
 }
 
 Network::Parts begin_network(Medium medium, Settings settings, c10::Device device) {

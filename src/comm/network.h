@@ -2,6 +2,8 @@
 //
 //   HSDP on 2 x 3 ranks:   0 1 2     a row is `shards(3)`: it gathers, and exchanges gradients
 //                          3 4 5     a column is `replicas(3)`: it carries the sum between rows
+//
+// A host is a run of neighbours too. If hosts differ in size, the longest runs that lie within all of them stand in.
 #pragma once
 
 #include <functional>
@@ -13,6 +15,7 @@
 #include "comm/communicator.h"
 #include "comm/control.h"
 #include "comm/roll_call.h"
+#include "device/buffer_pool.h"
 #include "isoshard/settings.h"
 
 namespace isoshard {
@@ -29,15 +32,22 @@ class Network {
     std::unique_ptr<Control> control;
     std::unique_ptr<Communicator> world;
     RollCall roll_call;
-    Members host;
+    int ranks_per_host = 1;
+    // Set if there are several hosts, and the ranks of each share memory.
+    std::unique_ptr<Communicator> host_memory;
     // `settings.check_interrupt` also calls this.
     std::shared_ptr<std::function<void()>> during_long_wait = std::make_shared<std::function<void()>>();
   };
 
-  explicit Network(Parts parts) : parts_(std::move(parts)) {}
+  explicit Network(Parts parts);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network() { meter().second_levels.clear(); }
 
   int rank() const { return parts_.world->rank(); }
   int ranks() const { return parts_.world->ranks(); }
+  int ranks_per_host() const { return parts_.ranks_per_host; }
+  bool hosts_share_memory() const { return parts_.host_memory != nullptr; }
   c10::Device device() const { return parts_.device; }
   const char* transport() const;
 
@@ -59,7 +69,9 @@ class Network {
   Communicator& world() const { return *parts_.world; }
   Communicator& shards(int count) { return strided(count, 1); }
   Communicator& replicas(int shards) { return strided(ranks() / shards, shards); }
-  Communicator& host();
+  // The same ranks as those two, for gathers that cross each link once.
+  Communicator& gathering_shards(int count) { return in_two_levels(count, 1); }
+  Communicator& gathering_replicas(int shards) { return in_two_levels(ranks() / shards, shards); }
 
   Meter& meter() const { return *parts_.meter; }
   Traffic traffic() const;
@@ -75,10 +87,20 @@ class Network {
 
  private:
   Communicator& strided(int count, int stride);
+  Communicator& in_two_levels(int count, int stride);
 
   Parts parts_;
-  std::map<std::pair<int, int>, std::unique_ptr<Communicator>> subgroups_;  // By count and stride. A host has none.
+  // By count and stride.
+  std::map<std::pair<int, int>, std::unique_ptr<Communicator>> subgroups_;
+  std::map<std::pair<int, int>, std::unique_ptr<Communicator>> two_levels_;
+  BufferPool gathered_copies_;
 };
+
+// Of `count` ranks that are `stride` apart, how many lie on one host.
+int count_on_one_host(int count, int stride, int ranks_per_host);
+
+// From each rank's name for its host: the longest runs of neighbours into which every host divides.
+int ranks_per_host_among(const std::vector<std::uint64_t>& hosts);
 
 // Makes `check_interrupt` call `during_long_wait`. Channels copy the settings, so this comes before them.
 Network::Parts begin_network(Medium medium, Settings settings, c10::Device device);

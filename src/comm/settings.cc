@@ -53,6 +53,7 @@ Settings Settings::from_environment() {
   settings.poison_released_memory = variable("ISOSHARD_POISON", "0") != "0";
   settings.threshold_divisor = parse_divisor(variable("ISOSHARD_SHRINK", "1"));
   settings.keep_device_buffers = variable("ISOSHARD_KEEP_BUFFERS", "0") != "0";
+  settings.host = variable("ISOSHARD_HOST", "");
   return settings;
 }
 

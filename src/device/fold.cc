@@ -49,19 +49,24 @@ class FoldBatch {
     const at::Tensor& total = jobs_.front().first->total;
     at::ScalarType wide = widened(total.scalar_type());
     for (const TermRun& run : terms_) wide = c10::promoteTypes(wide, run.dtype());
-    const bool divides = rule.divisor != 1;
+    const bool divides_terms = rule.divisor != 1 && rule.divides_each_term;
+    const bool divides_sum = rule.divisor != 1 && !divides_terms;
 
     const c10::Device device = total.device();
+    // Given a plain number, CUDA would multiply by its rounded reciprocal.
+    const at::Tensor divisor =
+        rule.divisor == 1 ? at::Tensor() : at::full({}, rule.divisor, at::TensorOptions(wide).device(device));
     at::Tensor sum = fetched_to(device, terms_.front().term(0)).to(wide, /*non_blocking=*/false, /*copy=*/true);
-    if (!divides) add_previous(sum);
+    if (divides_terms) sum.div_(divisor);
+    if (!divides_sum) add_previous(sum);
     for (const TermRun& run : terms_) {
       for (int index = &run == &terms_.front() ? 1 : 0; index < run.count(); ++index) {
-        sum.add_(fetched_to(device, run.term(index)));
+        const at::Tensor term = fetched_to(device, run.term(index));
+        sum.add_(divides_terms ? term.to(wide).div(divisor) : term);
       }
     }
-    if (divides) {
-      // Given a plain number, CUDA would multiply by its rounded reciprocal.
-      sum.div_(at::full({}, rule.divisor, sum.options()));
+    if (divides_sum) {
+      sum.div_(divisor);
       add_previous(sum);
     }
     if (rule.reduce_dtype && !sum.is_complex()) sum = sum.to(*rule.reduce_dtype);
@@ -105,7 +110,8 @@ void fold_with_kernels(const FoldJob& job, const FoldRule& rule) {
                              .previous = job.previous.defined() ? input_from(job.previous, first) : kernels::Input{},
                              .divisor = static_cast<float>(rule.divisor),
                              .rounding = format_of(rule.reduce_dtype.value_or(at::kFloat)),
-                             .total = output_from(job.total, first)},
+                             .total = output_from(job.total, first),
+                             .divides_each_term = rule.divides_each_term},
                             count);
   });
 }
@@ -124,7 +130,9 @@ cuda::Fold::Head kernel_head_for(const FoldJob& job, const FoldRule& rule) {
   for (const TermRun& run : job.terms) terms += run.count();
   // Among many ranks a shard is short, and large blocks would leave much of the GPU idle.
   const int block_elements = terms >= 8 ? cuda::kBlockElements / 4 : cuda::kBlockElements;
-  return {static_cast<float>(rule.divisor), format_of(rule.reduce_dtype.value_or(at::kFloat)), block_elements};
+  cuda::Fold::Head head{1, format_of(rule.reduce_dtype.value_or(at::kFloat)), block_elements};
+  (rule.divides_each_term ? head.term_divisor : head.divisor) = static_cast<float>(rule.divisor);
+  return head;
 }
 
 c10::SmallVector<cuda::Fold::Row, 4> kernel_rows_for(const FoldJob& job) {

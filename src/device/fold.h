@@ -34,6 +34,7 @@ at::ScalarType widened(at::ScalarType dtype);
 struct FoldRule {
   double divisor = 1;
   std::optional<at::ScalarType> reduce_dtype;
+  bool divides_each_term = false;  // As in a tree, and not their sum.
 };
 
 // Terms of a fold that lie alike in consecutive ranks' parcels, or just one.
@@ -59,6 +60,7 @@ class TermRun {
   at::ScalarType dtype() const { return dtype_; }
   std::int64_t elements() const { return piece_.size / static_cast<std::int64_t>(c10::elementSize(dtype_)); }
   at::Tensor term(int index) const;
+  TermRun slice(int first, int count) const { return {memory_, starts_, first_ + first, count, piece_, dtype_}; }
 
   // With no tensor made for it.
   const char* address_of(int index) const;

@@ -60,7 +60,8 @@ struct Parcels {
   // Whether the parcels hold nothing else, and each parameter's pieces follow one another.
   bool are_filled() const {
     const std::int64_t end = segments.back().packed_offset + aligned(segments.back().bytes);
-    return end == segments.front().packed_offset + segments.front().packed_stride &&
+    return segments.front().packed_offset % kAlignment == 0 &&
+           end == segments.front().packed_offset + segments.front().packed_stride &&
            std::all_of(segments.begin(), segments.end(), [](const Segment& s) { return s.stride == s.bytes; });
   }
 };
@@ -147,6 +148,15 @@ void pack(const std::vector<Segment>& segments, const std::vector<at::Tensor>& p
 
 void unpack(const std::vector<Segment>& segments, const at::Tensor& packed, const std::vector<at::Tensor>& parameters) {
   copy_segments(segments, parameters, packed, /*is_packing=*/false);
+}
+
+std::vector<at::Tensor> parameters_in(const at::Tensor& whole, const Layout& layout) {
+  std::vector<at::Tensor> parameters;
+  parameters.reserve(layout.parameters());
+  for (std::size_t index = 0; index < layout.parameters(); ++index) {
+    parameters.push_back(view_bytes(whole, layout.in_whole(index)));
+  }
+  return parameters;
 }
 
 void copy_pieces(const at::Tensor& from, const std::vector<ByteRange>& from_pieces, const at::Tensor& to,

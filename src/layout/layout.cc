@@ -9,6 +9,7 @@ namespace {
 // Returns false if the piece is not the segment's next.
 bool extend(Segment& segment, const Segment& piece) {
   if (segment.parameter != piece.parameter || segment.bytes != piece.bytes) return false;
+  if (piece.offset < segment.offset || piece.packed_offset < segment.packed_offset) return false;
   if (segment.count == 1) {
     segment.stride = piece.offset - segment.offset;
     segment.packed_stride = piece.packed_offset - segment.packed_offset;
@@ -21,10 +22,8 @@ bool extend(Segment& segment, const Segment& piece) {
 
 }  // namespace
 
-Rows owned_rows(std::int64_t rows, int rank, int ranks) {
-  const std::int64_t most = (rows + ranks - 1) / ranks;
-  const std::int64_t first = std::min(rows, most * rank);
-  return {first, std::min(most, rows - first)};
+void add_piece(std::vector<Segment>& segments, const Segment& piece) {
+  if (piece.bytes > 0 && (segments.empty() || !extend(segments.back(), piece))) segments.push_back(piece);
 }
 
 Layout::Layout(std::vector<Extent> extents, int ranks, std::int64_t alignment)
@@ -67,18 +66,20 @@ const std::vector<ByteRange>& Layout::pieces_in_parcel(int owner) const {
 const Packing& Layout::packing(Packing::Style style) const {
   if (const auto known = tables_->packings.find(style); known != tables_->packings.end()) return known->second;
   Packing packing;
+  const int hosts = ranks_ / style.ranks_per_host;
+  const auto owner_of = [&](int parcel) { return parcel % hosts * style.ranks_per_host + parcel / hosts; };
   std::vector<std::int64_t> ends;  // Of what each parcel holds so far.
-  for (int owner = 0; owner < ranks_; ++owner) {
-    ends.push_back(owner == 0 ? 0 : ends.back() + packing.parcel_bytes.back());
+  for (int parcel = 0; parcel < ranks_; ++parcel) {
+    const int owner = owner_of(parcel);
+    ends.push_back(parcel == 0 ? 0 : ends.back() + packing.parcel_bytes.back());
     packing.parcel_bytes.push_back(owner == style.without ? 0 : parcel_bytes(style.is_padded ? 0 : owner));
   }
   for (std::size_t parameter = 0; parameter < parameters(); ++parameter) {
-    for (int owner = 0; owner < ranks_; ++owner) {
-      const ByteRange piece = piece_in_whole(parameter, owner);
-      if (piece.size == 0 || owner == style.without) continue;
-      const Segment next{parameter, piece.size, 1, piece.offset - starts_[parameter], 0, ends[owner], 0};
-      if (packing.segments.empty() || !extend(packing.segments.back(), next)) packing.segments.push_back(next);
-      ends[owner] += aligned(piece.size);
+    for (int parcel = 0; parcel < ranks_; ++parcel) {
+      if (owner_of(parcel) == style.without) continue;
+      const ByteRange piece = piece_in_whole(parameter, owner_of(parcel));
+      add_piece(packing.segments, {parameter, piece.size, 1, piece.offset - starts_[parameter], 0, ends[parcel], 0});
+      ends[parcel] += aligned(piece.size);
     }
   }
   return tables_->packings[style] = std::move(packing);

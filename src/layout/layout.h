@@ -47,14 +47,19 @@ struct Segment {
   std::int64_t packed_stride = 0;
 };
 
+// Adds a segment of one piece, to the last if it is that one's next.
+void add_piece(std::vector<Segment>& segments, const Segment& piece);
+
 // All owners' parcels, end to end.
 struct Packing {
   struct Style {
     bool is_padded = false;  // Each to the size of the first.
     int without = -1;        // This owner's is empty.
+    int ranks_per_host = 1;  // Every host's first rank comes first, then every host's second, and so on.
 
     bool operator<(const Style& other) const {
-      return std::tie(is_padded, without) < std::tie(other.is_padded, other.without);
+      return std::tie(is_padded, without, ranks_per_host) <
+             std::tie(other.is_padded, other.without, other.ranks_per_host);
     }
   };
 

@@ -17,6 +17,9 @@ constexpr std::int64_t kCheckpointVersion = 1;
 constexpr const char* kVersion = "isoshard_version";
 constexpr const char* kChecksum = "isoshard_checksum";
 constexpr const char* kOptimizer = "optimizer";
+// By parameter: a version, then the fan-in.
+constexpr const char* kTrees = "isoshard_reduction_tree";
+constexpr std::int64_t kTreeVersion = 1;
 
 // Under the unwrapped model's names, but holding this rank's shards.
 Archive archive_of(const Module& model, const Registry& registry) {
@@ -141,6 +144,39 @@ at::Tensor blank_for(const c10::IValue& value) {
   return parts[0].isString() ? at::empty(parts[2].toIntVector(), parts[1].toScalarType()) : at::Tensor();
 }
 
+void add_trees(Archive& archive, const Parameters& parameters, const Registry& registry) {
+  for (const ModelParameter& parameter : parameters) {
+    const std::shared_ptr<ModuleUnit> unit = registry.find(parameter.values).first;
+    if (!unit || unit->unit.reduction_tree().is_left_fold()) continue;
+    std::vector<std::int64_t> entry = unit->unit.reduction_tree().fan_in();
+    entry.insert(entry.begin(), kTreeVersion);
+    archive.folders[kTrees].values[parameter.names.front()] = entry;
+  }
+}
+
+// By fan-in. Units for which the checkpoint has no tree are left out, and keep their own.
+std::map<std::vector<std::int64_t>, std::vector<Unit>> take_trees(Archive& archive, const Parameters& parameters,
+                                                                  const Registry& registry) {
+  const Archive trees = std::exchange(archive.folders[kTrees], {});
+  std::map<const ModuleUnit*, std::vector<std::int64_t>> by_unit;
+  std::map<std::vector<std::int64_t>, std::vector<Unit>> units;
+  for (const ModelParameter& parameter : parameters) {
+    const std::shared_ptr<ModuleUnit> unit = registry.find(parameter.values).first;
+    if (!unit || !trees.values.contains(parameter.names.front())) continue;
+    std::vector<std::int64_t> fan_in;
+    for (const c10::IValue& number : trees.values.at(parameter.names.front()).toListRef())
+      fan_in.push_back(number.toInt());
+    if (fan_in.at(0) != kTreeVersion)
+      throw Error("the checkpoint's reduction tree has version ", fan_in[0], ". Upgrade isoshard.");
+    fan_in.erase(fan_in.begin());
+    if (by_unit.emplace(unit.get(), fan_in).second) units[fan_in].push_back(unit->unit);
+    if (by_unit.at(unit.get()) == fan_in) continue;
+    throw Error("the parameters of unit '", unit->unit.name(), "' have different reduction trees in the checkpoint. ",
+                "Wrap them as separate units.");
+  }
+  return units;
+}
+
 }  // namespace
 
 void Job::save(const std::filesystem::path& path, const Module& model, const Optimizer* optimizer,
@@ -161,6 +197,7 @@ void Job::save(const std::filesystem::path& path, const Module& model, const Opt
   engine().together("the save", [&] {
     if (rank() != 0) return;
     if (!extra.isNone()) archive.values[kExtra] = extra.isTensor() ? extra.toTensor().cpu() : extra;
+    add_trees(archive, parameters, *registry_);
     const std::int64_t checksum = archive.checksum();
     archive.values[kChecksum] = checksum;
     archive.values[kVersion] = kCheckpointVersion;
@@ -188,10 +225,15 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
   });
 
   Archive loaded = Archive::from_bytes(engine().share("the load", skeleton).front());
+  const auto trees = take_trees(loaded, parameters, *registry_);
   // A copy that stayed gathered, and gradients that wait for synchronisation, belong to the old weights.
   for (const auto& entry : registry_->units_under(model)) {
     entry.second.release();
     entry.second.discard_kept_gradients();
+  }
+  // One tree is also that of the units that have no parameters of their own.
+  for (const auto& [fan_in, members] : trees) {
+    Unit::set_reduction_tree(trees.size() == 1 ? units(model) : members, ReductionTree(fan_in));
   }
   std::map<std::string, at::Tensor> targets;
   live.folders.erase(kOptimizer);

@@ -79,6 +79,15 @@ void Job::set_gradient_reduce_sum(const Module& model) const {
   configure(model, [](Behaviour& behaviour) { behaviour.divide_factor = 1; });
 }
 
+void Job::set_reduction_tree(const Module& model, std::vector<std::int64_t> fan_in) const {
+  Unit::set_reduction_tree(units(model), ReductionTree(std::move(fan_in)));
+}
+
+std::vector<Turn> Job::deal(const Module& model, std::int64_t micro_batches) const {
+  const ReductionTree tree = units(model).front().reduction_tree();
+  return isoshard::deal(tree, micro_batches, rank(), ranks(), engine().ranks_per_host());
+}
+
 StepLoss Job::step_loss(const Module& model, std::vector<at::Tensor> weights) const {
   return {engine(), units(model), std::move(weights)};
 }

@@ -2,10 +2,24 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 #include "device/bytes.h"
 #include "device/trace.h"
+#include "reduce/tree_total.h"
 
 namespace isoshard {
+namespace {
+
+std::vector<TreeJob> jobs_for(std::vector<PartialSums>& sums, const std::vector<at::ScalarType>& dtypes) {
+  std::vector<TreeJob> jobs;
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    if (dtypes[index] != kUnused) jobs.push_back({&sums[index], dtypes[index]});
+  }
+  return jobs;
+}
+
+}  // namespace
 
 Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const ExchangePlan> plan, Network& network,
                    SideStream& stream)
@@ -15,18 +29,28 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
       stream_(stream),
       sums_natively_(network.sums_natively() && network.shards(group_->owners()).reduces() &&
                      network.replicas(group_->owners()).reduces()),
-      is_absent_everywhere_(own.is_absent_everywhere),
+      first_of_all_(own.first_of_all),
+      own_first_(own.first),
+      is_absent_(own.by_parameter.size()),
       grad_dtypes_(plan_->grad_dtypes()) {
   const TraceRange range("exchange", group_->name());
   const c10::Device device = group_->device();
   if (plan_->creates_graph()) graph_stream_ = current_stream(device);
   group_->count_exchange();
+  for (std::size_t index = 0; own.is_absent_everywhere && index < is_absent_.size(); ++index) {
+    is_absent_[index] = std::bind_front(own.is_absent_everywhere, index, plan_->count_senders(index));
+  }
   // The store may have to convert them, which is work for the computing's stream. They must outlive the fold.
   if (stream.is_beside(device)) existing_ = existing_gradients(*group_);
   const auto start = [&] {
-    Communicator& shards = network.shards(group_->owners());
-    terms_ = sums_natively_ ? sum_natively(*group_, *plan_, own.by_parameter, shards)
-                            : send_terms(plan_, own.by_parameter, shards);
+    Communicator& team = network.shards(plan_->route().team);
+    if (const auto& staged = plan_->staged()) {
+      terms_ = {staged->send_within_team(own.by_parameter, device, team),
+                [staged](const Arrival& arrival) { return staged->terms_within_team(arrival); }};
+    } else {
+      terms_ = sums_natively_ ? sum_natively(*group_, grad_dtypes_, own.by_parameter, team)
+                              : send_terms(plan_->direct(), own.by_parameter, team);
+    }
   };
   // The computing waits for the packing alone, and can then reuse the gradients' memory.
   stream.run(device, Waiter::Stream, start).wait();
@@ -37,14 +61,21 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
   });
 }
 
-Exchange::Stage Exchange::stage_after_exchange() const {
-  if (group_->is_replicated() && network_.ranks() > 1) return Stage::Spreading;
-  if (group_->replicas() == 1) return Stage::Stored;
-  return sums_natively_ ? Stage::SummingReplicas : Stage::Relaying;
+// For the stages that bring terms.
+Exchange::Stage Exchange::stage_after(Stage stage) const {
+  if (stage == Stage::SummingReplicas || !changes_gradients()) return Stage::Stored;
+  if (plan_->route().kind == Route::Kind::Relayed) return sums_natively_ ? Stage::SummingReplicas : Stage::Relaying;
+  if (stage == Stage::Exchanging && plan_->route().team < network_.ranks()) return Stage::Crossing;
+  const bool spreads = group_->is_replicated() ? network_.ranks() > 1 : group_->replicas() > 1;
+  return spreads ? Stage::Spreading : Stage::Stored;
+}
+
+std::int64_t Exchange::end_of_all() const {
+  return first_of_all_ + plan_->place().branch * (network_.ranks() / plan_->place().team);
 }
 
 bool Exchange::has_started_all_transfers() const {
-  if (stage_ == Stage::Exchanging) return stage_after_exchange() == Stage::Stored;
+  if (stage_ == Stage::Exchanging || stage_ == Stage::Crossing) return stage_after(stage_) == Stage::Stored;
   return stage_ != Stage::Relaying || relay_->is_at_last_hop();
 }
 
@@ -58,79 +89,148 @@ void Exchange::take_stage() {
   if (stage_ == Stage::Relaying) return relay_->is_at_last_hop() ? finish_relay() : relay_->advance();
   if (stage_ == Stage::Spreading) return finish_spreading();
   const Arrival arrival = terms_.work.wait();
-  stage_ = stage_ == Stage::Exchanging ? stage_after_exchange() : Stage::Stored;
+  const Stage ended = std::exchange(stage_, stage_after(stage_));
+  if (ended == Stage::Crossing) return fold(plan_->staged()->sums_between_teams(arrival, origin()));
   if (stage_ == Stage::SummingReplicas) {
     terms_.work = network_.replicas(group_->owners()).all_reduce(arrival.bytes, Reduction::Sum);
     return;
   }
-  Terms terms = std::exchange(terms_.find, {})(arrival);
-  if (stage_ == Stage::Spreading) return fold_and_spread(terms);
-  stage_ == Stage::Relaying ? start_relay(std::move(terms)) : fold_shards(terms);
+  take_terms(std::exchange(terms_.find, {})(arrival));
 }
 
-void Exchange::store(const GradientWriter& write) {
-  stage_ = Stage::Stored;
-  std::vector<at::ScalarType> dtypes = grad_dtypes_;
-  if (is_absent_everywhere_ && !group_->device().is_cpu()) current_stream(group_->device()).synchronize();
-  for (std::size_t index = 0; is_absent_everywhere_ && index < dtypes.size(); ++index) {
-    int senders = 0;
-    for (const auto& [first, end, ready] : plan_->ready().runs())
-      senders += ready.dtypes[index] == kUnused ? 0 : end - first;
-    if (is_absent_everywhere_(index, senders)) dtypes[index] = kUnused;
+void Exchange::take_terms(Terms terms) {
+  if (stage_ == Stage::Relaying) return start_relay(std::move(terms));
+  const TreePlace& place = plan_->place();
+  // The back end's sum stands for every rank's term.
+  const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route().team);
+  const std::int64_t first = own_first_ - member * (place.team > 1 ? 1 : place.branch);
+  std::vector<PartialSums> sums = plan_->placed(std::move(terms), network_.rank() - member, first);
+  if (place.team > 1) add_to_team_branch(sums);
+  if (changes_gradients()) stage_ == Stage::Crossing ? start_crossing(std::move(sums)) : fold(std::move(sums));
+}
+
+// At the branch's end, `sums` then has its total.
+void Exchange::add_to_team_branch(std::vector<PartialSums>& sums) {
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    BranchSums& branch = group_->parameters()[index]->kept.branch;
+    sums[index].insert(sums[index].begin(), branch.sums.begin(), branch.sums.end());
+    if (plan_->count_senders(index) > 0) branch.note_terms(is_absent_[index]);
+    is_absent_[index] = branch.is_absent;
   }
-  store_gradients(*group_, dtypes, graph_stream_, write);
+  const std::vector<TreeJob> jobs = jobs_for(sums, plan_->sum_dtypes());
+  const int team = plan_->place().team;
+  if (changes_gradients()) {
+    close_branches(jobs, group_->tree(), group_->fold_rule().divisor);
+  } else {
+    fold_branches(jobs, group_->tree(), 0, own_first_ - network_.rank() % team + team, group_->fold_rule().divisor);
+  }
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    BranchSums& branch = group_->parameters()[index]->kept.branch;
+    if (changes_gradients()) {
+      branch = {};
+      // Closing has carried it up the tree, past the branch's own place.
+      for (PartialSum& sum : sums[index]) sum.first = own_first_;
+    } else {
+      branch.sums = std::move(sums[index]);
+    }
+  }
 }
 
-void Exchange::fold_shards(const Terms& terms) {
+void Exchange::start_crossing(std::vector<PartialSums> sums) {
+  const int team = plan_->route().team;
+  if (const TreePlace& place = plan_->place(); place.team == 1) {
+    const std::int64_t first = own_first_ - network_.rank() % team * place.branch;
+    fold_branches(jobs_for(sums, plan_->sum_dtypes()), plan_->tree(), first, first + team * place.branch,
+                  group_->fold_rule().divisor);
+  }
+  std::vector<at::Tensor> earlier;
+  for (std::size_t index = 0; plan_->has_replica_sums() && index < sums.size(); ++index) {
+    earlier.push_back(std::exchange(group_->parameters()[index]->kept.for_replicas, {}));
+  }
+  terms_.work = plan_->staged()->send_between_teams(earlier, sums, origin(), group_->device(), network_.replicas(team));
+}
+
+void Exchange::fold(std::vector<PartialSums> sums) {
+  // A hook may have changed `.grad` in this very backward.
+  if (!group_->tree().is_left_fold()) group_->tree_state().follow_user();
+  if (stage_ == Stage::Spreading) return fold_and_spread(sums);
   store([&](const std::vector<GradientTarget>& targets) {
-    std::vector<FoldJob> jobs;
-    jobs.reserve(targets.size());
-    for (const auto& [index, previous, total] : targets) jobs.push_back({terms[index], previous, total});
-    fold_all(jobs, group_->fold_rule());
+    std::vector<Total> totals;
+    totals.reserve(targets.size());
+    for (const auto& [index, previous, total] : targets) {
+      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous, total});
+    }
+    fold_totals(*group_, plan_->tree(), std::move(totals), first_of_all_, end_of_all());
   });
 }
 
-void Exchange::fold_and_spread(const Terms& terms) {
+// Its whole is a replicated unit's gradients, or this rank's shards of them.
+Layout Exchange::layout_of_spread() const {
+  return plan_->staged() ? group_->layout_among_replicas(grad_dtypes_) : group_->layout_for(grad_dtypes_);
+}
+
+void Exchange::fold_and_spread(std::vector<PartialSums>& sums) {
   const std::vector<at::Tensor> existing = existing_gradients(*group_);
-  const auto fold = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
-    std::vector<FoldJob> jobs;
+  const Layout layout = layout_of_spread();
+  Communicator& folders = network_.gathering_replicas(network_.ranks() / layout.ranks());
+  const auto fold_pieces = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
+    std::vector<Total> totals;
     for (std::size_t index = 0; index < pieces.size(); ++index) {
       if (pieces[index].size == 0) continue;
-      const at::Tensor& whole = existing[index];
-      jobs.push_back({terms[index],
-                      whole.defined() ? owned_piece(whole.contiguous(), network_.rank(), network_.ranks()) : whole,
-                      view_bytes(buffer, pieces[index], grad_dtypes_[index])});
+      at::Tensor previous = existing[index];
+      if (previous.defined()) {
+        const at::Tensor rows =
+            plan_->staged() ? group_->parameters()[index]->flat_rows(previous) : previous.contiguous();
+        previous = owned_piece(rows, folders.rank(), folders.ranks());
+      }
+      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous,
+                        view_bytes(buffer, pieces[index], grad_dtypes_[index])});
     }
-    fold_all(jobs, group_->fold_rule());
+    fold_totals(*group_, plan_->tree(), std::move(totals), first_of_all_, end_of_all());
   };
-  spread_ = network_.world().all_gather(group_->layout_for(grad_dtypes_), group_->device(), fold);
+  spread_ = folders.all_gather(layout, group_->device(), fold_pieces);
 }
 
 void Exchange::finish_spreading() {
   const at::Tensor whole = spread_.wait().bytes;
-  const Layout layout = group_->layout_for(grad_dtypes_);
+  const Layout layout = layout_of_spread();
   store([&](const std::vector<GradientTarget>& targets) {
     std::vector<Cast> copies;
-    copies.reserve(targets.size());
     for (const GradientTarget& target : targets) {
-      copies.push_back({view_bytes(whole, layout.in_whole(target.index), grad_dtypes_[target.index]), target.total});
+      const at::Tensor result = view_bytes(whole, layout.in_whole(target.index), grad_dtypes_[target.index]);
+      group_->is_offloaded() ? queue_copy(result, target.total) : copies.push_back({result, target.total});
     }
     cast_all(copies);
   });
 }
 
+void Exchange::store(const GradientWriter& write) {
+  stage_ = Stage::Stored;
+  std::vector<at::ScalarType> dtypes = grad_dtypes_;
+  const bool has_stand_ins = std::any_of(is_absent_.begin(), is_absent_.end(), [](auto& each) { return bool(each); });
+  if (has_stand_ins && !group_->device().is_cpu()) current_stream(group_->device()).synchronize();
+  for (std::size_t index = 0; index < dtypes.size(); ++index) {
+    if (is_absent_[index] && is_absent_[index]()) dtypes[index] = kUnused;
+  }
+  store_gradients(*group_, dtypes, graph_stream_, write);
+  if (group_->tree().is_left_fold()) return;
+  if (plan_->tree().is_left_fold()) group_->tree_state().forget();
+  group_->tree_state().end_fold(end_of_all() % group_->tree().period() != 0, group_->device().is_cpu());
+}
+
 void Exchange::start_relay(Terms terms) {
   const bool relays = group_->behaviour().sync_replicas;
-  std::vector<at::ScalarType> sum_dtypes(terms.size(), kUnused);
+  std::vector<at::ScalarType> sum_dtypes = plan_->sum_dtypes();
   std::vector<at::Tensor> kept_sums(terms.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
     Parameter& parameter = *group_->parameters()[index];
     at::Tensor& kept = parameter.kept.for_replicas;
-    const at::ScalarType widest_term = plan_->term_dtypes()[index];
-    if (widest_term == kUnused && !kept.defined()) continue;
-    if (widest_term == kUnused) grad_dtypes_[index] = parameter.grad_dtype(kept.scalar_type());
-    at::ScalarType& dtype = sum_dtypes[index] = widened(grad_dtypes_[index]);
-    if (widest_term != kUnused) dtype = c10::promoteTypes(dtype, widest_term);
+    at::ScalarType& dtype = sum_dtypes[index];
+    if (dtype == kUnused && !kept.defined()) continue;
+    if (dtype == kUnused) {
+      grad_dtypes_[index] = parameter.grad_dtype(kept.scalar_type());
+      dtype = widened(grad_dtypes_[index]);
+    }
     if (kept.defined()) terms[index].insert(terms[index].begin(), std::exchange(kept, {}));
     if (relays) continue;
     kept = kept_sums[index] =

@@ -1,7 +1,9 @@
-// One parameter group's gradients on their way from every rank to `.grad`: exchange within a replica, then fold.
+// One parameter group's gradients on their way from every rank to `.grad`. Whatever the route, the same numbers are
+// added in the same order.
 //
-// Replicated units then gather the folded pieces, and HSDP relays the sum through its replicas, so that every
-// strategy adds the same numbers in the same order.
+//   direct:   Exchanging, fold                [, Spreading]     Replicated units and HSDP's replicas each fold a
+//   staged:   Exchanging, Crossing, fold      [, Spreading]     piece, and then gather the pieces.
+//   relayed:  Exchanging, Relaying
 #pragma once
 
 #include <functional>
@@ -11,8 +13,8 @@
 
 #include "comm/network.h"
 #include "device/side_stream.h"
+#include "reduce/exchange_plan.h"
 #include "reduce/relay.h"
-#include "reduce/terms.h"
 #include "unit/gradients.h"
 
 namespace isoshard {
@@ -20,6 +22,9 @@ namespace isoshard {
 // One rank's part in an exchange.
 struct OwnTerms {
   std::vector<at::Tensor> by_parameter;
+  // The k at which the exchange's micro-batches begin, and at which this rank's term does.
+  std::int64_t first_of_all = 0;
+  std::int64_t first = 0;
   // Set if some of them only stand in for gradients that never came. Once all terms have arrived, it tells whether
   // every rank's did so.
   std::function<bool(std::size_t parameter, int senders)> is_absent_everywhere;
@@ -33,6 +38,8 @@ class Exchange {
 
   const GroupRef& group() const { return group_; }
   bool is_done() const { return stage_ == Stage::Stored && !stored_.is_pending(); }
+  // Or else its terms go into a branch that a host is adding up.
+  bool changes_gradients() const { return plan_->place().ends_branch; }
   // From here on, this rank can finish alone.
   bool has_started_all_transfers() const;
 
@@ -40,12 +47,19 @@ class Exchange {
   void advance();
 
  private:
-  enum class Stage : std::uint8_t { Exchanging, SummingReplicas, Spreading, Relaying, Stored };
+  enum class Stage : std::uint8_t { Exchanging, Crossing, SummingReplicas, Spreading, Relaying, Stored };
 
-  Stage stage_after_exchange() const;
+  Stage stage_after(Stage stage) const;
+  std::int64_t origin() const { return first_of_all_ - plan_->place().first; }
+  std::int64_t end_of_all() const;
+
   void take_stage();
-  void fold_shards(const Terms& terms);
-  void fold_and_spread(const Terms& terms);
+  void take_terms(Terms terms);
+  void add_to_team_branch(std::vector<PartialSums>& sums);
+  void start_crossing(std::vector<PartialSums> sums);
+  void fold(std::vector<PartialSums> sums);
+  Layout layout_of_spread() const;
+  void fold_and_spread(std::vector<PartialSums>& sums);
   void finish_spreading();
   void start_relay(Terms terms);
   void finish_relay();
@@ -56,7 +70,10 @@ class Exchange {
   Network& network_;
   SideStream& stream_;
   bool sums_natively_;
-  std::function<bool(std::size_t, int)> is_absent_everywhere_;
+  std::int64_t first_of_all_;
+  std::int64_t own_first_;
+  // By parameter, if set: whether all of its terms were stand-ins.
+  std::vector<std::function<bool()>> is_absent_;
   std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.
   GraphStream graph_stream_;
   std::vector<at::Tensor> existing_;

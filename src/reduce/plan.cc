@@ -1,34 +1,26 @@
 #include "isoshard/plan.h"
 
-#include <algorithm>
-#include <functional>
+#include <c10/util/StringUtil.h>
 
-#include "device/bytes.h"
-#include "device/fold.h"
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
 #include "isoshard/error.h"
+#include "reduce/costs.h"
 
 namespace isoshard {
 namespace {
 
-using PlannedUnit = std::vector<PlannedParameter>;
-using DtypeOf = std::function<at::ScalarType(const PlannedParameter&)>;
-
 // The parameter, its gradient and two moments.
 constexpr int kCopies = 4;
 
-at::ScalarType gradient_dtype(const PlannedParameter& p) {
-  return p.is_table ? widened(p.compute_dtype) : p.compute_dtype;
-}
-
-Layout planned_layout(const PlannedUnit& unit, const DtypeOf& dtype_of, int owners, bool is_replicated = false) {
-  std::vector<Extent> extents;
-  for (const PlannedParameter& parameter : unit) {
-    const bool is_kept_by_all = parameter.shape.empty() && !is_replicated;
-    extents.push_back(
-        extent_of(is_kept_by_all ? std::vector<std::int64_t>{owners} : parameter.shape, dtype_of(parameter)));
-  }
-  return {std::move(extents), owners};
-}
+struct Sharding {
+  const char* name;
+  int shards;
+  bool is_replicated = false;
+  bool reshards = true;
+};
 
 std::int64_t first_ranks_bytes(const Layout& layout) {
   std::int64_t bytes = 0;
@@ -36,57 +28,194 @@ std::int64_t first_ranks_bytes(const Layout& layout) {
   return bytes;
 }
 
-std::int64_t bytes_to_other_owners(const Layout& layout) {
-  std::int64_t bytes = 0;
-  for (int owner = 1; owner < layout.ranks(); ++owner) bytes += layout.parcel_bytes(owner);
-  return bytes;
+bool are_alike(const std::vector<PlannedParameter>& first, const std::vector<PlannedParameter>& second) {
+  const auto facts = [](const PlannedParameter& p) {
+    return std::tie(p.shape, p.stored_dtype, p.compute_dtype, p.is_table, p.is_cut_evenly);
+  };
+  return std::equal(first.begin(), first.end(), second.begin(), second.end(),
+                    [&](auto& a, auto& b) { return facts(a) == facts(b); });
 }
 
-Plan plan_replicas(const std::vector<PlannedUnit>& units, int ranks) {
-  Plan result{"replicate"};
-  for (const PlannedUnit& unit : units) {
-    PlannedUnit cast;
-    std::copy_if(unit.begin(), unit.end(), std::back_inserter(cast),
-                 [](const PlannedParameter& p) { return p.compute_dtype != p.stored_dtype; });
-    result.stored += kCopies * first_ranks_bytes(planned_layout(unit, &PlannedParameter::stored_dtype, 1));
-    result.gathered += planned_layout(cast, &PlannedParameter::compute_dtype, 1).whole_bytes();
-    result.gather_bytes += planned_layout(unit, &PlannedParameter::stored_dtype, ranks, true).gather_bytes(0);
-    result.exchange_bytes += bytes_to_other_owners(planned_layout(unit, gradient_dtype, ranks, true));
+void require_plannable(const PlannedJob& job) {
+  if (job.ranks < 1 || job.ranks > kMostPlannedRanks || job.shards < 1 || job.ranks % job.shards != 0) {
+    throw Error("cannot plan ", job.shards, " shards on ", job.ranks, " ranks. Give from 1 to ", kMostPlannedRanks,
+                " ranks, and a number of shards that divides them.");
   }
-  return result;
+  if (job.ranks_per_host < 1 || job.ranks % job.ranks_per_host != 0) {
+    throw Error("cannot plan ", job.ranks, " ranks on hosts of ", job.ranks_per_host,
+                ". Give a number of ranks per host that divides them.");
+  }
+  if (job.micro_batches < 1 || job.micro_batches > kMostPlannedMicroBatches) {
+    throw Error("cannot plan ", job.micro_batches, " micro-batches in a step. Give from 1 to ",
+                kMostPlannedMicroBatches, ".");
+  }
 }
 
-Plan plan_shards(const char* name, const std::vector<PlannedUnit>& units, int shards, bool reshards, bool relays) {
-  Plan result{name};
-  std::int64_t largest_block = 0;
-  for (const PlannedUnit& unit : units) {
-    const Layout gathered = planned_layout(unit, &PlannedParameter::compute_dtype, shards);
-    const bool stays = !reshards || &unit == &units.back();
-    result.stored += kCopies * first_ranks_bytes(planned_layout(unit, &PlannedParameter::stored_dtype, shards));
-    result.gathered += stays ? gathered.whole_bytes() : 0;
-    largest_block = std::max(largest_block, stays ? 0 : gathered.whole_bytes());
-    result.gather_bytes += (stays ? 1 : 2) * gathered.gather_bytes(0);
-    result.exchange_bytes += bytes_to_other_owners(planned_layout(unit, gradient_dtype, shards));
-    const auto sum_dtype = [](const PlannedParameter& p) {
-      return widened(c10::promoteTypes(p.stored_dtype, p.compute_dtype));
-    };
-    if (relays) result.exchange_bytes += planned_layout(unit, sum_dtype, shards).parcel_bytes(0);
+class Planner {
+ public:
+  Planner(const PlannedJob& job, Sharding sharding)
+      : job_(job),
+        sharding_(sharding),
+        turns_(deal(job.tree, job.micro_batches, 0, job.ranks, job.ranks_per_host)),
+        plan_{sharding.name} {}
+
+  Plan plan(const PlannedModel& units) {
+    Cost reductions;
+    for (auto parameters = units.begin(); parameters != units.end(); ++parameters) {
+      const PlannedUnit unit(*parameters, sharding_.shards, sharding_.is_replicated);
+      // A model's blocks are mostly alike, and the tables of a large job take a while.
+      if (parameters == units.begin() || !are_alike(*parameters, parameters[-1])) {
+        reductions = cost_of_reductions(unit, job_, turns_);
+      }
+      add_reductions(unit, reductions);
+      sharding_.is_replicated ? add_replica(unit) : add_shards(unit, /*is_root=*/parameters + 1 == units.end());
+    }
+    const int hosts = job_.ranks / job_.ranks_per_host;
+    plan_.gathered += largest_block_;
+    plan_.buffers += gather_buffers_;
+    plan_.within_host = std::llround(within_hosts_ / hosts);
+    plan_.between_hosts = std::llround(between_hosts_ / hosts);
+    plan_.ring_between_hosts = std::llround(ring_ / hosts);
+    return plan_;
   }
-  result.gathered += largest_block;
-  return result;
+
+ private:
+  double count_turns() const { return static_cast<double>(turns_.size()); }
+
+  void add_reductions(const PlannedUnit& unit, const Cost& cost) {
+    plan_.exchange_bytes += cost.sent;
+    plan_.gather_bytes += cost.sent_to_spread;
+    // Each stage of one exchange runs beside the next unit's earlier stage.
+    plan_.buffers = std::max(plan_.buffers, cost.buffers);
+    plan_.hidden_sums += cost.hidden_sums;
+    plan_.hops = std::max(plan_.hops, cost.hops);
+    within_hosts_ += cost.within_hosts;
+    between_hosts_ += cost.between_hosts;
+
+    const auto sum = static_cast<double>(unit.layout(planned_sum_dtype).whole_bytes());
+    const int shards = sharding_.is_replicated ? 1 : sharding_.shards;
+    ring_ += count_turns() * ring_bytes_between_hosts(sum, shards, 1, job_) +
+             2 * ring_bytes_between_hosts(sum / shards, job_.ranks / shards, shards, job_);
+  }
+
+  void add_replica(const PlannedUnit& unit) {
+    const Layout stored = unit.layout(&PlannedParameter::stored_dtype);
+    const Layout computed = unit.layout(&PlannedParameter::compute_dtype);
+    for (std::size_t index = 0; index < stored.parameters(); ++index) {
+      const PlannedParameter& parameter = unit.parameters()[index];
+      plan_.stored += kCopies * stored.in_whole(index).size;
+      if (parameter.compute_dtype != parameter.stored_dtype) plan_.gathered += aligned(computed.in_whole(index).size);
+    }
+  }
+
+  void add_shards(const PlannedUnit& unit, bool is_root) {
+    const Layout gathered = unit.layout(&PlannedParameter::compute_dtype);
+    const Layout stored = unit.layout(&PlannedParameter::stored_dtype);
+    const bool stays = !sharding_.reshards || is_root;
+    const int gathers = stays ? 1 : 2;
+    const Cost cost = cost_of_gather(gathered, 1, job_);
+    plan_.stored += kCopies * first_ranks_bytes(stored);
+    plan_.gathered += stays ? gathered.whole_bytes() : 0;
+    largest_block_ = std::max(largest_block_, stays ? 0 : gathered.whole_bytes());
+    gather_buffers_ = std::max(gather_buffers_, cost.buffers);
+    plan_.gather_bytes += gathers * cost.sent;
+    within_hosts_ += count_turns() * gathers * cost.within_hosts;
+    between_hosts_ += count_turns() * gathers * cost.between_hosts;
+    ring_ += count_turns() * gathers *
+             ring_bytes_between_hosts(static_cast<double>(gathered.whole_bytes()), sharding_.shards, 1, job_);
+  }
+
+  const PlannedJob& job_;
+  Sharding sharding_;
+  std::vector<Turn> turns_;
+  Plan plan_;
+  std::int64_t largest_block_ = 0;
+  std::int64_t gather_buffers_ = 0;
+  double within_hosts_ = 0;
+  double between_hosts_ = 0;
+  double ring_ = 0;
+};
+
+// A host is the first level. With accumulation, its whole part of the step is one branch.
+ReductionTree tree_that_fits(const PlannedJob& job, bool defers) {
+  const std::int64_t turns = (job.micro_batches + job.ranks - 1) / job.ranks;
+  if (job.ranks == job.ranks_per_host) return {};
+  if (!defers || turns == 1) return job.ranks_per_host == 1 ? ReductionTree() : ReductionTree({job.ranks_per_host});
+  return job.ranks_per_host == 1 ? ReductionTree({turns}) : ReductionTree({job.ranks_per_host, turns});
+}
+
+// The first rank's part of the parameters, over an even share.
+double imbalance_of(const PlannedModel& units, int shards) {
+  double first = 0;
+  double all = 0;
+  for (const auto& parameters : units) {
+    const Layout layout = PlannedUnit(parameters, shards, false).layout(&PlannedParameter::stored_dtype);
+    first += static_cast<double>(first_ranks_bytes(layout));
+    all += static_cast<double>(layout.whole_bytes());
+  }
+  return all == 0 ? 1 : first * shards / all;
 }
 
 }  // namespace
 
-std::vector<Plan> plan(const std::vector<PlannedUnit>& units, int ranks, int shards) {
-  if (ranks < 1 || ranks > kMostPlannedRanks || shards < 1 || ranks % shards != 0) {
-    throw Error("cannot plan ", shards, " shards on ", ranks, " ranks. Give from 1 to ", kMostPlannedRanks,
-                " ranks, and a number of shards that divides them.");
-  }
-  std::vector<Plan> plans{plan_replicas(units, ranks), plan_shards("zero2", units, ranks, false, false),
-                          plan_shards("full", units, ranks, true, false)};
-  if (shards < ranks) plans.push_back(plan_shards("hsdp", units, shards, true, true));
+std::vector<Plan> plan(const PlannedModel& units, const PlannedJob& job) {
+  require_plannable(job);
+  std::vector<Sharding> shardings{{.name = "replicate", .shards = job.ranks, .is_replicated = true},
+                                  {.name = "zero2", .shards = job.ranks, .reshards = false},
+                                  {.name = "full", .shards = job.ranks}};
+  if (job.shards < job.ranks) shardings.push_back({"hsdp", job.shards});
+  std::vector<Plan> plans;
+  plans.reserve(shardings.size());
+  for (const Sharding& sharding : shardings) plans.push_back(Planner(job, sharding).plan(units));
   return plans;
+}
+
+std::vector<Plan> plan(const PlannedModel& units, int ranks, int shards) {
+  return plan(units, {.ranks = ranks, .ranks_per_host = ranks, .shards = shards, .micro_batches = ranks});
+}
+
+Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::int64_t device_bytes) {
+  require_plannable(job);
+  const auto cost = [](const Recommendation& each) {
+    return std::tuple(!each.fits, each.fits ? each.plan.between_hosts : 0, each.plan.total());
+  };
+  std::vector<Recommendation> choices;
+  for (int shards = job.ranks_per_host; shards <= job.ranks; shards += job.ranks_per_host) {
+    if (job.ranks % shards != 0) continue;
+    for (const bool defers : {false, true}) {
+      const PlannedJob other{job.ranks, job.ranks_per_host, shards, tree_that_fits(job, defers), job.micro_batches};
+      if (defers && other.tree == tree_that_fits(job, false)) continue;
+      const Plan result = Planner(other, {shards < job.ranks ? "hsdp" : "full", shards}).plan(units);
+      choices.push_back({other, result, result.total() <= device_bytes / 4 * 3});
+    }
+  }
+  return *std::min_element(choices.begin(), choices.end(), [&](auto& a, auto& b) { return cost(a) < cost(b); });
+}
+
+std::vector<std::string> warnings_about(const PlannedModel& units, const PlannedJob& job) {
+  constexpr double kMostImbalance = 1.2;
+  require_plannable(job);
+  std::vector<std::string> warnings;
+  for (const int shards : job.shards < job.ranks ? std::vector{job.ranks, job.shards} : std::vector{job.ranks}) {
+    if (const double imbalance = imbalance_of(units, shards); imbalance > kMostImbalance) {
+      warnings.push_back(c10::str("Cut into ", shards, " shards, the first holds ", std::round(10 * imbalance) / 10,
+                                  " times an even share, since the parameters' dimensions are too short for that. ",
+                                  "Use HSDP with fewer shards."));
+    }
+  }
+  if (job.shards % job.ranks_per_host != 0 && job.ranks_per_host % job.shards != 0) {
+    warnings.push_back(c10::str("Replicas of ", job.shards, " shards straddle hosts of ", job.ranks_per_host,
+                                " ranks. Use a divisor or a multiple of the host's size."));
+  }
+  const bool has_hosts = 1 < job.ranks_per_host && job.ranks_per_host < job.ranks;
+  if (has_hosts && job.tree.is_left_fold()) {
+    warnings.push_back(c10::str("With no reduction tree, no host may add up its own ", job.ranks_per_host,
+                                " gradients before they cross. Declare one."));
+  } else if (has_hosts && job.tree.period() % job.ranks_per_host != 0) {
+    warnings.push_back(c10::str("The branches of the tree ", job.tree.text(), " do not fill hosts of ",
+                                job.ranks_per_host, " ranks, so each host sends several sums."));
+  }
+  return warnings;
 }
 
 }  // namespace isoshard

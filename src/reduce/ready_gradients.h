@@ -32,6 +32,17 @@ struct PackedTable {
 // A backward's own gradients come after any that were accumulated with an index.
 inline constexpr std::int64_t kLastWave = std::numeric_limits<std::int64_t>::max();
 
+// Where an exchange lies in the tree. All but `first` are as in `Turn`.
+struct TreePlace {
+  std::int64_t first = 0;  // The k of rank 0's branch, counted from the start of the tree's period.
+  std::int64_t branch = 1;
+  int team = 1;
+  bool ends_branch = true;
+
+  bool operator==(const TreePlace&) const = default;
+  auto fields() { return std::tie(first, branch, team, ends_branch); }
+};
+
 // "I am done with this unit in this backward, and these are my gradients."
 struct ReadyGradients {
   GatherRequest group;
@@ -46,6 +57,16 @@ struct ReadyGradients {
   // Of what a replicated unit's `.grad` holds already. Each rank adds to its own rows of that, for all.
   std::uint64_t existing = 0;
 
+  TreePlace place;
+  // By parameter, if this exchange takes what the rank's host or replica has added up before: its dtype, or `kUnused`.
+  std::vector<c10::ScalarType> earlier_dtypes;
+  // Under HSDP, this replica is adding up its own gradients, or has done so.
+  bool has_replica_sums = false;
+
+  bool has_term_or_earlier_sum(std::size_t parameter) const {
+    return dtypes[parameter] != kUnused || (!earlier_dtypes.empty() && earlier_dtypes[parameter] != kUnused);
+  }
+
   // Zero for a gradient that travels whole.
   std::int64_t row_capacity_of(std::size_t parameter) const {
     for (const PackedTable& table : packed) {
@@ -55,7 +76,10 @@ struct ReadyGradients {
   }
 
   bool operator==(const ReadyGradients&) const = default;
-  auto fields() { return std::tie(group, wave, is_withheld, dtypes, packed, creates_graph, existing); }
+  auto fields() {
+    return std::tie(group, wave, is_withheld, dtypes, packed, creates_graph, existing, place, earlier_dtypes,
+                    has_replica_sums);
+  }
 };
 
 }  // namespace isoshard

@@ -44,6 +44,7 @@ std::int64_t first_wave(const ParameterGroup& group) {
 }
 
 std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave) {
+  if (wave == kLastWave && group.folds_own_branch()) return take_own_branch(group);
   std::vector<at::Tensor> terms;
   terms.reserve(group.parameters().size());
   for (const auto& parameter : group.parameters()) {
@@ -62,8 +63,8 @@ void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<
 }
 
 std::shared_ptr<const ExchangePlan> Reducer::plan_for(const GroupRef& group, ByRank<ReadyGradients> ready) {
-  // A step's first micro-batch and its later ones may differ.
-  constexpr std::size_t kMostPlans = 4;
+  // A step's micro-batches may differ, if only by their places in the tree.
+  constexpr std::size_t kMostPlans = 16;
   if (!plans_.contains(group->id()))
     std::erase_if(plans_, [](const auto& entry) { return entry.second.group.expired(); });
   auto& recent = plans_.try_emplace(group->id(), Plans{group}).first->second.recent;
@@ -71,7 +72,7 @@ std::shared_ptr<const ExchangePlan> Reducer::plan_for(const GroupRef& group, ByR
       std::find_if(recent.begin(), recent.end(), [&](const auto& plan) { return plan->ready() == ready; });
   if (known != recent.end()) return *known;
   if (recent.size() == kMostPlans) recent.pop_front();
-  return recent.emplace_back(std::make_shared<ExchangePlan>(*group, std::move(ready)));
+  return recent.emplace_back(std::make_shared<ExchangePlan>(*group, std::move(ready), network_));
 }
 
 void Reducer::reduce(const GroupRef& group, const OwnTerms& own, ByRank<ReadyGradients> ready) {
@@ -87,7 +88,7 @@ void Reducer::advance(std::size_t count) {
   auto exchange = exchanges_.begin();
   for (; count > 0; --count) {
     exchange->advance();
-    if (exchange->is_done()) finished_.push_back(exchange->group());
+    if (exchange->is_done() && exchange->changes_gradients()) finished_.push_back(exchange->group());
     exchange = exchange->is_done() ? exchanges_.erase(exchange) : std::next(exchange);
   }
 }

@@ -18,10 +18,6 @@ Layout layout_of(const ReadyGradients& ready, const ParameterGroup& group) {
   return {std::move(extents), group.owners()};
 }
 
-void promote(at::ScalarType& widest, at::ScalarType dtype) {
-  widest = widest == kUnused ? dtype : c10::promoteTypes(widest, dtype);
-}
-
 // One collective has one dtype, so everything travels in the widest.
 at::ScalarType widest_real_dtype(const ParameterGroup& group) {
   for (const auto& parameter : group.parameters()) {
@@ -34,24 +30,15 @@ at::ScalarType widest_real_dtype(const ParameterGroup& group) {
 
 }  // namespace
 
-ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready)
-    : ready_(std::move(ready)),
-      rank_(group.rank()),
-      owner_(rank_ % group.owners()),
+DirectPlan::DirectPlan(const ParameterGroup& group, const ByRank<ReadyGradients>& ready)
+    : packed_(ready[group.rank()].packed),
+      owner_(group.rank() % group.owners()),
       device_(group.device()),
-      own_layout_(layout_of(ready_[rank_], group)),
-      sources_(group.parameters().size()),
-      grad_dtypes_(sources_.size(), kUnused),
-      term_dtypes_(sources_.size(), kUnused) {
-  const int first_owner = rank_ - owner_;
+      own_layout_(layout_of(ready[group.rank()], group)),
+      sources_(group.parameters().size()) {
+  const int first_owner = group.rank() - owner_;
   std::vector<std::int64_t> received(group.owners());
-  for (const auto& [first_rank, end_rank, theirs] : ready_.runs()) {
-    creates_graph_ = creates_graph_ || theirs.creates_graph;
-    for (std::size_t index = 0; index < sources_.size(); ++index) {
-      if (theirs.dtypes[index] == kUnused) continue;
-      promote(grad_dtypes_[index], group.parameters()[index]->grad_dtype(theirs.dtypes[index]));
-      promote(term_dtypes_[index], theirs.dtypes[index]);
-    }
+  for (const auto& [first_rank, end_rank, theirs] : ready.runs()) {
     const int first = std::max(first_rank - first_owner, 0);
     const int end = std::min(end_rank - first_owner, group.owners());
     if (first >= end) continue;
@@ -67,8 +54,8 @@ ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> r
   splits_ = std::make_shared<Splits>(own_layout_.packing({.without = owner_}).parcel_bytes, received);
 }
 
-void ExchangePlan::add_sources(const ParameterGroup& group, const Layout& layout, const ReadyGradients& theirs,
-                               int first, int end) {
+void DirectPlan::add_sources(const ParameterGroup& group, const Layout& layout, const ReadyGradients& theirs, int first,
+                             int end) {
   for (std::size_t index = 0; index < sources_.size() && first < end; ++index) {
     const at::ScalarType dtype = theirs.dtypes[index];
     if (dtype == kUnused) continue;
@@ -80,10 +67,10 @@ void ExchangePlan::add_sources(const ParameterGroup& group, const Layout& layout
   }
 }
 
-void ExchangePlan::write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const {
+void DirectPlan::write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const {
   const std::vector<Segment>& segments = own_layout_.packing({.without = owner_}).segments;
   std::vector<at::Tensor> dense = terms;
-  for (const PackedTable& table : ready_[rank_].packed) {
+  for (const PackedTable& table : packed_) {
     const at::Tensor term = std::exchange(dense[table.parameter], {});
     for (const Segment& segment : segments) {
       for (std::int64_t piece = 0; segment.parameter == table.parameter && piece < segment.count; ++piece) {
@@ -97,7 +84,7 @@ void ExchangePlan::write_parcels(const std::vector<at::Tensor>& terms, const at:
   pack(segments, dense, parcels);
 }
 
-ExchangePlan::OwnPieces ExchangePlan::keep_own_pieces(const std::vector<at::Tensor>& terms) const {
+DirectPlan::OwnPieces DirectPlan::keep_own_pieces(const std::vector<at::Tensor>& terms) const {
   if (device_.is_cpu()) return {terms};
   const at::Tensor parcel = allocate_bytes(own_layout_.parcel_bytes(owner_), device_);
   std::vector<Cast> copies;
@@ -111,7 +98,7 @@ ExchangePlan::OwnPieces ExchangePlan::keep_own_pieces(const std::vector<at::Tens
   return {{}, {parcel, std::make_shared<std::vector<std::int64_t>>(1)}};
 }
 
-Terms ExchangePlan::find_terms(const Arrival& arrival, const OwnPieces& own) const {
+Terms DirectPlan::find_terms(const Arrival& arrival, const OwnPieces& own) const {
   Terms terms(sources_.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
     for (const Source& source : sources_[index]) {
@@ -135,23 +122,23 @@ Terms ExchangePlan::find_terms(const Arrival& arrival, const OwnPieces& own) con
   return terms;
 }
 
-ArrivingTerms send_terms(std::shared_ptr<const ExchangePlan> plan, const std::vector<at::Tensor>& terms,
+ArrivingTerms send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
                          Communicator& shards) {
   Work work = shards.all_to_all(plan->splits_, plan->device_,
                                 [&](const at::Tensor& parcels) { plan->write_parcels(terms, parcels); });
-  ExchangePlan::OwnPieces own = plan->keep_own_pieces(terms);
+  DirectPlan::OwnPieces own = plan->keep_own_pieces(terms);
   return {std::move(work), [plan = std::move(plan), own = std::move(own)](const Arrival& arrival) {
             return plan->find_terms(arrival, own);
           }};
 }
 
-ArrivingTerms sum_natively(const ParameterGroup& group, const ExchangePlan& plan, const std::vector<at::Tensor>& terms,
-                           Communicator& shards) {
+ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
+                           const std::vector<at::Tensor>& terms, Communicator& shards) {
   const at::ScalarType real = widest_real_dtype(group);
   std::vector<at::ScalarType> dtypes;
   for (std::size_t index = 0; index < terms.size(); ++index) {
     const bool is_complex = c10::isComplexType(group.parameters()[index]->compute_dtype());
-    dtypes.push_back(plan.grad_dtypes()[index] == kUnused ? kUnused : (is_complex ? c10::toComplexType(real) : real));
+    dtypes.push_back(grad_dtypes[index] == kUnused ? kUnused : (is_complex ? c10::toComplexType(real) : real));
   }
   const Layout layout = group.layout_for(dtypes);
   const std::int64_t bytes = std::max(layout.parcel_bytes(0), kAlignment) * shards.ranks();

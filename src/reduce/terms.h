@@ -1,4 +1,4 @@
-// Brings each owner the terms that it must fold.
+// The direct exchange: in one hop, brings each owner the terms that it must fold.
 #pragma once
 
 #include <functional>
@@ -22,20 +22,14 @@ struct ArrivingTerms {
   std::function<Terms(const Arrival&)> find;
 };
 
-// All that follows from what the ranks have ready. A step that repeats uses the same plan again.
-class ExchangePlan {
+// The tables of one exchange, for one rank.
+class DirectPlan {
  public:
-  ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready);
-
-  const ByRank<ReadyGradients>& ready() const { return ready_; }
-  // By parameter, and `kUnused` where no rank has a term: the dtype of `.grad`, and the widest of the terms.
-  const std::vector<at::ScalarType>& grad_dtypes() const { return grad_dtypes_; }
-  const std::vector<at::ScalarType>& term_dtypes() const { return term_dtypes_; }
-  bool creates_graph() const { return creates_graph_; }
+  DirectPlan(const ParameterGroup& group, const ByRank<ReadyGradients>& ready);
 
   // Collective. Every rank of this replica sends its slices as they are. On an accelerator, `terms` are not read after
   // the call.
-  friend ArrivingTerms send_terms(std::shared_ptr<const ExchangePlan> plan, const std::vector<at::Tensor>& terms,
+  friend ArrivingTerms send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
                                   Communicator& shards);
 
  private:
@@ -60,21 +54,17 @@ class ExchangePlan {
   void write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const;
   Terms find_terms(const Arrival& arrival, const OwnPieces& own) const;
 
-  ByRank<ReadyGradients> ready_;
-  int rank_;
+  std::vector<PackedTable> packed_;
   int owner_;
   c10::Device device_;
   Layout own_layout_;
   SplitsRef splits_;
   std::vector<std::vector<Source>> sources_;
-  std::vector<at::ScalarType> grad_dtypes_;
-  std::vector<at::ScalarType> term_dtypes_;
-  bool creates_graph_ = false;
 };
 
 // Collective. The back end adds over this replica in an order of its own. The result is one piece for each parameter
 // that any rank used, in the widest dtype, which `find` also takes after a further sum over the replicas.
-ArrivingTerms sum_natively(const ParameterGroup& group, const ExchangePlan& plan, const std::vector<at::Tensor>& terms,
-                           Communicator& shards);
+ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
+                           const std::vector<at::Tensor>& terms, Communicator& shards);
 
 }  // namespace isoshard

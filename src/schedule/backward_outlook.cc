@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "kernels/hash.h"
+#include "schedule/tree_places.h"
 #include "unit/gradients.h"
 
 namespace isoshard {
@@ -29,7 +30,7 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
       for (const std::uint64_t word : std::initializer_list<std::uint64_t>{
                std::uint64_t(group->id()), std::uint64_t(&parameter - group->parameters().data()), outlook.ways,
                lookups, kept.has_local_sum(), kept.for_replicas.defined(), parameter->has_assigned_gradient(),
-               kept.apart.size()}) {
+               kept.apart.size(), kept.branch.sums.empty()}) {
         add(word);
       }
     }
@@ -53,6 +54,11 @@ void BackwardOutlook::add_settings(ScheduledGroup& group) {
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
                           behaviour.runs_filler, group.has_team_copy(), group.is_running()}) {
     add(flag ? 1 : 0);
+  }
+  if (group.tree_progress() != nullptr) {
+    const TreePlace place = tree_place_of(group, kLastWave);
+    for (const std::int64_t word : {place.first, place.branch, std::int64_t{place.team}}) add(word);
+    add(place.ends_branch ? 1 : 0);
   }
   add(group.id());
   add(group.signature());

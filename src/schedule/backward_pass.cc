@@ -8,6 +8,7 @@
 #include "isoshard/error.h"
 #include "kernels/hash.h"
 #include "reduce/touched_rows.h"
+#include "schedule/tree_places.h"
 
 namespace isoshard {
 namespace {
@@ -45,13 +46,14 @@ BackwardPass::BackwardPass(std::shared_ptr<Mesh> mesh, BackwardProgress progress
     : mesh_(std::move(mesh)),
       coordinator_(mesh_->coordinator()),
       progress_(std::move(progress)),
-      outlook_(progress_, coordinator_.groups()) {}
+      outlook_(progress_, with_trees_up_to_date(coordinator_.groups())) {}
 
 void BackwardPass::take_up(const ScheduledRef& group) {
   if (group->backward() == this) return;
   if (group->backward() != nullptr) {
     throw Error("two threads are running backwards through unit '", group->name(), "' at once. Let them take turns.");
   }
+  require_same_branch(*group);
   touched_.try_emplace(group->id(), group);
   include(group->model());
   group->set_backward(this);
@@ -149,6 +151,7 @@ void BackwardPass::finish() {
     group->hold(!group->behaviour().reshard_after_backward && !synchronises(*group));
     keep_gradients(*group, creates_graph_);
   }
+  if (!leaves_exchanges_running_) pass_wave(groups);
   end();
 }
 
@@ -160,6 +163,7 @@ void BackwardPass::abandon() {
     group->forget_recomputations();
     for (const auto& parameter : group->parameters()) parameter->gradient().discard();
     if (!group->is_running()) group->release();
+    if (TreeProgress* progress = group->tree_progress()) progress->restart();
   }
 }
 
@@ -175,7 +179,8 @@ std::vector<ScheduledRef> BackwardPass::groups_of_reached_models() const {
 // The back end's own sum spans all replicas, so while they are to be left apart, each rank keeps its gradients.
 bool BackwardPass::synchronises(const ScheduledGroup& group) const {
   const bool replicas_wait = group.replicas() > 1 && !group.behaviour().sync_replicas;
-  return group.behaviour().sync_gradients && !(replicas_wait && mesh_->network().sums_natively());
+  return group.behaviour().sync_gradients && !group.defers_exchange() &&
+         !(replicas_wait && mesh_->network().sums_natively());
 }
 
 bool BackwardPass::is_done_with(const ScheduledGroup& group) const {
@@ -201,6 +206,10 @@ void BackwardPass::make_offers() {
     ScheduledGroup& group = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(group)) let_go(group);
     if (!is_done_with(group)) return false;
+    if (group.defers_exchange()) {
+      prepare_terms(group);
+      add_to_own_branch(group);
+    }
     if (!synchronises(group)) return true;
     const bool is_first_turn = !ever_offered_.contains(group.id());
     const bool has_terms = has_gradients_to_exchange(group) || (is_first_turn && foreseen_offer(group) != nullptr);
@@ -268,15 +277,17 @@ void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const 
 void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   const Network& network = mesh_->network();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
-  const bool packs =
-      network.works_in_background() && !network.is_dry_run() && !network.sums_natively() && group->device().is_cpu();
+  const bool packs = network.works_in_background() && !network.is_dry_run() && !network.sums_natively() &&
+                     group->device().is_cpu() && !group->folds_own_branch() && can_send_touched_rows(*group, network);
   take_up(group);
   if (!ever_offered_.insert(group->id()).second || wave != kLastWave) is_repeatable_ = false;
   ReadyGradients ready{.group = gather_request_for(*group),
                        .wave = wave,
                        .is_withheld = !synchronises(*group),
                        .creates_graph = creates_graph_,
-                       .existing = prepare_terms(*group)};
+                       .existing = prepare_terms(*group),
+                       .place = tree_place_of(*group, wave)};
+  describe_earlier_sums(*group, ready);
   std::vector<std::int64_t> lookups;
   for (const auto& parameter : group->parameters()) {
     const bool may_pack =
@@ -284,6 +295,7 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
     lookups.push_back(may_pack ? outlook_.lookups_of(*parameter) : 0);
   }
   OwnTerms& own = offered_[group->id()] = {take_terms(*group, wave)};
+  place_in_step(*group, wave, own);
   if (const ReadyGradients* foreseen = foreseen_offer(*group)) stand_in_for_absent_terms(*group, *foreseen, own);
   for (std::uint32_t index = 0; index < lookups.size(); ++index) {
     const at::Tensor& term = own.by_parameter[index];
@@ -312,6 +324,7 @@ Round BackwardPass::hold_round(Request request) {
   require_agreement(complete, request);
   require_all_can_share(*round);
   offer_again_if_unlike(complete);
+  for (auto& [id, ready] : complete) agree_on_place(*coordinator_.group(id), ready, offered_.at(id));
 
   Reducer& reducer = mesh_->reducer();
   coordinator_.carry_out(request, [&] {

@@ -144,6 +144,7 @@ void Coordinator::leave_backward(const Request& request) {
     Envelope own{.request = {.purpose = request.purpose, .subject = request.subject}, .standing = Standing::Leaving};
     note_place(own);
     const auto announce = [&] {
+      network_.meter().catch_up();
       network_.control().raise_flag(watch_->flag_at(own.transfers_started));
       hold_leaving_round(own);
     };
@@ -191,9 +192,11 @@ Bundle Coordinator::share_unguarded(std::string message, Tally tally) {
 // A message that was cut short leaves no place at which the ranks could agree to go on.
 Bundle Coordinator::share(const Request& request, std::string message, Tally tally) {
   Bundle bundle;
-  guard(
-      request, [&] { bundle = share_unguarded(std::move(message), std::move(tally)); },
-      [&] { return network_.ranks() == 1; });
+  const auto hold = [&] {
+    network_.meter().catch_up();
+    bundle = share_unguarded(std::move(message), std::move(tally));
+  };
+  guard(request, hold, [&] { return network_.ranks() == 1; });
   return bundle;
 }
 

@@ -48,6 +48,7 @@ Engine Engine::on_mesh(const ProcessGroups& groups, const Settings& settings) co
 c10::Device Engine::device() const { return mesh_->network().device(); }
 int Engine::rank() const { return mesh_->network().rank(); }
 int Engine::ranks() const { return mesh_->network().ranks(); }
+int Engine::ranks_per_host() const { return mesh_->network().ranks_per_host(); }
 std::string Engine::transport() const { return mesh_->network().transport(); }
 Traffic Engine::traffic() const { return mesh_->network().traffic(); }
 

@@ -210,6 +210,9 @@ void Scheduler::start_gather(const ScheduledRef& group) {
   entry.require_idle_engine("a gather");
   ForwardPass alone(*group->mesh());
   (forward ? pass_of(*forward, group) : alone).start_gather(group, /*records_graph=*/false);
+  // Ranks may wait for it at different times, and none must then depend on another.
+  group->mesh()->coordinator().carry_out({.purpose = Purpose::Gather, .subject = group->name()},
+                                         [&] { group->mesh()->network().meter().catch_up(); });
   if (group->residence() == Residence::Gathering && !group->is_replicated()) group->watch_values();
   group->hold(true);
 }

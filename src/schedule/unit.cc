@@ -90,6 +90,31 @@ void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
   }
 }
 
+void Unit::set_reduction_tree(const std::vector<Unit>& units, const ReductionTree& tree) {
+  for (const Unit& unit : units) {
+    for_each_locked(unit.groups_, [&](ScheduledGroup& group) {
+      if (group.mesh()->network().settings().native_reduction && !tree.is_left_fold()) {
+        throw Error("ISOSHARD_REDUCTION is native, so the back end adds in its own order and cannot follow the ",
+                    "reduction tree ", tree.text(), ". Unset one.");
+      }
+      group.mesh()->finish_exchanges();
+      if (group.is_in_use() || unit.has_open_branch()) {
+        throw Error("unit '", unit.name(), "' is in the middle of a step. Set the reduction tree between steps.");
+      }
+    });
+  }
+  std::map<const Mesh*, std::shared_ptr<TreeProgress>> by_mesh;
+  for (const Unit& unit : units) {
+    for_each_locked(unit.groups_, [&](ScheduledGroup& group) {
+      std::shared_ptr<TreeProgress>& progress = by_mesh[group.mesh().get()];
+      if (!progress && !tree.is_left_fold()) progress = std::make_shared<TreeProgress>(tree);
+      group.set_tree(progress);
+    });
+  }
+}
+
+const ReductionTree& Unit::reduction_tree() const { return groups_.front()->tree(); }
+
 void Unit::before_forward() const { before_tagged_forward(0); }
 
 void Unit::before_tagged_forward(std::uintptr_t tag) const {
@@ -234,6 +259,14 @@ std::vector<std::size_t> Unit::kept_gradients() const {
     first += group.parameters().size();
   });
   return positions;
+}
+
+bool Unit::has_open_branch() const {
+  bool has_any = false;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    for (const auto& parameter : group.parameters()) has_any = has_any || parameter->kept.branch.is_open();
+  });
+  return has_any;
 }
 
 void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) const {

@@ -102,9 +102,12 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit) {
 }
 
 bool has_gradients_to_exchange(const ParameterGroup& unit) {
+  const bool ends_branch = unit.behaviour().turn && unit.behaviour().turn->ends_branch;
   return std::any_of(unit.parameters().begin(), unit.parameters().end(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
-           !parameter->kept.apart.empty() || (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
+           !parameter->kept.apart.empty() ||
+           (unit.behaviour().sync_replicas && parameter->kept.for_replicas.defined()) ||
+           (ends_branch && !parameter->kept.branch.sums.empty());
   });
 }
 
@@ -112,7 +115,8 @@ std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& un
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < unit.parameters().size(); ++index) {
     const Parameter& parameter = *unit.parameters()[index];
-    if (!parameter.kept.is_empty() || parameter.has_assigned_gradient()) indices.push_back(index);
+    if (!parameter.kept.is_empty() || parameter.kept.branch.is_open() || parameter.has_assigned_gradient())
+      indices.push_back(index);
   }
   return indices;
 }
@@ -144,7 +148,7 @@ std::uint64_t foresee_existing(const ParameterGroup& unit) {
 }
 
 void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms) {
-  if (!is_mean(unit)) {
+  if (!is_mean(unit) || unit.folds_own_branch()) {
     throw Error("in unit '", unit.name(), "', the gradients that are in .grad already differ between ranks, and it is ",
                 "not known whether they should be summed. Call zero_grad on every rank. Add a rank's own gradients ",
                 "by a backward, or assign them after one under no_sync.");
@@ -159,8 +163,54 @@ void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>
   }
 }
 
+void add_to_own_branch(ParameterGroup& unit) {
+  const std::int64_t k = unit.behaviour().turn.value_or(Turn()).micro_batch;
+  std::vector<TreeJob> jobs;
+  for (const auto& parameter : unit.parameters()) {
+    const at::Tensor term = parameter->as_term(parameter->take_gradient());
+    if (!term.defined()) continue;
+    parameter->kept.branch.sums.push_back({view_flat(term, term.scalar_type()), k});
+    jobs.push_back({&parameter->kept.branch.sums, parameter->sum_dtype(term.scalar_type())});
+  }
+  fold_branches(jobs, unit.tree(), 0, k + 1, unit.fold_rule().divisor);
+}
+
+std::vector<at::Tensor> take_own_branch(ParameterGroup& unit) {
+  add_to_own_branch(unit);
+  std::vector<TreeJob> jobs;
+  for (const auto& parameter : unit.parameters()) {
+    PartialSums& sums = parameter->kept.branch.sums;
+    if (!sums.empty()) jobs.push_back({&sums, sums.front().run.dtype()});
+  }
+  close_branches(jobs, unit.tree(), unit.fold_rule().divisor);
+  std::vector<at::Tensor> totals;
+  for (const auto& parameter : unit.parameters()) {
+    const PartialSums sums = std::exchange(parameter->kept.branch, {}).sums;
+    totals.push_back(sums.empty() ? at::Tensor() : sums.front().run.term(0).view(parameter->cut_shape()));
+  }
+  return totals;
+}
+
+void require_same_branch(const ParameterGroup& unit) {
+  const std::optional<Turn>& turn = unit.behaviour().turn;
+  for (const auto& parameter : unit.parameters()) {
+    const std::optional<std::int64_t>& last = parameter->kept.branch.micro_batch;
+    if (!last || (turn && *last <= turn->micro_batch && *last / turn->branch == turn->micro_batch / turn->branch))
+      continue;
+    throw Error("unit '", unit.name(), "' holds gradients of a step that stopped before the end of a branch of its ",
+                "reduction tree. Run a backward for each of a step's micro-batches, or call zero_grad to drop them.");
+  }
+}
+
 void keep_gradients(ParameterGroup& unit, bool creates_graph) {
   const auto& parameters = unit.parameters();
+  if (const std::optional<Turn>& turn = unit.behaviour().turn; turn && !turn->ends_branch) {
+    for (const auto& parameter : parameters) {
+      if (parameter->stored().requires_grad) parameter->kept.branch.micro_batch = turn->micro_batch;
+    }
+  } else if (turn) {
+    for (const auto& parameter : parameters) parameter->kept.branch.micro_batch.reset();
+  }
   receive_assigned_gradients(unit);
   const bool has_new =
       std::any_of(parameters.begin(), parameters.end(), [](auto& p) { return !p->gradient().is_empty(); });

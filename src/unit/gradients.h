@@ -28,6 +28,13 @@ void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>
 // Carries this backward's gradients over to a later exchange.
 void keep_gradients(ParameterGroup& unit, bool creates_graph);
 
+// For a branch that is dealt to this rank alone. The first adds this backward's gradients to it. The second also ends
+// it, and gives its totals in `cut_shape`.
+void add_to_own_branch(ParameterGroup& unit);
+std::vector<at::Tensor> take_own_branch(ParameterGroup& unit);
+// Throws if a step was left in the middle of a branch, and this backward is not the rest of it.
+void require_same_branch(const ParameterGroup& unit);
+
 void discard_kept_gradients(ParameterGroup& unit);
 void note_cleared_gradients(ParameterGroup& unit, const std::vector<std::size_t>& parameters);
 

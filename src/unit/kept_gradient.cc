@@ -19,6 +19,14 @@ at::Tensor wide_copy(const at::Tensor& tensor) {
 
 void fill_with_nothing(const at::Tensor& gradient) { gradient.fill_(0.0).neg_(); }
 
+void BranchSums::note_terms(const std::function<bool()>& are_absent) {
+  if (!std::exchange(has_terms, true) || !are_absent) {
+    is_absent = are_absent;
+  } else if (is_absent) {
+    is_absent = [earlier = std::move(is_absent), are_absent] { return earlier() && are_absent(); };
+  }
+}
+
 void KeptGradient::add(const at::Tensor& term) {
   if (term.defined()) sum_ = sum_.defined() ? add_widened(sum_, term) : wide_copy(term);
 }
@@ -27,6 +35,7 @@ void KeptGradient::forget() {
   sum_.reset();
   for_replicas.reset();
   apart.clear();
+  branch = {};
   earlier_.reset();
   is_shown_ = false;
 }

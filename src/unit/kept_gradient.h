@@ -7,13 +7,29 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
 
 #include "autograd/torch_internals.h"
+#include "tree/partial_sums.h"
 
 namespace isoshard {
+
+// What a rank has added up so far of a branch that was dealt to it, or its part of one that was dealt to its host.
+struct BranchSums {
+  PartialSums sums;
+  // The last micro-batch that this rank ran in it, with a gradient or not.
+  std::optional<std::int64_t> micro_batch;
+  // Set while every term may have been a stand-in for an absent one. It tells once all of them have arrived.
+  std::function<bool()> is_absent;
+  bool has_terms = false;
+
+  bool is_open() const { return micro_batch || !sums.empty(); }
+  // Some rank of some host had a term in this turn. `are_absent` is unset if it was surely a real one.
+  void note_terms(const std::function<bool()>& are_absent);
+};
 
 class KeptGradient {
  public:
@@ -25,6 +41,9 @@ class KeptGradient {
 
   // Terms that keep their own places in the fold, by the micro-batch's index over the number of ranks.
   std::map<std::int64_t, at::Tensor> apart;
+
+  // It keeps the fixed order, and `is_empty` does not count it.
+  BranchSums branch;
 
   // `term` is not changed, then or later.
   void add(const at::Tensor& term);

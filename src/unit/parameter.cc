@@ -46,6 +46,10 @@ at::ScalarType Parameter::grad_dtype(at::ScalarType widest_term) const {
   return stored_.grad_dtype.value_or(stored_dtype_);
 }
 
+at::ScalarType Parameter::sum_dtype(at::ScalarType widest_term) const {
+  return c10::promoteTypes(widened(grad_dtype(widest_term)), widest_term);
+}
+
 at::Tensor Parameter::rows_first(const at::Tensor& tensor) const {
   return stored_.shard_dim == 0 ? tensor : tensor.movedim(stored_.shard_dim, 0);
 }

@@ -42,6 +42,8 @@ class Parameter {
   at::ScalarType compute_dtype() const { return setting_.compute_dtype; }
   // Of a new `.grad`, given the widest of the terms that go into it.
   at::ScalarType grad_dtype(at::ScalarType widest_term) const;
+  // In which its terms add up.
+  at::ScalarType sum_dtype(at::ScalarType widest_term) const;
 
   // The shape that is cut into shards, with the cut dimension first. Every rank keeps a scalar, so it counts as one row
   // for each.

@@ -46,12 +46,41 @@ void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
   if (const int team = behaviour.team_after_forward; team < 0 || (team > 0 && owners() % team != 0)) {
     throw Error("reshard_after_forward is ", team, ". Use True, False, or a divisor of the ", owners(), " shards.");
   }
+  if (behaviour.turn) validate(*behaviour.turn);
+  if (behaviour.turn && !(behaviour.sync_gradients && behaviour.sync_replicas)) {
+    throw Error("synchronisation is off for unit '", name_,
+                "' in a step that was dealt by its reduction tree. Leave it ",
+                "on: such a step already communicates only when a branch is complete.");
+  }
   const auto shared = [](const Behaviour& b) {
     return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
   };
   if (shared(behaviour) != shared(behaviour_)) signature_.reset();
   if (!behaviour.keep_gathered_memory) kept_whole_.reset();
   behaviour_ = behaviour;
+}
+
+void ParameterGroup::validate(const Turn& turn) const {
+  const bool is_dealt_here = turn.ranks == ranks_ && turn.team >= 1 && ranks_ % turn.team == 0 && turn.branch >= 1 &&
+                             turn.micro_batch >= 0 && turn.micro_batch % turn.team == rank_ % turn.team &&
+                             turn.micro_batch / turn.branch % (ranks_ / turn.team) == rank_ / turn.team;
+  if (is_dealt_here && turn.branch % turn.team == 0 && tree().level_of(turn.branch) >= 0) return;
+  throw Error("micro-batch ", turn.micro_batch, " was dealt for ", turn.ranks, " ranks in branches of ", turn.branch,
+              ", and unit '", name_, "' lies on ", ranks_, " ranks with the reduction tree ", tree().text(),
+              ". Deal with the unit's mesh and tree.");
+}
+
+const ReductionTree& ParameterGroup::tree() const {
+  static const ReductionTree kLeftFold;
+  return tree_progress_ ? tree_progress_->tree() : kLeftFold;
+}
+
+void ParameterGroup::set_tree(const std::shared_ptr<TreeProgress>& progress) {
+  tree_progress_ = progress;
+  behaviour_.turn.reset();
+  tree_state_ = std::make_shared<TreeState>(store_);
+  if (progress) progress->include(tree_state_);
+  signature_.reset();
 }
 
 c10::Device ParameterGroup::device() const {
@@ -81,6 +110,25 @@ Layout ParameterGroup::layout_for(const std::vector<at::ScalarType>& dtypes) con
   if (const auto known = gradient_layouts_.find(dtypes); known != gradient_layouts_.end()) return known->second;
   if (gradient_layouts_.size() == kMostLayouts) gradient_layouts_.clear();
   return gradient_layouts_.try_emplace(dtypes, extents_for(dtypes), owners()).first->second;
+}
+
+Layout ParameterGroup::layout_among_replicas(const std::vector<at::ScalarType>& dtypes) const {
+  const Cut pieces = cut();
+  std::vector<Extent> extents;
+  for (std::size_t index = 0; index < dtypes.size(); ++index) {
+    extents.push_back(dtypes[index] == kUnused ? Extent{}
+                                               : extent_of({pieces.shard(index, rank_).count}, dtypes[index]));
+  }
+  return {std::move(extents), is_replicated() ? ranks_ : replicas()};
+}
+
+Cut ParameterGroup::cut() const {
+  std::vector<Cut::Shape> shapes;
+  for (const auto& parameter : parameters_) {
+    const Extent extent = extent_of(parameter->cut_shape(), at::kByte);
+    shapes.push_back({extent.rows, extent.row_bytes});
+  }
+  return is_replicated() ? Cut(std::move(shapes), 1, ranks_) : Cut(std::move(shapes), owners(), replicas());
 }
 
 FoldRule ParameterGroup::fold_rule() const {
@@ -189,7 +237,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   }
   // Gradients that wait for synchronisation stay with their parameters.
   for (const auto& earlier : parameters_) {
-    if (earlier->kept.is_empty()) continue;
+    if (earlier->kept.is_empty() && !earlier->kept.branch.is_open()) continue;
     for (const auto& parameter : parameters) {
       const bool is_same = parameter->name() == earlier->name() && parameter->stored().shape == earlier->stored().shape;
       if (is_same) parameter->kept = earlier->kept;
@@ -207,6 +255,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
       Layout(std::move(extents), is_replicated() ? 1 : owners(), device().is_cpu() ? kAlignment : kDeviceAlignment);
   kept_whole_.reset();
   gradient_layouts_.clear();
+  if (tree_state_) tree_state_->forget();
   signature_.reset();
 }
 
@@ -232,6 +281,7 @@ Description ParameterGroup::describe() const {
   add("reduce_dtype is", precision_.reduce_dtype ? dtype_name(*precision_.reduce_dtype) : "None");
   add("the policy's grad_dtype is", precision_.grad_dtype ? dtype_name(*precision_.grad_dtype) : "None");
   add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
+  add("the reduction tree is", tree().text());
   add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
   add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
   add("requires_all_reduce is", behaviour_.sync_replicas ? "True" : "False");
@@ -249,8 +299,8 @@ Work ParameterGroup::start_all_gather(Network& network, SideStream& stream) {
   ++stats_.gathers;
   Work work;
   Fence started = stream.run(device(), waiter(), [&] {
-    work = has_team_copy() ? all_gather_team_copy(network.shards(team_layout_.ranks()))
-                           : all_gather_shards(network.shards(owners()));
+    work = has_team_copy() ? all_gather_team_copy(network.gathering_shards(team_layout_.ranks()))
+                           : all_gather_shards(network.gathering_shards(owners()));
   });
   if (!started.is_pending()) return work;
   // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.

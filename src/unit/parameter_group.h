@@ -14,8 +14,10 @@
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
 #include "isoshard/unit_options.h"
+#include "layout/cut.h"
 #include "unit/description.h"
 #include "unit/parameter.h"
+#include "unit/tree_progress.h"
 
 namespace isoshard {
 
@@ -53,6 +55,15 @@ class ParameterGroup {
   const Behaviour& behaviour() const { return behaviour_; }
   void set_behaviour(const Behaviour& behaviour);
 
+  // Null for the left fold, which needs no count.
+  TreeProgress* tree_progress() const { return tree_progress_.get(); }
+  const ReductionTree& tree() const;
+  TreeState& tree_state() const { return *tree_state_; }
+  void set_tree(const std::shared_ptr<TreeProgress>& progress);
+  // In this turn, a branch is dealt to this rank alone. It may also be one that goes on in the next.
+  bool folds_own_branch() const { return behaviour_.turn && behaviour_.turn->team == 1 && behaviour_.turn->branch > 1; }
+  bool defers_exchange() const { return folds_own_branch() && !behaviour_.turn->ends_branch; }
+
   bool is_replicated() const { return strategy_ == Strategy::Replicate; }
   Residence residence() const { return residence_; }
   ParameterStore& store() const { return *store_; }
@@ -72,6 +83,9 @@ class ParameterGroup {
   // How gradients of these dtypes are cut.
   std::vector<Extent> extents_for(const std::vector<at::ScalarType>& dtypes) const;
   Layout layout_for(const std::vector<at::ScalarType>& dtypes) const;
+  // This rank's flat shards of them, as `cut` divides those among the replicas.
+  Layout layout_among_replicas(const std::vector<at::ScalarType>& dtypes) const;
+  Cut cut() const;
 
   // Catches up with the store. If the parameters changed in kind, the unit is released first.
   void refresh();
@@ -128,6 +142,7 @@ class ParameterGroup {
   Work all_gather_team_copy(Communicator& team) const;
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
+  void validate(const Turn& turn) const;
   std::int64_t count_changes() const;
 
   std::string name_;
@@ -140,6 +155,8 @@ class ParameterGroup {
   Precision precision_;
   Placement placement_;
   Behaviour behaviour_;
+  std::shared_ptr<TreeProgress> tree_progress_;
+  std::shared_ptr<TreeState> tree_state_;
   int rank_;
   int ranks_;
 

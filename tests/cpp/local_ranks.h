@@ -159,7 +159,7 @@ class LayerStack {
     Unit::link(named);
   }
 
-  void backward(std::int64_t k, int skipped_layer = 0) const {
+  void backward(std::int64_t k, int skipped_layer = 0, int layer_without_bias_gradient = 0) const {
     units[0].before_forward();
     at::Tensor x;
     try {
@@ -167,7 +167,9 @@ class LayerStack {
       for (int layer = 1; layer < std::ssize(units); ++layer) {
         if (layer == skipped_layer) continue;
         units[layer].before_forward();
-        x = units[layer].after_forward({apply_layer(x, stores[layer]->shown())}).front();
+        std::vector<at::Tensor> weights = stores[layer]->shown();
+        if (layer == layer_without_bias_gradient) weights[1] = weights[1].detach();
+        x = units[layer].after_forward({apply_layer(x, weights)}).front();
       }
     } catch (...) {
       units[0].abandon_forward();

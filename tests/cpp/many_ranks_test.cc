@@ -184,7 +184,7 @@ TEST(Control, CombinesMessagesAndTalliesOnAnyNumberOfRanks) {
 }
 
 TEST(Topology, EachCommunicatorJoinsItsOwnRanks) {
-  const LocalCluster cluster({.ranks = 12, .ranks_per_host = 5});
+  const LocalCluster cluster({.ranks = 12, .ranks_per_host = 8});
   on_threads(12, [&](int rank) {
     const std::unique_ptr<Network> network = cluster.connect(rank);
     const auto members_of = [&](Communicator& group) {
@@ -192,7 +192,7 @@ TEST(Topology, EachCommunicatorJoinsItsOwnRanks) {
     };
     EXPECT_EQ(members_of(network->shards(3)), 0b111 << (rank / 3 * 3));
     EXPECT_EQ(members_of(network->replicas(3)), 0b001001001001 << (rank % 3));
-    EXPECT_EQ(members_of(network->host()), (0b11111 << (rank / 5 * 5)) & 0xfff);
+    EXPECT_EQ(members_of(network->shards(network->ranks_per_host())), 0b1111 << (rank / 4 * 4));
   });
 }
 

@@ -44,7 +44,11 @@ at::Tensor bits_of(const at::Tensor& tensor) {
 }
 
 void download_later(const at::Tensor& values, const at::Tensor& host) {
-  if (auto entry = being_read.extract(host.const_data_ptr())) *entry.mapped() = false;
+  const auto* const first = static_cast<const char*>(host.const_data_ptr());
+  for (auto entry = being_read.lower_bound(first); entry != being_read.lower_bound(first + host.nbytes());) {
+    *entry->second = false;
+    entry = being_read.erase(entry);
+  }
   const at::Tensor alias = host.variable_data();
   timeline().when_reached(current_stream(), [alias, values = values.clone()] { alias.copy_(values); });
   alias.is_floating_point() ? alias.fill_(NAN) : alias.zero_();

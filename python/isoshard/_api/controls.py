@@ -1,5 +1,6 @@
-"""Switches and figures for a whole model. The switches work on stock FSDP2 and DDP models too."""
+"""Switches and figures for a whole model. Those for sums and embeddings work on stock FSDP2 and DDP models too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed import fsdp
 from .. import _C
 from .._precision import lookups
 from .._runtime.model import named_units
+from .._runtime.reduction_tree import declare, tree_from
 from .._runtime.unit import unit_of
 
 
@@ -30,6 +32,22 @@ def set_gradient_reduce_sum(model: nn.Module) -> None:
         module.set_gradient_divide_factor(1.0)
         # The factor alone selects NCCL's PreMulSum, which has returned zeros for bf16.
         module.set_force_sum_reduction_for_comms(True)
+
+
+def set_reduction_tree(model: nn.Module, fan_in: Sequence[int]) -> None:
+    """Declares the order in which a step's micro-batches are added up, for every unit at or under `model`.
+
+    For `(a, b)`, each a consecutive gradients are added from the left, then each b of those sums, and then whatever
+    remains. `()` is the default, a plain left fold. Any number of ranks gives the tree's bits, and a branch that lies
+    within a host crosses to the others as one sum. Call it between steps, with the same tree on every rank.
+    """
+    tree, units = tree_from(fan_in), named_units(model)
+    if not units or stock_fsdp_modules(model):
+        raise ValueError(
+            f"isoshard: only isoshard's own units can follow a reduction tree, and this {type(model).__name__} has "
+            f"{'stock FSDP2 units too' if units else 'none'}. Call it after isoshard's fully_shard or replicate."
+        )
+    declare(units, tree)
 
 
 def set_embedding_accumulation(model: nn.Module, dtype: torch.dtype) -> None:

@@ -11,7 +11,7 @@ from .._compat.torch_internals import local_of
 from .._parameters.slots import plain_name
 from .._runtime.model import unit_holding
 from .._runtime.ranks import Ranks
-from . import buffers, extra, names, optimizers, signals
+from . import buffers, extra, names, optimizers, reduction_trees, signals
 from .names import Models
 from .reader import Reader
 
@@ -70,11 +70,13 @@ class _Plan:
             self._keys[section] = keys
         self._optimizer_states = optimizers.read_states(reader, self._models, self._optimizers, is_part)
         self._buffers = buffers.to_restore(reader, self._models)
+        self._trees = reduction_trees.to_restore(reader, self._models)
         self.extra = extra.read(reader, self._models)
 
     def carry_out(self) -> None:
         for unit in self._units:
             unit.core.discard_kept_gradients()
+        reduction_trees.restore(self._trees)
         for module, section, state in zip(self._modules, self._models.sections, self._models.states, strict=True):
             self._load_model(module, state, self._keys[section])
         for buffer, saved in self._buffers:

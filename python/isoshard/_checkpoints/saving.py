@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._runtime.model import unit_holding
 from .._runtime.ranks import Ranks
-from . import buffers, fingerprints, folder, names, optimizers, parts, signals
+from . import buffers, fingerprints, folder, names, optimizers, parts, reduction_trees, signals
 from . import extra as extras
 from .manifest import Checksum, Manifest
 from .names import Models
@@ -77,6 +77,7 @@ class _Save:
         sections, shards = optimizers.sections_of(models, listed), extras.shards_in(extra)
         self._state: dict[str, Any] = models.by_section() | sections
         self._state[buffers.SECTION] = buffers.to_save(models)
+        self._state[reduction_trees.SECTION] = reduction_trees.to_save(models)
         self._state[extras.SHARDS] = {str(number): shard.detach() for number, shard in enumerate(shards.values())}
         if extra is not None and self._ranks.rank == 0:
             self._state[extras.PICKLE] = extras.pickled(extra, shards, models)

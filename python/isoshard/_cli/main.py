@@ -17,6 +17,7 @@ from .. import _C, __version__
 from .._checkpoints import export
 from .._compat.switch import run_script
 from .._parity import compare, html_of, printable, require_room_for_page
+from .._runtime.reduction_tree import tree_from
 from .doctor import examine
 from .plan import model_for, plan_for
 
@@ -102,15 +103,39 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return FINDING if wrong else 0
 
 
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= _C.MOST_PLANNED_RANKS:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {_C.MOST_PLANNED_RANKS}")
+def _count_up_to(most: int, text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {most}")
     return int(text)
+
+
+def _rank_count(text: str) -> int:
+    return _count_up_to(_C.MOST_PLANNED_RANKS, text)
+
+
+def _micro_batch_count(text: str) -> int:
+    return _count_up_to(_C.MOST_PLANNED_MICRO_BATCHES, text)
+
+
+def _fan_in(text: str) -> tuple[int, ...]:
+    try:
+        return tree_from([int(width) for width in text.strip("()").split(",") if width.strip()]).fan_in
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is not a list of positive whole numbers, such as 8,4") from None
 
 
 def _plan(arguments: argparse.Namespace) -> int:
     dtypes = _DTYPES[arguments.stored_dtype], _DTYPES[arguments.dtype]
-    plan = plan_for(model_for(arguments.model), arguments.ranks, arguments.shards, *dtypes)
+    plan = plan_for(
+        model_for(arguments.model),
+        arguments.ranks,
+        arguments.shards,
+        *dtypes,
+        ranks_per_host=arguments.ranks_per_host,
+        micro_batches=arguments.micro_batches,
+        fan_in=arguments.fan_in,
+        device_memory=max(1, int(min(arguments.device_gib, 1 << 20) * (1 << 30))),
+    )
     print(json.dumps(asdict(plan)) if arguments.json else plan)
     return 0
 
@@ -144,7 +169,11 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("plan", help="show the memory and traffic of each strategy for a Hugging Face model")
     command.add_argument("model", help="a config.json, its folder, or a model's name on the hub")
     command.add_argument("--ranks", type=_rank_count, default=8, help="how many ranks train it (8)")
-    command.add_argument("--shards", type=_rank_count, help="ranks in each HSDP replica (8, or what divides the ranks)")
+    command.add_argument("--shards", type=_rank_count, help="ranks in each HSDP replica (a host's)")
+    command.add_argument("--ranks-per-host", type=_rank_count, help="ranks on each host (8, or what divides the ranks)")
+    command.add_argument("--micro-batches", type=_micro_batch_count, help="in a step, over all ranks (one for each)")
+    command.add_argument("--fan-in", type=_fan_in, default=(), metavar="A,B", help="the reduction tree (a left fold)")
+    command.add_argument("--device-gib", type=_positive, default=80, help="each device's memory (80)")
     command.add_argument("--dtype", choices=list(_DTYPES), default="bfloat16", help="the compute dtype (bfloat16)")
     command.add_argument("--stored-dtype", choices=list(_DTYPES), default="float32", help="of the shards (float32)")
     command.set_defaults(run=_plan)

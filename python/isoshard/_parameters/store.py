@@ -17,6 +17,7 @@ from .._compat.torch_internals import (
     never_compiled,
     parameter_slots,
     run_post_accumulate_hooks,
+    version_of,
 )
 from . import stand_ins
 from .entries import Entry, make_entry
@@ -44,6 +45,7 @@ class ModuleStore:
         self.places: dict[int, int] = {}  # Of the entries, by the `id` of their stored parameters.
         self.cuts: dict[SlotKey, Cut] = {}
         self.has_new_values = False
+        self.steps_on_accelerator = 0
         self._policy = policy
         self.shows_gathered = False
         self._to_announce: dict[int, Entry] = {}
@@ -201,6 +203,12 @@ class ModuleStore:
     @never_compiled
     def gradients(self) -> list[Tensor | None]:
         return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
+
+    @never_compiled
+    def count_gradient_writes(self) -> int:
+        """A write to a DTensor moves its own counter. One through `.data` moves none, so a step counts as one too."""
+        gradients = (entry.stored.grad for entry in self.entries)
+        return self.steps_on_accelerator + sum(version_of(gradient) for gradient in gradients if gradient is not None)
 
     @never_compiled
     def set_gradients(self, gradients: list[Tensor | None]) -> None:

@@ -21,6 +21,7 @@ from .._compat.torch_internals import is_same_memory, local_of
 from .._parameters.stand_ins import stored_for, swap_in_stored_parameters
 from .handles import finish_reductions
 from .model import live_units, unit_holding
+from .reduction_tree import fan_in_of
 from .unit import Unit
 
 # Sharded units that may be keeping gradients.
@@ -145,6 +146,7 @@ def _note_zeroed(tensor: DTensor) -> None:
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     swap_in_stored_parameters(optimizer)
     _finish_reductions()
+    _end_trees_on_accelerators(optimizer)
     if not _any_unit_hides(set_to_none=True):
         return
     by_unit = _places_by_unit(_parameters_of(optimizer))
@@ -154,6 +156,17 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
             unit.core.release()
     if not _has_closure(args, kwargs):
         _require_exchanged(by_unit)
+
+
+def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
+    """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
+    if torch.compiler.is_compiling():
+        return
+    watched = [
+        unit for unit in [*live_units.values()] if unit.store.placing.mesh.device_type != "cpu" and fan_in_of(unit)
+    ]
+    for unit in _places_by_unit(_parameters_of(optimizer)) if watched else ():
+        unit.store.steps_on_accelerator += unit in watched
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -172,6 +185,12 @@ def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _require_exchanged(by_unit: dict[Unit, list[int]]) -> None:
     for unit, places in by_unit.items():
+        if unit.core.has_open_branch() and set(unit.core.kept_gradients()).intersection(places):
+            raise RuntimeError(
+                f"isoshard: the optimizer cannot see the gradients of '{unit.store.label}' before the step's last "
+                "micro-batch, since they were dealt by branches. Step after the loop over step.run, or call zero_grad "
+                "to drop them."
+            )
         if not unit.store.placing.is_replicated and (unseen := set(unit.core.kept_gradients()).intersection(places)):
             raise RuntimeError(
                 f"isoshard: the optimizer cannot see the gradient of '{unit.store.entries[min(unseen)].names[0]}' of "

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .. import _C
 from .._compat import torch_internals
 
-_SETTINGS = [f"ISOSHARD_{name}" for name in ("TRANSPORT", "REDUCTION", "TIMEOUT", "KEEP_BUFFERS", "POISON", "SHRINK")]
+_SETTINGS = [
+    f"ISOSHARD_{name}" for name in ("TRANSPORT", "REDUCTION", "TIMEOUT", "KEEP_BUFFERS", "HOST", "POISON", "SHRINK")
+]
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 # Engines last as long as their process group. Left to the garbage collector, they would end at different times on
@@ -79,9 +82,12 @@ def group_of(mesh: DeviceMesh, dims: Sequence[int] | None = None) -> dist.Proces
     ranks = sorted(mesh.mesh[place].flatten().tolist())
     if len(ranks) == dist.get_world_size():
         return dist.group.WORLD
+    return _group_among(ranks, torch_internals.timeout_of(mesh.get_group(spanned[0]), device_of(mesh)))
+
+
+def _group_among(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:
     key = (dist.group.WORLD, tuple(ranks))
     if key not in _flat_groups:
-        timeout = torch_internals.timeout_of(mesh.get_group(spanned[0]), device_of(mesh))
         _flat_groups[key] = torch_internals.new_group_among(ranks, timeout)
     return _flat_groups[key]
 
@@ -135,7 +141,23 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
         )
     timeout = None if group is None else torch_internals.timeout_of(group, device)
     on_cpu = group if group is not None and torch_internals.carries(group, "cpu") else None
-    return _own_engine().on_mesh(group, on_cpu, device, timeout, lambda places: _subgroups.get((group, tuple(places))))
+    spans_hosts = False
+
+    def subgroup(places: list[int]) -> dist.ProcessGroup | None:
+        """The mesh's own if it has one. Each host, and each place on the hosts, gets a new one."""
+        lent = _subgroups.get((group, tuple(places)))
+        if (
+            lent is not None
+            or not spans_hosts
+            or group is None
+            or not torch_internals.carries(dist.group.WORLD, device.type)
+        ):
+            return lent
+        return _group_among([dist.get_global_rank(group, place) for place in places], timeout)
+
+    engine = _own_engine().on_mesh(group, on_cpu, device, timeout, subgroup)
+    spans_hosts = group is not None and 1 < engine.ranks_per_host < group.size()
+    return engine
 
 
 def _forget_destroyed_groups() -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
@@ -13,9 +13,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
+from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
 from .._runtime.model import named_units
+from .._runtime.reduction_tree import FanIn, fan_in_of, tree_from
+from .._runtime.unit import Unit
 
 Batch = TypeVar("Batch")
 
@@ -30,20 +33,55 @@ def _mix(*parts: object) -> int:
 class Step(Generic[Batch]):
     """This rank's part of one optimizer step."""
 
-    def __init__(self, number: int, batches: list[Batch], seeds: list[int], real_count: int) -> None:
+    def __init__(
+        self, number: int, batches: list[Batch], seeds: list[int], real_count: int, deal: "_Deal | None" = None
+    ) -> None:
         self.number = number
         self.batches = batches[:real_count]  # A filler is not among them.
         self._all = list(zip(batches, seeds, strict=True))
+        self._deal = deal
 
     def run(self, model: nn.Module) -> Iterator[tuple[int, Batch]]:
         """Yields each micro-batch with its index. Run one forward and one backward on each.
 
         Random numbers are seeded by the micro-batch's place in the run. If the last wave is short, this rank also
-        gets a filler, whose gradients and losses count as absent.
+        gets a filler, whose gradients and losses count as absent. If the sampler has a `fan_in`, `.grad` is defined
+        only after the last of them.
         """
+        units = [] if self._deal is None else self._deal.units_of(model)
         for index, (batch, seed) in enumerate(self._all):
-            with _seeded(seed), _as_filler(model, index >= len(self.batches)):
+            turn = None if self._deal is None else self._deal.turns[index]
+            with _seeded(seed), _as_filler(model, index >= len(self.batches)), _in_turn(units, turn):
                 yield index, batch
+
+
+@dataclass(frozen=True)
+class _Deal:
+    """This rank's turns in a step that was dealt by a reduction tree."""
+
+    fan_in: FanIn
+    turns: list[_C.Turn]
+
+    def units_of(self, model: nn.Module) -> list[Unit]:
+        units = list(named_units(model))
+        trees = [fan_in_of(unit) for unit in units] + ([()] if not units or stock_fsdp_modules(model) else [])
+        if (other := next((fan_in for fan_in in trees if fan_in != self.fan_in), None)) is not None:
+            raise RuntimeError(
+                f"isoshard: the sampler has fan_in={self.fan_in}, and the model's reduction tree is {other}. Give "
+                "the same to set_reduction_tree and to the sampler."
+            )
+        return units if self.fan_in else []
+
+
+@contextmanager
+def _in_turn(units: list[Unit], turn: _C.Turn | None) -> Iterator[None]:
+    try:
+        for unit in units:
+            unit.configure(turn=turn)
+        yield
+    finally:
+        for unit in units:
+            unit.configure(turn=None)
 
 
 @contextmanager
@@ -95,6 +133,9 @@ class MicroBatchSampler(Sampler[list[int]]):
                 ...
 
     `micro_batches` is the number in a step over all ranks. An epoch's last step may be short, unless `drop_last`.
+
+    With the model's `fan_in`, whole branches of its reduction tree go to one rank or one host where they fit, and
+    gradients are exchanged only when a branch is complete. That changes no bit.
     """
 
     def __init__(
@@ -107,11 +148,13 @@ class MicroBatchSampler(Sampler[list[int]]):
         shuffle: bool = True,
         drop_last: bool = False,
         mesh: DeviceMesh | None = None,
+        fan_in: Sequence[int] | None = None,
     ) -> None:
         for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"isoshard: {name} is {count!r}. Use a positive integer.")
         self._plan = _Plan(len(dataset), batch_size, micro_batches, seed, shuffle, drop_last)
+        self._fan_in = None if fan_in is None else tree_from(fan_in).fan_in
         per_step = batch_size * micro_batches
         self.steps_per_epoch = len(dataset) // per_step if drop_last else -(-len(dataset) // per_step)
         if self.steps_per_epoch == 0:
@@ -122,6 +165,7 @@ class MicroBatchSampler(Sampler[list[int]]):
         self._rank, self._ranks = 0 if group is None else group.rank(), mesh.size()
         self._mesh = mesh
         self._is_dealing_steps = False
+        self._ranks_per_host = 1
 
         self.next_step = 0  # Counted from the start of the run.
 
@@ -138,6 +182,7 @@ class MicroBatchSampler(Sampler[list[int]]):
             raise ValueError("isoshard: the loader must be made with batch_sampler=sampler, and keep its order.")
         end = self._rest_of_epoch().stop if until is None else until
         self._require_same_on_all_ranks(end)
+        self._ranks_per_host = engine_for(self._mesh).ranks_per_host if self._ranks > 1 else 1
         while self.next_step < end:
             numbers = self._rest_of_epoch()
             self._is_dealing_steps = True
@@ -153,13 +198,14 @@ class MicroBatchSampler(Sampler[list[int]]):
                 # The position moves with the consumer, not with a loader that reads ahead.
                 self.next_step = number + 1
                 real_count = sum(place < count for place in places)
-                yield Step(number, list(itertools.islice(batches, len(places))), seeds, real_count)
+                deal = None if self._fan_in is None else _Deal(self._fan_in, self._turns_for(count))
+                yield Step(number, list(itertools.islice(batches, len(places))), seeds, real_count, deal)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._deal(self._rest_of_epoch())
 
     def __len__(self) -> int:
-        return sum(len(self._places_in(number)[1]) for number in self._rest_of_epoch())
+        return sum(-(-self._count_in(number) // self._ranks) for number in self._rest_of_epoch())
 
     def state_dict(self) -> dict[str, Any]:
         """Saved in a step's loop body, it resumes after that step. It is the same on every rank."""
@@ -181,7 +227,9 @@ class MicroBatchSampler(Sampler[list[int]]):
         if self._ranks == 1:
             return
         # A seed is mixed by its `repr`.
-        mine = {name: repr(value) for name, value in (self.state_dict() | {"until": end}).items()}
+        mine = {
+            name: repr(value) for name, value in (self.state_dict() | {"until": end, "fan_in": self._fan_in}).items()
+        }
         first, *others = map(json.loads, engine_for(self._mesh).share("the sampler", json.dumps(mine).encode()))
         for rank, other in enumerate(others, 1):
             if name := next((name for name in first if first[name] != other[name]), None):
@@ -196,11 +244,17 @@ class MicroBatchSampler(Sampler[list[int]]):
     def _first_sample_of(self, step: int) -> int:
         return step % self.steps_per_epoch * self._plan.micro_batches * self._plan.batch_size
 
-    def _places_in(self, step: int) -> tuple[int, range]:
-        """The step's number of micro-batches, and which are this rank's. A place past that number is a filler."""
+    def _count_in(self, step: int) -> int:
         left = self._plan.samples - self._first_sample_of(step)
-        count = min(self._plan.micro_batches, -(-left // self._plan.batch_size))
-        return count, range(self._rank, -(-count // self._ranks) * self._ranks, self._ranks)
+        return min(self._plan.micro_batches, -(-left // self._plan.batch_size))
+
+    def _turns_for(self, count: int) -> list[_C.Turn]:
+        return _C.deal(tree_from(self._fan_in or ()), count, self._rank, self._ranks, self._ranks_per_host)
+
+    def _places_in(self, step: int) -> tuple[int, list[int]]:
+        """The step's number of micro-batches, and which are this rank's. A place past that number is a filler."""
+        count = self._count_in(step)
+        return count, [turn.micro_batch for turn in self._turns_for(count)]
 
     def _deal(self, steps: range) -> Iterator[list[int]]:
         if not self._is_dealing_steps:

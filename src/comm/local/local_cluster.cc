@@ -52,6 +52,7 @@ class LocalCluster::Hub {
   std::map<std::pair<int, std::int64_t>, std::shared_ptr<LocalCollective>> collectives;  // By group and call.
   std::map<std::string, std::int64_t> counters;
   int widest_collective = 0;
+  std::atomic<std::int64_t> bytes_between_hosts = 0;
   std::uint64_t highest_flag = 0;
 };
 
@@ -61,6 +62,7 @@ namespace {
 struct Seat {
   std::shared_ptr<LocalCluster::Hub> hub;
   int rank;
+  int ranks_per_host;
   Settings settings;
   std::chrono::microseconds longest_delay;
   std::minstd_rand delays;
@@ -117,6 +119,7 @@ class LocalCollectives final : public Collectives {
  public:
   LocalCollectives(std::shared_ptr<Seat> seat, const Members& members)
       : seat_(std::move(seat)),
+        members_(members),
         ranks_(members.size()),
         place_(std::find(members.begin(), members.end(), seat_->rank) - members.begin()) {
     const std::lock_guard lock(seat_->hub->mutex);
@@ -130,6 +133,10 @@ class LocalCollectives final : public Collectives {
   }
 
   Work all_to_all(const at::Tensor& output, const at::Tensor& input, const SplitsRef& splits) override {
+    for (std::size_t peer = 0; peer < ranks_; ++peer) {
+      const bool is_elsewhere = members_[peer] / seat_->ranks_per_host != seat_->rank / seat_->ranks_per_host;
+      if (is_elsewhere) seat_->hub->bytes_between_hosts += splits->sent[peer];
+    }
     return start(output, {input, splits}, [=, place = place_](std::int64_t sender, const LocalCollective::Post& post) {
       const std::int64_t bytes = splits->received[sender];
       if (!post.splits || post.splits->sent[place] != bytes) throw CommunicationFailure("ranks' collectives differ");
@@ -196,6 +203,7 @@ class LocalCollectives final : public Collectives {
   }
 
   std::shared_ptr<Seat> seat_;
+  Members members_;
   std::size_t ranks_;
   std::int64_t place_;
   int group_ = 0;
@@ -209,12 +217,12 @@ LocalCluster::LocalCluster(Options options)
 std::unique_ptr<Network> LocalCluster::connect(int rank) const {
   const int ranks = options_.ranks;
   Network::Parts parts = begin_network(Medium::Local, options_.settings, c10::kCPU);
-  const auto seat = std::make_shared<Seat>(
-      Seat{hub_, rank, parts.settings, options_.longest_delay, std::minstd_rand(options_.seed * ranks + rank + 1)});
+  const auto seat =
+      std::make_shared<Seat>(Seat{hub_, rank, options_.ranks_per_host, parts.settings, options_.longest_delay,
+                                  std::minstd_rand(options_.seed * ranks + rank + 1)});
   Members all(ranks);
   std::iota(all.begin(), all.end(), 0);
-  std::copy_if(all.begin(), all.end(), std::back_inserter(parts.host),
-               [&](int other) { return other / options_.ranks_per_host == rank / options_.ranks_per_host; });
+  parts.ranks_per_host = ranks <= options_.ranks_per_host ? ranks : std::gcd(ranks, options_.ranks_per_host);
   parts.control = make_butterfly(rank, ranks, std::make_unique<LocalLinks>(seat));
   parts.world =
       make_communicator_over(std::make_shared<LocalCollectives>(seat, all), rank, ranks, parts.meter, parts.settings);
@@ -225,6 +233,8 @@ std::unique_ptr<Network> LocalCluster::connect(int rank) const {
   parts.roll_call = RollCall(add, ranks, /*token=*/0);
   return std::make_unique<Network>(std::move(parts));
 }
+
+std::int64_t LocalCluster::bytes_between_hosts() const { return hub_->bytes_between_hosts; }
 
 int LocalCluster::widest_collective() const {
   const std::lock_guard lock(hub_->mutex);

@@ -29,6 +29,8 @@ class LocalCluster {
 
   // The most ranks that any collective so far has had.
   int widest_collective() const;
+  // That all ranks have sent in all-to-alls, which is how CPU ranks gather too.
+  std::int64_t bytes_between_hosts() const;
 
   class Hub;
 

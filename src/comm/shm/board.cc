@@ -47,11 +47,13 @@ struct alignas(kAlignment) Board::Post {
   std::array<Letter, 2> letters;
 };
 
-Board::Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings)
+Board::Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings,
+             int first_rank)
     : segment_(std::move(segment)),
       offset_(offset),
       rank_(rank),
       ranks_(ranks),
+      first_rank_(first_rank),
       timeout_(settings.timeout.value_or(kDefaultTimeout)),
       check_interrupt_(settings.check_interrupt),
       letter_bytes_(std::max<std::size_t>(kAlignment, kMostLetterBytes / settings.threshold_divisor)) {
@@ -106,6 +108,7 @@ void Board::await_peer(int peer, Step step) const {
 
 // The rank that is being waited for may itself be waiting, so this looks for the one that is to blame.
 void Board::throw_if_peer_failed(Step step, bool is_late) const {
+  const auto name_of = [&](int peer) { return "rank " + std::to_string(first_rank_ + peer); };
   int quitter = -1;
   int slowest = -1;
   for (int peer = 0; peer < ranks_; ++peer) {
@@ -115,16 +118,16 @@ void Board::throw_if_peer_failed(Step step, bool is_late) const {
     const bool is_gone = peer != rank_ && !segment_->is_present(peer);
     const Step progress = post.progress.load();
     if (has_reached(progress, step)) continue;
-    if (is_gone && !gave_up) throw CommunicationFailure("rank " + std::to_string(peer) + " has exited or was killed");
+    if (is_gone && !gave_up) throw CommunicationFailure(name_of(peer) + " has exited or was killed");
     const auto is_behind = [&](int other) {
       return other < 0 || !has_reached(progress, post_of(other).progress.load());
     };
     if (gave_up && is_behind(quitter)) quitter = peer;
     if (is_behind(slowest)) slowest = peer;
   }
-  if (quitter >= 0) throw CommunicationFailure("rank " + std::to_string(quitter) + " stopped on an error of its own");
+  if (quitter >= 0) throw CommunicationFailure(name_of(quitter) + " stopped on an error of its own");
   if (is_late && slowest >= 0) {
-    throw CommunicationFailure("rank " + std::to_string(slowest) + " did not answer within the timeout of " +
+    throw CommunicationFailure(name_of(slowest) + " did not answer within the timeout of " +
                                std::to_string(timeout_.count()) + " ms");
   }
 }

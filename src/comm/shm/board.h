@@ -20,7 +20,9 @@ class Board {
  public:
   using Step = std::uint32_t;  // Wraps around.
 
-  Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings);
+  // Errors count ranks from `first_rank`, which is this host's first in the job.
+  Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings,
+        int first_rank = 0);
 
   // Of the board in the segment, at a whole page.
   std::int64_t end() const;
@@ -52,6 +54,7 @@ class Board {
   std::int64_t offset_;
   int rank_;
   int ranks_;
+  int first_rank_;
   std::chrono::milliseconds timeout_;
   std::function<void()> check_interrupt_;
   std::size_t letter_bytes_;

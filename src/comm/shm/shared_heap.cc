@@ -25,9 +25,9 @@ struct Claim {
 }  // namespace
 
 SharedHeap::SharedHeap(const std::shared_ptr<Segment>& segment, std::int64_t offset, int rank, int ranks,
-                       const Settings& settings)
+                       const Settings& settings, int first_rank)
     : segment_(segment),
-      board_(std::make_shared<Board>(segment, offset, rank, ranks, settings)),
+      board_(std::make_shared<Board>(segment, offset, rank, ranks, settings, first_rank)),
       rank_(rank),
       ranks_(ranks),
       settings_(settings) {}

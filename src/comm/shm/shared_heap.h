@@ -27,7 +27,7 @@ class SharedHeap {
 
   // It takes the segment from `offset` on.
   SharedHeap(const std::shared_ptr<Segment>& segment, std::int64_t offset, int rank, int ranks,
-             const Settings& settings);
+             const Settings& settings, int first_rank = 0);
 
   // All ranks call it together. The block has a portion of the size that each asked for.
   Block take(std::int64_t bytes);

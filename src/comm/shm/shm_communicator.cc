@@ -88,9 +88,9 @@ class SharedMemoryCommunicator final : public Communicator {
 }  // namespace
 
 Channels open_channels(const std::shared_ptr<Segment>& segment, int rank, int ranks, std::shared_ptr<Meter> meter,
-                       const Settings& settings) {
+                       const Settings& settings, int first_rank) {
   Board board(segment, 0, rank, ranks, settings);
-  auto heap = std::make_shared<SharedHeap>(segment, board.end(), rank, ranks, settings);
+  auto heap = std::make_shared<SharedHeap>(segment, board.end(), rank, ranks, settings, first_rank);
   Members all(ranks);
   std::iota(all.begin(), all.end(), 0);
   return {std::make_unique<BoardControl>(std::move(board), rank, ranks),

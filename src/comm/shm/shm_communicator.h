@@ -17,6 +17,6 @@ struct Channels {
 };
 
 Channels open_channels(const std::shared_ptr<Segment>& segment, int rank, int ranks, std::shared_ptr<Meter> meter,
-                       const Settings& settings);
+                       const Settings& settings, int first_rank = 0);
 
 }  // namespace isoshard::shm

@@ -47,7 +47,27 @@ ISOSHARD_INLINE inline void add_widened(Tile& total, Input term, Range range) {
   for_each_vector([&](std::size_t v) { total.vectors[v] += wide.vectors[v]; });
 }
 
+inline void fold_quotients(const Fold& job, std::size_t count) {
+  produce(job.total, count, /*is_new=*/job.previous.data != job.total.data, [=](Range range) ISOSHARD_INLINE {
+    const auto quotient = [&](std::size_t term) ISOSHARD_INLINE {
+      prefetch(job.terms[term], range.first + kReadAhead);
+      Tile tile = load(job.terms[term], range);
+      for_each_vector([&](std::size_t v) { tile.vectors[v] /= job.divisor; });
+      return tile;
+    };
+    Tile total = quotient(0);
+    if (job.previous.data != nullptr) add_widened(total, job.previous, range);
+    for (std::size_t term = 1; term < job.term_count; ++term) {
+      const Tile next = quotient(term);
+      for_each_vector([&](std::size_t v) { total.vectors[v] += next.vectors[v]; });
+    }
+    round_to(total, job.rounding);
+    return total;
+  });
+}
+
 inline void fold(const Fold& job, std::size_t count) {
+  if (job.divides_each_term && job.divisor != 1) return fold_quotients(job, count);
   const bool has_previous = job.previous.data != nullptr;
   const bool divides = job.divisor != 1;
   produce(job.total, count, /*is_new=*/job.previous.data != job.total.data, [=](Range range) ISOSHARD_INLINE {

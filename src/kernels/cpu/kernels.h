@@ -14,6 +14,7 @@ namespace isoshard::kernels {
 
 // With a divisor of 1:  total = ((previous + terms[0]) + terms[1]) + ...
 // Otherwise:            total = previous + ((terms[0] + terms[1]) + ...) / divisor
+// Or, if it `divides_each_term`:  total = (previous + terms[0] / divisor) + terms[1] / divisor + ...
 // The arithmetic is fp32. The total is rounded to `rounding`, then stored.
 struct Fold {
   const Input* terms = nullptr;
@@ -22,6 +23,7 @@ struct Fold {
   float divisor = 1;
   Format rounding = Format::Float32;
   Output total;
+  bool divides_each_term = false;
 };
 
 // The most elements that `sum_block` takes.

@@ -6,22 +6,23 @@
 namespace isoshard::kernels::cuda {
 
 template <int kCount>
-inline void add_widened(Pack<kCount>& total, const Fetched<kCount>& term) {
-  const Pack<kCount> wide = widen(term);
+inline void add_widened(Pack<kCount>& total, const Fetched<kCount>& term, float divisor = 1) {
+  Pack<kCount> wide = widen(term);
+  if (divisor != 1) wide.for_each([&](float& x, int /*lane*/) { x /= divisor; });
   total.for_each([&](float& x, int lane) { x += wide.lanes[lane]; });
 }
 
 template <int kCount>
-inline void add_run(Pack<kCount>& total, const Fold::Row& run, Span<kCount> span) {
+inline void add_run(Pack<kCount>& total, const Fold::Row& run, float divisor, Span<kCount> span) {
   const auto term = [&](int index) { return fetch(run.terms + index * run.stride, run.term_format, span); };
   int index = 0;
   for (; index + 2 <= run.term_count; index += 2) {
     const Fetched<kCount> first = term(index);
     const Fetched<kCount> second = term(index + 1);
-    add_widened(total, first);
-    add_widened(total, second);
+    add_widened(total, first, divisor);
+    add_widened(total, second, divisor);
   }
-  if (index < run.term_count) add_widened(total, term(index));
+  if (index < run.term_count) add_widened(total, term(index), divisor);
 }
 
 template <int kCount>
@@ -33,7 +34,7 @@ inline void fold(const Fold::Head& head, const Fold::Row* row, Span<kCount> span
   total.for_each([](float& x, int /*lane*/) { x = -0.0F; });
   if (has_previous && !divides) total = widen(fetch(row->previous, row->previous_format, span));
   for (const Fold::Row* run = row;; ++run) {
-    add_run(total, *run, span);
+    add_run(total, *run, head.term_divisor, span);
     if (!run->is_continued) break;
   }
   if (divides) {

@@ -59,6 +59,7 @@ struct Fold : OnePhase {
     float divisor;
     Format rounding;
     int block_elements;
+    float term_divisor = 1;  // Of each term, where `divisor` is of their sum.
   };
   struct Row {
     void* total;

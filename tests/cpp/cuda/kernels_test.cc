@@ -131,7 +131,7 @@ TEST_P(OnAccelerator, PackingAndUnpackingPutEachOwnersRowsInItsParcel) {
 }
 
 TEST_P(OnAccelerator, AUnitIsFoldedInOneLaunchWhateverTheNumberOfTerms) {
-  for (const FoldRule& rule : {FoldRule{}, {3}, {1, at::kBFloat16}, {7, at::kHalf}}) {
+  for (const FoldRule& rule : {FoldRule{}, {3}, {1, at::kBFloat16}, {7, at::kHalf}, {3, {}, true}}) {
     std::vector<FoldJob> expected;
     std::vector<FoldJob> actual;
     for (const auto size : kSizes) {

@@ -204,6 +204,20 @@ TEST_F(Ranks, ACheckpointResumesInAnotherStrategy) {
   expect_equal(*model, *resumed, /*gradients=*/false);
 }
 
+TEST_F(Ranks, ACheckpointRestoresTheReductionTree) {
+  const auto model = job->shard(nn::Linear(2, 3));
+  job->set_reduction_tree(*model, {2, 3});
+  const auto path = file();
+  job->save(path, *model);
+  for (const std::filesystem::path& saved :
+       {path, std::filesystem::path(ISOSHARD_TEST_DATA) / "checkpoint-v1-tree.pt"}) {
+    auto resumed = job->replicate(nn::Linear(2, 3));
+    job->load(saved, *resumed);
+    EXPECT_EQ(job->units(*resumed).front().reduction_tree().text(), "(2, 3)");
+    EXPECT_EQ(job->deal(*resumed, 2L * job->ranks()).back().micro_batch, 2 * job->rank() + 1);
+  }
+}
+
 TEST_F(Ranks, WeightsFromTorchSaveLoadIntoShards) {
   const auto plain = make_net(kPlain, 1);
   const auto path = file();

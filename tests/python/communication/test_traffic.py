@@ -1,6 +1,9 @@
 """What is sent, what `stats` and the profiler say of it, and what `isoshard plan` foresees."""
 
 import json
+import subprocess
+import sys
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -20,9 +23,11 @@ from checks import (
     run_backwards,
     wrap,
 )
+from hosts import two_hosts
 from isoshard.__main__ import main
-from isoshard._cli.plan import Strategy, model_for, plan_for
+from isoshard._cli.plan import model_for, plan_for
 from models import LanguageModel, token_batches
+from places import ROOT
 from test_meshes import awkward_loss, awkward_model, shard
 
 CONFIG = {
@@ -68,8 +73,8 @@ def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
         after = isoshard.stats(model)
         if rank() == 0:
             sent = after.gather_bytes - before.gather_bytes, after.exchange_bytes - before.exchange_bytes
-            seen = Strategy(planned.strategy, 4 * stored, max(gathered), *sent)
-            assert seen == planned, (seen, planned)
+            seen = (planned.strategy, 4 * stored, max(gathered), *sent)
+            assert seen == astuple(planned)[:5], (seen, planned)
 
 
 def test_the_command_plans_a_large_model_on_the_most_ranks(tmp_path, capsys):
@@ -84,6 +89,55 @@ def test_the_command_plans_a_large_model_on_the_most_ranks(tmp_path, capsys):
     for text in ("{", "[]", "{}", json.dumps(config | {"num_hidden_layers": 10**9})):
         (tmp_path / "config.json").write_text(text)
         assert main(["plan", str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
+
+
+def test_the_plan_of_stacked_experts_shrinks_with_the_ranks_and_says_when_it_cannot(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "num_hidden_layers": 5}))
+
+    def planned(*options):
+        assert main(["plan", str(tmp_path), "--json", *options]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    fitting = planned("--ranks=1024", "--fan-in=8", "--micro-batches=4096", "--device-gib=256")
+    full = fitting["strategies"][2]
+    assert full["stored"] < 1.01 * 16 * fitting["parameters"] / 1024
+    assert not any("shards" in warning or "tree" in warning for warning in fitting["warnings"])
+    best = fitting["recommendation"]
+    assert best["fits"] and best["plan"]["total"] <= 192 << 30 and best["plan"]["between_hosts"] < full["between_hosts"]
+    assert best["fan_in"] == [8, 4] and best["mesh"][0] * best["mesh"][1] == 1024
+
+    wide = planned("--ranks=16384", "--device-gib=1")
+    warnings = " ".join(wide["warnings"])
+    assert "times an even share" in warnings and "no reduction tree" in warnings and "do not fit" in warnings
+    assert not wide["recommendation"]["fits"] and "No mesh leaves" in warnings
+    assert main(["plan", str(tmp_path), "--ranks=12", "--ranks-per-host=8"]) == 2
+
+
+@pytest.mark.ranks(4, transports=["shm"])
+def test_auto_shard_cuts_stacked_experts_evenly():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stacked = nn.Parameter(torch.arange(80.0).view(2, 5, 8).sin())
+
+        def forward(self, x):
+            return (self.stacked @ x).square().sum()
+
+    batches, model = [torch.full((8,), k + 1.0).cos() for k in range(4)], isoshard.auto_shard(Experts())
+    isoshard.set_gradient_reduce_sum(model)
+    assert model.stacked.to_local().numel() == 20
+    assert_same_bits(
+        run_backwards(model, lambda model, x: model(x), batches),
+        reference.gradients(Experts(), lambda model, x: model(x), batches),
+    )
+
+
+def test_the_plan_is_within_five_percent_of_a_real_links_counters():
+    with two_hosts():  # It skips where there are no namespaces.
+        script = [sys.executable, ROOT / "benchmarks/between_hosts.py", "--rounds=0", "--ranks-per-host=2"]
+    lines = subprocess.run(script, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    rows = [json.loads(line) for line in lines if line.startswith("{")]
+    assert len(rows) == 6 and all(row["planned"] == pytest.approx(row["sent"], rel=0.05) for row in rows), rows
 
 
 @pytest.mark.devices("cpu")

@@ -79,7 +79,9 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
     """What needs a cluster, a GPU or a download is only parsed. Other tests run the demo and the doctor."""
     monkeypatch.chdir(tmp_path)
     words = shlex.split(line, comments=True)
-    if "torchrun" in words:
+    if words[0] == "python":
+        assert (ROOT / words[1]).is_file()
+    elif "torchrun" in words:
         arguments = torchrun.parse_args(words[words.index("torchrun") + 1 :])
         readers_own = ("train.py", "isoshard", "build/gpt/gpt")
         assert arguments.training_script in readers_own or (ROOT / arguments.training_script).is_file()

@@ -5,9 +5,15 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import torch.distributed as dist
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LINK = "wire"
+
+
+def name_hosts(ranks_per_host):
+    """Hosts in name only, for engines that are made from now on. Their ranks really share memory and sockets."""
+    os.environ["ISOSHARD_HOST"] = f"host {dist.get_rank() // ranks_per_host}"
 
 
 def _ip(*arguments):

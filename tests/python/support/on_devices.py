@@ -91,5 +91,5 @@ def report_on(action):
     assert simulator.take_report().races == []
     action()
     report = simulator.take_report()
-    assert report.races == []
+    assert report.races == [], report.races
     return report

@@ -89,3 +89,17 @@ def gradients(model, loss_of, batches, ranks=1, divisor=1, reduce_dtype=None, wi
             total = _sum([totals[name], *mine], parameter.dtype)
             totals[name] = total.to(reduce_dtype or total.dtype).to(parameter.dtype)
     return totals
+
+
+def gradients_on_tree(model, loss_of, batches, fan_in, divisor=1, reduce_dtype=None, start=None, **casts):
+    """Rule 6. `start` has the `.grad` that the step began with."""
+    twin = in_compute_dtypes(model, **casts)
+    local = [_local_gradients(twin, dict(twin.named_parameters()), loss_of, batch, True) for batch in batches]
+    totals = {}
+    for name, parameter in model.named_parameters():
+        terms = [None if each[name] is None else _sum([each[name]], parameter.dtype) / divisor for each in local]
+        for width in fan_in:
+            terms = [_sum(terms[first : first + width], parameter.dtype) for first in range(0, len(terms), width)]
+        total = _sum([start[name] if start else None, *terms], parameter.dtype)
+        totals[name] = None if total is None else total.to(reduce_dtype or total.dtype).to(parameter.dtype)
+    return totals

@@ -1,0 +1,87 @@
+// Brings each rank the terms of its piece in two hops, however many ranks and replicas there are.
+//
+//   two teams of three:   0 1 2     1. Within a team, rank 1 gets everyone's terms of the pieces of ranks 1 and 4.
+//                         3 4 5        It adds up what the tree lets it.
+//                                   2. It sends rank 4 what is left of that one's piece.
+//
+// A team is a host if there are several, so a branch that lies within one crosses as a single sum.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "comm/by_rank.h"
+#include "comm/communicator.h"
+#include "layout/cut.h"
+#include "reduce/ready_gradients.h"
+#include "reduce/terms.h"
+#include "tree/branches.h"
+#include "tree/partial_sums.h"
+
+namespace isoshard {
+
+// What each team sends in the second hop, with k counted from the start of the tree's period.
+std::vector<Branch> branches_of_team(const ReductionTree& tree, const TreePlace& place, int team_number, int team);
+
+// The tables of one exchange, for one rank.
+class StagedPlan {
+ public:
+  // `sum_dtypes` is by parameter.
+  StagedPlan(const Cut& cut, const ByRank<ReadyGradients>& ready, const ReductionTree& tree,
+             const std::vector<at::ScalarType>& sum_dtypes, int rank, int team);
+
+  const Splits& within_team() const { return *within_team_; }
+  // Null if there is one team, or if the teams' branches go on.
+  const Splits* between_teams() const { return between_teams_.get(); }
+
+  // Collective. The first hop. `terms` are not read after the call.
+  Work send_within_team(const std::vector<at::Tensor>& terms, c10::Device device, Communicator& team) const;
+  Terms terms_within_team(const Arrival& arrival) const;
+
+  // Collective. The second hop, of sums that `fold_branches` has left. In the step, the period begins at `origin`.
+  // `earlier` is empty, or what this rank's replica has added up by itself, which goes before them.
+  Work send_between_teams(const std::vector<at::Tensor>& earlier, const std::vector<PartialSums>& sums,
+                          std::int64_t origin, c10::Device device, Communicator& teams) const;
+  std::vector<PartialSums> sums_between_teams(const Arrival& arrival, std::int64_t origin) const;
+
+ private:
+  using Dtypes = std::vector<at::ScalarType>;
+
+  // Consecutive terms that lie alike in what arrives.
+  struct Run {
+    int first;
+    int count;
+    Dtypes dtypes;
+    std::vector<ByteRange> pieces;
+    Branch branches;  // From the first's start to the last's end.
+  };
+
+  // Where a term of the second hop lies.
+  struct Spot {
+    int team;
+    std::int64_t offset;
+  };
+
+  void plan_within_team(const Cut& cut, const ByRank<ReadyGradients>& ready);
+  std::vector<std::int64_t> plan_arrivals(const Cut& cut, const ByRank<ReadyGradients>& ready,
+                                          const ReductionTree& tree, const Dtypes& sum_dtypes);
+  std::vector<std::int64_t> plan_departures(const Cut& cut);
+
+  int rank_;
+  int team_;
+  int teams_;
+
+  SplitsRef within_team_;
+  std::vector<Segment> term_segments_;
+  std::vector<Run> from_members_;
+
+  SplitsRef between_teams_;
+  std::vector<Branch> own_branches_;
+  std::vector<Dtypes> own_dtypes_;
+  std::vector<Segment> sum_segments_;  // Their "parameters" count through the branches.
+  std::vector<Run> from_teams_;
+  std::vector<Spot> spots_;
+};
+
+}  // namespace isoshard
