@@ -206,6 +206,12 @@ bool GraphTask::will_run(const Node* node) const {
          plan_runs(static_cast<const Plan*>(plan_), node);
 }
 
+bool GraphTask::returns_gradients() const {
+  const auto* const plan = static_cast<const Plan*>(plan_);
+  return plan != nullptr &&
+         std::any_of(plan->begin(), plan->end(), [](auto& node) { return bool(node.second.captures_); });
+}
+
 std::vector<GraphTask::Entry> GraphTask::nodes() const {
   std::vector<Entry> entries;
   for (Node* node : *static_cast<const NodeSet*>(nodes_)) {

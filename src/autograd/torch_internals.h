@@ -56,6 +56,8 @@ class GraphTask {
   int id() const { return id_; }
   bool keeps_graph() const { return keeps_graph_; }
   bool will_run(const Node* node) const;
+  // As `torch.autograd.grad` does, which adds nothing to any `.grad`.
+  bool returns_gradients() const;
 
   // By thread, then by sequence.
   std::vector<Entry> nodes() const;

@@ -46,7 +46,8 @@ BackwardPass::BackwardPass(std::shared_ptr<Mesh> mesh, BackwardProgress progress
     : mesh_(std::move(mesh)),
       coordinator_(mesh_->coordinator()),
       progress_(std::move(progress)),
-      outlook_(progress_, with_trees_up_to_date(coordinator_.groups())) {}
+      outlook_(progress_, with_trees_up_to_date(coordinator_.groups())),
+      returns_gradients_(progress_.task().returns_gradients()) {}
 
 void BackwardPass::take_up(const ScheduledRef& group) {
   if (group->backward() == this) return;
@@ -151,7 +152,11 @@ void BackwardPass::finish() {
     group->hold(!group->behaviour().reshard_after_backward && !synchronises(*group));
     keep_gradients(*group, creates_graph_);
   }
-  if (!leaves_exchanges_running_) pass_wave(groups);
+  // One that gave a model no gradient on any rank, as when the model is frozen, is none of its micro-batches.
+  std::vector<ScheduledRef> exchanged;
+  std::copy_if(groups.begin(), groups.end(), std::back_inserter(exchanged),
+               [&](const ScheduledRef& group) { return ever_offered_.contains(group->id()); });
+  if (!leaves_exchanges_running_) pass_wave(exchanged);
   end();
 }
 
@@ -179,6 +184,8 @@ std::vector<ScheduledRef> BackwardPass::groups_of_reached_models() const {
 // The back end's own sum spans all replicas, so while they are to be left apart, each rank keeps its gradients.
 bool BackwardPass::synchronises(const ScheduledGroup& group) const {
   const bool replicas_wait = group.replicas() > 1 && !group.behaviour().sync_replicas;
+  // The turn's own backward is still to come, and it ends the branch.
+  if (returns_gradients_ && group.behaviour().turn) return false;
   return group.behaviour().sync_gradients && !group.defers_exchange() &&
          !(replicas_wait && mesh_->network().sums_natively());
 }
@@ -311,7 +318,8 @@ Round BackwardPass::hold_round(Request request) {
   unsent_bytes_ = 0;
   request.earlier_rounds = rounds_++;
   const bool opens = request.earlier_rounds == 0;
-  const Opening opening{mix_into(outlook_.signature(), (creates_graph_ ? 1 : 0) + (leaves_exchanges_running_ ? 2 : 0)),
+  const Opening opening{mix_into(outlook_.signature(), (creates_graph_ ? 1 : 0) + (leaves_exchanges_running_ ? 2 : 0) +
+                                                           (returns_gradients_ ? 4 : 0)),
                         true};
   Round round = coordinator_.meet(request, opens ? std::optional(opening) : std::nullopt);
   if (opens) {

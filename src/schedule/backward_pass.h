@@ -77,6 +77,7 @@ class BackwardPass {
   Coordinator& coordinator_;
   BackwardProgress progress_;
   BackwardOutlook outlook_;
+  bool returns_gradients_;
   std::optional<c10::Stream> stream_;
   PassNumber pass_ = 0;
   std::int64_t opened_in_round_ = 0;

@@ -53,7 +53,7 @@ class TreeState {
   std::optional<Sighting> sighting_;
 };
 
-// A model's, on one mesh. It counts every backward, so a unit that no rank used in one keeps its place.
+// A model's, on one mesh. It counts the whole model's backwards, so a unit that no rank used in one keeps its place.
 class TreeProgress {
  public:
   explicit TreeProgress(ReductionTree tree) : tree_(std::move(tree)) {}

@@ -107,6 +107,26 @@ def test_a_unit_that_no_rank_uses_in_a_wave_keeps_its_place(strategy):
         model.zero_grad()
 
 
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("strategy", ["full", "replicate"])
+def test_a_backward_that_brings_the_model_no_gradient_takes_no_place(strategy):
+    def build():
+        torch.manual_seed(0)
+        return nn.Linear(5, 5)
+
+    def loss_of(model, k):
+        x = torch.full((2, 5), k + 1.0).sin().to(BF16).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x)
+        return model(x + slope).float().square().sum()
+
+    batches, model = list(range(12)), with_tree(wrap(build(), strategy), (3,))
+    expected = tree_gradients(batches, (3,), loss_of, build())
+    assert_same_bits(run_dealt_step(model, batches, (3,), loss_of), expected)
+    model.zero_grad()
+    model.requires_grad_(False)(torch.ones(5, requires_grad=True)).sum().backward()
+    assert_same_bits(run_backwards(model.requires_grad_(True), loss_of, batches), expected)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 def test_a_dealt_step_exchanges_once_for_each_branch_and_keeps_fillers_out(strategy):
