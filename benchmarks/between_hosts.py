@@ -28,7 +28,7 @@ from isoshard._cli.plan import plan_for
 from workloads import Workload, print_row, summary, time_in_turns
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
-from hosts import LINK, two_hosts
+from hosts import LINK, two_hosts  # type: ignore[import-not-found]
 
 HOSTS = 2
 WORKLOAD = Workload(width=256, layers=3, tokens=8, vocabulary=8)

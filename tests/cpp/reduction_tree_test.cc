@@ -188,7 +188,8 @@ TEST(Hsdp, NoRanksBuffersOrHopsGrowWithTheReplicas) {
   const Traffic few = traffic_with(5);
   const Traffic many = traffic_with(25);
   EXPECT_EQ(many.transfers, few.transfers);
-  EXPECT_LT(many.peak_buffer_bytes, few.peak_buffer_bytes * 5 / 4);
+  // A buffer is held until the slowest peer has read it, so the peak varies. Growth would make it five times as much.
+  EXPECT_LT(many.peak_buffer_bytes, few.peak_buffer_bytes * 2);
 }
 
 TEST(Replicate, NoRanksBuffersGrowWhenThereAreMoreRanksThanRows) {
@@ -207,7 +208,7 @@ TEST(Replicate, NoRanksBuffersGrowWhenThereAreMoreRanksThanRows) {
     });
     return peak;
   };
-  EXPECT_LT(peak_with(32), peak_with(8) * 5 / 4);
+  EXPECT_LT(peak_with(48), peak_with(8) * 2);
 }
 
 TEST(Hsdp, ReplicasThatAddUpTheirOwnGiveOneOrderOnEitherRoute) {

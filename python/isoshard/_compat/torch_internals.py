@@ -318,7 +318,7 @@ def keep_our_backwards_on_the_calling_thread(is_ours: Callable[[list[Tensor]], b
             return run_backward(outputs, *args, **kwargs)
 
     # torch.compile's tracing restores the first name from the second.
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -145,14 +145,11 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
 
     def subgroup(places: list[int]) -> dist.ProcessGroup | None:
         """The mesh's own if it has one. Each host, and each place on the hosts, gets a new one."""
-        lent = _subgroups.get((group, tuple(places)))
-        if (
-            lent is not None
-            or not spans_hosts
-            or group is None
-            or not torch_internals.carries(dist.group.WORLD, device.type)
-        ):
+        lent, world = _subgroups.get((group, tuple(places))), dist.group.WORLD
+        if lent is not None or not spans_hosts or group is None:
             return lent
+        if world is None or not torch_internals.carries(world, device.type):
+            return None  # A new group gets the world's back ends.
         return _group_among([dist.get_global_rank(group, place) for place in places], timeout)
 
     engine = _own_engine().on_mesh(group, on_cpu, device, timeout, subgroup)
