@@ -60,7 +60,7 @@ ProcessGroups with_gloo_subgroups(const Group& group, bool is_on_one_host, c10::
 }  // namespace
 
 c10::Device take_device() {
-  const int count = at::accelerator::deviceCount();
+  const c10::DeviceIndex count = at::accelerator::deviceCount();
   if (count == 0) return c10::kCPU;
   const auto index = static_cast<c10::DeviceIndex>(launch_from_environment().value_or(Launch()).rank % count);
   at::accelerator::setDeviceIndex(index);

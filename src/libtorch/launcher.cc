@@ -9,7 +9,7 @@
 namespace isoshard {
 namespace {
 
-struct Launcher {
+struct LauncherVariables {
   const char* ranks;
   const char* rank;
   const char* local_ranks;
@@ -17,10 +17,10 @@ struct Launcher {
 
 // The innermost first: torchrun and mpirun may themselves run under srun.
 constexpr std::array kLaunchers{
-    Launcher{"WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"},
-    Launcher{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    Launcher{"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"},
-    Launcher{"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"},
+    LauncherVariables{"WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"},
+    LauncherVariables{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    LauncherVariables{"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"},
+    LauncherVariables{"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"},
 };
 
 std::string text_of(const char* name) {
@@ -64,7 +64,7 @@ std::uint16_t port_for_this_job() {
 }  // namespace
 
 std::optional<Launch> launch_from_environment() {
-  for (const Launcher& launcher : kLaunchers) {
+  for (const LauncherVariables& launcher : kLaunchers) {
     if (text_of(launcher.ranks).empty()) continue;
     Launch launch{.ranks = number_in(launcher.ranks, 1, 1 << 24)};
     if (launch.ranks == 1) return {};

@@ -18,7 +18,7 @@ namespace {
   throw Error("a loss weight is negative or not finite. Pass weights, not labels: see isoshard.loss_weights.");
 }
 
-at::Tensor checked(const at::Tensor& weights) {
+at::Tensor nan_where_bad(const at::Tensor& weights) {
   const at::Tensor is_bad = (weights.isfinite() & weights.ge(0)).logical_not_();
   if (weights.is_cpu() && is_bad.any().item<bool>()) refuse_weights();
   return weights.masked_fill(is_bad, NAN);
@@ -48,7 +48,7 @@ StepLoss::StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tenso
     std::vector<at::Tensor> terms;
     for (at::Tensor& tensor : weights_) {
       tensor = tensor.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
-      terms.push_back(checked(tensor));
+      terms.push_back(nan_where_bad(tensor));
     }
     PowerSum own(1);
     own.add(terms);

@@ -34,7 +34,7 @@ at::Tensor add_finished_branches(Total& total, bool owns_previous, int top, c10:
   total.terms.erase(total.terms.begin(), open);
   if (finished.empty() && (owns_previous || !total.previous.defined())) return total.previous;
   const at::Tensor previous = total.previous.defined() ? fetched_to(device, total.previous) : total.previous;
-  const at::Tensor sum =
+  at::Tensor sum =
       owns_previous && previous.defined() ? previous : allocate({total.total.numel()}, total.sum_dtype, device);
   folds.push_back(finished.empty() ? FoldJob{{previous}, {}, sum} : FoldJob{std::move(finished), previous, sum});
   return sum;

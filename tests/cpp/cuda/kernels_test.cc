@@ -239,8 +239,10 @@ TEST_P(OnAccelerator, GradientsAreScaledInOneLaunch) {
   for (const double number : {0.3, 1.0, static_cast<double>(NAN)}) {
     std::vector<at::Tensor> expected;
     std::vector<at::Tensor> actual;
-    for (const auto size : kSizes)
-      actual.push_back(on_device(expected.emplace_back(awkward_values(size, any_dtype())), any_shift()));
+    for (const auto size : kSizes) {
+      expected.push_back(awkward_values(size, any_dtype()));
+      actual.push_back(on_device(expected.back(), any_shift()));
+    }
     const at::Tensor factor = on_device(at::scalar_tensor(number, at::kDouble));
     scale_all(expected, factor.cpu());
     expect_launches(1, [&] { scale_all(actual, factor); });
