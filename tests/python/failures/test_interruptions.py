@@ -1,5 +1,6 @@
 """Exceptions, signals and other threads leave an engine that goes on giving the right gradients."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -106,6 +107,28 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_trains(cluster, strategy):
     cluster.run(interrupt_at_every_line, 0, strategy=strategy)
 
 
+@contextlib.contextmanager
+def room_for(mebibytes):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    with open("/proc/self/statm") as figures:
+        used = int(figures.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (mebibytes << 20), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def take_what_malloc_has_reserved():
+    """Other threads' arenas count as used, and malloc falls back on them. How much they have differs between ranks."""
+    blocks = []
+    with room_for(3):
+        for _ in range(64):
+            with contextlib.suppress(RuntimeError):
+                blocks.append(torch.empty(8 << 20, dtype=torch.uint8))
+    return blocks
+
+
 def run_out_of_memory(strategy):
     """At ever later allocations, the engine's among them. Returns how often."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)  # Or what is freed would leave room, in some ranks.
@@ -114,19 +137,16 @@ def run_out_of_memory(strategy):
     run_backwards(model, square_loss, [torch.ones(1, 3000)] * 2)
     expected = gradients_of(model)
     model.zero_grad()
-    limits = resource.getrlimit(resource.RLIMIT_AS)
+    reserved = take_what_malloc_has_reserved()
     for failures in itertools.count():
-        with open("/proc/self/statm") as figures:
-            used = int(figures.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (3 + 6 * failures << 20), limits[1]))
         try:
-            square_loss(model, torch.ones(1, 3000)).backward()
+            with room_for(3 + 6 * failures):
+                square_loss(model, torch.ones(1, 3000)).backward()
             break
         except RuntimeError as error:
             assert "alloc" in str(error), error
             model.zero_grad()
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, limits)
+    reserved.clear()
     model.zero_grad()
     assert_same_bits(run_backwards(model, square_loss, [torch.ones(1, 3000)] * 2), expected)
     return failures
