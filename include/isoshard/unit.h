@@ -51,6 +51,11 @@ class Unit {
   static void set_reduction_tree(const std::vector<Unit>& units, const ReductionTree& tree);
   const ReductionTree& reduction_tree() const;
 
+  // As `set_reduction_tree`, with the sums of rule 7 in docs/numerics.md from now on: the left fold is a tree too,
+  // switching synchronisation off changes no bit, and backwards belong to one micro-batch until `begin_micro_batch`.
+  static void make_reproducible(const std::vector<Unit>& units, const ReductionTree& tree);
+  static void begin_micro_batch(const std::vector<Unit>& units);
+
   // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow.
   void before_forward() const;
 

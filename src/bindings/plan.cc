@@ -9,7 +9,9 @@ void bind_plan(py::module_& module) {
   py::class_<ReductionTree>(module, "ReductionTree")
       .def(py::init<std::vector<std::int64_t>>())
       .def_property_readonly("fan_in", [](const ReductionTree& tree) { return py::tuple(py::cast(tree.fan_in())); });
-  py::class_<Turn>(module, "Turn").def_readonly("micro_batch", &Turn::micro_batch);
+  py::class_<Turn>(module, "Turn")
+      .def_readonly("micro_batch", &Turn::micro_batch)
+      .def_readonly("branch", &Turn::branch);
   module.def("deal", &deal);
   module.def("even_cut_dimension", &even_cut_dimension);
 

@@ -140,6 +140,8 @@ void bind_unit(py::module_& module) {
       }))
       .def_static("link", &Unit::link, WithoutGil())
       .def_static("set_reduction_tree", &Unit::set_reduction_tree, WithoutGil())
+      .def_static("make_reproducible", &Unit::make_reproducible, WithoutGil())
+      .def_static("begin_micro_batch", &Unit::begin_micro_batch, WithoutGil())
       .def("reduction_tree", &Unit::reduction_tree)
       .def("has_open_branch", &Unit::has_open_branch, WithoutGil())
       .def("before_forward", &Unit::before_tagged_forward, WithoutGil())

@@ -6,7 +6,6 @@
 
 #include "device/bytes.h"
 #include "device/trace.h"
-#include "reduce/tree_total.h"
 
 namespace isoshard {
 namespace {
@@ -72,6 +71,11 @@ Exchange::Stage Exchange::stage_after(Stage stage) const {
 
 std::int64_t Exchange::end_of_all() const {
   return first_of_all_ + plan_->place().branch * (network_.ranks() / plan_->place().team);
+}
+
+void Exchange::fold_into_gradients(std::vector<Total>& totals) {
+  if (!plan_->follows_tree()) return fold_from_left(*group_, totals);
+  fold_on_tree(*group_, totals, {first_of_all_, end_of_all(), plan_->place().backward});
 }
 
 bool Exchange::has_started_all_transfers() const {
@@ -152,7 +156,7 @@ void Exchange::start_crossing(std::vector<PartialSums> sums) {
 
 void Exchange::fold(std::vector<PartialSums> sums) {
   // A hook may have changed `.grad` in this very backward.
-  if (!group_->tree().is_left_fold()) group_->tree_state().follow_user();
+  if (group_->follows_tree()) group_->tree_state().follow_user();
   if (stage_ == Stage::Spreading) return fold_and_spread(sums);
   store([&](const std::vector<GradientTarget>& targets) {
     std::vector<Total> totals;
@@ -160,7 +164,7 @@ void Exchange::fold(std::vector<PartialSums> sums) {
     for (const auto& [index, previous, total] : targets) {
       totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous, total});
     }
-    fold_totals(*group_, plan_->tree(), std::move(totals), first_of_all_, end_of_all());
+    fold_into_gradients(totals);
   });
 }
 
@@ -186,7 +190,7 @@ void Exchange::fold_and_spread(std::vector<PartialSums>& sums) {
       totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous,
                         view_bytes(buffer, pieces[index], grad_dtypes_[index])});
     }
-    fold_totals(*group_, plan_->tree(), std::move(totals), first_of_all_, end_of_all());
+    fold_into_gradients(totals);
   };
   spread_ = folders.all_gather(layout, group_->device(), fold_pieces);
 }
@@ -213,8 +217,8 @@ void Exchange::store(const GradientWriter& write) {
     if (is_absent_[index] && is_absent_[index]()) dtypes[index] = kUnused;
   }
   store_gradients(*group_, dtypes, graph_stream_, write);
-  if (group_->tree().is_left_fold()) return;
-  if (plan_->tree().is_left_fold()) group_->tree_state().forget();
+  if (!group_->follows_tree()) return;
+  if (!plan_->follows_tree()) group_->tree_state().forget();
   group_->tree_state().end_fold(end_of_all() % group_->tree().period() != 0, group_->device().is_cpu());
 }
 

@@ -15,6 +15,7 @@
 #include "device/side_stream.h"
 #include "reduce/exchange_plan.h"
 #include "reduce/relay.h"
+#include "reduce/tree_total.h"
 #include "unit/gradients.h"
 
 namespace isoshard {
@@ -52,6 +53,7 @@ class Exchange {
   Stage stage_after(Stage stage) const;
   std::int64_t origin() const { return first_of_all_ - plan_->place().first; }
   std::int64_t end_of_all() const;
+  void fold_into_gradients(std::vector<Total>& totals);
 
   void take_stage();
   void take_terms(Terms terms);

@@ -12,7 +12,7 @@ void promote(at::ScalarType& widest, at::ScalarType dtype) {
 }
 
 Arrangement arrangement_of(const ParameterGroup& group, const Network& network) {
-  Arrangement of{group.ranks(), network.ranks_per_host(), group.owners(), !group.tree().is_left_fold()};
+  Arrangement of{group.ranks(), network.ranks_per_host(), group.owners(), group.follows_tree()};
   std::vector<at::ScalarType> dtypes;
   for (const auto& parameter : group.parameters()) {
     dtypes.push_back(parameter->stored().requires_grad ? parameter->compute_dtype() : kUnused);
@@ -52,7 +52,8 @@ bool stages_replica_sums(const ParameterGroup& group) {
 ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready, const Network& network)
     : ready_(std::move(ready)),
       has_replica_sums_(!ready_.all([](const ReadyGradients& each) { return !each.has_replica_sums; })),
-      tree_(has_replica_sums_ ? ReductionTree() : group.tree()),
+      follows_tree_(group.follows_tree() && !has_replica_sums_),
+      tree_(follows_tree_ ? group.tree() : ReductionTree()),
       route_(route_of(group, ready_, has_replica_sums_, network)),
       grad_dtypes_(group.parameters().size(), kUnused),
       sum_dtypes_(grad_dtypes_) {

@@ -25,6 +25,7 @@ class ExchangePlan {
   const TreePlace& place() const { return ready_.front().place; }
   const Route& route() const { return route_; }
   // The group's, unless its replicas have added up their own gradients, which leaves no place for one.
+  bool follows_tree() const { return follows_tree_; }
   const ReductionTree& tree() const { return tree_; }
   bool has_replica_sums() const { return has_replica_sums_; }
   bool creates_graph() const { return creates_graph_; }
@@ -44,6 +45,7 @@ class ExchangePlan {
  private:
   ByRank<ReadyGradients> ready_;
   bool has_replica_sums_;
+  bool follows_tree_;
   ReductionTree tree_;
   Route route_;
   bool creates_graph_ = false;

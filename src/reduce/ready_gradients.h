@@ -32,15 +32,16 @@ struct PackedTable {
 // A backward's own gradients come after any that were accumulated with an index.
 inline constexpr std::int64_t kLastWave = std::numeric_limits<std::int64_t>::max();
 
-// Where an exchange lies in the tree. All but `first` are as in `Turn`.
+// Where an exchange lies in the tree. `branch`, `team` and `ends_branch` are as in `Turn`.
 struct TreePlace {
   std::int64_t first = 0;  // The k of rank 0's branch, counted from the start of the tree's period.
   std::int64_t branch = 1;
   int team = 1;
   bool ends_branch = true;
+  int backward = 0;  // Its number in the micro-batch.
 
   bool operator==(const TreePlace&) const = default;
-  auto fields() { return std::tie(first, branch, team, ends_branch); }
+  auto fields() { return std::tie(first, branch, team, ends_branch, backward); }
 };
 
 // "I am done with this unit in this backward, and these are my gradients."

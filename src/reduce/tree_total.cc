@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/bytes.h"
+#include "isoshard/error.h"
 
 namespace isoshard {
 namespace {
@@ -40,54 +41,102 @@ at::Tensor add_finished_branches(Total& total, bool owns_previous, int top, c10:
   return sum;
 }
 
-void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, std::int64_t first, std::int64_t end) {
-  const ReductionTree& tree = group.tree();
-  const FoldRule rule = group.fold_rule();
-  auto& hidden = group.tree_state().begin_fold(first, end, group.parameters().size());
+// Makes each total go on from the sums that are hidden for its backward, in place of `.grad`.
+void take_up_hidden_sums(std::vector<Total>& totals, std::vector<ParameterSums>& hidden, int backward,
+                         c10::Device device) {
+  std::vector<Cast> copies;
   for (Total& total : totals) {
-    const std::optional<HiddenSums>& sums = hidden[total.index];
-    if (!sums) continue;
-    total.previous = sums->closed;
-    total.terms.insert(total.terms.begin(), sums->open.begin(), sums->open.end());
-  }
-  fold_branches(jobs_for(totals), tree, 0, end, rule.divisor);
-
-  // Where `.grad` will hold the whole sum, nothing need be hidden.
-  std::vector<FoldJob> shown;
-  std::vector<FoldJob> closing;
-  std::vector<Total> hiding;
-  for (Total& total : totals) {
-    const bool was_hidden = std::exchange(hidden[total.index], {}).has_value();
-    if (total.terms.back().level == tree.levels() && !is_rounded(total, rule)) {
-      shown.push_back({runs_of(total.terms), total.previous, total.total});
-      continue;
+    auto& [by_backward, shown_backward] = hidden[total.index];
+    if (by_backward.empty() && shown_backward != backward && total.previous.defined()) {
+      const at::Tensor copy = allocate({total.total.numel()}, total.sum_dtype, device);
+      copies.push_back({fetched_to(device, total.previous), copy});
+      by_backward[shown_backward].closed = copy;
     }
-    total.previous = add_finished_branches(total, was_hidden, tree.levels(), group.device(), closing);
-    hiding.push_back(std::move(total));
+    shown_backward = backward;
+    if (by_backward.empty()) continue;
+    const HiddenSums& own = by_backward[backward];
+    total.previous = own.closed;
+    total.terms.insert(total.terms.begin(), own.open.begin(), own.open.end());
   }
-  fold_all(closing, {});
-  take_ownership(jobs_for(hiding));
-  for (Total& total : hiding) {
-    hidden[total.index] = {total.previous, total.terms};
-    for (PartialSum& sum : total.terms) sum.is_own = false;
+  cast_all(copies);
+}
+
+// The folds that write to each `total` what its hidden sums come to, if the step ends here.
+std::vector<FoldJob> folds_that_show(const std::vector<Total>& totals, const std::vector<ParameterSums>& hidden,
+                                     const ReductionTree& tree, double divisor) {
+  std::vector<std::vector<HiddenSums>> copies(totals.size());
+  std::vector<TreeJob> closing;
+  for (std::size_t index = 0; index < totals.size(); ++index) {
+    for (const auto& [backward, sums] : hidden[totals[index].index].by_backward) copies[index].push_back(sums);
+    for (HiddenSums& sums : copies[index]) {
+      for (PartialSum& sum : sums.open) sum.is_own = false;
+      closing.push_back({&sums.open, totals[index].sum_dtype});
+    }
   }
-  close_branches(jobs_for(hiding), tree, rule.divisor);
-  for (const Total& total : hiding) {
-    shown.push_back(total.terms.empty() ? FoldJob{{total.previous}, {}, total.total}
-                                        : FoldJob{runs_of(total.terms), total.previous, total.total});
+  close_branches(closing, tree, divisor);
+
+  std::vector<FoldJob> of_later_backwards;
+  std::vector<FoldJob> shown;
+  for (std::size_t index = 0; index < totals.size(); ++index) {
+    FoldJob& fold = shown.emplace_back(FoldJob{{}, {}, totals[index].total});
+    for (const auto& [closed, open] : copies[index]) {
+      if (open.empty() || !closed.defined()) {
+        fold.terms.push_back(open.empty() ? TermRun(closed) : open.front().run);
+      } else if (fold.terms.empty()) {
+        fold.previous = closed;
+        fold.terms = runs_of(open);
+      } else {
+        const at::Tensor sum = allocate({closed.numel()}, closed.scalar_type(), closed.device());
+        of_later_backwards.push_back({runs_of(open), closed, sum});
+        fold.terms.emplace_back(sum);
+      }
+    }
   }
-  fold_all(shown, {.reduce_dtype = rule.reduce_dtype});
+  fold_all(of_later_backwards, {});
+  return shown;
 }
 
 }  // namespace
 
-void fold_totals(ParameterGroup& group, const ReductionTree& tree, std::vector<Total> totals, std::int64_t first,
-                 std::int64_t end) {
-  if (!tree.is_left_fold()) return fold_on_tree(group, totals, first, end);
+void fold_from_left(const ParameterGroup& group, const std::vector<Total>& totals) {
   std::vector<FoldJob> jobs;
   jobs.reserve(totals.size());
   for (const Total& total : totals) jobs.push_back({runs_of(total.terms), total.previous, total.total});
   fold_all(jobs, group.fold_rule());
+}
+
+void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldPlace& place) {
+  if (group.is_reproducible() && group.tree_state().was_last_fold(place)) {
+    throw Error("unit '", group.name(), "' got gradients twice in one backward, as from nested reentrant checkpoints, ",
+                "and their order would depend on the ranks. Checkpoint with use_reentrant=False.");
+  }
+  const ReductionTree& tree = group.tree();
+  const FoldRule rule = group.fold_rule();
+  std::vector<ParameterSums>& hidden = group.tree_state().begin_fold(place, group.parameters().size());
+  take_up_hidden_sums(totals, hidden, place.backward, group.device());
+  fold_branches(jobs_for(totals), tree, 0, place.end, rule.divisor);
+
+  // Where `.grad` will hold the whole sum, nothing need be hidden.
+  std::vector<FoldJob> whole;
+  std::vector<FoldJob> closing;
+  std::vector<Total> hiding;
+  for (Total& total : totals) {
+    std::map<int, HiddenSums>& by_backward = hidden[total.index].by_backward;
+    if (by_backward.size() < 2 && total.terms.back().level == tree.levels() && !is_rounded(total, rule)) {
+      whole.push_back({runs_of(total.terms), total.previous, total.total});
+      by_backward.clear();
+      continue;
+    }
+    total.previous = add_finished_branches(total, !by_backward.empty(), tree.levels(), group.device(), closing);
+    hiding.push_back(std::move(total));
+  }
+  // With no level below the top, no term has been divided yet.
+  const FoldRule at_top{.divisor = tree.is_left_fold() ? rule.divisor : 1, .divides_each_term = true};
+  fold_all(whole, at_top);
+  fold_all(closing, at_top);
+  take_ownership(jobs_for(hiding));
+  for (const Total& total : hiding) hidden[total.index].by_backward[place.backward] = {total.previous, total.terms};
+  fold_all(folds_that_show(hiding, hidden, tree, rule.divisor), {.reduce_dtype = rule.reduce_dtype});
 }
 
 }  // namespace isoshard

@@ -18,8 +18,10 @@ struct Total {
   at::Tensor total;
 };
 
-// The terms are of the micro-batches from `first` up to `end`. `tree` is the group's, or the left fold.
-void fold_totals(ParameterGroup& group, const ReductionTree& tree, std::vector<Total> totals, std::int64_t first,
-                 std::int64_t end);
+// Rules 2 to 4 of docs/numerics.md.
+void fold_from_left(const ParameterGroup& group, const std::vector<Total>& totals);
+
+// Rules 6 and 7.
+void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldPlace& place);
 
 }  // namespace isoshard

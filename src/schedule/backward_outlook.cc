@@ -52,12 +52,13 @@ void BackwardOutlook::add(std::uint64_t word) { signature_ = mix_into(signature_
 void BackwardOutlook::add_settings(ScheduledGroup& group) {
   const Behaviour& behaviour = group.behaviour();
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
-                          behaviour.runs_filler, group.has_team_copy(), group.is_running()}) {
+                          group.is_asked_to_wait(), behaviour.runs_filler, group.has_team_copy(), group.is_running()}) {
     add(flag ? 1 : 0);
   }
   if (group.tree_progress() != nullptr) {
     const TreePlace place = tree_place_of(group, kLastWave);
-    for (const std::int64_t word : {place.first, place.branch, std::int64_t{place.team}}) add(word);
+    for (const std::int64_t word : {place.first, place.branch, std::int64_t{place.team}, std::int64_t{place.backward}})
+      add(word);
     add(place.ends_branch ? 1 : 0);
   }
   add(group.id());

@@ -55,6 +55,7 @@ void BackwardPass::take_up(const ScheduledRef& group) {
     throw Error("two threads are running backwards through unit '", group->name(), "' at once. Let them take turns.");
   }
   require_same_branch(*group);
+  require_room_for_backward(*group);
   touched_.try_emplace(group->id(), group);
   include(group->model());
   group->set_backward(this);
@@ -290,7 +291,7 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   if (!ever_offered_.insert(group->id()).second || wave != kLastWave) is_repeatable_ = false;
   ReadyGradients ready{.group = gather_request_for(*group),
                        .wave = wave,
-                       .is_withheld = !synchronises(*group),
+                       .is_withheld = !synchronises(*group) || group->is_asked_to_wait(),
                        .creates_graph = creates_graph_,
                        .existing = prepare_terms(*group),
                        .place = tree_place_of(*group, wave)};
@@ -350,6 +351,12 @@ void BackwardPass::require_agreement(const ReadyGroups& groups, const Request& r
   for (const auto& [id, by_rank] : groups) {
     for (const auto& [rank, end, ready] : by_rank.runs()) {
       if (ready.group != by_rank.front().group) coordinator_.explain_mismatch(*coordinator_.group(id), request);
+      if (coordinator_.group(id)->is_reproducible()) {
+        if (ready.is_withheld == by_rank.front().is_withheld) continue;
+        throw Error("gradient synchronisation for unit '", coordinator_.group(id)->name(), "' is off on rank ",
+                    ready.is_withheld ? rank : 0, " and on on rank ", ready.is_withheld ? 0 : rank,
+                    ". In reproducible mode, run the same number of backwards under no_sync on every rank.");
+      }
       if (ready.is_withheld) {
         throw Error("gradient synchronisation for unit '", coordinator_.group(id)->name(), "' is off on rank ", rank,
                     " and on elsewhere. Switch it in the same way on every rank.");

@@ -23,6 +23,8 @@ Turn turn_of(const ParameterGroup& group, std::int64_t wave) {
   return group.behaviour().turn.value_or(Turn{(progress == nullptr ? 0 : progress->position()) + group.rank()});
 }
 
+int backward_of(const ParameterGroup& group) { return group.tree_progress() ? group.tree_progress()->backward() : 0; }
+
 }  // namespace
 
 std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups) {
@@ -35,7 +37,15 @@ std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups
 
 TreePlace tree_place_of(const ParameterGroup& group, std::int64_t wave) {
   const Turn turn = turn_of(group, wave);
-  return {turn.first_of_all(group.rank()) % group.tree().period(), turn.branch, turn.team, turn.ends_branch};
+  return {turn.first_of_all(group.rank()) % group.tree().period(), turn.branch, turn.team, turn.ends_branch,
+          backward_of(group)};
+}
+
+void require_room_for_backward(const ParameterGroup& group) {
+  if (backward_of(group) < TreeProgress::kMostBackwards) return;
+  throw Error("unit '", group.name(), "' has had ", TreeProgress::kMostBackwards,
+              " backwards in one micro-batch, which ",
+              "is the most. Begin each micro-batch with a forward of the same module, or mark it with step.run.");
 }
 
 void place_in_step(const ParameterGroup& group, std::int64_t wave, OwnTerms& own) {
@@ -74,6 +84,10 @@ void agree_on_place(ParameterGroup& group, ByRank<ReadyGradients>& ready, OwnTer
   if (ready.front().wave != kLastWave) progress->reach(own.first_of_all + group.ranks());
   const auto* other = ready.find([&](const ReadyGradients& each) { return each.place != ready.front().place; });
   if (other == nullptr) return;
+  if (other->value.place.backward != ready.front().place.backward) {
+    throw Error("ranks 0 and ", other->first, " disagree on whether a micro-batch of unit '", group.name(),
+                "' has ended. Run the same forwards and backwards on every rank.");
+  }
   const bool has_restarted = !ready.all([](const ReadyGradients& each) { return each.place.first != 0; });
   if (!has_restarted || !ready.all([](const ReadyGradients& each) { return each.place.branch == 1; })) {
     throw Error("ranks 0 and ", other->first, " are at different places in the reduction tree of unit '", group.name(),
@@ -91,7 +105,7 @@ void pass_wave(const std::vector<ScheduledRef>& groups) {
   for_each_tree(groups, [](const ParameterGroup& group, TreeProgress& progress) {
     const Turn turn = turn_of(group, kLastWave);
     if (!group.behaviour().sync_gradients || !turn.ends_branch) return;
-    progress.reach(turn.first_of_all(group.rank()) + turn.branch * (group.ranks() / turn.team));
+    progress.end_backward(turn.first_of_all(group.rank()) + turn.branch * (group.ranks() / turn.team));
   });
 }
 

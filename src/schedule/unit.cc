@@ -107,8 +107,31 @@ void Unit::set_reduction_tree(const std::vector<Unit>& units, const ReductionTre
   for (const Unit& unit : units) {
     for_each_locked(unit.groups_, [&](ScheduledGroup& group) {
       std::shared_ptr<TreeProgress>& progress = by_mesh[group.mesh().get()];
-      if (!progress && !tree.is_left_fold()) progress = std::make_shared<TreeProgress>(tree);
+      if (!progress && (!tree.is_left_fold() || group.is_reproducible())) {
+        progress = std::make_shared<TreeProgress>(tree, /*are_micro_batches_marked=*/group.is_reproducible());
+      }
       group.set_tree(progress);
+    });
+  }
+}
+
+void Unit::make_reproducible(const std::vector<Unit>& units, const ReductionTree& tree) {
+  for (const Unit& unit : units) {
+    for_each_locked(unit.groups_, [](ScheduledGroup& group) {
+      if (group.mesh()->network().settings().native_reduction) {
+        throw Error(
+            "ISOSHARD_REDUCTION is native, so the back end adds in its own order. Unset it for reproducible mode.");
+      }
+      group.make_reproducible();
+    });
+  }
+  set_reduction_tree(units, tree);
+}
+
+void Unit::begin_micro_batch(const std::vector<Unit>& units) {
+  for (const Unit& unit : units) {
+    for_each_locked(unit.groups_, [](ScheduledGroup& group) {
+      if (group.follows_tree()) group.tree_progress()->begin_micro_batch();
     });
   }
 }
@@ -308,7 +331,7 @@ at::Tensor Unit::lookup_sink(const at::Tensor& table) const {
   return sink;
 }
 
-Behaviour Unit::behaviour() const { return groups_.front()->behaviour(); }
+Behaviour Unit::behaviour() const { return groups_.front()->asked_behaviour(); }
 
 void Unit::set_behaviour(const Behaviour& behaviour) const {
   for_each_locked(groups_, [&](ScheduledGroup& group) { group.set_behaviour(behaviour); });

@@ -37,7 +37,15 @@ void ParameterGroup::connect(GradientTaps::Gate gate, Share share) {
   share_ = std::move(share);
 }
 
-void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
+void ParameterGroup::make_reproducible() {
+  is_reproducible_ = true;
+  set_behaviour(asked_behaviour_);
+}
+
+void ParameterGroup::set_behaviour(const Behaviour& asked) {
+  Behaviour behaviour = asked;
+  // A rank's micro-batches are not neighbours in the sum, so no tree lets it add them up first.
+  if (is_reproducible_) behaviour.sync_gradients = behaviour.sync_replicas = true;
   const double factor = behaviour.divide_factor.value_or(1);
   if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
     throw Error("the gradient divide factor is ", factor,
@@ -58,6 +66,7 @@ void ParameterGroup::set_behaviour(const Behaviour& behaviour) {
   if (shared(behaviour) != shared(behaviour_)) signature_.reset();
   if (!behaviour.keep_gathered_memory) kept_whole_.reset();
   behaviour_ = behaviour;
+  asked_behaviour_ = asked;
 }
 
 void ParameterGroup::validate(const Turn& turn) const {
@@ -77,7 +86,7 @@ const ReductionTree& ParameterGroup::tree() const {
 
 void ParameterGroup::set_tree(const std::shared_ptr<TreeProgress>& progress) {
   tree_progress_ = progress;
-  behaviour_.turn.reset();
+  behaviour_.turn = asked_behaviour_.turn = std::nullopt;
   tree_state_ = std::make_shared<TreeState>(store_);
   if (progress) progress->include(tree_state_);
   signature_.reset();
@@ -282,6 +291,7 @@ Description ParameterGroup::describe() const {
   add("the policy's grad_dtype is", precision_.grad_dtype ? dtype_name(*precision_.grad_dtype) : "None");
   add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
   add("the reduction tree is", tree().text());
+  add("reproducible mode is", is_reproducible_ ? "on" : "off");
   add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
   add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
   add("requires_all_reduce is", behaviour_.sync_replicas ? "True" : "False");

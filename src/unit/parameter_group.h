@@ -52,10 +52,20 @@ class ParameterGroup {
   const UnitStats& stats() const { return stats_; }
   void count_exchange() { ++stats_.exchanges; }
 
+  // What it does. In reproducible mode it synchronises, whatever it is asked.
   const Behaviour& behaviour() const { return behaviour_; }
-  void set_behaviour(const Behaviour& behaviour);
+  const Behaviour& asked_behaviour() const { return asked_behaviour_; }
+  void set_behaviour(const Behaviour& asked);
+  bool is_asked_to_wait() const {
+    return is_reproducible_ && !(asked_behaviour_.sync_gradients && asked_behaviour_.sync_replicas);
+  }
 
-  // Null for the left fold, which needs no count.
+  // Rule 7 of docs/numerics.md. `set_tree` must follow.
+  void make_reproducible();
+  bool is_reproducible() const { return is_reproducible_; }
+
+  // In reproducible mode, the left fold is a tree too. Otherwise it needs no count, and its progress is null.
+  bool follows_tree() const { return tree_progress_ != nullptr; }
   TreeProgress* tree_progress() const { return tree_progress_.get(); }
   const ReductionTree& tree() const;
   TreeState& tree_state() const { return *tree_state_; }
@@ -155,6 +165,8 @@ class ParameterGroup {
   Precision precision_;
   Placement placement_;
   Behaviour behaviour_;
+  Behaviour asked_behaviour_;
+  bool is_reproducible_ = false;
   std::shared_ptr<TreeProgress> tree_progress_;
   std::shared_ptr<TreeState> tree_state_;
   int rank_;

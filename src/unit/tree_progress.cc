@@ -9,11 +9,16 @@
 
 namespace isoshard {
 
-std::vector<std::optional<HiddenSums>>& TreeState::begin_fold(std::int64_t first, std::int64_t end,
-                                                              std::size_t parameters) {
-  if (first < folded_until_ || hidden_.size() != parameters) forget();
+bool TreeState::was_last_fold(const FoldPlace& place) const {
+  return place.first == folded_.first && place.end == folded_.end && place.backward == folded_.backward;
+}
+
+std::vector<ParameterSums>& TreeState::begin_fold(const FoldPlace& place, std::size_t parameters) {
+  const bool goes_on =
+      place.first >= folded_.end || (place.first == folded_.first && place.backward > folded_.backward);
+  if (!goes_on || hidden_.size() != parameters) forget();
   hidden_.resize(parameters);
-  folded_until_ = end;
+  folded_ = place;
   return hidden_;
 }
 
@@ -23,7 +28,8 @@ void TreeState::end_fold(bool is_within_tree, bool watches_values) {
 }
 
 bool TreeState::hides_any() const {
-  return std::any_of(hidden_.begin(), hidden_.end(), [](const auto& sums) { return sums.has_value(); });
+  return std::any_of(hidden_.begin(), hidden_.end(),
+                     [](const ParameterSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0; });
 }
 
 bool TreeState::was_gradient_changed() const {
@@ -36,7 +42,7 @@ void TreeState::follow_user() {
 
 void TreeState::forget() {
   hidden_.clear();
-  folded_until_ = 0;
+  folded_ = {};
   sighting_.reset();
 }
 
@@ -55,7 +61,7 @@ TreeState::Sighting TreeState::look(bool at_values) const {
 }
 
 void TreeProgress::follow_user() {
-  bool is_between_trees = position_ % tree_.period() == 0;
+  bool is_between_trees = position_ % tree_.period() == 0 && backward_ == 0;
   for (const auto& weak : states_) {
     const std::shared_ptr<TreeState> state = weak.lock();
     if (state && state->was_gradient_changed()) return restart();
@@ -64,8 +70,19 @@ void TreeProgress::follow_user() {
   if (is_between_trees) restart();
 }
 
+void TreeProgress::end_backward(std::int64_t next_position) {
+  next_position_ = next_position;
+  ++backward_;
+  if (!are_micro_batches_marked_) begin_micro_batch();
+}
+
+void TreeProgress::begin_micro_batch() {
+  if (std::exchange(backward_, 0) > 0) reach(next_position_);
+}
+
+// The backward keeps its number, since whether a change of `.grad` is noticed can depend on the number of ranks.
 void TreeProgress::restart() {
-  position_ = 0;
+  position_ = next_position_ = 0;
   for (const auto& weak : states_) {
     if (const std::shared_ptr<TreeState> state = weak.lock()) state->forget();
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -22,13 +23,28 @@ struct HiddenSums {
   PartialSums open;
 };
 
+// One parameter's. The backwards of a micro-batch are numbered from 0, and those of each number have a sum of their
+// own.
+struct ParameterSums {
+  std::map<int, HiddenSums> by_backward;
+  int shown_backward = 0;  // While nothing is hidden, `.grad` is the sum of the backwards with this number.
+};
+
+// An exchange has the micro-batches from `first` up to `end`, and this one of their backwards.
+struct FoldPlace {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+  int backward = 0;
+};
+
 // One parameter group's.
 class TreeState {
  public:
   explicit TreeState(std::shared_ptr<ParameterStore> store) : store_(std::move(store)) {}
 
-  // By parameter, for an exchange of the micro-batches from `first` up to `end`. Unset where `.grad` is the whole sum.
-  std::vector<std::optional<HiddenSums>>& begin_fold(std::int64_t first, std::int64_t end, std::size_t parameters);
+  bool was_last_fold(const FoldPlace& place) const;
+  // By parameter.
+  std::vector<ParameterSums>& begin_fold(const FoldPlace& place, std::size_t parameters);
   // Call it once `.grad` has the result. On an accelerator, looking at values would make the host wait.
   void end_fold(bool is_within_tree, bool watches_values);
 
@@ -48,22 +64,32 @@ class TreeState {
   Sighting look(bool at_values) const;
 
   std::shared_ptr<ParameterStore> store_;
-  std::vector<std::optional<HiddenSums>> hidden_;
-  std::int64_t folded_until_ = 0;
+  std::vector<ParameterSums> hidden_;
+  FoldPlace folded_;
   std::optional<Sighting> sighting_;
 };
 
 // A model's, on one mesh. It counts the whole model's backwards, so a unit that no rank used in one keeps its place.
 class TreeProgress {
  public:
-  explicit TreeProgress(ReductionTree tree) : tree_(std::move(tree)) {}
+  // In one micro-batch. Each may need memory for a sum of its own.
+  static constexpr int kMostBackwards = 1024;
+
+  // Unless micro-batches are marked, each backward is one.
+  TreeProgress(ReductionTree tree, bool are_micro_batches_marked)
+      : tree_(std::move(tree)), are_micro_batches_marked_(are_micro_batches_marked) {}
 
   const ReductionTree& tree() const { return tree_; }
   void include(const std::shared_ptr<TreeState>& state) { states_.push_back(state); }
 
-  // The k that rank 0 has next.
+  // The k that rank 0 has in its next backward, and that backward's number in the micro-batch.
   std::int64_t position() const { return position_; }
+  int backward() const { return backward_; }
+
   void reach(std::int64_t position) { position_ = std::max(position_, position); }
+  // `next_position` is where the micro-batch after this one begins.
+  void end_backward(std::int64_t next_position);
+  void begin_micro_batch();
 
   // Before a backward: starts a new tree if the user has cleared or changed any `.grad`.
   void follow_user();
@@ -72,7 +98,10 @@ class TreeProgress {
  private:
   ReductionTree tree_;
   std::vector<std::weak_ptr<TreeState>> states_;
+  bool are_micro_batches_marked_;
   std::int64_t position_ = 0;
+  std::int64_t next_position_ = 0;
+  int backward_ = 0;
 };
 
 }  // namespace isoshard
