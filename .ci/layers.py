@@ -18,7 +18,7 @@ LAYERS = {
     "unit": "parameter_store unit_options",
     "reduce": "plan",
     "schedule": "engine unit",
-    "optim": "clipping",
+    "optim": "clipping muon",
     "losses": "expert_losses step_loss",
     "parity": "comparison gradient_dump",
     "libtorch": "isoshard job launch optimizer wrapped",

@@ -23,6 +23,12 @@ class Mesh;
 class Network;
 class Scheduler;
 
+// A tensor on its way to or from another rank, or this one.
+struct Delivery {
+  int peer;
+  at::Tensor tensor;
+};
+
 // A cheap handle. Units keep their engine alive.
 class Engine {
  public:
@@ -61,6 +67,12 @@ class Engine {
 
   // Collective. The whole of a tensor of `shape`, whose rows each run of `shards` neighbouring ranks holds.
   at::Tensor gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const;
+
+  // Collective. Sends some tensors and fills others, which are contiguous, in one transfer. Those between two ranks
+  // arrive in the order in which they were given. `plan` says in words what all ranks' lists follow from, and if it
+  // differs between ranks, all throw.
+  void deliver(const std::string& purpose, const std::string& plan, const std::vector<Delivery>& sent,
+               const std::vector<Delivery>& received) const;
 
  private:
   friend class Unit;

@@ -43,6 +43,7 @@ class ReductionTree:
 
 class Turn:
     micro_batch: int
+    branch: int
 
 def deal(tree: ReductionTree, micro_batches: int, rank: int, ranks: int, ranks_per_host: int, /) -> list[Turn]: ...
 def even_cut_dimension(shape: Sequence[int], shards: int, /) -> int: ...
@@ -178,6 +179,10 @@ class Unit:
     def discard_kept_gradients(self) -> None: ...
     @staticmethod
     def set_reduction_tree(units: Sequence[Unit], tree: ReductionTree, /) -> None: ...
+    @staticmethod
+    def make_reproducible(units: Sequence[Unit], tree: ReductionTree, /) -> None: ...
+    @staticmethod
+    def begin_micro_batch(units: Sequence[Unit], /) -> None: ...
     def reduction_tree(self) -> ReductionTree: ...
     def has_open_branch(self) -> bool: ...
     def kept_gradients(self) -> list[int]: ...
@@ -190,6 +195,37 @@ class Unit:
     def set_behaviour(self, behaviour: Behaviour, /) -> None: ...
     def stats(self) -> UnitStats: ...
 
+class MuonScaling:
+    __members__: dict[str, MuonScaling]
+
+class MuonOptions:
+    def __init__(
+        self,
+        learning_rate: float,
+        weight_decay: float,
+        momentum: float,
+        nesterov: bool,
+        coefficients: Sequence[float],
+        epsilon: float,
+        iterations: int,
+        scaling: MuonScaling,
+        /,
+    ) -> None: ...
+
+class MuonTensors:
+    def __init__(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        momentum: Tensor,
+        shape: Sequence[int],
+        shard_dim: int,
+        shards: int,
+        options: MuonOptions,
+        /,
+    ) -> None: ...
+
+def muon_step(engine: Engine, tensors: Sequence[MuonTensors], /) -> None: ...
 def adamw_step(
     rows: Sequence[tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]],
     learning_rate: Tensor | float,

@@ -2,6 +2,7 @@
 #include "isoshard/adamw.h"
 #include "isoshard/clipping.h"
 #include "isoshard/expert_losses.h"
+#include "isoshard/muon.h"
 #include "isoshard/step_loss.h"
 
 namespace isoshard::bindings {
@@ -27,6 +28,18 @@ void step(const std::vector<AdamWRow>& rows, const std::variant<at::Tensor, doub
   adamw_step(tensors, options);
 }
 
+void bind_muon(py::module_& module) {
+  py::class_<MuonOptions>(module, "MuonOptions")
+      .def(py::init<double, double, double, bool, std::array<double, 3>, double, int, MuonScaling>());
+  py::class_<MuonTensors>(module, "MuonTensors")
+      .def(py::init<at::Tensor, at::Tensor, at::Tensor, std::vector<std::int64_t>, std::int64_t, int, MuonOptions>());
+  py::enum_<MuonScaling>(module, "MuonScaling")
+      .value("original", MuonScaling::Original)
+      .value("match_rms_adamw", MuonScaling::MatchAdamW)
+      .value("spectral_unclamped", MuonScaling::Spectral);
+  module.def("muon_step", &muon_step, WithoutGil());
+}
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor> clip(
     const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
     bool error_if_nonfinite, bool in_place) {
@@ -47,6 +60,7 @@ Loss count_without_gil(const Engine& engine, const std::vector<Unit>& model, con
 
 void bind_training(py::module_& module) {
   module.def("adamw_step", &step, WithoutGil());
+  bind_muon(module);
   module.def("queue_clipping", &clip, WithoutGil());
 
   py::enum_<Weighting>(module, "Weighting")

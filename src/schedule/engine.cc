@@ -7,6 +7,7 @@
 #include "device/bytes.h"
 #include "isoshard/error.h"
 #include "schedule/broadcast.h"
+#include "schedule/delivery.h"
 #include "schedule/scheduler.h"
 
 namespace isoshard {
@@ -97,6 +98,15 @@ void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>
   const Mesh::Entry entry(*mesh_);
   entry.require_idle_engine(purpose);
   isoshard::broadcast(*mesh_, purpose, tensors);
+}
+
+void Engine::deliver(const std::string& purpose, const std::string& plan, const std::vector<Delivery>& sent,
+                     const std::vector<Delivery>& received) const {
+  const Mesh::Entry entry(*mesh_);
+  entry.require_idle_engine(purpose);
+  const Request request{.purpose = Purpose::Share, .subject = purpose};
+  mesh_->coordinator().agree_on({{"In " + purpose + ", the tensors are", plan}}, request);
+  mesh_->coordinator().carry_out(request, [&] { isoshard::deliver(mesh_->network(), sent, received); });
 }
 
 at::Tensor Engine::gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const {

@@ -128,8 +128,8 @@ def require_supported(mesh: DeviceMesh) -> None:
 
 
 @functools.cache
-def _own_engine() -> _C.Engine:
-    """The others are made from it, so that all of this rank's models share one scheduler."""
+def own_engine() -> _C.Engine:
+    """This rank alone. The others are made from it, so that all of this rank's models share one scheduler."""
     return _C.Engine()
 
 
@@ -152,7 +152,7 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
             return None  # A new group gets the world's back ends.
         return _group_among([dist.get_global_rank(group, place) for place in places], timeout)
 
-    engine = _own_engine().on_mesh(group, on_cpu, device, timeout, subgroup)
+    engine = own_engine().on_mesh(group, on_cpu, device, timeout, subgroup)
     spans_hosts = group is not None and 1 < engine.ranks_per_host < group.size()
     return engine
 
