@@ -9,6 +9,7 @@ from torch.distributed.fsdp import UnshardHandle
 
 from ._api.auto import auto_shard
 from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, set_reduction_tree, stats
+from ._api.initializing import initialize
 from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._api.wrap import fully_shard, replicate
 from ._checkpoints import load, save
@@ -16,7 +17,10 @@ from ._compat.pickles import keep_released_names as _keep_released_names
 from ._compat.switch import replace_fsdp2
 from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
 from ._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._reproducible.auditing import Finding, audit
+from ._reproducible.switch import reproducible
 from ._training.losses import ExpertLosses, StepLoss, loss_weights
+from ._training.muon import Muon
 from ._training.optim import AdamW, clip_grad_norm_
 from ._training.sampler import MicroBatchSampler, Step
 
@@ -29,8 +33,10 @@ __all__ = [
     "CPUOffloadPolicy",
     "ExpertLosses",
     "FSDPModule",
+    "Finding",
     "MicroBatchSampler",
     "MixedPrecisionPolicy",
+    "Muon",
     "OffloadPolicy",
     "Parity",
     "ReplicatedModule",
@@ -42,17 +48,20 @@ __all__ = [
     "UnshardHandle",
     "Verdict",
     "assert_parity",
+    "audit",
     "auto_shard",
     "clip_grad_norm_",
     "compare",
     "dump_gradients",
     "fully_shard",
+    "initialize",
     "load",
     "loss_weights",
     "parity",
     "register_fsdp_forward_method",
     "replace_fsdp2",
     "replicate",
+    "reproducible",
     "save",
     "set_embedding_accumulation",
     "set_gradient_reduce_sum",

@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
 from .._compat.torch_internals import keep_our_backwards_on_the_calling_thread, mark_as_sharded
-from .._parameters import shard_data
+from .._parameters import filling, shard_data
 from .._parameters.placing import Placing
 from .._parameters.shards import Cut
 from .._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .._reproducible import wrapping
 from .._runtime import clearing
 from .._runtime.engines import default_device_type, default_mesh, device_of, require_supported
 from .._runtime.model import Model, keep_replicas_in_step
@@ -147,7 +148,9 @@ def _wrap(
     policy: fsdp.MixedPrecisionPolicy,
     ignored_params: Iterable[nn.Parameter] | None,
 ) -> Unit:
-    unit = Unit(modules, placing, policy, ignored_params or ())
+    ignored = list(ignored_params or ())
+    wrapping.start_from_first_rank(modules, placing, ignored)
+    unit = Unit(modules, placing, policy, ignored)
     Model(unit)
     for module in modules:
         give_methods(module, placing.is_replicated)
@@ -156,4 +159,6 @@ def _wrap(
         keep_our_backwards_on_the_calling_thread(_C.reaches_a_unit)
     if not placing.is_replicated:
         shard_data.watch()
+        filling.watch_draws()
+    wrapping.include(unit)
     return unit

@@ -15,11 +15,11 @@ import torch
 
 from .. import _C, __version__
 from .._checkpoints import export
-from .._compat.switch import run_script
 from .._parity import compare, html_of, printable, require_room_for_page
 from .._runtime.reduction_tree import tree_from
 from .doctor import examine
 from .plan import model_for, plan_for
+from .running import run_script
 
 FINDING, BAD_INPUT = 1, 2
 _DTYPES = {
@@ -124,6 +124,12 @@ def _fan_in(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text} is not a list of positive whole numbers, such as 8,4") from None
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 1 << 64:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number that fits in 64 bits")
+    return int(text)
+
+
 def _plan(arguments: argparse.Namespace) -> int:
     dtypes = _DTYPES[arguments.stored_dtype], _DTYPES[arguments.dtype]
     plan = plan_for(
@@ -190,6 +196,9 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("demo", help="train a small model on two ranks and on one, and compare the weights")
     command = commands.add_parser("run", help="run a script with isoshard in the place of FSDP2")
+    command.add_argument("--reproducible", action="store_true", help="give the same weights on any number of ranks")
+    command.add_argument("--seed", type=_seed, help="of a reproducible run, unless the script sets one (0)")
+    command.add_argument("--fan-in", type=_fan_in, metavar="A,B", help="its reduction tree (a left fold)")
     command.add_argument("script", type=Path)
     command.add_argument("arguments", nargs=argparse.REMAINDER)
     return parser
@@ -204,8 +213,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "script" in arguments:
         if not arguments.script.is_file():
             parser.error(f"there is no script {arguments.script}")
+        if not arguments.reproducible and (arguments.seed, arguments.fan_in) != (None, None):
+            parser.error("--seed and --fan-in need --reproducible. A script's own options go after its name")
         # Its errors keep their tracebacks.
-        run_script(arguments.script, arguments.arguments)
+        options = arguments.reproducible, arguments.seed or 0, arguments.fan_in or ()
+        run_script(arguments.script, arguments.arguments, *options)
         return 0
     try:
         return arguments.run(arguments)

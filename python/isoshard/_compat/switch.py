@@ -1,25 +1,43 @@
 """Puts isoshard in the place of FSDP2, for trainers that call `fully_shard` themselves."""
 
-import runpy
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+import warnings
+from types import ModuleType
+
+from torch.distributed import fsdp
 
 from .._api.modules import register_fsdp_forward_method, share_comm_ctx
 from .._api.wrap import fully_shard
+from . import trainers
+from .patching import importers_of
 from .torch_internals import fsdp2_namespaces
+
+_STOCK = {ours: getattr(fsdp, ours.__name__) for ours in (fully_shard, register_fsdp_forward_method, share_comm_ctx)}
 
 
 def replace_fsdp2() -> None:
     """From now on, `torch.distributed.fsdp.fully_shard` is isoshard's. Call it before importing the trainer."""
+    if early := sorted({module.__name__ for module, _ in _users_of(_STOCK[fully_shard])}):
+        warnings.warn(
+            f"isoshard: {', '.join(early)} imported fully_shard before replace_fsdp2, and so still has FSDP2's. Call "
+            "replace_fsdp2 before that import, or start the script with `isoshard run`.",
+            stacklevel=2,
+        )
+    _replace_in_torch()
+
+
+def replace_fsdp2_everywhere() -> None:
+    for ours, stock in _STOCK.items():
+        for module, name in _users_of(stock):
+            setattr(module, name, ours)
+    _replace_in_torch()
+
+
+def _replace_in_torch() -> None:
     for namespace in fsdp2_namespaces():
-        for function in (fully_shard, register_fsdp_forward_method, share_comm_ctx):
+        for function in _STOCK:
             setattr(namespace, function.__name__, function)
+    trainers.allow_fsdp_anywhere()
 
 
-def run_script(script: Path, arguments: Sequence[str]) -> None:
-    """As `python script arguments` would, after `replace_fsdp2`."""
-    replace_fsdp2()
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script), run_name="__main__")
+def _users_of(stock: object) -> list[tuple[ModuleType, str]]:
+    return [pair for pair in importers_of(stock) if pair[0].__name__.partition(".")[0] not in ("torch", "isoshard")]

@@ -152,6 +152,13 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: b for name in module._non_persistent_buffers_set if (b := module._buffers.get(name)) is not None}
 
 
+def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".removeprefix("."), buffer
+
+
 def is_same_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second) and first.numel() == second.numel()  # type: ignore
 
@@ -353,3 +360,68 @@ def data_file_sizes(checkpoint_metadata: Any) -> dict[str, int]:
     for place in checkpoint_metadata.storage_data.values():
         sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)
     return sizes
+
+
+def in_custom_forward() -> bool:
+    """Of an autograd function, such as a reentrant checkpoint."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """By operator, what runs in place of DTensor's own dispatch. Each gets the operator, `args` and `kwargs`."""
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def writes_to_first_argument(operator: Any) -> bool:
+    first = operator._schema.arguments[0].alias_info
+    return first is not None and first.is_write
+
+
+def with_class(tensor: Tensor, tensor_class: type[Tensor]) -> Any:
+    """Another tensor on the same memory."""
+    return Tensor._make_subclass(tensor_class, tensor)
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Its parameters and buffers, as `Module.to` does."""
+    module._apply(convert)
+
+
+def own_reset(module: nn.Module) -> Callable[[], object] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Or instance norm, which can keep running statistics too."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def wrap_fetching(around: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    """A `DataLoader` will call `around(fetch, indices)` for each batch of a map-style dataset."""
+    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+    fetch = fetcher.fetch
+    fetcher.fetch = lambda self, indices: around(functools.partial(fetch, self), indices)  # type: ignore
+
+
+# The base class of a `DataLoader`'s iterators. `_reset(loader)` begins a pass that reuses one.
+LoaderIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+NEXT_INDEX, NEXT_PASS = "_next_index", "_reset"
+
+
+def replace_batch_sampler(loader: Any, batch_sampler: object) -> None:
+    """A `DataLoader` refuses this once it has been made."""
+    object.__setattr__(loader, "batch_sampler", batch_sampler)
+
+
+def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:
+    """For "adam", "sgd" or "adagrad": where its step looks up the fused update, and the plain one."""
+    module = importlib.import_module(f"torch.optim.{name}")
+    return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)

@@ -154,7 +154,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     for unit in by_unit:
         if unit.store.shows_gathered:
             unit.core.release()
-    if not _has_closure(args, kwargs):
+    if not has_closure(args, kwargs):
         _require_exchanged(by_unit)
 
 
@@ -175,11 +175,11 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         return
     _steps_taken += 1
     # A closure may hold the backward that exchanges.
-    if _has_closure(args, kwargs):
+    if has_closure(args, kwargs):
         _require_exchanged(_places_by_unit(_parameters_of(optimizer)))
 
 
-def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 

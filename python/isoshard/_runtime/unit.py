@@ -4,7 +4,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +47,17 @@ class Owner(Protocol):
     def prepare_for(self, unit: "Unit") -> None: ...
 
 
+class Observer(Protocol):
+    """Hears of every forward of every unit."""
+
+    def before_forward(self, unit: "Unit", module: nn.Module) -> Any: ...
+    def after_forward(self, token: Any, output: Any) -> None: ...
+
+
 class Unit:
     model: Owner  # A `Model` sets it.
+    observer: ClassVar[Observer | None] = None  # Reproducible mode's.
+    count_made: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -71,7 +80,7 @@ class Unit:
             self.engine, label, self.store, placing.is_replicated, self._precision, placing.replicas, self._device
         )
         self._still_to_run: set[nn.Module] = set()
-        self.is_fake = False
+        self.is_fake = self.is_reproducible = False
         self._fakes_held: list[Visit] = []
 
         self._ignored = set(ignored_params)
@@ -81,6 +90,7 @@ class Unit:
         self.buffer_holders: list[nn.Module] = []
 
         self.take_parameters()
+        Unit.count_made += 1
         for module in modules:
             vars(module)[UNIT_ATTRIBUTE] = self
             module.register_load_state_dict_post_hook(functools.partial(Unit._after_loading, self))
@@ -96,22 +106,28 @@ class Unit:
         for name, value in changes.items():
             setattr(behaviour, name, value)
         self.core.set_behaviour(behaviour)
-        if behaviour.divide_factor == 1 and not (behaviour.sync_gradients and behaviour.sync_replicas):
+        synchronises = behaviour.sync_gradients and behaviour.sync_replicas
+        if behaviour.divide_factor == 1 and not synchronises and not self.is_reproducible:
             _warn_of_local_accumulation()
 
     @not_traced
     def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Ctrl-C can land anywhere, so the engine knows whether this call is open: by the list's address.
         visits: list[Visit] = []
+        observer, token, output = Unit.observer, None, None
         try:
+            token = observer and observer.before_forward(self, module)
             args, kwargs = self._enter(args, kwargs, visits)
-            return self._leave(module, forward(*args, **kwargs))
+            output = self._leave(module, forward(*args, **kwargs))
+            return output
         except BaseException:
             self.core.abandon_forward(id(visits))
             raise
         finally:
             _end_visits(visits)
             _end_visits(self._fakes_held)
+            if observer:
+                observer.after_forward(token, output)
 
     def cast_parameters(self) -> dict[Tensor, torch.dtype]:
         """The compute dtype of each parameter that the policy casts."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._compat.torch_internals import stock_fsdp_groups, stock_fsdp_sums
+from .._reproducible.clock import running_clock
 from .._runtime.engines import engine_for
 from .._runtime.model import named_units
 
@@ -81,6 +82,9 @@ class ExpertLosses:
         `logits` is [tokens..., experts], and `choices` is [tokens..., k]. Each expert's share of the choices is taken
         over the micro-batches that the ranks are running now: under gradient accumulation, not over the whole step.
         """
+        if (clock := running_clock()) is not None:
+            cause = "the load-balancing loss shares its statistics between the micro-batches that run at once"
+            clock.run.observed[cause, "Compute it from each micro-batch's own tokens."] = True
         return self._core.load_balancing(micro_batch, _layers(logits), _layers(choices))
 
     @torch.compiler.disable

@@ -1,5 +1,6 @@
 """AdamW and gradient clipping whose results do not depend on how parameters are cut into shards."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -129,15 +130,37 @@ def clip_grad_norm_(
     return _clip(tensors, max_norm, norm_type, error_if_nonfinite, in_place=True)[0]
 
 
+@torch.compiler.disable
+def total_norm(tensors: Iterable[Tensor], norm_type: float, error_if_nonfinite: bool) -> Tensor:
+    """`torch.nn.utils.get_total_norm`, from an exact sum."""
+    pairs = ((tensor, tensor.detach()) for tensor in map(_with_partial_sums_added, tensors))
+    return _queue_clipping(pairs, math.inf, norm_type, error_if_nonfinite, in_place=False)[0]
+
+
+def _with_partial_sums_added(tensor: Tensor) -> Tensor:
+    is_partial = isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
+    return tensor.full_tensor() if is_partial else tensor  # type: ignore[attr-defined]
+
+
 def _clip(
     tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The norm, and the scale that clips by it. The host waits for neither."""
     finish_reductions()
+    pairs = ((parameter, placed_gradient(parameter)) for parameter in dict.fromkeys(map(stored_for, tensors)))
+    return _queue_clipping(pairs, max_norm, norm_type, error_if_nonfinite, in_place)
+
+
+def _queue_clipping(
+    pairs: Iterable[tuple[Tensor, Tensor | None]],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    in_place: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """For parameters with their gradients: the norm, and the scale that clips by it. The host waits for neither."""
     # By the ranks that they are sharded over. A rank with no gradients still takes part.
     groups: dict[tuple[DeviceMesh, tuple[int, ...]] | None, list[Tensor]] = {}
-    for parameter in dict.fromkeys(map(stored_for, tensors)):
-        gradient = placed_gradient(parameter)
+    for parameter, gradient in pairs:
         shards = groups.setdefault(_sharded_over(parameter if gradient is None else gradient), [])
         if gradient is not None:
             if gradient.is_sparse:

@@ -1,8 +1,8 @@
 """Deals micro-batches by their place in the run, so that a step has the same ones on any number of ranks."""
 
-import hashlib
 import itertools
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -11,23 +11,29 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from .. import _C
 from .._api.controls import stock_fsdp_modules
+from .._reproducible.clock import running_clock
 from .._runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
 from .._runtime.model import named_units
 from .._runtime.reduction_tree import FanIn, fan_in_of, tree_from
 from .._runtime.unit import Unit
+from . import streams
+from .fetching import SeededBatch, collating_like
+from .seeds import TorchStates, mix, restoring, seed_torch
 
 Batch = TypeVar("Batch")
 
 _STATE_VERSION = 1
 
+_has_dealt_steps = False
 
-def _mix(*parts: object) -> int:
-    """A seed that is unrelated to its neighbours'."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+
+def has_dealt_steps() -> bool:
+    """Whether this process has a sampler, whose `step.run` seeds each micro-batch."""
+    return _has_dealt_steps
 
 
 class Step(Generic[Batch]):
@@ -42,7 +48,8 @@ class Step(Generic[Batch]):
         self._deal = deal
 
     def run(self, model: nn.Module) -> Iterator[tuple[int, Batch]]:
-        """Yields each micro-batch with its index. Run one forward and one backward on each.
+        """Yields each micro-batch with its index. Run one forward and one backward on each, or in
+        reproducible mode several.
 
         Random numbers are seeded by the micro-batch's place in the run. If the last wave is short, this rank also
         gets a filler, whose gradients and losses count as absent. If the sampler has a `fan_in`, `.grad` is defined
@@ -51,7 +58,7 @@ class Step(Generic[Batch]):
         units = [] if self._deal is None else self._deal.units_of(model)
         for index, (batch, seed) in enumerate(self._all):
             turn = None if self._deal is None else self._deal.turns[index]
-            with _seeded(seed), _as_filler(model, index >= len(self.batches)), _in_turn(units, turn):
+            with _as_micro_batch(seed), _as_filler(model, index >= len(self.batches)), _in_turn(units, turn):
                 yield index, batch
 
 
@@ -85,13 +92,13 @@ def _in_turn(units: list[Unit], turn: _C.Turn | None) -> Iterator[None]:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    devices = [torch.accelerator.current_device_index()] if accelerator else []
-    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        if accelerator:
-            torch.get_device_module(accelerator).manual_seed(seed)
+def _as_micro_batch(seed: int) -> Iterator[None]:
+    if (clock := running_clock()) is not None:
+        with clock.marked(seed):
+            yield
+        return
+    with restoring(TorchStates()):
+        seed_torch(seed)
         yield
 
 
@@ -116,7 +123,7 @@ def _as_filler(model: nn.Module, is_filler: bool) -> Iterator[None]:
 class _Plan:
     """What decides each micro-batch. The number of ranks is not part of it."""
 
-    samples: int
+    samples: int | None  # A stream has no number.
     batch_size: int
     micro_batches: int
     seed: int
@@ -134,18 +141,21 @@ class MicroBatchSampler(Sampler[list[int]]):
 
     `micro_batches` is the number in a step over all ranks. An epoch's last step may be short, unless `drop_last`.
 
+    The dataset and the collator are seeded for each micro-batch, in workers too. An `IterableDataset` is read whole by
+    every rank, in its own order. Pass `steps` a `DataLoader` that is made from it, with no sampler.
+
     With the model's `fan_in`, whole branches of its reduction tree go to one rank or one host where they fit, and
     gradients are exchanged only when a branch is complete. That changes no bit.
     """
 
     def __init__(
         self,
-        dataset: Sized,
+        dataset: Sized | IterableDataset[Any],
         batch_size: int,
         micro_batches: int,
         *,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         drop_last: bool = False,
         mesh: DeviceMesh | None = None,
         fan_in: Sequence[int] | None = None,
@@ -153,12 +163,22 @@ class MicroBatchSampler(Sampler[list[int]]):
         for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"isoshard: {name} is {count!r}. Use a positive integer.")
-        self._plan = _Plan(len(dataset), batch_size, micro_batches, seed, shuffle, drop_last)
+        self._stream = dataset if isinstance(dataset, IterableDataset) else None
+        if self._stream is not None and shuffle:
+            raise ValueError(
+                "isoshard: the sampler cannot shuffle a stream. Leave shuffle unset, and shuffle the stream."
+            )
+        samples = None if isinstance(dataset, IterableDataset) else len(dataset)
+        self._plan = _Plan(
+            samples, batch_size, micro_batches, seed, self._stream is None if shuffle is None else shuffle, drop_last
+        )
         self._fan_in = None if fan_in is None else tree_from(fan_in).fan_in
+        self._position = streams.Position()
         per_step = batch_size * micro_batches
-        self.steps_per_epoch = len(dataset) // per_step if drop_last else -(-len(dataset) // per_step)
-        if self.steps_per_epoch == 0:
-            raise ValueError(f"isoshard: {len(dataset)} samples do not make one step of {per_step}. Use more data.")
+        if samples is not None:
+            self.steps_per_epoch = samples // per_step if drop_last else -(-samples // per_step)
+            if self.steps_per_epoch == 0:
+                raise ValueError(f"isoshard: {samples} samples do not make one step of {per_step}. Use more data.")
         mesh = default_mesh(default_device_type()) if mesh is None else mesh
         require_supported(mesh)
         group = group_of(mesh)
@@ -166,23 +186,28 @@ class MicroBatchSampler(Sampler[list[int]]):
         self._mesh = mesh
         self._is_dealing_steps = False
         self._ranks_per_host = 1
+        self._run_seed: int | None = None  # In reproducible mode.
 
         self.next_step = 0  # Counted from the start of the run.
+        global _has_dealt_steps
+        _has_dealt_steps = True
 
     @property
     def epoch(self) -> int:
-        return self.next_step // self.steps_per_epoch
+        return self.next_step // self.steps_per_epoch if self._stream is None else self._position.epoch
 
     def steps(self, loader: Iterable[Batch], until: int | None = None) -> Iterator[Step[Batch]]:
         """The rest of this epoch's steps or, through as many epochs as it takes, those numbered below `until`.
 
         Iterate on every rank.
         """
+        if self._stream is not None:
+            yield from self._steps_of_stream(loader, until)
+            return
         if getattr(loader, "batch_sampler", self) is not self or not getattr(loader, "in_order", True):
             raise ValueError("isoshard: the loader must be made with batch_sampler=sampler, and keep its order.")
         end = self._rest_of_epoch().stop if until is None else until
-        self._require_same_on_all_ranks(end)
-        self._ranks_per_host = engine_for(self._mesh).ranks_per_host if self._ranks > 1 else 1
+        self._meet(end)
         while self.next_step < end:
             numbers = self._rest_of_epoch()
             self._is_dealing_steps = True
@@ -193,13 +218,57 @@ class MicroBatchSampler(Sampler[list[int]]):
             finally:
                 self._is_dealing_steps = False
             for number in range(numbers.start, min(end, numbers.stop)):
-                count, places = self._places_in(number)
-                seeds = [_mix(self._plan.seed, number, place) for place in places]
-                # The position moves with the consumer, not with a loader that reads ahead.
-                self.next_step = number + 1
-                real_count = sum(place < count for place in places)
-                deal = None if self._fan_in is None else _Deal(self._fan_in, self._turns_for(count))
-                yield Step(number, list(itertools.islice(batches, len(places))), seeds, real_count, deal)
+                yield self._next_step_from(batches, self._count_in(number))
+
+    def _steps_of_stream(self, loader: Iterable[Batch], until: int | None) -> Iterator[Step[Batch]]:
+        plan = self._plan
+        if not isinstance(loader, DataLoader) or loader.dataset is not self._stream or loader.batch_size is None:
+            raise ValueError("isoshard: for a stream, the loader must be DataLoader(stream, collate_fn=..., ...).")
+        if loader.batch_size not in (1, plan.batch_size) or loader.drop_last:
+            raise ValueError(
+                "isoshard: the loader batches the stream in its own way. Give batch_size and drop_last to the sampler."
+            )
+        self._meet(until)
+        while until is None or self.next_step < until:
+            start, read = self._position, deque[tuple[int, streams.Position]]()
+            batches = iter(collating_like(loader, self._deal_stream(read, until)))
+            for first in batches:
+                count, self._position = read.popleft()
+                yield self._next_step_from(itertools.chain([first], batches), count)
+            if until is not None and self.next_step >= until:
+                return
+            if self._position is start and not start.steps_in_epoch:
+                raise ValueError(
+                    f"isoshard: in epoch {start.epoch}, the stream has too few samples for a step. Use more data, and "
+                    "a stream that can be read again."
+                )
+            has_run, self._position = self._position is not start, streams.Position(start.epoch + 1)
+            if until is None and has_run:
+                return
+
+    def _deal_stream(self, read: deque[tuple[int, streams.Position]], until: int | None) -> Iterator[SeededBatch]:
+        """It tells the consumer of each step through `read`."""
+        plan, first = self._plan, self.next_step
+        steps = streams.steps_of(
+            self._stream, self._position, plan.batch_size, plan.micro_batches, plan.seed, plan.drop_last
+        )
+        for number, (batches, position) in enumerate(
+            itertools.islice(steps, None if until is None else until - first), first
+        ):
+            if number == first:
+                self._require_same_on_all_ranks({"the digest of its next sample": streams.digest_of(batches[0][0])})
+            read.append((len(batches), position))
+            for turn in self._turns_for(len(batches)):
+                yield SeededBatch(batches[turn.micro_batch % len(batches)], self._data_seed(number, turn.micro_batch))
+
+    def _next_step_from(self, batches: Iterator[Batch], count: int) -> Step[Batch]:
+        # The position moves with the consumer, not with a loader that reads ahead.
+        number, self.next_step = self.next_step, self.next_step + 1
+        turns = self._turns_for(count)
+        seeds = [mix(self._plan.seed, number, turn.micro_batch) for turn in turns]
+        real_count = sum(turn.micro_batch < count for turn in turns)
+        deal = None if self._fan_in is None else _Deal(self._fan_in, turns)
+        return Step(number, list(itertools.islice(batches, len(turns))), seeds, real_count, deal)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._deal(self._rest_of_epoch())
@@ -209,7 +278,8 @@ class MicroBatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """Saved in a step's loop body, it resumes after that step. It is the same on every rank."""
-        return {"version": _STATE_VERSION, "next_step": self.next_step, **asdict(self._plan)}
+        position = {} if self._stream is None else {"position": asdict(self._position)}
+        return {"version": _STATE_VERSION, "next_step": self.next_step, **asdict(self._plan), **position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != _STATE_VERSION:
@@ -221,15 +291,27 @@ class MicroBatchSampler(Sampler[list[int]]):
                     "would deal other data. Use the saved value, or set next_step yourself."
                 )
         self.next_step = state["next_step"]
+        self._position = streams.Position(**state.get("position", {}))
 
-    def _require_same_on_all_ranks(self, end: int) -> None:
+    def _meet(self, end: int | None) -> None:
+        position = {"epoch": self._position.epoch, "steps_in_epoch": self._position.steps_in_epoch}
+        self._require_same_on_all_ranks(
+            {"next_step": self.next_step, **asdict(self._plan), **position, "until": end, "fan_in": self._fan_in}
+        )
+        self._ranks_per_host = engine_for(self._mesh).ranks_per_host if self._ranks > 1 else 1
+        if (clock := running_clock()) is not None:
+            clock.settle_seed()
+            self._run_seed = clock.run.seed
+
+    def _data_seed(self, step: int, place: int) -> int:
+        return mix(self._plan.seed, step, place, "data", self._run_seed)
+
+    def _require_same_on_all_ranks(self, facts: dict[str, object]) -> None:
         """Otherwise some samples would be dealt twice and others never."""
         if self._ranks == 1:
             return
         # A seed is mixed by its `repr`.
-        mine = {
-            name: repr(value) for name, value in (self.state_dict() | {"until": end, "fan_in": self._fan_in}).items()
-        }
+        mine = {name: repr(value) for name, value in facts.items()}
         first, *others = map(json.loads, engine_for(self._mesh).share("the sampler", json.dumps(mine).encode()))
         for rank, other in enumerate(others, 1):
             if name := next((name for name in first if first[name] != other[name]), None):
@@ -239,22 +321,19 @@ class MicroBatchSampler(Sampler[list[int]]):
                 )
 
     def _rest_of_epoch(self) -> range:
+        if self._stream is not None:
+            raise TypeError("isoshard: the sampler of a stream has no length or indices. Use sampler.steps(loader).")
         return range(self.next_step, (self.epoch + 1) * self.steps_per_epoch)
 
     def _first_sample_of(self, step: int) -> int:
         return step % self.steps_per_epoch * self._plan.micro_batches * self._plan.batch_size
 
     def _count_in(self, step: int) -> int:
-        left = self._plan.samples - self._first_sample_of(step)
+        left = (self._plan.samples or 0) - self._first_sample_of(step)
         return min(self._plan.micro_batches, -(-left // self._plan.batch_size))
 
     def _turns_for(self, count: int) -> list[_C.Turn]:
         return _C.deal(tree_from(self._fan_in or ()), count, self._rank, self._ranks, self._ranks_per_host)
-
-    def _places_in(self, step: int) -> tuple[int, list[int]]:
-        """The step's number of micro-batches, and which are this rank's. A place past that number is a filler."""
-        count = self._count_in(step)
-        return count, [turn.micro_batch for turn in self._turns_for(count)]
 
     def _deal(self, steps: range) -> Iterator[list[int]]:
         if not self._is_dealing_steps:
@@ -263,10 +342,12 @@ class MicroBatchSampler(Sampler[list[int]]):
                 "each micro-batch and moves on to the next epoch."
             )
         plan = self._plan
-        generator = torch.Generator().manual_seed(_mix(plan.seed, steps.start // self.steps_per_epoch))
+        assert plan.samples is not None
+        generator = torch.Generator().manual_seed(mix(plan.seed, steps.start // self.steps_per_epoch))
         order = torch.randperm(plan.samples, generator=generator) if plan.shuffle else torch.arange(plan.samples)
         for step in steps:
-            count, places = self._places_in(step)
-            for place in places:
+            count = self._count_in(step)
+            # A place past the count is a filler's.
+            for place in (turn.micro_batch for turn in self._turns_for(count)):
                 first = self._first_sample_of(step) + place % count * plan.batch_size
-                yield order[first : first + plan.batch_size].tolist()
+                yield SeededBatch(order[first : first + plan.batch_size].tolist(), self._data_seed(step, place))

@@ -1,0 +1,17 @@
+"""What a trainer would have left to DDP, or to one plain process, runs on isoshard in reproducible mode."""
+
+from torch import nn
+
+from ..._api.auto import units_of
+from ..._api.controls import stock_fsdp_modules
+from ..._api.wrap import replicate
+from ..._runtime.model import named_units
+
+
+def replicate_if_unwrapped(model: nn.Module) -> bool:
+    if named_units(model) or stock_fsdp_modules(model) or not any(p.requires_grad for p in model.parameters()):
+        return False
+    for blocks in units_of(model):
+        replicate(blocks)
+    replicate(model)
+    return True

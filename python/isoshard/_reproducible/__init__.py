@@ -1,0 +1,1 @@
+"""Reproducible mode: rule 7 of docs/numerics.md."""

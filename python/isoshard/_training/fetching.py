@@ -1,0 +1,58 @@
+"""Seeds a dataset and its collator for each batch, in whichever process a `DataLoader` fetches it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from .._compat.torch_internals import wrap_fetching
+from .seeds import seeded
+
+
+class SeededBatch(list[Any]):
+    """What a batch sampler yields, with the seed to fetch it under. Without batching, it holds the one index."""
+
+    def __init__(self, indices: Iterable[Any], seed: int, is_batched: bool = True) -> None:
+        super().__init__(indices)
+        self.seed, self.is_batched = seed, is_batched
+        _watch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, since a spawned worker has not run `_watch`.
+        return SeededBatch, (list(self), self.seed, self.is_batched)
+
+
+@functools.cache
+def _watch() -> None:
+    wrap_fetching(_fetch)
+
+
+def _fetch(fetch: Callable[[Any], Any], index: Any) -> Any:
+    if not isinstance(index, SeededBatch):
+        return fetch(index)
+    plain = list(index) if index.is_batched else index[0]
+    # Another thread would reseed the generators under the training's feet.
+    if threading.current_thread() is not threading.main_thread() and threading.current_thread().daemon:
+        return fetch(plain)
+    with seeded(index.seed, on_host_only=True):
+        return fetch(plain)
+
+
+class _Samples(Dataset[Any]):
+    """Its indices are the samples themselves."""
+
+    def __getitem__(self, sample: Any) -> Any:
+        return sample
+
+
+_LOADER_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers"),
+)
+
+
+def collating_like(loader: DataLoader[Any], batches: Iterable[list[Any]]) -> DataLoader[Any]:
+    """For samples that this process reads from a stream. Workers only collate, so their number changes no batch."""
+    return DataLoader(_Samples(), batch_sampler=batches, **{name: getattr(loader, name) for name in _LOADER_OPTIONS})

@@ -1,0 +1,105 @@
+"""The global random number generators: torch's, NumPy's and Python's."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import numpy as np
+import torch
+
+_scopes = 0
+
+
+def mix(*parts: object) -> int:
+    """A seed that is unrelated to its neighbours'."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+
+
+def _accelerator() -> ModuleType | None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return torch.get_device_module(accelerator) if accelerator else None
+
+
+def seed_torch(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if accelerator := _accelerator():
+        accelerator.manual_seed(seed)
+
+
+def seed_all(seed: int, on_host_only: bool = False) -> None:
+    torch.default_generator.manual_seed(seed) if on_host_only else seed_torch(seed)
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+
+
+class TorchStates:
+    """Torch's generators as they were when this was made."""
+
+    def __init__(self, on_host_only: bool = False) -> None:
+        self._host = torch.get_rng_state()
+        self._accelerator = None if on_host_only else _accelerator()
+        self._device = self._accelerator.get_rng_state() if self._accelerator else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host)
+        if self._accelerator:
+            self._accelerator.set_rng_state(self._device)
+
+    def drawn_from(self) -> str | None:
+        """The name of a generator that has moved on since."""
+        is_same = self._host.equal(torch.get_rng_state())
+        if self._accelerator and self._device is not None:
+            is_same = is_same and self._device.equal(self._accelerator.get_rng_state())
+        return None if is_same else "torch"
+
+
+class States(TorchStates):
+    """All the generators."""
+
+    def __init__(self, on_host_only: bool = False) -> None:
+        super().__init__(on_host_only)
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        super().restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def drawn_from(self) -> str | None:
+        if not all(map(np.array_equal, self._numpy, np.random.get_state())):
+            return "NumPy"
+        return "Python" if self._python != random.getstate() else super().drawn_from()
+
+
+@contextmanager
+def for_a_while() -> Iterator[None]:
+    """Marks code after which the generators are put back."""
+    global _scopes
+    _scopes += 1
+    try:
+        yield
+    finally:
+        _scopes -= 1
+
+
+@contextmanager
+def restoring(states: TorchStates) -> Iterator[None]:
+    try:
+        with for_a_while():
+            yield
+    finally:
+        states.restore()
+
+
+def will_be_restored() -> bool:
+    """Whether this runs under `for_a_while`, where a seed has no lasting effect."""
+    return _scopes > 0
+
+
+@contextmanager
+def seeded(seed: int, on_host_only: bool = False) -> Iterator[None]:
+    with restoring(States(on_host_only)):
+        seed_all(seed, on_host_only)
+        yield
