@@ -6,11 +6,12 @@ DEVICE := cuda
 ON_A_GPU := $(filter test-gpu $(if $(filter cuda,$(DEVICE)),gpu-trial),$(MAKECMDGOALS))
 # Each compiler process needs about 2 GiB for torch's headers.
 JOBS ?= $(if $(ON_A_GPU),$(shell env -u OMP_NUM_THREADS nproc),2)
+WITH_STACKS := $(filter test-stacks,$(MAKECMDGOALS))
 # A release such as 2.10, or `installed` for the one that $(PYTHON) has. Each gets its own environment and build.
-TORCH ?= $(if $(ON_A_GPU),installed)
+TORCH ?= $(if $(ON_A_GPU),installed,$(if $(WITH_STACKS),2.16))
 
-VENV := .venv$(if $(TORCH),-$(TORCH))
-BUILD := build/$(if $(TORCH),torch-$(TORCH),release)
+VENV := .venv$(if $(WITH_STACKS),-stacks)$(if $(TORCH),-$(TORCH))
+BUILD := build/$(if $(WITH_STACKS),stacks-)$(if $(TORCH),torch-$(TORCH),release)
 BIN := $(CURDIR)/$(VENV)/bin
 CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -19,7 +20,7 @@ export PATH := $(BIN):$(PATH)
 export ISOSHARD_BUILD := $(BUILD)
 
 .PHONY: build demo test cpp-tests test-cpp test-python test-gpu test-simulated test-sanitizers test-installs soak \
-  gpu-trial bench lint format clean
+  test-stacks gpu-trial bench lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
@@ -38,7 +39,7 @@ $(VENV)/.core: pyproject.toml
 	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.test-gpu $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.test-gpu $(VENV)/.test-stacks $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) '.[$*]'
 	@touch $@
 
@@ -85,6 +86,10 @@ test-simulated: cpp-tests $(VENV)/.test
 test-installs: $(VENV)/.test-gpu
 	$(PYTEST) -q tests/installs $(ARGS)
 
+# Other projects' trainers, at pinned releases, in an environment of their own.
+test-stacks: build $(VENV)/.test-stacks
+	$(PYTEST) -q tests/stacks $(ARGS)
+
 soak: build $(VENV)/.test
 	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py) $(ARGS)
 
@@ -99,7 +104,8 @@ test-sanitizers: $(VENV)/.test
 	ISOSHARD_BUILD=$(SANITIZED) $(PYTEST) -q tests/python/project/test_cpp.py -k front_end
 
 RESULTS := build/results
-STEPS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/step.py --json $(RESULTS)/steps
+ON_TWO_RANKS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+STEPS = $(ON_TWO_RANKS) benchmarks/step.py --json $(RESULTS)/steps
 bench: cpp-tests $(VENV)/.test
 	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
 	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
@@ -112,6 +118,8 @@ bench: cpp-tests $(VENV)/.test
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
 	"$(BIN)/python" benchmarks/memory.py > $(RESULTS)/memory
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
+	$(ON_TWO_RANKS) benchmarks/reproducible.py
+	$(ON_TWO_RANKS) benchmarks/muon.py
 	"$(BIN)/python" benchmarks/scale.py
 	"$(BIN)/python" benchmarks/launches.py
 	"$(BIN)/python" benchmarks/between_hosts.py

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test TORCH=2.10, make test TORCH=2.11, make test-installs]
+        command: [.ci/run, make test TORCH=2.10, make test TORCH=2.11, make test-installs, make test-stacks]
     env:
       CXX: g++-12
     steps:

@@ -33,10 +33,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts, transports): run the test on that many rank processes")
     config.addinivalue_line("markers", "devices(*names): the devices that the test is for, the usual one first")
+    config.addinivalue_line("markers", "reproducible: run on ranks that are kept for that mode, which has no off")
 
 
 @functools.cache
-def _cluster_on(device, backend):
+def _cluster_on(device, backend, _is_for_reproducible_mode):
     _started.append(Cluster(device, backend))
     return _started[-1]
 
@@ -51,7 +52,8 @@ def _device_for(node):
 
 
 def _cluster_for(node):
-    return _cluster_on(_device_for(node), node.config.getoption("backend"))
+    is_kept = node.get_closest_marker("reproducible") is not None
+    return _cluster_on(_device_for(node), node.config.getoption("backend"), is_kept)
 
 
 def pytest_unconfigure():

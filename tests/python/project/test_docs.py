@@ -1,5 +1,6 @@
 """Runs the code in the manual, and checks its links and its API reference. test_cpp.py has the C++."""
 
+import gc
 import inspect
 import os
 import re
@@ -45,9 +46,16 @@ def what_a_reader_has(code):
 
 @pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["auto"])
-@pytest.mark.parametrize("name", blocks_in("python"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.reproducible] * ("reproducible(" in code))
+        for name, code in blocks_in("python").items()
+    ],
+)
 def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path):
     code = blocks_in("python")[name].replace("until=1000", "until=2")
+    gc.collect()  # The switch comes before any model.
     names = what_a_reader_has(code)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)

@@ -1,5 +1,7 @@
 """Wraps a model, runs this rank's micro-batches, and compares with the reference."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,6 +36,17 @@ def wrap(model, strategy="full", dtype=torch.bfloat16, units=None, mean=False, *
     if not mean:
         isoshard.set_gradient_reduce_sum(model)
     return model
+
+
+def switch_on(seed=0, **options):
+    """For tests with the mark `reproducible`. The models of earlier tests must be gone."""
+    gc.collect()
+    isoshard.reproducible(seed, **options)
+
+
+def as_bytes(tensors):
+    """For a rank's result, which is compared in another process."""
+    return {name: None if tensor is None else _bytes_of(tensor).numpy().tobytes() for name, tensor in tensors.items()}
 
 
 def whole(tensor):

@@ -54,6 +54,7 @@ def _take_device(device, rank):
 
 
 def _serve(pipe, device, backend, place):
+    gc.freeze()  # Each collection would go through all that has been imported.
     torch.set_num_threads(1)
     _take_device(device, place)
     baseline = dict(os.environ)

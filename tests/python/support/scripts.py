@@ -1,5 +1,9 @@
 """Runs a script on ranks with torchrun's variables, in forked processes, which need not import torch again."""
 
+import contextlib
+import gc
+import importlib
+import multiprocessing
 import os
 import runpy
 import socket
@@ -10,6 +14,7 @@ from pathlib import Path
 import torch
 
 from cluster import processes
+from isoshard.__main__ import main
 
 
 def free_port():
@@ -18,15 +23,51 @@ def free_port():
 
 
 def _run(arguments, environment, output):
+    gc.freeze()
     torch.set_num_threads(1)
     os.environ.update(environment)
     sys.argv[:] = arguments
     with open(output, "a") as sys.stdout:
-        runpy.run_path(arguments[0], run_name="__main__")
+        if arguments[0] == "isoshard":
+            main(arguments[1:])
+        else:
+            sys.path.insert(0, str(Path(arguments[0]).parent))
+            runpy.run_path(arguments[0], run_name="__main__")
 
 
-def output_of(script, *options, ranks=None):
-    """Without `ranks`, as plain `python` would run it."""
+def _serve(pipe, modules):
+    for module in modules:
+        importlib.import_module(module)
+    while (job := pipe.recv()) is not None:
+        try:
+            pipe.send(output_of(*job[0], ranks=job[1], processes=multiprocessing.get_context("fork")))
+        except AssertionError as error:
+            pipe.send(error)
+
+
+@contextlib.contextmanager
+def having_imported(*modules):
+    """Gives an `output_of` whose ranks fork from a process that has imported these, which takes seconds."""
+    ours, theirs = processes.Pipe()
+    server = processes.Process(target=_serve, args=(theirs, modules))
+    server.start()
+    theirs.close()
+
+    def run(*arguments, ranks=None):
+        ours.send((arguments, ranks))
+        if isinstance(output := ours.recv(), AssertionError):
+            raise output
+        return output
+
+    try:
+        yield run
+    finally:
+        ours.send(None)
+        server.join()
+
+
+def output_of(script, *options, ranks=None, processes=processes):
+    """Without `ranks`, as plain `python` would run it. The script may be "isoshard", for that command."""
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
     environments = [common | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks or 0)] or [{}]

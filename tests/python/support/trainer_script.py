@@ -1,6 +1,6 @@
 """Accelerate, then `transformers.Trainer`, both configured for FSDP2. Nothing here knows of isoshard.
 
-Accelerate turns FSDP off for CPU ranks. `allow_fsdp_on_cpu` turns it back on, and the rest is as on GPUs.
+Accelerate turns FSDP off for CPU ranks. For the run on stock FSDP2, `--force` turns it back on.
 """
 
 import sys
@@ -70,7 +70,8 @@ def with_trainer():
     record("trainer", trainer.accelerator, trainer.model)
 
 
-allow_fsdp_on_cpu()
+if "--force" in sys.argv:
+    allow_fsdp_on_cpu()
 with_accelerate()
 with_trainer()
 torch.distributed.destroy_process_group()

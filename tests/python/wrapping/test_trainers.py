@@ -1,22 +1,26 @@
 """`isoshard run` on a script that was written for FSDP2."""
 
 import os
+import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from checks import assert_same_bits
+from isoshard.__main__ import main
 from places import SUPPORT
 from scripts import output_of
 
 SCRIPT = SUPPORT / "trainer_script.py"
+WRAPS = "model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 2))"
 
 
 def test_accelerate_and_trainer_give_the_weights_that_they_give_on_fsdp2(tmp_path):
     for name in ("stock", "ours"):
         (tmp_path / name).mkdir()
-    output_of(SCRIPT, tmp_path / "stock", ranks=2)
+    output_of(SCRIPT, tmp_path / "stock", "--force", ranks=2)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     command = [*torchrun, "--nproc-per-node=2", "-m", "isoshard", "run", SCRIPT, tmp_path / "ours"]
@@ -25,3 +29,31 @@ def test_accelerate_and_trainer_give_the_weights_that_they_give_on_fsdp2(tmp_pat
         stock, ours = (torch.load(tmp_path / name / f"{trainer}.pt") for name in ("stock", "ours"))
         assert stock["class"].startswith("torch") and ours["class"].startswith("isoshard")
         assert_same_bits(ours["weights"], stock["weights"])
+
+
+@pytest.mark.parametrize("ending", ["", "raise SystemExit"])
+def test_a_script_that_wraps_nothing_is_told_so(tmp_path, ending):
+    script = tmp_path / "plain.py"
+    script.write_text(f"import sys\nsys.stderr = sys.stdout\n{ending}")
+    assert "plain.py ended with nothing wrapped" in output_of("isoshard", "run", script)
+    script.write_text(f"import sys, torch\nsys.stderr = sys.stdout\n{WRAPS}\n{ending}")
+    assert output_of("isoshard", "run", script) == ""
+
+
+def test_a_script_that_imported_fully_shard_too_early_is_told_so(tmp_path):
+    (tmp_path / "early.py").write_text(
+        "import isoshard, sys, warnings\nfrom torch.distributed.fsdp import fully_shard\n"
+        "warnings.showwarning = print\nisoshard.replace_fsdp2()"
+    )
+    assert re.search("__main__.* imported fully_shard before replace_fsdp2", output_of(tmp_path / "early.py"))
+
+
+def test_the_command_hands_on_its_seed_and_its_tree(tmp_path, capsys):
+    script = tmp_path / "seeded.py"
+    script.write_text(
+        f"import torch\n{WRAPS}\nprint(torch.initial_seed(), model._isoshard_unit.core.reduction_tree().fan_in)"
+    )
+    assert output_of("isoshard", "run", "--reproducible", "--seed=7", "--fan-in=2,3", script) == "7 (2, 3)\n"
+    with pytest.raises(SystemExit):
+        main(["run", "--seed=7", str(script)])
+    assert "need --reproducible" in capsys.readouterr().err

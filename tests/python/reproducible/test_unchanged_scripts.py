@@ -1,0 +1,29 @@
+"""Trainers under `isoshard run --reproducible`, with scripts that know nothing of it. tests/stacks has more of them."""
+
+import pytest
+
+from scripts import having_imported
+from unchanged_scripts import Script
+
+
+@pytest.fixture(scope="module")
+def output_of():
+    with having_imported("transformers.trainer", "transformers.models.llama.modeling_llama", "lightning") as run:
+        yield run
+
+
+def test_trainer_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
+    Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
+
+
+def test_trainers_gradients_and_logged_losses_have_one_plain_processs_scale(output_of, tmp_path):
+    ours, stock = Script(output_of, "with_trainer", tmp_path).assert_updates_are_stocks(3)
+    assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-4)
+
+
+def test_lightning_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
+    Script(output_of, "with_lightning", tmp_path).assert_one_result([2, 3, 4], [("step=3.ckpt", 3)])
+
+
+def test_accelerate_gives_one_result_on_any_ranks(output_of, tmp_path):
+    Script(output_of, "with_accelerate", tmp_path).assert_one_result([None, 3])

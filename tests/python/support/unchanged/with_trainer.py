@@ -1,0 +1,41 @@
+"""`transformers.Trainer`. With `--plain` nothing is random, and the update shows the gradients' scale."""
+
+import functools
+
+import torch
+import transformers
+from common import ACCUMULATION, BATCH_SIZE, collate, language_model, options, record, samples
+
+given = options("--bf16", "--stream", "--mean-loss")
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples(given.samples))
+
+
+transformers.set_seed(5)
+arguments = transformers.TrainingArguments(
+    given.folder,
+    use_cpu=True,
+    bf16=given.bf16,
+    **({} if given.ddp else {"fsdp": True, "fsdp_config": {"version": 2}}),
+    **({"optim": "sgd", "max_grad_norm": 0} if given.plain else {"max_grad_norm": 0.5}),
+    learning_rate=0.05,
+    per_device_train_batch_size=BATCH_SIZE,
+    gradient_accumulation_steps=ACCUMULATION,
+    max_steps=given.steps,
+    save_steps=3,
+    logging_steps=1,
+    disable_tqdm=True,
+    dataloader_pin_memory=False,
+)
+trainer = transformers.Trainer(
+    language_model(has_dropout=not given.plain),
+    arguments,
+    data_collator=functools.partial(collate, is_random=not given.plain),
+    train_dataset=Stream() if given.stream else samples(given.samples),
+)
+trainer.model_accepts_loss_kwargs = not given.mean_loss
+trainer.train(resume_from_checkpoint=given.resume)
+record(trainer.model, given.folder, losses=[entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
