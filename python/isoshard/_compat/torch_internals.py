@@ -372,6 +372,16 @@ def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
     return DTensor._op_dispatcher._custom_op_handlers
 
 
+def without_handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For one of those handlers, to do as DTensor would have."""
+    handler = dtensor_handlers().pop(operator, None)  # Another thread may have taken it.
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        if handler is not None:
+            dtensor_handlers()[operator] = handler
+
+
 def writes_to_first_argument(operator: Any) -> bool:
     first = operator._schema.arguments[0].alias_info
     return first is not None and first.is_write

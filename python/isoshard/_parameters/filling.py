@@ -21,11 +21,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from .. import _C
 from .._compat import torch_internals
 from .._compat.patching import replace_everywhere
-from .._compat.torch_internals import completed, dtensor_handlers, local_of, make_dtensor
-from .._runtime.model import live_units
+from .._compat.torch_internals import dtensor_handlers, local_of, make_dtensor, without_handler
 from .._runtime.trees import map_tensors
 from .._runtime.unit import Unit
 from .shards import placed_like
+from .wholes import engine_of, whole_of
 
 _aten = torch.ops.aten
 _FILLS = ("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "geometric_", "cauchy_")
@@ -88,35 +88,6 @@ def _watch_initialisers() -> None:
         replace_everywhere(initialiser, functools.wraps(initialiser)(functools.partial(_initialise, initialiser)))
 
 
-def _as_usual(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    handler = dtensor_handlers().pop(operator)
-    try:
-        return operator(*args, **kwargs)
-    finally:
-        dtensor_handlers()[operator] = handler
-
-
-def _engine_of(tensor: object) -> _C.Engine | None:
-    """For a tensor with values that lies on a unit's mesh, as parameters and their gradients do."""
-    if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or torch_internals.is_fake(tensor):
-        return None
-    for unit in [*live_units.values()]:
-        first = next((entry.stored for entry in unit.store.entries if entry.cut.parallel_mesh is not None), None)
-        if tensor.device_mesh in (unit.store.placing.mesh, getattr(first, "device_mesh", None)):
-            return unit.engine
-    return None
-
-
-def _whole_of(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    local = local_of(tensor).detach()
-    on_mesh = make_dtensor(
-        local.to(tensor.device_mesh.device_type), tensor.device_mesh, tensor.placements, tensor.shape
-    )
-    return completed(on_mesh.full_tensor()).to(local.device, copy=True)
-
-
 def _room_for_whole(shard: DTensor) -> Tensor:
     return torch.empty(shard.shape, dtype=shard.dtype, device=local_of(shard).device)
 
@@ -127,16 +98,16 @@ def _rows_of(whole: Tensor, shard: DTensor) -> Tensor:
 
 def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     shard = next((argument for argument in args if isinstance(argument, DTensor)), None)
-    if shard is None or (engine := _engine_of(shard)) is None:
-        return _as_usual(operator, args, kwargs)
+    if shard is None or (engine := engine_of(shard)) is None:
+        return without_handler(operator, args, kwargs)
     generator = kwargs.get("generator")
     if not _is_exact:
         _warn_if_shards_repeat(shard, generator)
-        return _as_usual(operator, args, kwargs)
+        return without_handler(operator, args, kwargs)
     _follow_first_rank(engine, generator, local_of(shard).device)
     reads_values = operator.overloadpacket.__name__ in _DRAWS_FROM
-    first = map_tensors(_whole_of, args[0]) if reads_values else _room_for_whole(shard)
-    whole = operator(first, *map_tensors(_whole_of, args[1:]), **kwargs)
+    first = map_tensors(whole_of, args[0]) if reads_values else _room_for_whole(shard)
+    whole = operator(first, *map_tensors(whole_of, args[1:]), **kwargs)
     if not torch_internals.writes_to_first_argument(operator):
         return placed_like(whole, shard)
     local_of(shard).copy_(_rows_of(whole, shard))
@@ -144,7 +115,7 @@ def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _initialise(initialiser: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_exact or (engine := _engine_of(tensor)) is None:
+    if not _is_exact or (engine := engine_of(tensor)) is None:
         return initialiser(tensor, *args, **kwargs)
     assert isinstance(tensor, DTensor)
     _follow_first_rank(engine, kwargs.get("generator"), local_of(tensor).device)
@@ -205,13 +176,13 @@ class _PartOfShard(Tensor):
 def _cut(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     shard = args[0]
     is_plain = type(local_of(shard)) is Tensor or type(local_of(shard)) is nn.Parameter
-    if not is_plain or _engine_of(shard) is None or all(placement.is_replicate() for placement in shard.placements):
-        return _as_usual(operator, args, kwargs)
+    if not is_plain or engine_of(shard) is None or all(placement.is_replicate() for placement in shard.placements):
+        return without_handler(operator, args, kwargs)
     place = 2 if operator in (_aten.split.Tensor, _aten.split_with_sizes.default) else 1
     dim = (args[place] if len(args) > place else kwargs.get("dim", 0)) % shard.ndim
     if not any(getattr(placement, "dim", None) == dim for placement in shard.placements):
-        return _as_usual(operator, args, kwargs)
-    whole, placements = _whole_of(shard).contiguous(), (Replicate(),) * shard.device_mesh.ndim
+        return without_handler(operator, args, kwargs)
+    whole, placements = whole_of(shard).contiguous(), (Replicate(),) * shard.device_mesh.ndim
 
     def distributed(view: Tensor) -> Tensor:
         return make_dtensor(_PartOfShard.of(view, whole, shard), shard.device_mesh, placements, view.shape)
@@ -221,8 +192,8 @@ def _cut(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _copy(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     target, source = args[:2]
-    if isinstance(source, DTensor) or not isinstance(source, Tensor) or _engine_of(target) is None:
-        return _as_usual(operator, args, kwargs)
+    if isinstance(source, DTensor) or not isinstance(source, Tensor) or engine_of(target) is None:
+        return without_handler(operator, args, kwargs)
     local_of(target).copy_(_rows_of(source.expand(target.shape), target))
     return target
 

@@ -60,6 +60,7 @@ class Clock:
         self._forwards_without_graph = 0
         self._last_seen: seeds.TorchStates | None = None  # Since when nothing should have drawn.
         self._random_forwards: int | None = None
+        self._penalties = 0
         self._objections: dict[tuple[str, str], bool] = {}  # To the loaders that the next micro-batch may come from.
         self._buffers: dict[str, tuple[Tensor, Tensor]] = {}  # Each with its values before the first forward.
 
@@ -216,6 +217,13 @@ class Clock:
                 self.run.observed[cause, "Freeze it while training, or update it after the step."] = True
                 break
         self._buffers = {} if self.steps_seen else self._buffers
+
+    def note_penalty(self, has_penalty: bool, has_forward: bool) -> None:
+        """Of a backward. A penalty on a shard counts once for all ranks, so it has no place among the micro-batches."""
+        self._penalties += has_penalty
+        if has_penalty and (has_forward or self._penalties > 1):
+            fix = "Give it one backward of its own after the step's last micro-batch, or compute it in the forward."
+            self.run.observed["a micro-batch's loss has a penalty on a sharded parameter", fix] = True
 
     def expect_filler(self, wave: int) -> None:
         self._filler_wave = wave

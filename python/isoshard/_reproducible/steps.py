@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -18,7 +19,7 @@ from .._compat.torch_internals import in_backward
 from .._parameters.stand_ins import stored_for
 from .._runtime.clearing import has_closure
 from .._runtime.model import live_units, unit_holding
-from . import scaling
+from . import scaling, shard_sums
 from .auditing import Finding, audit, in_optimizer
 from .clock import Clock
 
@@ -39,6 +40,9 @@ def watch(clock: Clock) -> None:
         if in_backward():
             return backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.before_backward()
+        if clock.steps_seen == 0:
+            tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
+            clock.note_penalty(*shard_sums.uses_of_shards(tensors))
         backward(scaling.for_the_mean(tensors), grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
 

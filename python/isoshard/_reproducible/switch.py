@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 import torch.utils.deterministic
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from .._compat import trainers
 from .._compat.patching import replace_everywhere
@@ -18,7 +19,7 @@ from .._parameters import filling
 from .._runtime.model import live_units
 from .._runtime.reduction_tree import tree_from
 from .._training import seeds
-from . import loaders, resuming, steps, stock_updates
+from . import loaders, resuming, shard_sums, steps, stock_updates
 from .clock import Clock, running_clock, start_clock
 from .run import Run
 
@@ -47,10 +48,11 @@ def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
 def _install(clock: Clock) -> None:
     _pin_operators()
     replace_fsdp2_everywhere()
-    _refuse_ddp()
+    _refuse_stock_wrappers()
     _watch_seeding(clock)
     filling.make_exact(True)
     stock_updates.replace()
+    shard_sums.make_exact()
     loaders.watch(clock)
     steps.watch(clock)
     resuming.watch(clock)
@@ -88,11 +90,13 @@ def _watch_seeding(clock: Clock) -> None:
     replace_everywhere(fork_rng, fork)
 
 
-def _refuse_ddp() -> None:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
+def _refuse_stock_wrappers() -> None:
+    def refuse(wrapper: object, *args: object, **kwargs: object) -> NoReturn:
+        is_ddp = isinstance(wrapper, nn.parallel.DistributedDataParallel)
         raise RuntimeError(
-            "isoshard: in reproducible mode, DistributedDataParallel would sum gradients in an order that depends on "
-            "the ranks. Use isoshard.replicate(model) in its place."
+            f"isoshard: in reproducible mode, {type(wrapper).__name__} would sum gradients in an order that depends on "
+            f"the ranks. Use {'isoshard.replicate' if is_ddp else 'FSDP2 (fully_shard)'} in its place."
         )
 
-    nn.parallel.DistributedDataParallel.__init__ = refuse  # type: ignore[method-assign]
+    for kind in (nn.parallel.DistributedDataParallel, FullyShardedDataParallel):
+        kind.__init__ = refuse  # type: ignore[method-assign]

@@ -99,10 +99,15 @@ def loader_of(count, batch_size):
     return DataLoader(rows, batch_size, sampler=DistributedSampler(rows, shuffle=False))
 
 
+def penalty_on(model):
+    return model.blocks[0][0].weight.square().sum().full_tensor()
+
+
 ERRORS = {
     "running statistics": {"build": lambda: wrap(with_layer(nn.BatchNorm1d(6)), dtype=None)},
     "the buffer 'blocks.1.seen' changes": {"build": lambda: wrap(with_layer(Counting()))},
     "in no unit": {"build": ignoring_a_bias},
+    "a penalty on a sharded parameter": {"loss": lambda m, x: penalty_on(m) + square_loss(m, x)},
     "in fp16": {"build": lambda: wrap(Perceptron(1), dtype=torch.float16, mean=True)},
     "Adafactor gives other bits": {"optimizer": torch.optim.Adafactor},
     "DistributedSampler puts other samples together.*MicroBatchSampler": {"batches": lambda: loader_of(8, 2)},
@@ -119,7 +124,7 @@ def test_what_rule_7_does_not_allow_is_an_error_before_the_first_update(message)
     model = case.get("build", lambda: wrap(Perceptron(1)))()
     optimizer, before = case.get("optimizer", torch.optim.SGD)(model.parameters()), weights_of(model)
     for batch in case.get("batches", lambda: feature_batches(2))():
-        square_loss(model, batch).backward()
+        case.get("loss", square_loss)(model, batch).backward()
     with pytest.raises(RuntimeError, match=message):
         optimizer.step()
     assert_same_bits(weights_of(model), before)
@@ -144,6 +149,8 @@ def test_ddp_and_bad_arguments_are_refused():
     assert torch.are_deterministic_algorithms_enabled()
     with pytest.raises(RuntimeError, match=r"isoshard\.replicate"):
         nn.parallel.DistributedDataParallel(Perceptron(1))
+    with pytest.raises(RuntimeError, match="Use FSDP2"):
+        fsdp.FullyShardedDataParallel(Perceptron(1))
     for seed in (1.5, "1", None, True, 1 << 64):
         with pytest.raises(ValueError, match="whole number"):
             isoshard.reproducible(seed)

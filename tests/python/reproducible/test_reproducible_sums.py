@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import isoshard
 import reference
-from checks import as_bytes, assert_same_bits, device, gradients_of, rank, ranks, run_backwards, switch_on, wrap
+from checks import as_bytes, assert_same_bits, device, gradients_of, rank, ranks, run_backwards, switch_on, whole, wrap
 from models import LanguageModel, next_token_loss, token_batches
 
 pytestmark = pytest.mark.reproducible
@@ -157,3 +157,35 @@ def gradients_under_reentrant_checkpoints(has_root):
 def test_a_unit_under_two_reentrant_checkpoints_has_the_same_bits_on_any_ranks(cluster, has_root):
     first, second = (cluster.run(gradients_under_reentrant_checkpoints, count, has_root=has_root) for count in (1, 3))
     assert first[0] == second[0]
+
+
+@pytest.mark.ranks(3, transports=["shm"])
+def test_a_scripts_own_norms_and_sums_of_shards_are_plain_pytorchs():
+    switch_on()
+    plain, model = LanguageModel(layers=1), wrap(LanguageModel(layers=1))
+    reductions = {
+        "norm": torch.norm,
+        "norm of columns": lambda x: torch.linalg.vector_norm(x, 3, dim=0),
+        "norm of rows": lambda x: x.norm(dim=-1, keepdim=True),
+        "sum": lambda x: x.square().sum(),
+        "mean": lambda x: x.mean(dim=(0, -1) if x.ndim == 2 else 0),
+        "foreach": lambda x: torch._foreach_norm([x], 1)[0],
+        "dot": lambda x: x @ x if x.ndim == 1 else x.mean(),
+    }
+    for name, reduce in reductions.items():
+        expected = {f"{name} of {key}": reduce(p.detach()) for key, p in plain.named_parameters()}
+        assert_same_bits(
+            {f"{name} of {key}": whole(reduce(p.detach())) for key, p in model.named_parameters()}, expected
+        )
+
+
+@pytest.mark.ranks(3, transports=["shm"])
+def test_a_penalty_with_one_backward_of_its_own_is_added_last():
+    switch_on()
+    batches, model = token_batches(6), wrap(small_model())
+    expected = expected_for(batches)
+    expected["head.weight"] += 2 * small_model().head.weight.detach()
+    run_backwards(model, batches=batches)
+    model.head.weight.square().sum().full_tensor().backward()
+    assert_same_bits(gradients_of(model), expected)
+    assert isoshard.audit(model) == []

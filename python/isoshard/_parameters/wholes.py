@@ -1,0 +1,30 @@
+"""For operators that must see all of a sharded tensor, as one process would."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import _C
+from .._compat.torch_internals import completed, is_fake, local_of, make_dtensor
+from .._runtime.model import live_units
+
+
+def engine_of(tensor: object) -> _C.Engine | None:
+    """For a tensor with values that lies on a unit's mesh, as parameters and their gradients do."""
+    if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or is_fake(tensor):
+        return None
+    for unit in [*live_units.values()]:
+        first = next((entry.stored for entry in unit.store.entries if entry.cut.parallel_mesh is not None), None)
+        if tensor.device_mesh in (unit.store.placing.mesh, getattr(first, "device_mesh", None)):
+            return unit.engine
+    return None
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    local = local_of(tensor).detach()
+    on_mesh = make_dtensor(
+        local.to(tensor.device_mesh.device_type), tensor.device_mesh, tensor.placements, tensor.shape
+    )
+    return completed(on_mesh.full_tensor()).to(local.device, copy=True)
