@@ -29,7 +29,7 @@ def test_accelerate_does(output_of, tmp_path, options):
     script.assert_one_result([2, 3, 4, None], [("checkpoint-3", 3)])
 
 
-@pytest.mark.parametrize("options", ["", "--ddp", "--workers"])
+@pytest.mark.parametrize("options", ["", "--ddp", "--workers", "--stream"])
 def test_lightning_does_from_the_middle_and_the_end_of_an_epoch(output_of, tmp_path, options):
     script = Script(output_of, "with_lightning", tmp_path, *options.split())
     script.assert_one_result([2, 3, 4, 1], [("step=1.ckpt", 4), ("step=2.ckpt", 3), ("step=3.ckpt", 1)])
@@ -40,6 +40,11 @@ def test_lightning_goes_on_from_a_run_that_max_steps_ended(output_of, tmp_path, 
     script = Script(output_of, "with_lightning", tmp_path)
     saved = script.run(2, "--steps", steps)["folder"] / "end.ckpt"
     assert_same_bits(script.run(3, "--resume", saved)["weights"], script.run(2)["weights"])
+
+
+def test_a_stream_that_the_script_has_divided_is_refused(output_of, tmp_path):
+    with pytest.raises(AssertionError, match="give every rank the whole dataset"):
+        Script(output_of, "with_lightning", tmp_path).run(2, "--stream", "--divided")
 
 
 def test_the_ranks_that_lightning_starts_have_the_switch_too(output_of, tmp_path):

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from .._compat.torch_internals import replace_batch_sampler
 from .._training import seeds
 from .._training.fetching import SeededBatch, collating_like
+from .._training.streams import digest_of
 from .clock import Clock
 
 
@@ -51,6 +52,11 @@ class DealtBatches:
         if self.seed_attribute is not None:
             setattr(self.source.sampler, self.seed_attribute, seed)  # type: ignore[attr-defined]
         for number, wave in enumerate(self._waves(seeds.mix(seed, self.epoch, "order"))):
+            if number == 0 and len(set(self._clock.run.share(digest_of(wave)))) > 1:
+                raise RuntimeError(
+                    "isoshard: the ranks' training loaders have different data. In reproducible mode, give every rank "
+                    "the whole dataset in the same order: isoshard deals each rank its own batches."
+                )
             self.fillers = self.num_processes - len(wave)
             if number >= skipped:
                 place = number * self.num_processes + self._rank

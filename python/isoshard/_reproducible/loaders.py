@@ -111,4 +111,8 @@ def _objections_to(loader: DataLoader[Any], ranks: int) -> Iterator[tuple[tuple[
     if is_strided and batch_size > 1:
         yield ("each rank batches its own subset of the samples, which changes with the rank count", _USE_OURS), True
     if isinstance(dataset, IterableDataset):
-        yield ("the data is a stream, and its micro-batches may change with the ranks or the workers", _USE_OURS), False
+        # A stream that yields whole batches may have been dealt rightly.
+        yield (
+            ("the data is a stream, whose micro-batches can change with the ranks or workers", _USE_OURS),
+            batch_size > 1,
+        )

@@ -28,10 +28,16 @@ class Run:
     def __post_init__(self) -> None:
         self.settled_seed = self.own_seed = self.seed
 
+    def share(self, text: str) -> list[bytes]:
+        """Collective. Each rank's."""
+        own = text.encode()
+        return [own] if self.engine is None or self.ranks == 1 else self.engine.share("reproducible mode", own)
+
     def agree(self, remark: int | None = None) -> set[int | None]:
         """Collective. Takes rank 0's seed and step, and returns the ranks' remarks."""
-        own = json.dumps([self.seed if self.offered_seed is None else self.offered_seed, self.step, remark]).encode()
-        messages = [own] if self.engine is None or self.ranks == 1 else self.engine.share("reproducible mode", own)
+        messages = self.share(
+            json.dumps([self.seed if self.offered_seed is None else self.offered_seed, self.step, remark])
+        )
         self.seed, self.step, _ = json.loads(messages[0])
         self.offered_seed = None
         return {json.loads(message)[2] for message in set(messages)}

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import fsdp
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import isoshard
-from checks import assert_same_bits, switch_on, weights_of, wrap
+from checks import assert_same_bits, rank, switch_on, weights_of, wrap
 from models import Perceptron, feature_batches, square_loss
 
 
@@ -99,6 +99,11 @@ def loader_of(count, batch_size):
     return DataLoader(rows, batch_size, sampler=DistributedSampler(rows, shuffle=False))
 
 
+class Rows(IterableDataset):
+    def __iter__(self):
+        return iter(feature_batches(2)[rank()])
+
+
 def penalty_on(model):
     return model.blocks[0][0].weight.square().sum().full_tensor()
 
@@ -111,6 +116,7 @@ ERRORS = {
     "in fp16": {"build": lambda: wrap(Perceptron(1), dtype=torch.float16, mean=True)},
     "Adafactor gives other bits": {"optimizer": torch.optim.Adafactor},
     "DistributedSampler puts other samples together.*MicroBatchSampler": {"batches": lambda: loader_of(8, 2)},
+    "the data is a stream": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
     "DistributedSampler repeats some of the 3 samples": {"batches": lambda: loader_of(3, 1)},
 }
 

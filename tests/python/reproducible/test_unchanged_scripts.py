@@ -1,7 +1,12 @@
 """Trainers under `isoshard run --reproducible`, with scripts that know nothing of it. tests/stacks has more of them."""
 
-import pytest
+import json
 
+import pytest
+import torch
+
+from checks import assert_same_bits
+from places import DATA
 from scripts import having_imported
 from unchanged_scripts import Script
 
@@ -22,7 +27,13 @@ def test_trainers_gradients_and_logged_losses_have_one_plain_processs_scale(outp
 
 
 def test_lightning_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
-    Script(output_of, "with_lightning", tmp_path).assert_one_result([2, 3, 4], [("step=3.ckpt", 3)])
+    script = Script(output_of, "with_lightning", tmp_path)
+    first = script.assert_one_result([2, 3, 4])
+    # The resume is from what version 1 wrote.
+    checkpoint = torch.load(first["folder"] / "step=1.ckpt" / "meta.pt", weights_only=False)
+    checkpoint["isoshard_data"] = json.loads((DATA / "reproducible-v1.json").read_text())["isoshard_data"]
+    torch.save(checkpoint, first["folder"] / "step=1.ckpt" / "meta.pt")
+    assert_same_bits(script.run(3, "--resume", first["folder"] / "step=1.ckpt")["weights"], first["weights"])
 
 
 def test_accelerate_gives_one_result_on_any_ranks(output_of, tmp_path):

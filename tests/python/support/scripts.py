@@ -28,11 +28,15 @@ def _run(arguments, environment, output):
     os.environ.update(environment)
     sys.argv[:] = arguments
     with open(output, "a") as sys.stdout:
-        if arguments[0] == "isoshard":
-            main(arguments[1:])
-        else:
-            sys.path.insert(0, str(Path(arguments[0]).parent))
-            runpy.run_path(arguments[0], run_name="__main__")
+        try:
+            if arguments[0] == "isoshard":
+                main(arguments[1:])
+            else:
+                sys.path.insert(0, str(Path(arguments[0]).parent))
+                runpy.run_path(arguments[0], run_name="__main__")
+        except Exception as error:
+            print(repr(error))
+            raise
 
 
 def _serve(pipe, modules):
@@ -79,7 +83,7 @@ def output_of(script, *options, ranks=None, processes=processes):
                 process.start()
             for process in started:
                 process.join(300)
-                assert process.exitcode == 0
+                assert process.exitcode == 0, Path(output.name).read_text()
         finally:
             for process in started:
                 process.kill()

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -115,7 +116,11 @@ def adapt(clock: Clock, module: Any) -> None:
     def _(prepare: Callable[..., Any], accelerator: Any, scheduler: object) -> Any:
         if accelerator.step_scheduler_with_optimizer and not accelerator.split_batches:
             cause = "Accelerate steps a prepared scheduler once for each rank"
-            clock.run.observed[cause, "Multiply its numbers of steps by accelerator.num_processes."] = False
+            fix = "Multiply its numbers of steps by accelerator.num_processes, or leave it unprepared."
+            clock.run.observed[cause, fix] = False
+            # Accelerate's own examples make up for it, and nothing shows whether this script does.
+            if accelerator.is_main_process and accelerator.num_processes > 1:
+                warnings.warn(f"isoshard: {cause}. {fix}", stacklevel=2)
         return prepare(accelerator, scheduler)
 
     @around(module, "prepare_data_loader")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ..._api.modules import register_fsdp_forward_method
 from ..._reproducible import dealing, scaling
@@ -120,10 +120,9 @@ def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
         is_ours = (
             mode == "train" and trainer._accelerator_connector.use_distributed_sampler and dealing.can_deal(loader)
         )
-        # The script itself divides those among the ranks.
-        if not is_ours or isinstance(loader.sampler, DistributedSampler) or isinstance(loader.dataset, IterableDataset):
+        if not is_ours or isinstance(loader.sampler, DistributedSampler):
             return prepare(connector, loader, shuffle=shuffle, mode=mode)
-        own = copy.copy(loader)
+        own = copy.copy(dealing.as_map_style(loader))
         # On several ranks Lightning shuffles these in this way, so a step has the samples that it would have had.
         is_plain = (
             isinstance(loader.sampler, RandomSampler | SequentialSampler) and type(loader.batch_sampler) is BatchSampler
@@ -145,6 +144,7 @@ def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
             if data.resumed_epoch is not None:
                 data.epochs_behind = epoch - data.resumed_epoch - (0 if done else 1)
             data.dealer.set_epoch(epoch - data.epochs_behind)
+            data.dealer.waves_to_skip = 0  # An epoch that was resumed at its end never reads its loader.
             if data.resumed_epoch is not None or loop.restarting:
                 # Lightning would go on from the epoch's first batch, and may have begun to read another epoch.
                 data.dealer.waves_to_skip, data.resumed_epoch = done, None
@@ -158,7 +158,7 @@ def _keep_place_in_data(checkpoint_connector: Any) -> None:
         checkpoint, trainer = dump(connector, *args, **kwargs), connector.trainer
         dealer = _data.get(trainer, _Data()).dealer
         epoch = None if dealer is None else dealer.epoch
-        return checkpoint | {KEY: {"version": VERSION, "accumulation": trainer.accumulate_grad_batches, "epoch": epoch}}
+        return checkpoint | {KEY: {"version": VERSION, "ranks": _place_of(trainer)[1], "epoch": epoch}}
 
     @around(checkpoint_connector._CheckpointConnector, "restore_loops")
     def _(restore: Callable[[Any], None], connector: Any) -> None:
@@ -171,14 +171,14 @@ def _keep_place_in_data(checkpoint_connector: Any) -> None:
                 )
             _data.setdefault(trainer, _Data()).resumed_epoch = saved["epoch"]
             progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-            _recount(progress, saved["accumulation"], trainer.accumulate_grad_batches)
+            _recount(progress, saved["ranks"], _place_of(trainer)[1])
         restore(connector)
 
 
-def _recount(progress: dict[str, Any], saved_accumulation: int, accumulation: int) -> None:
-    """Lightning counts one rank's batches, and a step has another number of them on another rank count."""
+def _recount(progress: dict[str, Any], saved_ranks: int, ranks: int) -> None:
+    """Lightning counts one rank's batches, and the same data makes another number of them on another rank count."""
     ready = progress["current"]["ready"]
-    if saved_accumulation != accumulation:
-        change = -(-ready // saved_accumulation) * accumulation - ready
+    if saved_ranks != ranks:
+        change = -(-ready * saved_ranks // ranks) - ready
         for span in ("current", "total"):
             progress[span] = {stage: max(0, count + change) for stage, count in progress[span].items()}

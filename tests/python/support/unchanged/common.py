@@ -34,6 +34,14 @@ def samples(count):
     return [{"input_ids": torch.randint(3, VOCABULARY, (length,), generator=generator).tolist()} for length in lengths]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count, is_divided=False):
+        self.rows = samples(count)[int(os.environ["RANK"]) :: RANKS] if is_divided else samples(count)
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def collate(rows, is_random=True):
     """It pads, and hides some tokens at random."""
     tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)

@@ -4,11 +4,11 @@ import functools
 
 import lightning
 import torch
-from common import ACCUMULATION, BATCH_SIZE, RANKS, collate, language_model, options, record, samples
+from common import ACCUMULATION, BATCH_SIZE, RANKS, Stream, collate, language_model, options, record, samples
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-given = options("--workers")
+given = options("--workers", "--stream", "--divided")
 
 
 class Task(lightning.LightningModule):
@@ -51,6 +51,7 @@ loader = functools.partial(
     torch.utils.data.DataLoader, batch_size=BATCH_SIZE, collate_fn=functools.partial(collate, is_random=not given.plain)
 )
 workers = {"num_workers": 1, "multiprocessing_context": "fork"} if given.workers else {}
-trainer.fit(task, loader(samples(given.samples), shuffle=True, **workers), loader(samples(8)), ckpt_path=given.resume)
+data = Stream(given.samples, given.divided) if given.stream else samples(given.samples)
+trainer.fit(task, loader(data, shuffle=not given.stream, **workers), loader(samples(8)), ckpt_path=given.resume)
 trainer.save_checkpoint(given.folder / "end.ckpt")
 record(task.model, given.folder)

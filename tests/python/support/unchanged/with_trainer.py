@@ -2,17 +2,10 @@
 
 import functools
 
-import torch
 import transformers
-from common import ACCUMULATION, BATCH_SIZE, collate, language_model, options, record, samples
+from common import ACCUMULATION, BATCH_SIZE, Stream, collate, language_model, options, record, samples
 
 given = options("--bf16", "--stream", "--mean-loss")
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(samples(given.samples))
-
 
 transformers.set_seed(5)
 arguments = transformers.TrainingArguments(
@@ -34,7 +27,7 @@ trainer = transformers.Trainer(
     language_model(has_dropout=not given.plain),
     arguments,
     data_collator=functools.partial(collate, is_random=not given.plain),
-    train_dataset=Stream() if given.stream else samples(given.samples),
+    train_dataset=Stream(given.samples) if given.stream else samples(given.samples),
 )
 trainer.model_accepts_loss_kwargs = not given.mean_loss
 trainer.train(resume_from_checkpoint=given.resume)
