@@ -120,6 +120,7 @@ def test_it_resumes_from_a_checkpoint(tmp_path):
     assert_same_bits(weights, after_steps(matrices()))
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["c10d"])
 def test_transfers_are_batched_and_the_work_is_shared():
     model = isoshard.fully_shard(matrices([(8, 8)] * 20))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -146,6 +145,7 @@ def test_version_1_of_a_runs_state_opens_and_a_later_one_is_refused(cluster):
         cluster.run(first_draws_after_loading, 0, text='{"version": 2}')
 
 
+@pytest.mark.devices("cpu", "cuda")  # The simulator's fused updates are the CPU's, which the switch rightly refuses.
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("name", ["adamw", "fused adamw", "fused sgd"])
 def test_with_nothing_random_the_steps_are_plain_pytorchs(name):
@@ -164,9 +164,7 @@ def test_with_nothing_random_the_steps_are_plain_pytorchs(name):
         ours = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
         assert ours.full_tensor() == norm.float()
         for optimizer in optimizers:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                optimizer.step()
+            optimizer.step()
             optimizer.zero_grad()
         if name != "adamw":
             return assert_close(weights_of(model), weights_of(plain), 1e-6)
