@@ -12,11 +12,17 @@ jobs:
   check:
     name: ${{ matrix.command }}
     runs-on: ubuntu-22.04 # Its clang-format and clang-tidy are version 14.
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test TORCH=2.10, make test TORCH=2.11, make test-installs, make test-stacks]
+        command:
+          - .ci/run
+          - make test ARGS=--exhaustive
+          - make test TORCH=2.10
+          - make test TORCH=2.11
+          - make test-installs
+          - make test-stacks
     env:
       CXX: g++-12
     steps:

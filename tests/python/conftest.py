@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import os
+import random
 import zlib
 from collections import defaultdict
 
@@ -26,7 +27,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", simulator.DEVICE], help="what ranks compute on")
     parser.addoption("--backend", help="gloo makes ranks share one GPU")
-    parser.addoption("--exhaustive", action="store_true", help="run every combination on both transports")
+    parser.addoption("--exhaustive", action="store_true", help="run every case, on both transports, and the slow tests")
     parser.addoption("--soak", action="store_true", help="run the fault, endurance and sequence tests at full length")
 
 
@@ -34,6 +35,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts, transports): run the test on that many rank processes")
     config.addinivalue_line("markers", "devices(*names): the devices that the test is for, the usual one first")
     config.addinivalue_line("markers", "reproducible: run on ranks that are kept for that mode, which has no off")
+    config.addinivalue_line("markers", "slow: run it only under --exhaustive or --soak")
+    config.addinivalue_line("markers", "sampled(one_in): without those, run that share of its cases, always the same")
 
 
 @functools.cache
@@ -67,7 +70,7 @@ def cluster(request):
 
 
 def _repeats(items):
-    """Half of each matrix of tests, as on a chessboard. Every value of every argument still meets both transports."""
+    """Half of each matrix of tests, as on a chessboard. Every value of every argument is still run."""
     by_function = defaultdict(list)
     for item in items:
         if item.get_closest_marker("ranks"):
@@ -80,13 +83,35 @@ def _repeats(items):
         # Arguments that vary together count as one.
         axes = {tuple(values[name].index(repr(setting[name])) for setting in settings) for name in values}
         sizes = [max(axis) + 1 for axis in axes if any(axis)]
-        if len(values["transport"]) == 2 and len(sizes) > 2 and math.prod(sizes) == len(cases):
+        if len(values["transport"]) == 2 and len(sizes) > 1 and math.prod(sizes) == len(cases):
             yield from (case for case, *places in zip(cases, *axes, strict=True) if sum(places) % 2)
+
+
+def _unsampled(items):
+    by_function = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            yield item
+        elif item.get_closest_marker("sampled"):
+            by_function[item.function].append(item)
+    for function, cases in by_function.items():
+        (one_in,) = cases[0].get_closest_marker("sampled").args
+        yield from random.Random(function.__name__).sample(cases, len(cases) - math.ceil(len(cases) / one_in))
+
+
+@pytest.fixture
+def is_thorough(request):
+    return _is_thorough(request.config)
+
+
+def _is_thorough(config):
+    return config.getoption("exhaustive") or config.getoption("soak")
 
 
 def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if _device_for(item) is None}
     left_out |= set() if config.getoption("exhaustive") else set(_repeats(items))
+    left_out |= set() if _is_thorough(config) else set(_unsampled([item for item in items if item not in left_out]))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -50,11 +50,12 @@ def version_in(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_save_killed_at_any_file_operation_loses_nothing(cluster, tmp_path):
+def test_a_save_killed_at_any_file_operation_loses_nothing(cluster, tmp_path, is_thorough):
     """Each save starts from what the last one left, so tidying up is killed too."""
     save_version(tmp_path, 0)
     kills, current, kept_old, took_new = 0, 0, 0, 0
-    for point in itertools.count():
+    stride = 1 if is_thorough else 4
+    for point in itertools.count(0, stride):
         (result,) = cluster.run(save_version, 0, may_die=True, folder=tmp_path, version=point + 1, killed_at=point)
         found = version_in(tmp_path)
         assert found in (current, point + 1)
@@ -62,7 +63,7 @@ def test_a_save_killed_at_any_file_operation_loses_nothing(cluster, tmp_path):
             break
         kills, kept_old, took_new = kills + 1, kept_old + (found == current), took_new + (found != current)
         current = found
-    assert kills >= 50 and kept_old and took_new and found == point + 1
+    assert kills >= 50 // stride and kept_old and took_new and found == point + 1
     assert len(list(tmp_path.iterdir())) == 3
 
 

@@ -66,6 +66,7 @@ def with_checkpoints(model, reentrant):
 @pytest.mark.ranks(4)
 @every_layout
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.sampled(3)
 def test_the_third_step_holds_two_rounds_at_any_depth(strategy, reentrant):
     for layers in (2, 7):
         model = wrap_as_if_large(with_checkpoints(LanguageModel(layers, 8), reentrant), strategy, torch.bfloat16)
@@ -166,6 +167,7 @@ PATHS = [("unused", False), ("unused, and hidden", True), ("a function withholds
 @pytest.mark.ranks(4)
 @every_layout
 @pytest.mark.parametrize("who", ["one rank", "every rank"])
+@pytest.mark.sampled(2)
 def test_another_path_in_a_steady_backward_gives_the_plain_bits(strategy, who):
     for path, is_nested in PATHS:
         model, inputs = wrap_as_if_large(Forked(), strategy), feature_batches(ranks())

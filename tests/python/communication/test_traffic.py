@@ -132,6 +132,7 @@ def test_auto_shard_cuts_stacked_experts_evenly():
     )
 
 
+@pytest.mark.slow
 def test_the_plan_is_within_five_percent_of_a_real_links_counters():
     with two_hosts():  # It skips where there are no namespaces.
         script = [sys.executable, ROOT / "benchmarks/between_hosts.py", "--rounds=0", "--ranks-per-host=2"]

@@ -49,6 +49,7 @@ def loss_of(model, batch):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("count", "transport"), [(2, "c10d"), (3, "shm")])
+@pytest.mark.sampled(2)
 def test_the_contract_holds_over_three_steps(cluster, name, count, transport):
     cluster.run(_train_beside_plain_pytorch, count, transport, name=name)
 

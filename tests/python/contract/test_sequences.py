@@ -57,8 +57,10 @@ environments = st.fixed_dictionaries(
 )
 
 
-def test_any_sequence_leaves_the_state_that_plain_pytorch_has(cluster, request):
-    @settings(max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+def test_any_sequence_leaves_the_state_that_plain_pytorch_has(cluster, request, is_thorough):
+    @settings(
+        max_examples=40 if is_thorough else 15, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
     @given(
         st.sampled_from([2, 3, 1, 4]),
         st.sampled_from(TRANSPORTS),

@@ -33,6 +33,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("fault", chosen, ids=str)
 
 
+@pytest.mark.sampled(3)
 def test_a_fault_is_reported_and_loses_nothing(cluster, fault, tmp_path):
     reports, struck_at = faults.run_into(cluster, fault, tmp_path)
     for report in reports:

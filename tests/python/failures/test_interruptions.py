@@ -103,6 +103,7 @@ def interrupt_at_every_line(strategy):
 
 
 @every_strategy
+@pytest.mark.sampled(3)
 def test_ctrl_c_at_any_line_leaves_a_model_that_trains(cluster, strategy):
     cluster.run(interrupt_at_every_line, 0, strategy=strategy)
 
@@ -171,6 +172,7 @@ def on_another_thread(action):
 @every_strategy
 @pytest.mark.parametrize("evaluated", ["another model", "the same model"])
 @pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.sampled(3)
 def test_an_evaluation_on_another_thread_disturbs_nothing(strategy, evaluated, during):
     @torch.no_grad()
     def evaluate():
