@@ -146,7 +146,6 @@ def _note_zeroed(tensor: DTensor) -> None:
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     swap_in_stored_parameters(optimizer)
     _finish_reductions()
-    _end_trees_on_accelerators(optimizer)
     if not _any_unit_hides(set_to_none=True):
         return
     by_unit = _places_by_unit(_parameters_of(optimizer))
@@ -160,11 +159,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
     """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
-    if torch.compiler.is_compiling():
-        return
-    watched = [
-        unit for unit in [*live_units.values()] if unit.store.placing.mesh.device_type != "cpu" and fan_in_of(unit)
-    ]
+    on_accelerators = (unit for unit in [*live_units.values()] if unit.store.placing.mesh.device_type != "cpu")
+    watched = {unit for unit in on_accelerators if unit.is_reproducible or fan_in_of(unit)}
     for unit in _places_by_unit(_parameters_of(optimizer)) if watched else ():
         unit.store.steps_on_accelerator += unit in watched
 
@@ -174,6 +170,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if torch.compiler.is_compiling():
         return
     _steps_taken += 1
+    _end_trees_on_accelerators(optimizer)  # Not before the step, whose closure may hold the tree's last backward.
     # A closure may hold the backward that exchanges.
     if has_closure(args, kwargs):
         _require_exchanged(_places_by_unit(_parameters_of(optimizer)))

@@ -189,3 +189,18 @@ def test_a_penalty_with_one_backward_of_its_own_is_added_last():
     model.head.weight.square().sum().full_tensor().backward()
     assert_same_bits(gradients_of(model), expected)
     assert isoshard.audit(model) == []
+
+
+@pytest.mark.devices("simulated", "cuda")
+@pytest.mark.ranks(2)
+def test_hidden_sums_last_into_a_steps_closure_and_not_past_the_step():
+    switch_on()
+    batches, model = token_batches(6), wrap(small_model(BF16))
+    optimizer, (*earlier, last) = torch.optim.SGD(model.parameters(), lr=0), batches[rank() :: 2]
+    for _ in range(2):
+        for batch in earlier:
+            next_token_loss(model, batch).backward()
+        optimizer.step(lambda: next_token_loss(model, last).backward())
+        assert_same_bits(gradients_of(model), expected_for(batches, stored=BF16))
+        for parameter in model.parameters():
+            parameter.grad.data.zero_()
