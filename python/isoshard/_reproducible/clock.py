@@ -22,6 +22,7 @@ from .._runtime.model import live_units
 from .._runtime.trees import tensors_in
 from .._runtime.unit import Unit
 from .._training import seeds
+from .._training.fetching import is_beside_training
 from .run import Run
 
 _MARK_THEM = "Draw them in the dataset, the collator or the forward, or mark each micro-batch with step.run."
@@ -171,13 +172,15 @@ class Clock:
         """A loader has given out a batch, so what is drawn next belongs to the micro-batch that it begins."""
         if torch.is_grad_enabled():
             self._objections |= objections
+        if is_beside_training():
+            return
         if self._scripts_states is None and self.run.engine is not None and torch.is_grad_enabled():
             self._require_no_draws("between two micro-batches")
             self._seed(seeds.mix(self.run.settled_seed, self.run.step, self._index_of(self.next_wave), "data"))
             self._is_seeded_for_data = True
 
     def forget_batch(self) -> None:
-        if self._is_seeded_for_data:
+        if self._is_seeded_for_data and not is_beside_training():
             self._restore_scripts_generators()
 
     @contextmanager

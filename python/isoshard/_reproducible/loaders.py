@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from .._compat.patching import around
 from .._compat.torch_internals import NEXT_INDEX, NEXT_PASS, LoaderIterator
-from .._training.fetching import SeededBatch
+from .._training.fetching import SeededBatch, is_beside_training
 from .._training.seeds import mix
 from .clock import Clock
 
@@ -110,6 +110,11 @@ def _objections_to(loader: DataLoader[Any], ranks: int) -> Iterator[tuple[tuple[
     )
     if is_strided and batch_size > 1:
         yield ("each rank batches its own subset of the samples, which changes with the rank count", _USE_OURS), True
+    if is_beside_training() and loader.num_workers == 0:
+        cause = (
+            "a second thread reads the loader, so a dataset or collator that draws random numbers races with the model"
+        )
+        yield (cause, "Give the loader workers, or read it on the training thread."), False
     if isinstance(dataset, IterableDataset):
         # A stream that yields whole batches may have been dealt rightly.
         yield (

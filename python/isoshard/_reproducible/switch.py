@@ -18,7 +18,7 @@ from .._compat.switch import replace_fsdp2_everywhere
 from .._parameters import filling
 from .._runtime.model import live_units
 from .._runtime.reduction_tree import tree_from
-from .._training import seeds
+from .._training import fetching, seeds
 from . import loaders, resuming, shard_sums, steps, stock_updates
 from .clock import Clock, running_clock, start_clock
 from .run import Run
@@ -42,6 +42,7 @@ def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
         _install(start_clock(run))
     else:
         clock.restart(run)
+    fetching.train_on_this_thread()
     seeds.seed_all(run.seed)
 
 
@@ -99,4 +100,4 @@ def _refuse_stock_wrappers() -> None:
         )
 
     for kind in (nn.parallel.DistributedDataParallel, FullyShardedDataParallel):
-        kind.__init__ = refuse  # type: ignore[method-assign]
+        kind.__init__ = refuse  # type: ignore[method-assign, assignment]

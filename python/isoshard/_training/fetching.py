@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from .._compat.torch_internals import wrap_fetching
 from .seeds import seeded
+
+_training_thread = threading.main_thread()
 
 
 class SeededBatch(list[Any]):
@@ -24,6 +26,16 @@ class SeededBatch(list[Any]):
         return SeededBatch, (list(self), self.seed, self.is_batched)
 
 
+def train_on_this_thread() -> None:
+    global _training_thread
+    _training_thread = threading.current_thread()
+
+
+def is_beside_training() -> bool:
+    """Whether this thread reads ahead for another, under whose feet it must not reseed the generators."""
+    return threading.current_thread() is not _training_thread and get_worker_info() is None
+
+
 @functools.cache
 def _watch() -> None:
     wrap_fetching(_fetch)
@@ -33,8 +45,7 @@ def _fetch(fetch: Callable[[Any], Any], index: Any) -> Any:
     if not isinstance(index, SeededBatch):
         return fetch(index)
     plain = list(index) if index.is_batched else index[0]
-    # Another thread would reseed the generators under the training's feet.
-    if threading.current_thread() is not threading.main_thread() and threading.current_thread().daemon:
+    if is_beside_training():
         return fetch(plain)
     with seeded(index.seed, on_host_only=True):
         return fetch(plain)

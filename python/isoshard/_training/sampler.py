@@ -21,7 +21,7 @@ from .._runtime.model import named_units
 from .._runtime.reduction_tree import FanIn, fan_in_of, tree_from
 from .._runtime.unit import Unit
 from . import streams
-from .fetching import SeededBatch, collating_like
+from .fetching import SeededBatch, collating_like, train_on_this_thread
 from .seeds import TorchStates, mix, restoring, seed_torch
 
 Batch = TypeVar("Batch")
@@ -191,6 +191,7 @@ class MicroBatchSampler(Sampler[list[int]]):
         self.next_step = 0  # Counted from the start of the run.
         global _has_dealt_steps
         _has_dealt_steps = True
+        train_on_this_thread()
 
     @property
     def epoch(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -113,3 +114,8 @@ def test_misuse_of_a_stream_is_refused():
         next(isoshard.MicroBatchSampler(stream, 2, 2).steps(DataLoader(stream, batch_size=3)))
     with pytest.raises(ValueError, match="too few samples for a step"):
         next(isoshard.MicroBatchSampler(stream, 8, 8, drop_last=True).steps(DataLoader(stream), until=1))
+
+
+def test_training_may_run_on_a_thread_of_its_own():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(dealt, Augmented).result() == dealt(Augmented)

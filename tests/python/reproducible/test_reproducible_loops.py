@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -220,3 +221,17 @@ def test_a_draw_between_micro_batches_is_an_error(library):
         for batch in token_batches(2):
             next_token_loss(model, batch).backward()
             draw(3)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(1)
+def test_a_thread_that_reads_ahead_reseeds_nothing_and_is_noted():
+    switch_on()
+    model, before = built(), torch.get_rng_state()
+    loader = DataLoader(token_batches(2), batch_size=None, generator=torch.Generator())
+    with ThreadPoolExecutor(1) as pool:
+        batches = pool.submit(iter, loader).result()
+        batch = pool.submit(next, batches).result()
+    assert torch.equal(torch.get_rng_state(), before)
+    next_token_loss(model, batch).backward()
+    assert any("a second thread reads the loader" in finding.cause for finding in isoshard.audit(model))
