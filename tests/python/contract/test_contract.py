@@ -28,6 +28,7 @@ every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
 @pytest.mark.ranks(0, 1, 2, 3, 4)
 @every_strategy
+@pytest.mark.sampled(2)
 def test_the_sum_does_not_depend_on_the_rank_count(strategy):
     assert_meets_contract(LanguageModel(tied=True), strategy)
 

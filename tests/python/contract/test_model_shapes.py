@@ -343,6 +343,7 @@ def compile_blocks(model):
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
+@pytest.mark.slow
 def test_compiled_blocks_match_compiled_plain_pytorch_and_compile_once(strategy):
     torch.compiler.reset()
     options = {"dtype": torch.bfloat16, "prepare": compile_blocks}

@@ -70,11 +70,13 @@ def gpt(tmp_path_factory):
     return folder / "gpt"
 
 
+@pytest.mark.slow
 def test_the_example_links_no_python(gpt):
     libraries = [line.split()[0] for line in subprocess.check_output(["ldd", gpt], text=True).splitlines()]
     assert "libtorch_cpu.so" in libraries and not [name for name in libraries if "python" in name]
 
 
+@pytest.mark.slow
 def test_the_example_ends_with_one_hash_however_it_is_run_or_resumed(gpt, tmp_path):
     def last_line(ranks, *options, steps=4, **how):
         return launch([gpt, TEXT, "--steps", str(steps), *options], ranks, **how).splitlines()[-1]
@@ -87,6 +89,7 @@ def test_the_example_ends_with_one_hash_however_it_is_run_or_resumed(gpt, tmp_pa
     assert len(set(hashes)) == 1 and hashes[0].startswith("weights ") and halfway != hashes[0]
 
 
+@pytest.mark.slow
 def test_the_example_gives_that_hash_on_two_hosts(gpt):
     command = [gpt, TEXT, "--steps", "2"]
     with two_hosts() as hosts:
@@ -123,6 +126,7 @@ class Gpt(nn.Module):
         return self.output(F.rms_norm(self.blocks(self.tokens(text) + self.positions), [48]))
 
 
+@pytest.mark.slow
 def test_python_reads_the_checkpoint_and_gets_the_same_gradients(gpt, tmp_path):
     checkpoint = ["--checkpoint", tmp_path / "state.pt"]
     launch([gpt, TEXT, "--steps", "1", *checkpoint], 2)
