@@ -26,7 +26,7 @@ def test_trainer_does(output_of, tmp_path, options):
 @pytest.mark.parametrize("options", ["", "--ddp"])
 def test_accelerate_does(output_of, tmp_path, options):
     script = Script(output_of, "with_accelerate", tmp_path, *options.split())
-    script.assert_one_result([2, 3, 4, None], [("checkpoint-3", 3)])
+    script.assert_one_result([3, 2, 4, None], [("checkpoint-3", 2)])
 
 
 @pytest.mark.parametrize("options", ["", "--ddp", "--workers", "--stream"])

@@ -7,6 +7,7 @@ in ways that depend on W. Dividing the loss once by A·W, and summing, does not.
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .. import _C
 from .._runtime.unit import Unit
 
 _summed: "weakref.WeakSet[Unit]" = weakref.WeakSet()
-_scopes = 0
+_is_divided = ContextVar("losses are divided", default=False)
 
 
 def take_over(units: Iterable[Unit], ranks: int, also_from_sums: bool = False) -> bool:
@@ -36,21 +37,20 @@ def take_over(units: Iterable[Unit], ranks: int, also_from_sums: bool = False) -
 
 @contextmanager
 def losses_are_divided() -> Iterator[None]:
-    global _scopes
-    _scopes += 1
+    token = _is_divided.set(True)
     try:
         yield
     finally:
-        _scopes -= 1
+        _is_divided.reset(token)
 
 
 def are_losses_divided() -> bool:
-    return _scopes > 0
+    return _is_divided.get()
 
 
 def for_the_mean(tensors: Any) -> Any:
     """For a backward that goes round the trainer. Its script still expects the mean over ranks."""
-    if _scopes or not _summed:
+    if are_losses_divided() or not _summed:
         return tensors
     listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not all(isinstance(tensor, Tensor) for tensor in listed) or not _C.reaches_a_unit(listed):

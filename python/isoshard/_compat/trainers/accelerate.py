@@ -123,6 +123,12 @@ def adapt(clock: Clock, module: Any) -> None:
                 warnings.warn(f"isoshard: {cause}. {fix}", stacklevel=2)
         return prepare(accelerator, scheduler)
 
+    @around(module.Accelerator, "load_state")
+    def _(load: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(accelerator, *args, **kwargs)
+        accelerator.step = 0  # It counts one rank's micro-batches, of which a step may now have another number.
+        return result
+
     @around(module, "prepare_data_loader")
     def _(prepare: Callable[..., Any], loader: DataLoader[Any], *args: Any, **options: Any) -> Any:
         is_for_training = _is_for_trainer or loader.drop_last or isinstance(loader.sampler, RandomSampler)

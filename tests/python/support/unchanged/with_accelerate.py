@@ -21,7 +21,7 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 step = 0
 if given.resume:
     accelerator.load_state(given.resume)
-    accelerator.step, step = 0, 3
+    step = 3
 steps_per_epoch = -(-len(loader) // ACCUMULATION)
 while step < given.steps:
     loader.set_epoch(step // steps_per_epoch)
