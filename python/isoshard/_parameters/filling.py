@@ -32,6 +32,7 @@ _FILLS = ("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_n
 _DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
 _DRAWS_FROM = ("bernoulli", "normal", "poisson")
 _CUTS = (_aten.select.int, _aten.slice.Tensor, _aten.split.Tensor, _aten.split_with_sizes.default, _aten.unbind.int)
+_COPIES = (_aten.copy_.default, _aten.fill_.Tensor)
 # They take a matrix apart in ways that DTensor cannot follow.
 _WHOLE_INITIALISERS = ("orthogonal_", "eye_", "dirac_", "sparse_", "trunc_normal_")
 _PATIENCE_SECONDS = 2
@@ -53,9 +54,9 @@ def follow_views(follows: bool) -> None:
     global _follows_views
     handlers = dtensor_handlers()
     if follows and not _follows_views:
-        handlers.update(dict.fromkeys(_CUTS, _cut) | {_aten.copy_.default: _copy})
+        handlers.update(dict.fromkeys(_CUTS, _cut) | dict.fromkeys(_COPIES, _copy))
     elif _follows_views and not follows:
-        for operator in (*_CUTS, _aten.copy_.default):
+        for operator in (*_CUTS, *_COPIES):
             del handlers[operator]
     _follows_views = follows
 

@@ -78,7 +78,7 @@ def test_under_the_switch_the_mean_is_a_note_and_a_sum_is_clean():
     switch_on()
     model = wrap(with_layer(nn.Dropout()).bfloat16(), mean=True)
     model.set_requires_gradient_sync(False)
-    (note,) = isoshard.audit(model, torch.optim.SGD(model.parameters()))
+    (note,) = isoshard.audit(model, isoshard.AdamW(model.parameters()))
     assert note.severity == "note" and "power of two" in note.cause
     isoshard.set_gradient_reduce_sum(model)
     assert isoshard.audit(model) == []

@@ -196,7 +196,7 @@ def test_a_penalty_with_one_backward_of_its_own_is_added_last():
 def test_hidden_sums_last_into_a_steps_closure_and_not_past_the_step():
     switch_on()
     batches, model = token_batches(6), wrap(small_model(BF16))
-    optimizer, (*earlier, last) = torch.optim.SGD(model.parameters(), lr=0), batches[rank() :: 2]
+    optimizer, (*earlier, last) = isoshard.AdamW(model.parameters(), lr=0), batches[rank() :: 2]
     for _ in range(2):
         for batch in earlier:
             next_token_loss(model, batch).backward()
