@@ -12,7 +12,8 @@ def engine_of(tensor: object) -> _C.Engine | None:
     """For a tensor with values that lies on a unit's mesh, as parameters and their gradients do."""
     if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or is_fake(tensor):
         return None
-    for unit in [*live_units.values()]:
+    # Newest first: a mesh equals one of the same ranks from a process group that has since been destroyed.
+    for unit in reversed([*live_units.values()]):
         first = next((entry.stored for entry in unit.store.entries if entry.cut.parallel_mesh is not None), None)
         if tensor.device_mesh in (unit.store.placing.mesh, getattr(first, "device_mesh", None)):
             return unit.engine

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -176,3 +177,14 @@ def test_without_the_switch_a_fill_that_repeats_shards_warns():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "isoshard")
         reset(model)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["c10d"])
+def test_a_model_that_outlived_its_process_group_takes_no_part(tmp_path):
+    expected, earlier, place = drawn_by_plain_pytorch(5), wrap(LanguageModel()), rank()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=place, world_size=2)
+    model, rounds = wrap(on_meta()), isoshard.stats(earlier).rounds
+    assert_same_bits(state_of(isoshard.initialize(model, seed=5)), expected)
+    assert isoshard.stats(earlier).rounds == rounds
