@@ -1,6 +1,7 @@
 """PyTorch Lightning."""
 
 import copy
+import functools
 import importlib
 import sys
 import weakref
@@ -89,17 +90,9 @@ def _mark_and_scale(clock: Clock, automatic: Any, manual: Any) -> None:
         if closure._backward_fn is None or not scaling.take_over(named_units(trainer.lightning_module), ranks):
             return closure
 
-        class Result(automatic.ClosureResult):
-            @classmethod
-            def from_training_step_output(cls, output: Any, normalize: int = 1) -> Any:
-                result = automatic.ClosureResult.from_training_step_output(output, normalize * ranks)
-                if result.loss is not None:
-                    result.loss *= ranks  # Callbacks see this one.
-                return result
-
         @around(closure, "_step_fn")
         def _(step: Callable[[], Any]) -> Any:
-            loop.output_result_cls = Result
+            loop.output_result_cls = _result_divided_by(ranks, automatic.ClosureResult)
             try:
                 return step()
             finally:
@@ -111,6 +104,19 @@ def _mark_and_scale(clock: Clock, automatic: Any, manual: Any) -> None:
                 backward(loss)
 
         return closure
+
+
+@functools.cache
+def _result_divided_by(ranks: int, base: Any) -> type:
+    class Result(base):
+        @classmethod
+        def from_training_step_output(cls, output: Any, normalize: int = 1) -> Any:
+            result = base.from_training_step_output(output, normalize * ranks)
+            if result.loss is not None:
+                result.loss *= ranks  # Callbacks see this one.
+            return result
+
+    return Result
 
 
 def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
