@@ -409,12 +409,8 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
-def wrap_fetching(around: Callable[[Callable[[Any], Any], Any], Any]) -> None:
-    """A `DataLoader` will call `around(fetch, indices)` for each batch of a map-style dataset."""
-    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
-    fetch = fetcher.fetch
-    fetcher.fetch = lambda self, indices: around(functools.partial(fetch, self), indices)  # type: ignore
-
+# A `DataLoader` calls its `fetch(indices)` for each batch of a map-style dataset.
+Fetcher: Any = torch.utils.data._utils.fetch._MapDatasetFetcher
 
 # The base class of a `DataLoader`'s iterators. `_reset(loader)` begins a pass that reuses one.
 LoaderIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter

@@ -16,16 +16,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from .. import _C
 from .._compat import torch_internals
 from .._compat.patching import replace_everywhere
-from .._compat.torch_internals import dtensor_handlers, local_of, make_dtensor, without_handler
+from .._compat.torch_internals import dtensor_handlers, local_of, without_handler
 from .._runtime.trees import map_tensors
 from .._runtime.unit import Unit
 from .shards import placed_like
-from .wholes import engine_of, whole_of
+from .wholes import engine_of, replicated_on, whole_of
 
 _aten = torch.ops.aten
 _FILLS = ("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "geometric_", "cauchy_")
@@ -183,10 +183,10 @@ def _cut(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dim = (args[place] if len(args) > place else kwargs.get("dim", 0)) % shard.ndim
     if not any(getattr(placement, "dim", None) == dim for placement in shard.placements):
         return without_handler(operator, args, kwargs)
-    whole, placements = whole_of(shard).contiguous(), (Replicate(),) * shard.device_mesh.ndim
+    whole = whole_of(shard).contiguous()
 
     def distributed(view: Tensor) -> Tensor:
-        return make_dtensor(_PartOfShard.of(view, whole, shard), shard.device_mesh, placements, view.shape)
+        return replicated_on(shard.device_mesh, _PartOfShard.of(view, whole, shard))
 
     return map_tensors(distributed, operator(whole, *args[1:], **kwargs))
 

@@ -1,7 +1,8 @@
 """For operators that must see all of a sharded tensor, as one process would."""
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _C
 from .._compat.torch_internals import completed, is_fake, local_of, make_dtensor
@@ -29,3 +30,8 @@ def whole_of(tensor: Tensor) -> Tensor:
         local.to(tensor.device_mesh.device_type), tensor.device_mesh, tensor.placements, tensor.shape
     )
     return completed(on_mesh.full_tensor()).to(local.device, copy=True)
+
+
+def replicated_on(mesh: DeviceMesh, whole: Tensor) -> Tensor:
+    """For a tensor that every rank already has."""
+    return make_dtensor(whole, mesh, (Replicate(),) * mesh.ndim, whole.shape)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import dtensor_handlers, make_dtensor, without_handler
-from .._parameters.wholes import engine_of, whole_of
+from .._compat.torch_internals import dtensor_handlers, without_handler
+from .._parameters.wholes import engine_of, replicated_on, whole_of
 from .._runtime.model import unit_holding
 from .._runtime.trees import map_tensors
 
@@ -34,8 +34,7 @@ def _reduce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     shard = args[0]
     if not _is_shard(shard) or not _crosses_shards(operator, args, kwargs):
         return without_handler(operator, args, kwargs)
-    result = operator(*map_tensors(whole_of, args), **kwargs)
-    return make_dtensor(result, shard.device_mesh, (Replicate(),) * shard.device_mesh.ndim, result.shape)
+    return replicated_on(shard.device_mesh, operator(*map_tensors(whole_of, args), **kwargs))
 
 
 def _crosses_shards(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._compat.patching import around
 from .._compat.torch_internals import in_backward
 from .._parameters.stand_ins import stored_for
-from .._runtime.clearing import has_closure
+from .._runtime.clearing import has_closure, parameters_of
 from .._runtime.model import live_units, unit_holding
 from . import scaling, shard_sums
 from .auditing import Finding, audit, in_optimizer
@@ -71,11 +71,11 @@ def watch(clock: Clock) -> None:
 
 
 def _trains_a_unit(optimizer: Optimizer) -> bool:
-    return any(unit_holding(stored_for(p)) is not None for group in optimizer.param_groups for p in group["params"])
+    return any(unit_holding(stored_for(p)) is not None for p in parameters_of(optimizer))
 
 
 def _require_reproducible(optimizer: Optimizer, clock: Clock) -> None:
-    trained = [stored_for(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    trained = [stored_for(p) for p in parameters_of(optimizer) if p.requires_grad]
     roots = dict.fromkeys(unit.model.root for unit in map(unit_holding, trained) if unit is not None)
     loose = [parameter for parameter in trained if unit_holding(parameter) is None]
     if not roots and not any(isinstance(parameter, DTensor) for parameter in loose):

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from .. import _C
 from .._compat.patching import around, replace_everywhere
-from .._compat.torch_internals import fused_update, local_of, make_dtensor
+from .._compat.torch_internals import fused_update, local_of
 from .._parameters.stand_ins import stored_for
+from .._parameters.wholes import replicated_on
 from .._training import muon, optim
 
 
@@ -25,10 +26,7 @@ def replace() -> None:
 
     @around(torch.optim.Muon, "step")
     def _(_step: object, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        muon.update(optimizer)
-        return loss
+        return muon.take_step(optimizer, closure)
 
     # Torch adds its hooks to a class's `step` with the first instance, unless that has this mark.
     torch.optim.Muon.step.hooked = False  # type: ignore[attr-defined]
@@ -41,7 +39,7 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 def _like_torchs(norm: Tensor, tensors: Iterable[Tensor | None]) -> Tensor:
     """The norm of DTensors is a DTensor, and scripts call `full_tensor` on it."""
     mesh = next((tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)), None)
-    return norm if mesh is None else make_dtensor(norm, mesh, (Replicate(),) * mesh.ndim, norm.shape)
+    return norm if mesh is None else replicated_on(mesh, norm)
 
 
 @functools.wraps(nn.utils.clip_grad_norm_)

@@ -50,7 +50,7 @@ def watch() -> None:
         _finish_reductions()
         optimizer_zero_grad(self, set_to_none)
         if _any_unit_hides(set_to_none):
-            _clear(_parameters_of(self), set_to_none)
+            _clear(parameters_of(self), set_to_none)
 
     nn.Module.zero_grad = zero_module  # type: ignore[method-assign]
     Optimizer.zero_grad = zero_optimizer  # type: ignore[method-assign]
@@ -85,7 +85,7 @@ def _hides_any(unit: Unit, set_to_none: bool) -> bool:
     return store.shows_gathered or (store.placing.is_replicated and not set_to_none) or bool(unit.core.kept_gradients())
 
 
-def _parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
+def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
@@ -148,7 +148,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     _finish_reductions()
     if not _any_unit_hides(set_to_none=True):
         return
-    by_unit = _places_by_unit(_parameters_of(optimizer))
+    by_unit = _places_by_unit(parameters_of(optimizer))
     # A copy that stayed gathered is about to be out of date.
     for unit in by_unit:
         if unit.store.shows_gathered:
@@ -161,7 +161,7 @@ def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
     """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
     on_accelerators = (unit for unit in [*live_units.values()] if unit.store.placing.mesh.device_type != "cpu")
     watched = {unit for unit in on_accelerators if unit.is_reproducible or fan_in_of(unit)}
-    for unit in _places_by_unit(_parameters_of(optimizer)) if watched else ():
+    for unit in _places_by_unit(parameters_of(optimizer)) if watched else ():
         unit.store.steps_on_accelerator += unit in watched
 
 
@@ -173,7 +173,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     _end_trees_on_accelerators(optimizer)  # Not before the step, whose closure may hold the tree's last backward.
     # A closure may hold the backward that exchanges.
     if has_closure(args, kwargs):
-        _require_exchanged(_places_by_unit(_parameters_of(optimizer)))
+        _require_exchanged(_places_by_unit(parameters_of(optimizer)))
 
 
 def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from .._compat.torch_internals import wrap_fetching
+from .._compat.patching import around
+from .._compat.torch_internals import Fetcher
 from .seeds import seeded
 
 _training_thread = threading.main_thread()
@@ -38,17 +39,17 @@ def is_beside_training() -> bool:
 
 @functools.cache
 def _watch() -> None:
-    wrap_fetching(_fetch)
+    around(Fetcher, "fetch")(_fetch)
 
 
-def _fetch(fetch: Callable[[Any], Any], index: Any) -> Any:
+def _fetch(fetch: Callable[[Any, Any], Any], fetcher: object, index: Any) -> Any:
     if not isinstance(index, SeededBatch):
-        return fetch(index)
+        return fetch(fetcher, index)
     plain = list(index) if index.is_batched else index[0]
     if is_beside_training():
-        return fetch(plain)
+        return fetch(fetcher, plain)
     with seeded(index.seed, on_host_only=True):
-        return fetch(plain)
+        return fetch(fetcher, plain)
 
 
 class _Samples(Dataset[Any]):

@@ -54,15 +54,19 @@ class Muon(Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        update(self)
-        return loss
+        return take_step(self, closure)
+
+
+def take_step(optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    """For any optimizer that has Muon's groups and state."""
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    _update(optimizer)
+    return loss
 
 
 @torch.no_grad()
-def update(optimizer: Optimizer) -> None:
-    """One step of any optimizer that has Muon's groups and state."""
+def _update(optimizer: Optimizer) -> None:
     by_engine: dict[_C.Engine, list[_C.MuonTensors]] = defaultdict(list)
     gathered: list[tuple[DTensor, Tensor]] = []
     changed: list[Tensor] = []
