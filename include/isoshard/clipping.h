@@ -26,6 +26,9 @@ struct ClipOptions {
 
   // Off, the gradients stay as they are, and the caller applies the scale.
   bool in_place = true;
+
+  // One rank of each stage of a pipeline. The norm is then that of all stages' gradients, and all of them call it.
+  std::optional<Engine> stages = std::nullopt;
 };
 
 struct Clipping {

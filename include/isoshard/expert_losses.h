@@ -17,6 +17,10 @@ class ExpertLosses {
   // Collective. `masks` has one tensor for each of this rank's micro-batches, which is zero for padding.
   ExpertLosses(const Engine& engine, const std::vector<Unit>& model, const std::vector<at::Tensor>& masks);
 
+  // As `StepLoss`'s.
+  void span_stages(const Engine& stages);
+  void set_counted(bool is_counted);
+
   // Collective, in a filler too. For each layer, `logits` is [tokens..., experts] and `choices` is [tokens..., k].
   // A token's loss is experts * sum(share[e] * softmax(logits)[e]), averaged over layers: 1 when the load is even.
   at::Tensor load_balancing(std::size_t micro_batch, const std::vector<at::Tensor>& logits,

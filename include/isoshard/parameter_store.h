@@ -35,8 +35,8 @@ struct StoredParameter {
   bool is_assembled = false;
   // The dimension along which `values` is cut.
   std::int64_t shard_dim = 0;
-  // The leaf that `adopt` returns is a tensor subclass around the gathered tensor, as under tensor parallelism.
-  // `shape` is that of the gathered tensor.
+  // The gathered tensor is one rank's part of a larger one, as under tensor parallelism, and `shape` is that part's.
+  // The leaf that `adopt` returns may be a tensor subclass around it. Every gradient goes through `unwrap_gradient`.
   bool is_wrapped = false;
   // `values` is computed anew for each forward, so a write to the gathered copy has nowhere to go.
   bool is_derived = false;
@@ -78,7 +78,7 @@ class ParameterStore {
   // The leaf that `show_gathered` has built for an assembled parameter. `adopt` learnt its compute dtype.
   virtual at::Tensor assembled(std::size_t /*parameter*/) { return {}; }
 
-  // A wrapped parameter's gradient, as a plain tensor of its `shape`.
+  // A gradient that is a tensor subclass, or a wrapped parameter's, as a plain tensor of the parameter's `shape`.
   virtual at::Tensor unwrap_gradient(std::size_t /*parameter*/, const at::Tensor& gradient) { return gradient; }
 
   // Each parameter's gradient, shaped like its `values`, or undefined if it has none.

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "isoshard/engine.h"
@@ -31,6 +32,13 @@ class StepLoss {
   // or not finite, every loss is NaN, and `value` and `total_weight` throw.
   StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tensor> weights);
 
+  // `stages` has one rank of each stage of a pipeline. All of them then call `value`, and get the sum of the stages'
+  // losses. A stage need not have any.
+  void span_stages(Engine stages) { stages_ = std::move(stages); }
+
+  // Off for a run that is no part of the step, as when a pipeline finds its shapes. `value` leaves that out.
+  void set_counted(bool is_counted) { is_counted_ = is_counted; }
+
   // What to call backward on: this micro-batch's part of the step's loss. `losses` has the shape of its weights.
   // Several calls for one micro-batch add up. For a filler the result is zero, and the index is not used.
   at::Tensor of(std::size_t micro_batch, const at::Tensor& losses);
@@ -47,7 +55,12 @@ class StepLoss {
   const Engine& engine() const { return engine_; }
 
  private:
+  double own_value(bool may_have_none) const;
+  bool has_losses() const;
+
   Engine engine_;
+  std::optional<Engine> stages_;
+  bool is_counted_ = true;
   std::vector<Unit> model_;
   std::vector<at::Tensor> weights_;
   at::Tensor total_weight_;  // An fp64 scalar, which is NaN if a weight on an accelerator is bad.

@@ -94,6 +94,12 @@ class Unit {
   // backward brings. If the unit's meshes differ in size, call it on each `group`.
   void accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) const;
 
+  // As `accumulate`, for the sum that backwards made while `Behaviour::set_aside_wave` was this wave. Unset that first.
+  void submit_wave(std::int64_t wave) const;
+
+  // Collective. Takes this rank's part in a backward that the others run through the unit's model, with no gradients.
+  void run_empty_backward() const;
+
   // Collective. The first starts to exchange all that waits in this unit's model. `.grad` has the result after the
   // second, or once the next backward has begun.
   void start_reduce() const;
@@ -142,6 +148,7 @@ class Unit {
   using Groups = std::vector<std::shared_ptr<ScheduledGroup>>;
 
   Unit(std::shared_ptr<Scheduler> scheduler, Groups groups);
+  void reach_in_backward(bool leaves_exchanges_running) const;
   std::vector<std::vector<std::weak_ptr<ScheduledGroup>>> groups_to_prefetch(const std::vector<Unit>& units) const;
 
   std::shared_ptr<Scheduler> scheduler_;

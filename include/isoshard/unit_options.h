@@ -22,7 +22,7 @@ struct Placement {
   std::optional<c10::Device> compute_device;
 };
 
-// What may change between steps. All ranks must choose alike, except for `runs_filler` and `turn`.
+// What may change between steps. All ranks must choose alike, except for `runs_filler`, `has_joined` and `turn`.
 struct Behaviour {
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
@@ -54,6 +54,14 @@ struct Behaviour {
   // Which micro-batch the next backward is, from `deal`. Unset, the j-th backward on rank r is j * W + r. While it is
   // set, `.grad` is defined only after the step's last backward.
   std::optional<Turn> turn;
+
+  // This rank has run out of inputs, and takes part in the others' exchanges: see `Unit::run_empty_backward`. If they
+  // have cleared `.grad`, its own is cleared too.
+  bool has_joined = false;
+
+  // For a pipeline, whose micro-batches overlap. While it is set, nothing is exchanged, and backwards add to a sum on
+  // this rank for micro-batch `wave * W + r`: see `Unit::submit_wave`. A negative number drops their gradients.
+  std::optional<std::int64_t> set_aside_wave;
 };
 
 struct UnitStats {

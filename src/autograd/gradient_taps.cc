@@ -135,7 +135,8 @@ void GradientTaps::deliver(LocalGradient::Source source, const at::Tensor& gradi
 
 void GradientTaps::receive(LocalGradient::Source source, const at::Tensor& gradient) {
   if (!gradient.defined() || is_frozen_) return;
-  const at::Tensor plain = setting_.unwrap ? setting_.unwrap(gradient) : gradient;
+  const at::Tensor plain =
+      setting_.unwraps_plain_gradients || is_subclass(gradient) ? setting_.unwrap(gradient) : gradient;
   if (is_subclass(plain)) {
     throw Error("the gradient of '", setting_.name, "' is a tensor subclass. Make its backward return a plain tensor.");
   }

@@ -27,7 +27,8 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
     bool is_replicated;
     c10::Device compute_device;
     Gate gate;
-    std::function<at::Tensor(const at::Tensor&)> unwrap;  // Empty unless the copy is a tensor subclass.
+    std::function<at::Tensor(const at::Tensor&)> unwrap;
+    bool unwraps_plain_gradients;
   };
 
   explicit GradientTaps(Setting setting) : setting_(std::move(setting)) {}

@@ -43,7 +43,7 @@ inline std::shared_ptr<py::object> share(py::object object) {
 }
 
 // From torch_internals.cc. A DTensor's local tensor, or null.
-const void* local_of(const py::object& tensor);
+py::object local_of(const py::object& tensor);
 // Whether the user has set `grad_dtype`, even to the tensor's own dtype.
 bool has_own_grad_dtype(const at::Tensor& tensor);
 

@@ -61,10 +61,13 @@ void bind_engine(py::module_& module) {
       .def("traffic", &Engine::traffic)
       .def(py::init([] { return Engine(ProcessGroups(), Settings()); }))
       .def("on_mesh", &on_mesh)
+      .def_property_readonly("rank", &Engine::rank)
+      .def_property_readonly("ranks", &Engine::ranks)
       .def_property_readonly("transport", &Engine::transport)
       .def_property_readonly("ranks_per_host", &Engine::ranks_per_host)
       .def("share", &share_bytes)
-      .def("broadcast", &Engine::broadcast, WithoutGil());
+      .def("broadcast", &Engine::broadcast, WithoutGil())
+      .def("broadcast_from", &Engine::broadcast_from, WithoutGil());
 
   py::class_<KernelTrial>(module, "KernelTrial")
       .def_readonly("name", &KernelTrial::name)

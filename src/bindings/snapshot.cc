@@ -15,9 +15,15 @@ Snapshot::Snapshot(std::vector<StoredParameter> parameters, std::vector<Slot> sl
 // `parameters_` keeps each local tensor alive, so no other can take its address.
 Snapshot::Look Snapshot::look_at(const py::object& tensor) {
   const at::Tensor& unpacked = THPVariable_Unpack(tensor.ptr());
-  return {unpacked.unsafeGetTensorImpl(), local_of(tensor),
-          unpacked.requires_grad(),       unpacked.grad_dtype(),
-          has_own_grad_dtype(unpacked),   c10::SmallVector<std::int64_t, 4>(unpacked.sizes())};
+  static auto* const hook = new py::str("fsdp_pre_all_gather");
+  const py::object local = local_of(tensor);
+  return {unpacked.unsafeGetTensorImpl(),
+          local ? THPVariable_Unpack(local.ptr()).unsafeGetTensorImpl() : nullptr,
+          local && py::hasattr(local, *hook),
+          unpacked.requires_grad(),
+          unpacked.grad_dtype(),
+          has_own_grad_dtype(unpacked),
+          c10::SmallVector<std::int64_t, 4>(unpacked.sizes())};
 }
 
 bool Snapshot::has_any_gradient() const {

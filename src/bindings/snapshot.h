@@ -30,6 +30,7 @@ class Snapshot {
   struct Look {
     const void* identity;
     const void* local;
+    bool has_gather_hook;
     bool requires_grad;
     std::optional<at::ScalarType> grad_dtype;
     bool has_own_grad_dtype;

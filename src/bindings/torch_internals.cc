@@ -132,11 +132,11 @@ void share_version(const at::Tensor& alias, const at::Tensor& tensor) {
 
 }  // namespace
 
-const void* local_of(const py::object& tensor) {
+py::object local_of(const py::object& tensor) {
   static auto* const name = new py::str("_local_tensor");
-  if (!THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python)) return nullptr;
-  const py::object local = py::getattr(tensor, *name, py::none());
-  return THPVariable_Check(local.ptr()) ? THPVariable_Unpack(local.ptr()).unsafeGetTensorImpl() : nullptr;
+  if (!THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python)) return {};
+  py::object local = py::getattr(tensor, *name, py::none());
+  return THPVariable_Check(local.ptr()) ? local : py::object();
 }
 
 bool has_own_grad_dtype(const at::Tensor& tensor) {

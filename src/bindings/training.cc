@@ -42,11 +42,12 @@ void bind_muon(py::module_& module) {
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> clip(
     const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
-    bool error_if_nonfinite, bool in_place) {
+    bool error_if_nonfinite, bool in_place, const std::optional<Engine>& stages) {
   std::vector<Gradients> gradients;
   gradients.reserve(groups.size());
   for (const auto& [tensors, engine] : groups) gradients.push_back({tensors, engine});
-  const QueuedClipping clipping = queue_clipping(gradients, {max_norm, norm_type, error_if_nonfinite, in_place});
+  const QueuedClipping clipping =
+      queue_clipping(gradients, {max_norm, norm_type, error_if_nonfinite, in_place, stages});
   return {clipping.norm, clipping.scale, clipping.narrow_norm};
 }
 
@@ -74,12 +75,16 @@ void bind_training(py::module_& module) {
 
   py::class_<StepLoss>(module, "StepLoss")
       .def(py::init(&count_without_gil<StepLoss>))
+      .def("span_stages", &StepLoss::span_stages)
+      .def("set_counted", &StepLoss::set_counted)
       .def("of", &StepLoss::of)
       .def("value", &StepLoss::value, WithoutGil())
       .def_property_readonly("total_weight", py::cpp_function(&StepLoss::total_weight, WithoutGil()));
 
   py::class_<ExpertLosses>(module, "ExpertLosses")
       .def(py::init(&count_without_gil<ExpertLosses>))
+      .def("span_stages", &ExpertLosses::span_stages)
+      .def("set_counted", &ExpertLosses::set_counted)
       .def("load_balancing", &ExpertLosses::load_balancing, WithoutGil())
       .def("router_z", &ExpertLosses::router_z)
       .def("load_balancing_value", &ExpertLosses::load_balancing_value, WithoutGil())

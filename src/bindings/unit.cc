@@ -123,6 +123,8 @@ void bind_unit(py::module_& module) {
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
       .def_readwrite("keep_gathered_memory", &Behaviour::keep_gathered_memory)
       .def_readwrite("runs_filler", &Behaviour::runs_filler)
+      .def_readwrite("has_joined", &Behaviour::has_joined)
+      .def_readwrite("set_aside_wave", &Behaviour::set_aside_wave)
       .def_readwrite("turn", &Behaviour::turn)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
 
@@ -132,12 +134,20 @@ void bind_unit(py::module_& module) {
       .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
 
   module.def("reaches_a_unit", &reaches_a_unit);
+  py::class_<GroupOptions>(module, "GroupOptions")
+      .def(py::init([](const Engine& engine, py::object store, bool replicated, Precision precision, int replicas,
+                       c10::Device device) {
+        return GroupOptions{engine,
+                            std::make_shared<PythonStore>(std::move(store)),
+                            replicated ? Strategy::Replicate : Strategy::Shard,
+                            std::move(precision),
+                            {replicas, device}};
+      }));
   py::class_<Unit>(module, "Unit")
-      .def(py::init([](const Engine& engine, const std::string& name, py::object store, bool replicated,
-                       Precision precision, int replicas, c10::Device device) {
-        return Unit(engine, name, std::make_shared<PythonStore>(std::move(store)),
-                    replicated ? Strategy::Replicate : Strategy::Shard, std::move(precision), {replicas, device});
-      }))
+      .def(py::init<const std::string&, std::vector<GroupOptions>>())
+      .def("group", &Unit::group)
+      .def("submit_wave", &Unit::submit_wave, WithoutGil())
+      .def("run_empty_backward", &Unit::run_empty_backward, WithoutGil())
       .def_static("link", &Unit::link, WithoutGil())
       .def_static("set_reduction_tree", &Unit::set_reduction_tree, WithoutGil())
       .def_static("make_reproducible", &Unit::make_reproducible, WithoutGil())

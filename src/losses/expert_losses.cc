@@ -81,6 +81,16 @@ Counts count_assignments(const std::vector<at::Tensor>& logits, const std::vecto
 ExpertLosses::ExpertLosses(const Engine& engine, const std::vector<Unit>& model, const std::vector<at::Tensor>& masks)
     : balance_(engine, model, as_weights(masks)), z_(balance_) {}
 
+void ExpertLosses::span_stages(const Engine& stages) {
+  balance_.span_stages(stages);
+  z_.span_stages(stages);
+}
+
+void ExpertLosses::set_counted(bool is_counted) {
+  balance_.set_counted(is_counted);
+  z_.set_counted(is_counted);
+}
+
 at::Tensor ExpertLosses::load_balancing(std::size_t micro_batch, const std::vector<at::Tensor>& logits,
                                         const std::vector<at::Tensor>& choices) {
   const at::Tensor mask = balance_.weights_of(micro_batch);

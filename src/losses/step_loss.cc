@@ -80,15 +80,31 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
   // Not a product with zero: the loss of padding may be NaN.
   const at::Tensor counted = wide.masked_fill(weights == 0, 0);
   // Checkpointing may run this again in the backward.
-  if (!internals::in_backward()) weighted_losses_[micro_batch].push_back(counted.detach() * weights);
+  if (is_counted_ && !internals::in_backward()) weighted_losses_[micro_batch].push_back(counted.detach() * weights);
   return (counted * weights.to(counted.scalar_type())).sum() / divisor_for(total_weight_, counted.options());
 }
 
+bool StepLoss::has_losses() const {
+  return std::any_of(weighted_losses_.begin(), weighted_losses_.end(), [](const auto& each) { return !each.empty(); });
+}
+
 double StepLoss::value() const {
+  if (!stages_) return own_value(/*may_have_none=*/false);
+  TensorSum sum;
+  sum.add(stages_->add_up("the reading of a pipeline's loss", [&] {
+    TensorSum own;
+    own.add(own_value(/*may_have_none=*/true));
+    return own.counts(stages_->device());
+  }));
+  return sum.total().value();
+}
+
+double StepLoss::own_value(bool may_have_none) const {
   TensorSum sum;
   sum.add(engine_.add_up("the reading of a step's loss", [&] {
     TensorSum own;
-    for (std::size_t micro_batch = 0; micro_batch < weighted_losses_.size(); ++micro_batch) {
+    const std::size_t count = may_have_none && !has_losses() ? 0 : weighted_losses_.size();
+    for (std::size_t micro_batch = 0; micro_batch < count; ++micro_batch) {
       if (weighted_losses_[micro_batch].empty()) {
         throw Error("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
       }

@@ -27,13 +27,22 @@ PowerSum powers_of(const std::vector<Gradients>& gradients, double norm_type) {
   return total;
 }
 
+PowerSum over_stages(const PowerSum& own, const Engine& stages, double norm_type) {
+  PowerSum total(norm_type);
+  total.add(stages.add_up(c10::str("clipping a pipeline by the ", norm_type, "-norm"),
+                          [&] { return own.counts(stages.device()); }));
+  return total;
+}
+
 }  // namespace
 
 QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options) {
   if (!(options.norm_type > 0)) throw Error("norm_type is ", options.norm_type, ". Use a positive number or infinity.");
   if (!(options.max_norm >= 0)) throw Error("max_norm is ", options.max_norm, ". Use a number that is not negative.");
   const at::NoGradGuard no_grad;
-  const auto [norm, scale, narrow_norm] = powers_of(gradients, options.norm_type).queue_norm(options.max_norm);
+  PowerSum powers = powers_of(gradients, options.norm_type);
+  if (options.stages) powers = over_stages(powers, *options.stages, options.norm_type);
+  const auto [norm, scale, narrow_norm] = powers.queue_norm(options.max_norm);
   if (options.error_if_nonfinite && !std::isfinite(norm.item<double>())) {
     throw Error("the gradient norm is non-finite (", norm.item<double>(),
                 "), so it cannot be clipped. Skip this step, or pass error_if_nonfinite=False.");

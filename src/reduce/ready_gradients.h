@@ -57,6 +57,7 @@ struct ReadyGradients {
   bool creates_graph = false;
   // Of what a replicated unit's `.grad` holds already. Each rank adds to its own rows of that, for all.
   std::uint64_t existing = 0;
+  bool may_clear_existing = false;  // This rank has joined, and so missed any `zero_grad`.
 
   TreePlace place;
   // By parameter, if this exchange takes what the rank's host or replica has added up before: its dtype, or `kUnused`.
@@ -78,8 +79,8 @@ struct ReadyGradients {
 
   bool operator==(const ReadyGradients&) const = default;
   auto fields() {
-    return std::tie(group, wave, is_withheld, dtypes, packed, creates_graph, existing, place, earlier_dtypes,
-                    has_replica_sums);
+    return std::tie(group, wave, is_withheld, dtypes, packed, creates_graph, existing, may_clear_existing, place,
+                    earlier_dtypes, has_replica_sums);
   }
 };
 

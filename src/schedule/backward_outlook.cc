@@ -36,7 +36,7 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
     }
     if (last_to_run != internals::kUnordered) landmarks.push_back({last_to_run, group->id(), 2});
     if (has_gradients || last_to_run != internals::kUnordered || called.contains(group->id()) ||
-        group->calls_to_recompute() > 0) {
+        group->calls_to_recompute() > 0 || group->behaviour().has_joined) {
       models.insert(&group->model());
     }
   }
@@ -52,7 +52,8 @@ void BackwardOutlook::add(std::uint64_t word) { signature_ = mix_into(signature_
 void BackwardOutlook::add_settings(ScheduledGroup& group) {
   const Behaviour& behaviour = group.behaviour();
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
-                          group.is_asked_to_wait(), behaviour.runs_filler, group.has_team_copy(), group.is_running()}) {
+                          group.is_asked_to_wait(), behaviour.runs_filler, behaviour.has_joined, group.has_team_copy(),
+                          group.is_running()}) {
     add(flag ? 1 : 0);
   }
   if (group.tree_progress() != nullptr) {

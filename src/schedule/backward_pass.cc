@@ -135,22 +135,26 @@ void BackwardPass::finish() {
   const std::vector<ScheduledRef> groups = groups_of_reached_models();
   for (const ScheduledRef& group : groups) open_.try_emplace(group->id(), group);
   Request request{.purpose = Purpose::Backward};
-  for (bool is_over = false; !is_over;) {
+  const bool is_local = needs_no_other_rank(groups);
+  if (is_local) make_offers();
+  for (bool is_over = is_local; !is_over;) {
     make_offers();
     request.stage = open_.empty() ? BackwardStage::Done : BackwardStage::Draining;
     is_over = all_at(*hold_round(request), BackwardStage::Done) && book_.is_empty() && unsent_.empty();
   }
-  if (!leaves_exchanges_running_) coordinator_.carry_out(request, [&] { mesh_->reducer().finish(); });
+  if (!leaves_exchanges_running_ && !is_local) coordinator_.carry_out(request, [&] { mesh_->reducer().finish(); });
   const auto could_have_come = [&](const Parameter* parameter) { return has_nested_ || outlook_.reaches(*parameter); };
-  coordinator_.end_backward(
-      pass_, is_repeatable_ && !creates_graph_ && std::none_of(missing_.begin(), missing_.end(), could_have_come));
+  if (!is_local) {
+    coordinator_.end_backward(
+        pass_, is_repeatable_ && !creates_graph_ && std::none_of(missing_.begin(), missing_.end(), could_have_come));
+  }
   if (leaves_exchanges_running_) mesh_->leave_exchanges_running();
   // Every rank served the same groups, whichever of them it ran.
   for (const ScheduledRef& group : served_) group->drop_team_copy();
   for (const ScheduledRef& group : groups) {
     group->forget_recomputations();
-    // With nothing exchanged no step is due, so a copy that the user asked to keep is still good.
-    group->hold(!group->behaviour().reshard_after_backward && !synchronises(*group));
+    // With no step due, a copy that the user asked to keep is still good.
+    group->hold(!group->behaviour().reshard_after_backward && !may_precede_step(*group));
     keep_gradients(*group, creates_graph_);
   }
   // One that gave a model no gradient on any rank, as when the model is frozen, is none of its micro-batches.
@@ -191,6 +195,17 @@ bool BackwardPass::synchronises(const ScheduledGroup& group) const {
          !(replicas_wait && mesh_->network().sums_natively());
 }
 
+// A pipeline exchanges each wave in reproducible mode, and has asked for no synchronisation until its last.
+bool BackwardPass::may_precede_step(const ScheduledGroup& group) const {
+  return synchronises(group) && !(leaves_exchanges_running_ && group.is_asked_to_wait());
+}
+
+// As under DDP, ranks may then run different numbers of backwards.
+bool BackwardPass::needs_no_other_rank(const std::vector<ScheduledRef>& groups) const {
+  const auto keeps_its_own = [](const ScheduledRef& g) { return g->is_replicated() && !g->behaviour().sync_gradients; };
+  return rounds_ == 0 && !groups.empty() && std::all_of(groups.begin(), groups.end(), keeps_its_own);
+}
+
 bool BackwardPass::is_done_with(const ScheduledGroup& group) const {
   return autograd_is_done_ || (group.calls_to_recompute() == 0 && progress_.has_passed(group));
 }
@@ -204,7 +219,7 @@ void BackwardPass::let_go(ScheduledGroup& group) const {
   const bool stays = creates_graph_ || !group.behaviour().reshard_after_backward;
   if (!stays || group.residence() == Residence::Gathering) {
     group.release();
-  } else if (group.is_replicated() || synchronises(group)) {
+  } else if (group.is_replicated() || may_precede_step(group)) {
     group.show_stored();  // Their gradients are about to be looked for.
   }
 }
@@ -288,12 +303,14 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   const bool packs = network.works_in_background() && !network.is_dry_run() && !network.sums_natively() &&
                      group->device().is_cpu() && !group->folds_own_branch() && can_send_touched_rows(*group, network);
   take_up(group);
-  if (!ever_offered_.insert(group->id()).second || wave != kLastWave) is_repeatable_ = false;
+  const bool is_first = ever_offered_.insert(group->id()).second;
+  if (!is_first || wave != kLastWave) is_repeatable_ = false;
   ReadyGradients ready{.group = gather_request_for(*group),
                        .wave = wave,
                        .is_withheld = !synchronises(*group) || group->is_asked_to_wait(),
                        .creates_graph = creates_graph_,
                        .existing = prepare_terms(*group),
+                       .may_clear_existing = is_first && group->behaviour().has_joined,
                        .place = tree_place_of(*group, wave)};
   describe_earlier_sums(*group, ready);
   std::vector<std::int64_t> lookups;
@@ -382,7 +399,10 @@ void BackwardPass::offer_again_if_unlike(ReadyGroups& groups) {
                      std::exchange(terms, std::vector<at::Tensor>(terms.size())));
       open_.try_emplace(entry.first, group);
     }
-    if (!has_one_grad) take_back_with_existing(*group, terms);
+    if (!has_one_grad) {
+      const bool has_any_joined = by_rank.find(std::mem_fn(&ReadyGradients::may_clear_existing)) != nullptr;
+      has_any_joined ? take_back_and_clear_if_joined(*group, terms) : take_back_with_existing(*group, terms);
+    }
     make_offer(group, wave);
     return true;
   });

@@ -57,6 +57,8 @@ class BackwardPass {
   void gather(const ScheduledRef& group, bool needs_values);
   std::vector<GatherRequest> choose_prefetch(const ScheduledRef& group);
   bool synchronises(const ScheduledGroup& group) const;
+  bool may_precede_step(const ScheduledGroup& group) const;
+  bool needs_no_other_rank(const std::vector<ScheduledRef>& groups) const;
   bool is_done_with(const ScheduledGroup& group) const;
   bool is_exchanging(const ScheduledGroup& group) const;
   void let_go(ScheduledGroup& group) const;

@@ -8,6 +8,7 @@
 #include "device/fold.h"
 #include "device/formats.h"
 #include "isoshard/error.h"
+#include "schedule/delivery.h"
 
 namespace isoshard {
 namespace {
@@ -40,6 +41,16 @@ std::vector<std::vector<at::Tensor>> cut_into_batches(const std::vector<at::Tens
   return batches;
 }
 
+void hand_to_first_rank(const std::vector<at::Tensor>& batch, int source, Network& network) {
+  std::vector<Delivery> sent;
+  std::vector<Delivery> received;
+  for (const at::Tensor& part : batch) {
+    if (network.rank() == source) sent.push_back({0, part});
+    if (network.rank() == 0) received.push_back({source, part});
+  }
+  deliver(network, sent, received);
+}
+
 // Rank 0 owns all of a parameter that has one row, so gathering such parameters is a broadcast.
 void send(const std::vector<at::Tensor>& batch, Network& network) {
   std::vector<Extent> extents;
@@ -64,7 +75,7 @@ void send(const std::vector<at::Tensor>& batch, Network& network) {
 
 }  // namespace
 
-void broadcast(Mesh& mesh, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
+void broadcast(Mesh& mesh, int source, const std::string& purpose, const std::vector<at::Tensor>& tensors) {
   Network& network = mesh.network();
   Coordinator& coordinator = mesh.coordinator();
   if (network.ranks() == 1) return;
@@ -81,13 +92,17 @@ void broadcast(Mesh& mesh, const std::string& purpose, const std::vector<at::Ten
     dense.push_back(targets.back().contiguous());
   }
   description.push_back({c10::str("In ", purpose, ", tensor ", dense.size(), " is"), "absent"});
+  description.push_back({c10::str("In ", purpose, ", the source is"), c10::str("rank ", source)});
   const Request request{.purpose = Purpose::Share, .subject = purpose};
   coordinator.agree_on(description, request);
 
   for (const std::vector<at::Tensor>& batch : cut_into_batches(dense, network.threshold(kBatchBytes))) {
-    coordinator.carry_out(request, [&] { send(batch, network); });
+    coordinator.carry_out(request, [&] {
+      if (source != 0) hand_to_first_rank(batch, source, network);
+      send(batch, network);
+    });
   }
-  if (network.rank() == 0) return;
+  if (network.rank() == source) return;
   // Like the other writes, these move no version counter: an earlier forward may have saved the tensor.
   for (std::size_t index = 0; index < targets.size(); ++index) {
     if (!dense[index].is_same(targets[index])) targets[index].variable_data().copy_(dense[index]);

@@ -1,4 +1,4 @@
-// Copies rank 0's tensors to every rank.
+// Copies one rank's tensors to every rank.
 #pragma once
 
 #include <string>
@@ -8,6 +8,6 @@
 
 namespace isoshard {
 
-void broadcast(Mesh& mesh, const std::string& purpose, const std::vector<at::Tensor>& tensors);
+void broadcast(Mesh& mesh, int source, const std::string& purpose, const std::vector<at::Tensor>& tensors);
 
 }  // namespace isoshard

@@ -95,9 +95,14 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
 }
 
 void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
+  broadcast_from(0, purpose, tensors);
+}
+
+void Engine::broadcast_from(int source, const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
+  if (source < 0 || source >= ranks()) throw Error("there is no rank ", source, " to copy from. Count from 0.");
   const Mesh::Entry entry(*mesh_);
   entry.require_idle_engine(purpose);
-  isoshard::broadcast(*mesh_, purpose, tensors);
+  isoshard::broadcast(*mesh_, source, purpose, tensors);
 }
 
 void Engine::deliver(const std::string& purpose, const std::string& plan, const std::vector<Delivery>& sent,

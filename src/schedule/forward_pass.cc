@@ -106,7 +106,8 @@ void ForwardPass::start_gather(const ScheduledRef& group, bool records_graph) {
   if (group == first_) begin_trials();
   if (group->residence() == Residence::Gathered) return;
 
-  if (group->id() == kNoGroup) coordinator_.enrol({group});
+  // One rank may evaluate a replicated model that the others have never run.
+  if (group->id() == kNoGroup && (records_graph || !group->is_replicated())) coordinator_.enrol({group});
   if (group->is_replicated()) {
     group->start_gather(mesh_.start_all_gather(*group));
   } else {

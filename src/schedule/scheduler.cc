@@ -254,9 +254,8 @@ GradientTaps::Gate Scheduler::gate_for(const ScheduledRef& group) {
   };
 }
 
-void Scheduler::reduce_at_end(const ScheduledRef& group) {
-  group->gate()([] {});
-  for (const std::shared_ptr<Mesh>& mesh : group->model().meshes) backward_on(mesh)->leave_exchanges_running();
+void Scheduler::leave_exchanges_running(const Model& model) {
+  for (const std::shared_ptr<Mesh>& mesh : model.meshes) backward_on(mesh)->leave_exchanges_running();
 }
 
 Round Scheduler::share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally) {

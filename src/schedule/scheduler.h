@@ -33,8 +33,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   GradientTaps::Gate gate_for(const ScheduledRef& group);
 
-  // Call it in a backward that brings nothing else. Its end starts to exchange whatever waits in the group's model.
-  void reduce_at_end(const ScheduledRef& group);
+  // The backward that this thread is running may end before the model's last exchanges have.
+  void leave_exchanges_running(const Model& model);
 
   // A round for `request`, within this thread's backward if it is in one. `tally` becomes that of all ranks.
   Round share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally);

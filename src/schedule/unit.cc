@@ -250,12 +250,23 @@ void Unit::accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) 
   });
 }
 
+void Unit::submit_wave(std::int64_t wave) const {
+  for_each_locked(groups_, [&](ScheduledGroup& group) { isoshard::submit_wave(group, wave); });
+}
+
+void Unit::run_empty_backward() const { reach_in_backward(/*leaves_exchanges_running=*/false); }
+
+void Unit::start_reduce() const { reach_in_backward(/*leaves_exchanges_running=*/true); }
+
 // A backward that reaches the unit and brings nothing.
-void Unit::start_reduce() const {
+void Unit::reach_in_backward(bool leaves_exchanges_running) const {
   if (groups_.front()->id() == kNoGroup) return;
   const c10::InferenceMode inference(false);
   const at::Tensor leaf = at::zeros({}).requires_grad_();
-  leaf.register_hook([this](const at::Tensor& /*gradient*/) { scheduler_->reduce_at_end(groups_.front()); });
+  leaf.register_hook([this, leaves_exchanges_running](const at::Tensor& /*gradient*/) {
+    groups_.front()->gate()([] {});
+    if (leaves_exchanges_running) scheduler_->leave_exchanges_running(groups_.front()->model());
+  });
   leaf.backward();
 }
 
@@ -334,7 +345,12 @@ at::Tensor Unit::lookup_sink(const at::Tensor& table) const {
 Behaviour Unit::behaviour() const { return groups_.front()->asked_behaviour(); }
 
 void Unit::set_behaviour(const Behaviour& behaviour) const {
-  for_each_locked(groups_, [&](ScheduledGroup& group) { group.set_behaviour(behaviour); });
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    // A gradient that was assigned after the wave's last backward is still that wave's.
+    const std::optional<std::int64_t>& wave = group.behaviour().set_aside_wave;
+    if (wave && wave != behaviour.set_aside_wave) keep_gradients(group, /*creates_graph=*/false);
+    group.set_behaviour(behaviour);
+  });
 }
 
 Unit Unit::group(std::size_t index) const {

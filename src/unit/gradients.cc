@@ -64,6 +64,16 @@ void show_kept_gradients(ParameterGroup& unit, bool creates_graph) {
   unit.store().set_gradients(shown);
 }
 
+void set_gradients_aside(ParameterGroup& unit, std::int64_t wave) {
+  for (const auto& parameter : unit.parameters()) {
+    const at::Tensor term = parameter->gradient().take();
+    if (!term.defined() || wave < 0) continue;
+    at::Tensor& sum = parameter->kept.set_aside[wave];
+    // Autograd may have passed on a tensor of the user's, such as a buffer that the next micro-batch fills.
+    sum = sum.defined() ? add_widened(sum, term) : term.clone();
+  }
+}
+
 void leave_stand_in_gradients(ParameterGroup& unit) {
   std::vector<at::Tensor> existing = existing_gradients(unit);
   for (std::size_t index = 0; index < existing.size(); ++index) {
@@ -163,6 +173,13 @@ void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>
   }
 }
 
+void take_back_and_clear_if_joined(ParameterGroup& unit, const std::vector<at::Tensor>& terms) {
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    if (terms[index].defined()) unit.parameters()[index]->gradient().add(LocalGradient::Source::Stored, terms[index]);
+    if (unit.behaviour().has_joined) unit.store().clear_gradient(index);
+  }
+}
+
 void add_to_own_branch(ParameterGroup& unit) {
   const std::int64_t k = unit.behaviour().turn.value_or(Turn()).micro_batch;
   std::vector<TreeJob> jobs;
@@ -212,6 +229,7 @@ void keep_gradients(ParameterGroup& unit, bool creates_graph) {
     for (const auto& parameter : parameters) parameter->kept.branch.micro_batch.reset();
   }
   receive_assigned_gradients(unit);
+  if (const std::optional<std::int64_t>& wave = unit.behaviour().set_aside_wave) set_gradients_aside(unit, *wave);
   const bool has_new =
       std::any_of(parameters.begin(), parameters.end(), [](auto& p) { return !p->gradient().is_empty(); });
   if (has_new && unit.is_replicated()) return show_kept_gradients(unit, creates_graph);
@@ -219,6 +237,13 @@ void keep_gradients(ParameterGroup& unit, bool creates_graph) {
   if (needs_stand_ins && keeps_any(unit)) follow_user(unit);
   for (const auto& parameter : parameters) parameter->kept.add(parameter->gradient().take());
   if (needs_stand_ins && keeps_any(unit)) leave_stand_in_gradients(unit);
+}
+
+void submit_wave(ParameterGroup& unit, std::int64_t wave) {
+  for (const auto& parameter : unit.parameters()) {
+    if (auto sum = parameter->kept.set_aside.extract(wave))
+      parameter->kept.apart[wave] = parameter->as_term(sum.mapped());
+  }
 }
 
 void discard_kept_gradients(ParameterGroup& unit) {

@@ -24,9 +24,14 @@ std::uint64_t foresee_existing(const ParameterGroup& unit);
 
 // For a replicated unit whose `.grad` differs between ranks: it joins this rank's terms, as it would under DDP.
 void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms);
+// What is tried first, if some ranks have joined.
+void take_back_and_clear_if_joined(ParameterGroup& unit, const std::vector<at::Tensor>& terms);
 
 // Carries this backward's gradients over to a later exchange.
 void keep_gradients(ParameterGroup& unit, bool creates_graph);
+
+// Makes what was set aside for this wave a term of the next exchange.
+void submit_wave(ParameterGroup& unit, std::int64_t wave);
 
 // For a branch that is dealt to this rank alone. The first adds this backward's gradients to it. The second also ends
 // it, and gives its totals in `cut_shape`.

@@ -35,6 +35,7 @@ void KeptGradient::forget() {
   sum_.reset();
   for_replicas.reset();
   apart.clear();
+  set_aside.clear();
   branch = {};
   earlier_.reset();
   is_shown_ = false;

@@ -33,7 +33,9 @@ struct BranchSums {
 
 class KeptGradient {
  public:
-  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_ && apart.empty(); }
+  bool is_empty() const {
+    return !sum_.defined() && !for_replicas.defined() && !is_shown_ && apart.empty() && set_aside.empty();
+  }
   bool has_local_sum() const { return sum_.defined() || is_shown_; }
 
   // Under HSDP: this replica's sum, while it is not shared with the others.
@@ -41,6 +43,8 @@ class KeptGradient {
 
   // Terms that keep their own places in the fold, by the micro-batch's index over the number of ranks.
   std::map<std::int64_t, at::Tensor> apart;
+  // Sums that will become such terms, and that no exchange takes yet.
+  std::map<std::int64_t, at::Tensor> set_aside;
 
   // It keeps the fixed order, and `is_empty` does not count it.
   BranchSums branch;

@@ -32,13 +32,11 @@ Parameter::Parameter(StoredParameter stored, Setting setting)
       stored_device_(stored_.values.device()),
       needs_copy_(!stored_.is_assembled &&
                   (!setting_.is_replicated || compute_dtype() != stored_dtype_ || stored_.is_written)) {
-  GradientTaps::Setting taps{name(), setting_.is_replicated, setting_.compute_device, setting_.gate};
-  if (stored_.is_wrapped) {
-    taps.unwrap = [store = setting_.store, index = setting_.index](const at::Tensor& gradient) {
-      return store->unwrap_gradient(index, gradient);
-    };
-  }
-  taps_ = std::make_shared<GradientTaps>(std::move(taps));
+  const auto unwrap = [store = setting_.store, index = setting_.index](const at::Tensor& gradient) {
+    return store->unwrap_gradient(index, gradient);
+  };
+  taps_ = std::make_shared<GradientTaps>(GradientTaps::Setting{name(), setting_.is_replicated, setting_.compute_device,
+                                                               setting_.gate, unwrap, stored_.is_wrapped});
 }
 
 at::ScalarType Parameter::grad_dtype(at::ScalarType widest_term) const {

@@ -46,6 +46,7 @@ void ParameterGroup::set_behaviour(const Behaviour& asked) {
   Behaviour behaviour = asked;
   // A rank's micro-batches are not neighbours in the sum, so no tree lets it add them up first.
   if (is_reproducible_) behaviour.sync_gradients = behaviour.sync_replicas = true;
+  if (behaviour.set_aside_wave) behaviour.sync_gradients = false;
   const double factor = behaviour.divide_factor.value_or(1);
   if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
     throw Error("the gradient divide factor is ", factor,

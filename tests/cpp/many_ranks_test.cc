@@ -2,6 +2,7 @@
 #include <bit>
 #include <latch>
 
+#include "isoshard/clipping.h"
 #include "isoshard/error.h"
 #include "local_ranks.h"
 
@@ -163,6 +164,49 @@ TEST_P(ManyRanks, AccumulateInAnyOrderWithoutAWordAndReduceInTheOrderOfK) {
     if (rank % 2 == 0) model.units[0].finish_reduce();
     engine.share("something else", "");
     model.units[0].finish_reduce();
+    EXPECT_TRUE(model.has(expected)) << "rank " << rank;
+  });
+}
+
+TEST(Pipelines, WavesThatAreSetAsideInAnyOrderAreSummedInTheOrderOfK) {
+  constexpr int kRanks = 3;
+  const LayerGradients expected = plain_sum(2, first_micro_batches(3 * kRanks));
+  const LocalCluster cluster(unruly(kRanks));
+  on_threads(kRanks, [&](int rank) {
+    const LayerStack model(Engine::over(cluster.connect(rank)), 2);
+    for (const int wave : {-1, 2, 0, 1}) {
+      for (const Unit& unit : model.units) unit.set_behaviour({.divide_factor = 1, .set_aside_wave = wave});
+      model.backward(wave * kRanks + rank);
+    }
+    for (const Unit& unit : model.units) {
+      unit.set_behaviour({.divide_factor = 1});
+      for (const int wave : {0, 1, 2}) unit.submit_wave(wave);
+    }
+    model.units[0].start_reduce();
+    model.units[0].finish_reduce();
+    EXPECT_TRUE(model.has(expected)) << "rank " << rank;
+  });
+}
+
+TEST(Pipelines, TheNormSpansTheStagesEvenOneWithNoGradients) {
+  const LocalCluster cluster(unruly(3));
+  on_threads(3, [&](int stage) {
+    const std::vector<Gradients> own{{.tensors = {at::full({stage == 1 ? 0 : 1}, stage == 0 ? 3.0 : 4.0)}}};
+    EXPECT_EQ(clip_gradient_norm(own, {.max_norm = 1, .stages = Engine::over(cluster.connect(stage))}).norm, 5);
+  });
+}
+
+TEST(Joining, ARankWithNoInputsGetsTheSumOfTheOthers) {
+  const LayerGradients expected = plain_sum(2, {0, 2});
+  const LocalCluster cluster(unruly(3));
+  on_threads(3, [&](int rank) {
+    const LayerStack model(Engine::over(cluster.connect(rank)), 2, Strategy::Replicate);
+    if (rank == 1) {
+      for (const Unit& unit : model.units) unit.set_behaviour({.divide_factor = 1, .has_joined = true});
+      model.units[0].run_empty_backward();
+    } else {
+      model.backward(rank);
+    }
     EXPECT_TRUE(model.has(expected)) << "rank " << rank;
   });
 }

@@ -95,7 +95,7 @@ def stats(model: nn.Module) -> Stats:
     if not units:
         raise ValueError(f"isoshard: stats found no unit in this {type(model).__name__}. Wrap it with isoshard first.")
     each = [unit.core.stats() for unit in units]
-    traffic = [engine.traffic() for engine in {unit.engine for unit in units}]
+    traffic = [engine.traffic() for engine in {group.engine for unit in units for group in unit.groups}]
     return Stats(
         transport=units[0].engine.transport,
         gathers=sum(unit.gathers for unit in each),

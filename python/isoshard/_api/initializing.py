@@ -31,7 +31,7 @@ def initialize(model: Module, init: Callable[..., object] | None = None, *, seed
     ranks = Ranks.holding(model, "initialize")
     if len(given := set(ranks.each(lambda: _checked(model, seed)))) > 1:
         raise RuntimeError(f"isoshard: initialize got the seeds {sorted(given)}. Give every rank the same.")
-    device = units[0].store.placing.cut.device
+    device = units[0].placing.cut.device
     empty_buffers = {name for name, buffer in model.named_buffers() if buffer.is_meta}
     convert_tensors(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     for unit in units:

@@ -1,21 +1,27 @@
 """The methods that wrapping gives a module."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
+import torch
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.fsdp import register_fsdp_forward_method as register_stock_forward_method
 from torch.nn.utils import parametrize
 
 from .. import _C
+from .._compat import fsdp2_state
 from .._compat.torch_internals import not_traced
 from .._parameters import buffers
-from .._runtime import clearing
+from .._runtime import clearing, copying
 from .._runtime.handles import GatherHandle, ReductionHandle, finish_reductions
-from .._runtime.model import named_units
+from .._runtime.joining import Joining
+from .._runtime.model import Model, named_units
 from .._runtime.unit import Unit, unit_of
 
 
@@ -39,10 +45,14 @@ class WrappedModule:
         self._isoshard_unit.__reduce_ex__(protocol)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._isoshard_unit.core.release()
+        unit = self._isoshard_unit
+        unit.core.release()
+        if unit.model.root is unit:
+            unit.model.settle_ties()  # `to_empty` would undo them.
         result = self._isoshard_plain_class._apply(cast(nn.Module, self), *args, **kwargs)
-        self._isoshard_unit.store.notice_replacements()
-        self._isoshard_unit.store.pin_shards()
+        unit.notice_replacements()
+        for group in unit.groups:
+            group.store.pin_shards()
         return result
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
@@ -68,6 +78,26 @@ class WrappedModule:
 class ReplicatedModule(WrappedModule):
     """A module that `replicate` has wrapped."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """The copy is replicated too. Making it needs no other rank."""
+        return copying.copy_replicated(cast(nn.Module, self), memo, give_methods)
+
+    # These make it a `Joinable`.
+
+    def join_hook(self, *, divide_by_initial_world_size: bool = True, **_: object) -> JoinHook:
+        model = cast(Model, self._isoshard_unit.model)
+        if model.root is not self._isoshard_unit:
+            raise ValueError(f"isoshard: '{self._isoshard_unit.label}' is inside another unit. Give Join the root.")
+        return Joining(self, model, divide_by_initial_world_size)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._isoshard_unit.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._isoshard_unit.groups[0].process_group or self._isoshard_unit.placing.mesh.get_group(0)
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backwards in this context do not communicate. The first one after it exchanges their sum."""
@@ -87,11 +117,21 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
         """Gathers this unit. With `async_op` it only starts to, and the handle or the unit's forward waits."""
         if async_op:
             return GatherHandle(self._isoshard_unit)
-        self._isoshard_unit.gather()
+        for unit in self._isoshard_unit.with_hosts():
+            unit.gather()
         return None
 
     def reshard(self) -> None:
-        self._isoshard_unit.release()
+        for unit in self._isoshard_unit.with_hosts():
+            unit.release()
+
+    def _get_fsdp_state(self) -> Any:
+        return fsdp2_state.state_of(cast(nn.Module, self))
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        """The current stream, since isoshard's own is not lent out."""
+        _note_no_tuning()
+        return torch.get_device_module(self._isoshard_unit.device).current_stream()
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
@@ -110,7 +150,9 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """Off, each HSDP replica adds up its own gradients, unseen in `.grad`, until a backward with it on."""
         for unit in self._units(recurse):
-            unit.configure(sync_replicas=bool(requires_all_reduce) or unit.store.placing.replicas == 1)
+            for group in unit.groups:
+                group.configure(sync_replicas=bool(requires_all_reduce) or group.store.placing.replicas == 1)
+            unit.warn_if_accumulating_locally()
             clearing.note_synchronisation(unit)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
@@ -172,20 +214,37 @@ def share_comm_ctx(modules: list[fsdp.FSDPModule]) -> None:
     _cores_of(modules)
 
 
-_REASONS = {
-    "the order of the sum is fixed, so no collective can be replaced or followed by a hook": (
-        *("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce", "set_all_reduce_hook"),
-        "set_reduce_scatter_input_fn",
-    ),
-    "it tunes buffers, streams or groups of FSDP2's that isoshard does not have": (
-        *("set_reduce_scatter_max_input_buffers", "set_separate_reduce_scatter_group", "set_symm_mem_for_comm"),
-        *("set_allocate_memory_from_process_group_for_comm", "get_all_gather_copy_in_stream"),
-    ),
-}
+_REPLACING_THE_SUM = (
+    *("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce", "set_all_reduce_hook"),
+    "set_reduce_scatter_input_fn",
+)
+_TUNING = (
+    *("set_reduce_scatter_max_input_buffers", "set_separate_reduce_scatter_group", "set_symm_mem_for_comm"),
+    *("set_allocate_memory_from_process_group_for_comm", "_set_unshard_async_op"),
+)
+
+
+@functools.cache
+def _note_no_tuning() -> None:
+    warnings.warn(
+        "isoshard: options that tune FSDP2's buffers, streams or groups have no effect here, and change no result.",
+        stacklevel=3,
+    )
+
+
+def _accepting(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method, assigned=("__name__", "__qualname__"))
+    def accept(*args: object, **kwargs: object) -> None:
+        inspect.signature(method).bind(*args, **kwargs)
+        _note_no_tuning()
+
+    return accept
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
-    reason = next((reason for reason, names in _REASONS.items() if name in names), "it is newer than this isoshard")
+    reason = "it is newer than this isoshard"
+    if name in _REPLACING_THE_SUM:
+        reason = "the order of the sum is fixed, so no collective can be replaced or followed by a hook"
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"isoshard: FSDPModule.{name} is not supported: {reason}. Remove the call.")
@@ -195,7 +254,9 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
 
 # Torch's own methods would look for state that is not there.
 for _name, _method in vars(fsdp.FSDPModule).items():
-    if not _name.startswith("_") and getattr(FSDPModule, _name) is _method:
+    if _name in _TUNING:
+        setattr(FSDPModule, _name, _accepting(_method))
+    elif not _name.startswith("_") and getattr(FSDPModule, _name) is _method:
         setattr(FSDPModule, _name, _refusal(_name))
 
 
@@ -225,9 +286,9 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if not hasattr(module, method_name):
         raise ValueError(f"isoshard: {type(module).__name__} has no method '{method_name}'.")
     method = getattr(module, method_name)
+    # Unlike a closure, a partial follows its module into a copy.
+    setattr(module, method_name, functools.update_wrapper(functools.partial(_run_gathered, module, method), method))
 
-    @functools.wraps(method)
-    def run_gathered(*args: Any, **kwargs: Any) -> Any:
-        return unit.run(module, method, args, kwargs)
 
-    setattr(module, method_name, run_gathered)
+def _run_gathered(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return module._isoshard_unit.run(module, method, args, kwargs)

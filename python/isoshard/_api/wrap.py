@@ -1,6 +1,7 @@
 """`fully_shard` and `replicate`."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -8,15 +9,21 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
-from .._compat.torch_internals import keep_our_backwards_on_the_calling_thread, mark_as_sharded
+from .._compat import fsdp2_state
+from .._compat.torch_internals import (
+    keep_our_backwards_on_the_calling_thread,
+    mark_as_sharded,
+    mesh_info_for,
+    with_real_tensors,
+)
 from .._parameters import filling, shard_data
 from .._parameters.placing import Placing
 from .._parameters.shards import Cut
 from .._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from .._reproducible import wrapping
-from .._runtime import clearing
+from .._runtime import clearing, replicas, stages
 from .._runtime.engines import default_device_type, default_mesh, device_of, require_supported
-from .._runtime.model import Model, keep_replicas_in_step
+from .._runtime.model import Model
 from .._runtime.unit import Unit, is_wrapped
 from .modules import give_methods
 
@@ -35,7 +42,7 @@ def fully_shard(
     mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: set[nn.Parameter] | None = None,
-    dp_mesh_dims: object = None,
+    dp_mesh_dims: Any = None,
 ) -> Modules:
     """Shards the parameters of `module` that no inner call has taken, as one unit. A list of modules is one unit too.
 
@@ -43,34 +50,81 @@ def fully_shard(
 
     `reshard_after_forward=False` keeps the unit gathered from its forward to its backward (ZeRO-2). `None` means
     that for the outermost unit, and `True` for the others. A mesh of two dimensions replicates over the first and
-    shards over the second (HSDP). docs/migrating.md compares each option with FSDP2's.
+    shards over the second (HSDP). `dp_mesh_dims` names those dimensions in a larger mesh, and `shard_placement_fn`
+    may give experts a mesh of their own. docs/migrating.md compares each option with FSDP2's.
     """
-    if dp_mesh_dims is not None:
-        raise NotImplementedError(
-            "isoshard: fully_shard does not support dp_mesh_dims. Pass the data-parallel slice as the mesh, and place "
-            "parameters on the tensor-parallel slice alone."
-        )
     modules = _checked(module)
-    mesh = default_mesh(default_device_type()) if mesh is None else mesh
-    cut = _cut_for(mesh, offload_policy)
-    team = _team_for(reshard_after_forward, cut.shards)
-    unit = _wrap(modules, Placing(cut, choose=shard_placement_fn), mp_policy, ignored_params)
-    unit.reshards_if_nested = reshard_after_forward is None
-    reshards = bool(reshard_after_forward) and (reshard_after_forward is True or reshard_after_forward != 1)
-    unit.configure(reshard_after_forward=reshards, team_after_forward=team)
-    for member in modules:
-        if hasattr(member, "generate"):
-            mark_as_sharded(member)
+    cut = _cut_for(default_mesh(default_device_type()) if mesh is None else mesh, dp_mesh_dims, offload_policy)
+    _shard(modules, Placing(cut, choose=shard_placement_fn), mp_policy, ignored_params, reshard_after_forward)
     return module
 
 
-def _cut_for(mesh: DeviceMesh, offload_policy: OffloadPolicy) -> Cut:
-    require_supported(mesh)
+fully_shard.state = fsdp2_state.state_of  # type: ignore[attr-defined]
+
+
+def replicate_as_dtensors(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: set[nn.Parameter] | None = None,
+    dp_mesh_dims: Any = None,
+) -> Modules:
+    """Torch's `replicate_with_fsdp.replicate`: `fully_shard` with one shard."""
+    modules = _checked(module)
+    cut = _cut_for(default_mesh(default_device_type()) if mesh is None else mesh, dp_mesh_dims, offload_policy)
+    if dp_mesh_dims is not None and not cut.is_uncut:
+        raise ValueError("isoshard: replicate got dp_mesh_dims with a dimension to shard over. Use fully_shard.")
+    _shard(modules, Placing(replace(cut, is_uncut=True)), mp_policy, ignored_params, reshard_after_forward=False)
+    return module
+
+
+replicate_as_dtensors.state = fsdp2_state.state_of  # type: ignore[attr-defined]
+
+
+def _shard(
+    modules: list[nn.Module],
+    placing: Placing,
+    policy: fsdp.MixedPrecisionPolicy,
+    ignored_params: Iterable[nn.Parameter] | None,
+    reshard_after_forward: bool | int | None,
+) -> None:
+    team = _team_for(reshard_after_forward, placing.cut.shards)
+    unit = _wrap(modules, placing, policy, ignored_params)
+    unit.reshards_if_nested = reshard_after_forward is None
+    reshards = bool(reshard_after_forward) and (reshard_after_forward is True or reshard_after_forward != 1)
+    for group in unit.groups:
+        shards = group.store.placing.cut.shards
+        has_teams = team and team < shards and shards % team == 0
+        group.configure(reshard_after_forward=reshards, team_after_forward=team if has_teams else 0)
+    for member in modules:
+        if hasattr(member, "generate"):
+            mark_as_sharded(member)
+
+
+@with_real_tensors
+def _cut_for(mesh: DeviceMesh, dp_mesh_dims: Any, offload_policy: OffloadPolicy) -> Cut:
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise TypeError(f"isoshard: offload_policy is {offload_policy!r}. Pass a CPUOffloadPolicy, or leave it out.")
+    info = None if dp_mesh_dims is None else _data_parallel_part(mesh, dp_mesh_dims)
+    require_supported(mesh if info is None else info.mesh)
+    cut = Cut(mesh, device_of(mesh)) if info is None else Cut(mesh, device_of(mesh)).on_mesh(info)
     if not isinstance(offload_policy, CPUOffloadPolicy) or mesh.device_type == "cpu":
-        return Cut(mesh, device_of(mesh))
-    return Cut(mesh, device_of(mesh), offloads=True, pins=offload_policy.pin_memory)
+        return cut
+    return replace(cut, offloads=True, pins=offload_policy.pin_memory)
+
+
+def _data_parallel_part(mesh: DeviceMesh, dp_mesh_dims: Any) -> Any:
+    if not hasattr(dp_mesh_dims, "shard_names"):
+        raise TypeError(f"isoshard: dp_mesh_dims is {dp_mesh_dims!r}. Pass a DataParallelMeshDims, or leave it out.")
+    names, known = [*dp_mesh_dims.replicate_names, *dp_mesh_dims.shard_names], getattr(mesh, "mesh_dim_names", None)
+    if not names or names != [name for name in known or () if name in names]:
+        raise ValueError(
+            f"isoshard: dp_mesh_dims names {names}, and the mesh's dimensions are {known}. Name some of those, each "
+            "once and in the mesh's order, with those that replicate before those that shard."
+        )
+    return mesh_info_for(mesh, dp_mesh_dims)
 
 
 def _replica_cut_for(mesh: DeviceMesh, modules: list[nn.Module], ignored: Iterable[nn.Parameter]) -> Cut:
@@ -104,11 +158,13 @@ def replicate(
     mesh: DeviceMesh | None = None,
     mp_policy: fsdp.MixedPrecisionPolicy = _AS_STORED,
     ignored_params: set[nn.Parameter] | None = None,
+    broadcast_buffers: bool = True,
 ) -> Modules:
     """DDP on the same engine: every rank keeps the whole parameters, starting from rank 0's values.
 
     The module changes in place, and keeps its parameters and their names. Each call makes one unit, whose gradients
-    are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`.
+    are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`. With
+    `broadcast_buffers=False` on a unit or on its root, each rank keeps its own buffers.
     """
     modules = _checked(module)
     if mesh is None:
@@ -116,13 +172,12 @@ def replicate(
         mesh = default_mesh(next(devices, None) or default_device_type())
     cut = _replica_cut_for(mesh, modules, ignored_params or ())
     unit = _wrap(modules, Placing(cut, is_replicated=True), mp_policy, ignored_params)
+    unit.broadcasts_buffers = bool(broadcast_buffers)
     buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
     # A model on the meta device has no values yet. Its first forward does this.
-    if not unit.is_fake and not any(
-        tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.store.entries)]
-    ):
-        _C.Unit.link([(unit.store.label, unit.core)])
-        keep_replicas_in_step([unit])
+    if not unit.is_fake and not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.entries)]):
+        _C.Unit.link([(unit.label, unit.core)])
+        replicas.keep_in_step([unit])
     return module
 
 
@@ -155,6 +210,8 @@ def _wrap(
     for module in modules:
         give_methods(module, placing.is_replicated)
     clearing.watch()
+    stages.watch()
+    fsdp2_state.register(unit)
     if placing.mesh.device_type != "cpu":
         keep_our_backwards_on_the_calling_thread(_C.reaches_a_unit)
     if not placing.is_replicated:

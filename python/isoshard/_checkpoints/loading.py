@@ -46,8 +46,8 @@ class _Plan:
         self._units = dict.fromkeys(filter(None, map(unit_holding, self._models.parameters.values())))
         # Taking the `state_dict` has resharded every unit that could be.
         for unit in self._units:
-            if unit.store.shows_gathered and any(entry.gathered is not None for entry in unit.store.entries):
-                raise RuntimeError(f"'{unit.store.label}' is in a forward or a backward. Load between steps.")
+            if unit.groups[0].store.shows_gathered and any(entry.gathered is not None for entry in unit.entries):
+                raise RuntimeError(f"'{unit.label}' is in a forward or a backward. Load between steps.")
         return names.digest(name for state in self._models.states for name in state)
 
     def read_and_check(self, is_part: bool) -> None:

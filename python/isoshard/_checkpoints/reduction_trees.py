@@ -33,7 +33,7 @@ def to_restore(reader: Reader, models: Models) -> Trees:
         fan_in = _fan_in_from(saved[name], reader)
         if by_unit.setdefault(unit, fan_in) != fan_in:
             raise RuntimeError(
-                f"the parameters of '{unit.store.label}' have the reduction trees {by_unit[unit]} and {fan_in} in "
+                f"the parameters of '{unit.label}' have the reduction trees {by_unit[unit]} and {fan_in} in "
                 f"{reader.path}. Wrap them as separate units."
             )
     if replaced := next((unit for unit, fan_in in by_unit.items() if fan_in_of(unit) not in ((), fan_in)), None):
@@ -65,7 +65,7 @@ def _by_model_and_tree(models: Models, by_unit: dict[Unit, FanIn]) -> Trees:
         # A root with no parameters of its own goes with the rest.
         usual = next((by_unit[unit] for unit in units if unit in by_unit), None)
         for unit in units:
-            if fan_in := by_unit.get(unit, None if unit.store.entries else usual):
+            if fan_in := by_unit.get(unit, None if unit.entries else usual):
                 alike[fan_in].append(unit)
         trees += [(members, tree_from(fan_in)) for fan_in, members in alike.items()]
     return trees

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._runtime.model import unit_holding
+from .._runtime.model import group_holding
 from .._runtime.ranks import Ranks
 from . import buffers, fingerprints, folder, names, optimizers, parts, reduction_trees, signals
 from . import extra as extras
@@ -95,8 +95,8 @@ class _Save:
 
     def _may_clash(self, parameter: Tensor) -> bool:
         """A unit on all ranks has seen to it that they mean one thing by a name."""
-        unit = unit_holding(parameter)
-        is_on_all = self._ranks.count == (1 if unit is None else unit.store.placing.mesh.size())
+        group = group_holding(parameter)
+        is_on_all = self._ranks.count == (1 if group is None else group.engine.ranks)
         return not (is_on_all and self._ranks.are_whole_job)
 
     def carry_out(self) -> None:

@@ -6,16 +6,24 @@ from types import ModuleType
 from torch.distributed import fsdp
 
 from .._api.modules import register_fsdp_forward_method, share_comm_ctx
-from .._api.wrap import fully_shard
+from .._api.wrap import fully_shard, replicate_as_dtensors
 from . import trainers
+from .composable_replicate import replicate_like_ddp
 from .patching import importers_of
-from .torch_internals import fsdp2_namespaces
+from .torch_internals import fsdp2_namespaces, replicate_namespaces
 
 _STOCK = {ours: getattr(fsdp, ours.__name__) for ours in (fully_shard, register_fsdp_forward_method, share_comm_ctx)}
+_REPLICATES = {
+    ours: namespaces[0].replicate
+    for ours, namespaces in zip((replicate_like_ddp, replicate_as_dtensors), replicate_namespaces(), strict=True)
+}
 
 
 def replace_fsdp2() -> None:
-    """From now on, `torch.distributed.fsdp.fully_shard` is isoshard's. Call it before importing the trainer."""
+    """From now on, `torch.distributed.fsdp.fully_shard` and torch's composable `replicate` are isoshard's.
+
+    Call it before importing the trainer.
+    """
     if early := sorted({module.__name__ for module, _ in _users_of(_STOCK[fully_shard])}):
         warnings.warn(
             f"isoshard: {', '.join(early)} imported fully_shard before replace_fsdp2, and so still has FSDP2's. Call "
@@ -26,7 +34,7 @@ def replace_fsdp2() -> None:
 
 
 def replace_fsdp2_everywhere() -> None:
-    for ours, stock in _STOCK.items():
+    for ours, stock in (_STOCK | _REPLICATES).items():
         for module, name in _users_of(stock):
             setattr(module, name, ours)
     _replace_in_torch()
@@ -36,6 +44,9 @@ def _replace_in_torch() -> None:
     for namespace in fsdp2_namespaces():
         for function in _STOCK:
             setattr(namespace, function.__name__, function)
+    for namespaces, ours in zip(replicate_namespaces(), _REPLICATES, strict=True):
+        for namespace in namespaces:
+            vars(namespace)["replicate"] = ours
     trainers.allow_fsdp_anywhere()
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -18,9 +19,11 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
+from torch.distributed import _composable_state
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import filesystem as dcp_filesystem
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard import _fsdp_state
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -66,8 +69,13 @@ def strided_shard(dim: int, pieces: int) -> Placement:
     return _StridedShard(dim, split_factor=pieces)
 
 
-def joined_mesh(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh._concatenate([outer, inner])
+def joined_mesh(*slices: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate(list(slices))
+
+
+def mesh_info_for(mesh: DeviceMesh, dp_mesh_dims: Any) -> Any:
+    """What a `shard_placement_fn` gives as `mesh_info`. Its `mesh` is the data-parallel slice, flattened as needed."""
+    return importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_init")._get_mesh_info(mesh, dp_mesh_dims)
 
 
 def as_parameter(tensor: Tensor) -> Tensor:
@@ -214,12 +222,66 @@ def fsdp2_namespaces() -> list[ModuleType]:
     return [importlib.import_module(f"torch.distributed.{name}") for name in names]
 
 
+def replicate_namespaces() -> tuple[list[ModuleType], list[ModuleType]]:
+    """Where torch has its two composable `replicate`s: the one on DDP, and the one on FSDP2."""
+    names = ("", ".replicate", ".replicate_with_fsdp")
+    *on_ddp, on_fsdp = (importlib.import_module(f"torch.distributed._composable{name}") for name in names)
+    return on_ddp, [on_fsdp]
+
+
+FSDPState: Any = _fsdp_state.FSDPState
+
+
+def register_state(module: nn.Module, state: Any) -> None:
+    """Torch's table holds both weakly."""
+    _composable_state._module_state_mapping[module] = weakref.ref(state)
+
+
+def pipeline_stage_class() -> type:
+    return importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+
+
+def stages_of(schedule: Any) -> list[Any]:
+    """This rank's."""
+    return schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
+
+
+def splits_backwards(schedule: Any) -> bool:
+    """Whether its next step has, on some rank, a backward for the inputs alone."""
+    orders = (getattr(schedule, "pipeline_order", None) or {}).values() if schedule._has_backward else ()
+    return any(action and action.computation_type.name == "BACKWARD_INPUT" for order in orders for action in order)
+
+
+def count_micro_batches(schedule: Any) -> int:
+    return schedule._n_microbatches
+
+
+# A schedule's methods that run a micro-batch to find its shapes.
+STAGE_REHEARSALS = frozenset({"_initialize_stage", "_initialize_stages"})
+
+
 def mark_as_sharded(module: nn.Module) -> None:
     """By this, `transformers` keeps a rank that has finished generating in step with the others.
 
     The compiler drops its guards on such a module, so no other is marked.
     """
     vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def is_marked_as_sharded(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def unmark_as_sharded(module: nn.Module) -> None:
+    vars(module)["_is_fsdp_managed_module"] = False
+
+
+def is_joining(joinable: Any) -> bool:
+    return bool(joinable._join_config.enable)
+
+
+def set_not_joining(joinable: Any) -> None:
+    joinable._join_config = joinable._join_config._replace(enable=False)
 
 
 def no_split_classes(module: nn.Module) -> Iterable[str]:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .. import _C
+from .._compat import spmd_types
 from .._compat.torch_internals import as_parameter, give_hooks, is_wrapper, local_of, take_hooks
 from . import stand_ins, subclasses
 from .placing import Placing
@@ -52,7 +54,7 @@ class Entry:
         """The parameter, and the frozen parts that a wrapper subclass travels as."""
         values = local_of(self.stored)
         self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
-        self.is_assembled = is_assembled = is_wrapper(values)
+        self.is_assembled = is_assembled = is_wrapper(values) or self.assembly is not None
         parts = self.assembly.take_apart(values) if self.assembly else []
         self.part_count = len(parts)
         keeps_dtype = subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
@@ -66,26 +68,48 @@ class Entry:
             is_written=any(slot.is_written for slot in self.slots),
             is_assembled=is_assembled,
             shard_dim=self.cut.dim,
-            is_wrapped=self.cut.parallel_mesh is not None,
+            is_wrapped=self.cut.is_gradient_wrapped,
             grad_dtype=self.stored.grad_dtype if _C.has_own_grad_dtype(self.stored) else None,
             takes_any_grad_dtype=self.stored.grad_dtype is None,
         )
         return parameter, [
             _C.StoredParameter(
-                [f"part {index} of {self.names[0]}"], shape, [], part, False, part.dtype, is_derived=True
+                [f"part {index} of {self.names[0]}"], shape, [], own, False, own.dtype, shard_dim=dim, is_derived=True
             )
-            for index, (shape, part) in enumerate(parts)
+            for index, (shape, own, dim) in enumerate(parts)
         ]
+
+    def follow_gather_hooks(self, policy: object) -> None:
+        """They may be set on one plain shard, at any time."""
+        shard = local_of(self.stored)
+        if is_wrapper(shard) or shard is self.stored or subclasses.has_protocol(shard) == (self.assembly is not None):
+            return
+        if self.assembly is not None:
+            self.assembly = None
+        elif reason := subclasses.refusal_by_protocol(shard, self.part_shape, self.cut):
+            raise NotImplementedError(f"isoshard: '{self.names[0]}' is a shard {reason}. Remove the hook.")
+        else:
+            self.assembly = subclasses.assembly_for(shard, self.part_shape, self.cut, self.slots[0].module, policy)
 
     def adopt(self, gathered: Tensor | None, parts: list[Tensor]) -> None:
         self.gathered = None
         if gathered is not None and self.assembly:
             self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
         elif gathered is not None and not self.is_assembled:
-            if self.cut.parallel_mesh is None:
-                self.set_gathered(subclasses.dress_as(self.plain_class, gathered, self.stored))
-            else:
-                self.set_gathered(as_parameter(self.cut.as_parallel(gathered, self.stored.shape)))
+            shown = self.cut.for_forward(gathered, self.stored.shape)
+            is_plain = shown is gathered
+            self.set_gathered(
+                subclasses.dress_as(self.plain_class, shown, self.stored) if is_plain else as_parameter(shown)
+            )
+
+    def assemble(self) -> None:
+        """Call it once the parts are gathered."""
+        assert self.assembly is not None
+        leaf = self.assembly.assemble(local_of(self.stored))
+        if self.gathered is not None and local_of(self.gathered) is leaf:
+            return self.set_gathered(self.gathered)
+        shown = self.cut.for_forward(leaf, self.stored.shape)
+        self.set_gathered(leaf if shown is leaf else as_parameter(shown))
 
     def set_gathered(self, gathered: Tensor) -> None:
         stand_ins.mark(gathered, self.stored)
@@ -101,7 +125,9 @@ def make_entry(
 ) -> Entry:
     """Shards `given` if it needs it. It takes the place of `earlier`'s parameter, if there was one."""
     is_like_earlier = earlier is not None and earlier.stored.shape == given.shape
-    cut = placing.cut_for(given, name, earlier.cut if earlier and is_like_earlier else None)
+    # A tensor-parallel table that has been resized stays tensor-parallel.
+    is_cut_alike = earlier is not None and (is_like_earlier or earlier.cut.parallel_mesh is not None)
+    cut = placing.cut_for(given, name, earlier.cut if earlier and is_cut_alike else None)
     entry = Entry(slots, given, cut, given.shape, [] if is_wrapper(given) else unusual_strides(given))
     is_replicated = placing.is_replicated
     if earlier is not None:
@@ -115,6 +141,8 @@ def make_entry(
         entry.part_shape, entry.strides, entry.plain_class = earlier.part_shape, earlier.strides, earlier.plain_class
         entry.assembly = earlier.assembly if is_wrapper(local_of(given)) else None
         vars(given).update({key: value for key, value in vars(earlier.stored).items() if key not in vars(given)})
+    elif cut.parallel_mesh is not None:
+        entry.part_shape = cut.part_of(torch.empty(given.shape, device="meta")).shape
     if not is_replicated and is_wrapper(local_of(entry.stored)) and entry.assembly is None:
         raise NotImplementedError(
             f"isoshard: '{entry.names[0]}' is a DTensor of {type(local_of(given)).__name__} shards. Quantize the "
@@ -125,26 +153,31 @@ def make_entry(
     return entry
 
 
-def _shard(entry: Entry, whole: nn.Parameter, policy: object) -> None:
+def _shard(entry: Entry, given: nn.Parameter, policy: object) -> None:
     cut = entry.cut
+    is_part = spmd_types.is_annotated(given)
+    whole = cut.as_parallel(given.detach(), cut.shape_around(given)) if is_part else given
     if is_wrapper(local_of(whole)):
-        entry.assembly = subclasses.assembly_for(whole, cut, entry.slots[0].module, policy)
+        part = cut.part_of(whole)
+        entry.assembly = subclasses.assembly_for(part, part.shape, cut, entry.slots[0].module, policy)
         try:
-            local = entry.assembly.shard_of(whole)
+            local = entry.assembly.shard_of(part)
         except (AssertionError, RuntimeError) as error:
             raise NotImplementedError(
-                f"isoshard: '{entry.names[0]}' is a {type(whole).__name__} that cannot be cut into {cut.shards} "
+                f"isoshard: '{entry.names[0]}' is a {type(part).__name__} that cannot be cut into {cut.shards} "
                 f"shards ({error}). Pass it in ignored_params."
             ) from error
     else:
-        entry.plain_class = nn.Parameter if type(whole) is Tensor else type(whole)
-        part = cut.part_of(local_of(whole).as_subclass(Tensor) if cut.parallel_mesh is None else whole)
-        local, entry.part_shape = cut.own_rows(part), part.shape
-    entry.stored = nn.Parameter(cut.distribute(local, whole), whole.requires_grad)
-    if not is_wrapper(whole):
-        vars(entry.stored).update(stand_ins.users_attributes(whole))
-    give_hooks(entry.stored, take_hooks(whole))
-    if _C.has_own_grad_dtype(whole):
-        entry.stored.grad_dtype = whole.grad_dtype
-    if whole.grad is not None:
-        entry.stored.grad = cut.shard(whole.grad)
+        entry.plain_class = nn.Parameter if type(given) in (Tensor, DTensor) else type(given)
+        part = cut.part_of(whole if isinstance(whole, DTensor) else whole.as_subclass(Tensor))
+        local = cut.own_rows(part)
+    entry.part_shape = part.shape
+    entry.stored = nn.Parameter(cut.distribute(local, whole), given.requires_grad)
+    if not is_wrapper(given):
+        attributes = stand_ins.users_attributes(given)
+        vars(entry.stored).update({key: value for key, value in attributes.items() if key not in spmd_types.ATTRIBUTES})
+    give_hooks(entry.stored, take_hooks(given))
+    if _C.has_own_grad_dtype(given):
+        entry.stored.grad_dtype = given.grad_dtype
+    if given.grad is not None:
+        entry.stored.grad = cut.shard(cut.as_parallel(given.grad, whole.shape) if is_part else given.grad)

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat.torch_internals import completed, distribute_like, is_placed_like, local_of
-from .shards import placed_like
+from .shards import Cut, placed_like
+from .subclasses import as_plain
 
 
 def placed_gradient(parameter: Tensor) -> Tensor | None:
@@ -16,6 +17,23 @@ def placed_gradient(parameter: Tensor) -> Tensor | None:
     if gradient is not None and isinstance(parameter, DTensor) and not is_placed_like(gradient, parameter):
         parameter.grad = gradient = placed_like(gradient, parameter)
     return gradient
+
+
+def plain_term(gradient: Any, cut: Cut, shape: torch.Size) -> Tensor:
+    """A gathered copy's gradient, as the plain tensor that this rank adds to the sum. `shape` is the parameter's."""
+    with torch.set_grad_enabled(gradient.requires_grad):
+        gradient = completed(gradient)
+        if cut.annotations is not None and cut.is_gradient_wrapped:
+            layout: Any = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+            placements = cut.annotations.gradient_placements
+            gradient = DTensor.from_local(as_plain(gradient).contiguous(), cut.parallel_mesh, placements, **layout)
+        if isinstance(gradient, DTensor) and cut.whole_mesh is not None:
+            gradient = cut.whole_mesh.own_term(gradient, cut.parallel_placements)
+        elif isinstance(gradient, DTensor) and cut.parallel_mesh is not None:
+            # Sequence parallelism leaves a partial sum on each tensor-parallel rank.
+            summed = gradient.redistribute(placements=cut.parallel_placements)
+            gradient = summed.to_local() if summed.requires_grad else completed(local_of(summed))
+        return gradient if isinstance(gradient, DTensor) else as_plain(gradient)
 
 
 def local_gradient(parameter: Tensor) -> Tensor | None:

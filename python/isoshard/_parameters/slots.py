@@ -26,6 +26,10 @@ class Slot:
     def key(self) -> SlotKey:
         return id(self.holder), self.attribute
 
+    @property
+    def held(self) -> Any:
+        return self.holder[self.attribute]
+
 
 def plain_name(name: str) -> str:
     """Without what compiling and checkpointing wrappers add."""

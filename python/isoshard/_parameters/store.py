@@ -2,15 +2,12 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import _C
 from .._compat.torch_internals import (
-    completed,
     has_post_accumulate_hooks,
     is_wrapper,
     local_of,
@@ -21,7 +18,7 @@ from .._compat.torch_internals import (
 )
 from . import stand_ins
 from .entries import Entry, make_entry
-from .gradients import local_gradient, set_local_gradient
+from .gradients import local_gradient, plain_term, set_local_gradient
 from .placing import Placing
 from .shards import Cut
 from .slots import Slot, SlotKey
@@ -56,17 +53,14 @@ class ModuleStore:
     def slots(self) -> list[Slot]:
         return [slot for entry in self.entries for slot in entry.slots]
 
-    def take(self, slots: list[Slot], name_of: Callable[[Slot], str | None] = lambda _: None) -> None:
-        """Makes these the unit's slots, and shards what is in them. If it raises, the module is as it was.
-
-        `name_of` may know a fuller name for another unit's slot than that unit does.
-        """
+    def take(self, slots: list[Slot]) -> None:
+        """Makes these the store's slots, and shards what is in them. If it raises, the module is as it was."""
         earlier = {slot.key: entry for entry in self.entries for slot in entry.slots}
         groups = _group_ties(slots, earlier)
         entries = []
         for group, parameter in groups:
             name = f"'{group[0].names[0]}' of '{self.label}'"
-            self._require_untied(parameter, name, name_of)
+            self._require_untied(parameter, name)
             entry = earlier.get(group[0].key)
             if entry is None or entry.stored is not parameter:
                 entry = make_entry(group, parameter, name, entry, self.placing, self._policy)
@@ -82,6 +76,18 @@ class ModuleStore:
             _stores_by_parameter[id(entry.stored)] = self
             if parameter is not entry.stored:
                 stand_ins.retire(parameter, entry.stored, f"'{entry.names[0]}' of '{self.label}'")
+        self._set_entries(entries)
+
+    def hand_over(self, entry: Entry, other: "ModuleStore") -> None:
+        """Neither may be showing gathered parameters."""
+        self._set_entries([each for each in self.entries if each is not entry])
+        other._set_entries([*other.entries, entry])
+        _stores_by_parameter[id(entry.stored)] = other
+
+    def entry_of(self, stored: Tensor) -> Entry:
+        return self.entries[self.places[id(stored)]]
+
+    def _set_entries(self, entries: list[Entry]) -> None:
         self.entries = entries
         self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
         self.places = {id(entry.stored): index for index, entry in enumerate(entries)}
@@ -111,22 +117,25 @@ class ModuleStore:
                 local.data = local.detach().pin_memory()
                 self.snapshot = None
 
+    def annotate_gathered(self) -> None:
+        for entry in self.entries if self.placing.cut.whole_mesh else ():
+            if entry.cut.annotations is not None and entry.gathered is not None:
+                entry.cut.annotations.put_on(entry.gathered)
+
     def stored_behind(self, shown: Tensor) -> Tensor | None:
         """The parameter that this is the gathered copy of, if it is one."""
         stored = stand_ins.stored_for(shown)
         place = self.places.get(id(stored))
         return stored if place is not None and self.entries[place].gathered is shown else None
 
-    def _require_untied(self, parameter: Tensor, name: str, name_of: Callable[[Slot], str | None]) -> None:
+    def _require_untied(self, parameter: Tensor, name: str) -> None:
         stored = stand_ins.stored_for(parameter)
-        store = _stores_by_parameter.get(id(stored), self)
-        for entry in store.entries if store is not self else ():
-            if entry.stored is stored:
-                other = f"'{path}'" if (path := name_of(entry.slots[0])) else f"'{entry.names[0]}' of '{store.label}'"
-                raise ValueError(
-                    f"isoshard: {name} is tied to {other}, which is in another unit. Put both in one unit: leave "
-                    "them to the module that contains both, or wrap their modules as one list."
-                )
+        if (store := store_of(stored)) not in (None, self):
+            assert store is not None
+            raise ValueError(
+                f"isoshard: {name} is tied to '{store.entry_of(stored).names[0]}' of '{store.label}', which is in "
+                "another unit. Tie them before the first forward, under a wrapped module that contains both."
+            )
 
     # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
 
@@ -136,6 +145,7 @@ class ModuleStore:
         self.notice_replacements()
         self._follow_freezing()
         for entry in self.entries:
+            entry.follow_gather_hooks(self._policy)
             if (device := local_of(entry.stored).device) != entry.cut.device:
                 fix = "Call to_empty, then initialise or load it." if device.type == "meta" else "Move it back."
                 raise RuntimeError(
@@ -171,7 +181,7 @@ class ModuleStore:
         for entry in self.entries:
             if entry.assembly:
                 _show_stored(entry)
-                entry.set_gathered(entry.assembly.assemble(local_of(entry.stored)))
+                entry.assemble()
             if entry.gathered is not None:
                 for slot in entry.slots:
                     if slot.holder.get(slot.attribute) is entry.stored:
@@ -184,10 +194,8 @@ class ModuleStore:
 
     @never_compiled
     def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
-        """Sequence parallelism leaves a partial sum on each tensor-parallel rank."""
-        with torch.set_grad_enabled(gradient.requires_grad):
-            summed = gradient.redistribute(placements=self.entries[index].cut.parallel_placements)
-            return summed.to_local() if summed.requires_grad else completed(local_of(summed))
+        entry = self.entries[index]
+        return plain_term(gradient, entry.cut, entry.stored.shape)
 
     @never_compiled
     def show_stored(self) -> None:

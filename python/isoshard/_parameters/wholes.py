@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _C
 from .._compat.torch_internals import completed, is_fake, local_of, make_dtensor
-from .._runtime.model import live_units
+from .._runtime.model import live_groups
 
 
 def engine_of(tensor: object) -> _C.Engine | None:
@@ -14,10 +14,10 @@ def engine_of(tensor: object) -> _C.Engine | None:
     if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or is_fake(tensor):
         return None
     # Newest first: a mesh equals one of the same ranks from a process group that has since been destroyed.
-    for unit in reversed([*live_units.values()]):
-        first = next((entry.stored for entry in unit.store.entries if entry.cut.parallel_mesh is not None), None)
-        if tensor.device_mesh in (unit.store.placing.mesh, getattr(first, "device_mesh", None)):
-            return unit.engine
+    for group in reversed(live_groups()):
+        first = next((entry.stored for entry in group.store.entries if entry.cut.parallel_mesh is not None), None)
+        if tensor.device_mesh in (group.store.placing.mesh, getattr(first, "device_mesh", None)):
+            return group.engine
     return None
 
 

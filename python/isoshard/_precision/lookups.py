@@ -29,6 +29,10 @@ class Lookups:
     unit: _C.Unit | None = None
     sinks: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
+    def __reduce__(self) -> tuple[type, tuple[torch.dtype]]:
+        """A copy of the table is not in its unit."""
+        return Lookups, (self.dtype,)
+
 
 def is_table(module: nn.Module) -> bool:
     return isinstance(module, (nn.Embedding, nn.EmbeddingBag))

@@ -76,7 +76,7 @@ def _in_wrapping(model: nn.Module, units: list[Unit]) -> Iterator[Finding]:
 def _in_sums(units: list[Unit]) -> Iterator[Finding]:
     is_on = running_clock() is not None
     for unit in units:
-        behaviour, trained = unit.core.behaviour(), [e.stored for e in unit.store.entries if e.stored.requires_grad]
+        behaviour, trained = unit.core.behaviour(), [e.stored for e in unit.entries if e.stored.requires_grad]
         if not trained:
             continue
         if is_on and not unit.is_reproducible:
@@ -139,7 +139,7 @@ def _drops_out(module: nn.Module) -> bool:
 def _in_process(units: list[Unit]) -> Iterator[Finding]:
     if os.environ.get("ISOSHARD_REDUCTION") == "native":
         yield Finding("ISOSHARD_REDUCTION is native, so the back end adds in its own order", "Unset it.")
-    if any(unit.store.placing.mesh.device_type != "cpu" for unit in units):
+    if any(unit.placing.mesh.device_type != "cpu" for unit in units):
         if not torch.are_deterministic_algorithms_enabled() or torch.is_deterministic_algorithms_warn_only_enabled():
             yield Finding("operators need not be deterministic", "Call torch.use_deterministic_algorithms(True).")
         if torch.backends.cudnn.benchmark:

@@ -7,7 +7,7 @@ script's own, since it may count on all ranks drawing alike there, as when it sh
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from .. import _C
 from .._compat.torch_internals import in_backward, in_custom_forward, saved_buffers
 from .._parameters import filling
+from .._runtime.fillers import set_filler
 from .._runtime.model import live_units
 from .._runtime.trees import tensors_in
 from .._runtime.unit import Unit
@@ -62,6 +63,7 @@ class Clock:
         self._last_seen: seeds.TorchStates | None = None  # Since when nothing should have drawn.
         self._random_forwards: int | None = None
         self._penalties = 0
+        self._batches = 0  # That loaders have given out since a pipeline last ran.
         self._objections: dict[tuple[str, str], bool] = {}  # To the loaders that the next micro-batch may come from.
         self._buffers: dict[str, tuple[Tensor, Tensor]] = {}  # Each with its values before the first forward.
 
@@ -89,7 +91,7 @@ class Clock:
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
         self.run.engine = unit.engine
-        self.run.rank, self.run.ranks = (0, 1) if unit.group is None else (unit.group.rank(), unit.group.size())
+        self.run.rank, self.run.ranks = unit.engine.rank, unit.engine.ranks
 
     # What the units report.
 
@@ -172,6 +174,7 @@ class Clock:
         """A loader has given out a batch, so what is drawn next belongs to the micro-batch that it begins."""
         if torch.is_grad_enabled():
             self._objections |= objections
+            self._batches += 1
         if is_beside_training():
             return
         if self._scripts_states is None and self.run.engine is not None and torch.is_grad_enabled():
@@ -246,6 +249,25 @@ class Clock:
             self._end_micro_batch()
             self._restore_scripts_generators()
 
+    @contextmanager
+    def pipelined(self, chunks: int) -> Iterator[Callable[[int], None]]:
+        """Collective. For a schedule's step. Call what it gives with the number of backwards for each stage."""
+        batches, self._batches = self._batches, 0
+
+        def count_waves(count: int) -> None:
+            assert self._current is not None
+            self._current.backwards = 0
+            self._waves += count
+            if count and 0 < batches < chunks:
+                cause = "a pipeline splits a loader's batch into several micro-batches, which then depend on the ranks"
+                self.run.observed[cause, "Take one batch for each, and join them with torch.cat."] = True
+
+        with self.marked():
+            yield count_waves
+
+    def seed_wave(self, wave: int, *salt: object) -> None:
+        self._seed(seeds.mix(self.run.seed, self.run.step, self._index_of(wave), *salt))
+
     def end_step(self) -> None:
         is_marked = self._current is not None and self._current.is_marked
         self._end_micro_batch()
@@ -283,13 +305,13 @@ class Clock:
             self._agree()
         self._current = _MicroBatch(is_filler=self._waves == self._filler_wave)
         if self._current.is_filler:
-            _set_filler(True)
+            set_filler([*live_units.values()], True)
         return self._current
 
     def _end_micro_batch(self) -> None:
         ended, self._current = self._current, None
         if ended is not None and ended.is_filler:
-            _set_filler(False)
+            set_filler([*live_units.values()], False)
         if ended is None or not ended.backwards:
             return
         self._waves += 1
@@ -353,11 +375,6 @@ class Clock:
         self._forwards_without_graph += 1
         seeds.seed_all(seeds.mix(self.run.settled_seed, self.run.step, index, self._forwards_without_graph))
         return states
-
-
-def _set_filler(is_filler: bool) -> None:
-    for unit in [*live_units.values()]:
-        unit.configure(runs_filler=is_filler)
 
 
 _clock: Clock | None = None

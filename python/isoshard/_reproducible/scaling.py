@@ -25,9 +25,7 @@ def take_over(units: Iterable[Unit], ranks: int, also_from_sums: bool = False) -
     units = list(units)
     allowed = (None, 1) if also_from_sums else (None,)
     new = [unit for unit in units if unit not in _summed]
-    if not units or any(
-        u.store.placing.mesh.size() != ranks or u.core.behaviour().divide_factor not in allowed for u in new
-    ):
+    if not units or any(u.placing.mesh.size() != ranks or u.core.behaviour().divide_factor not in allowed for u in new):
         return False
     for unit in new:
         unit.configure(divide_factor=1.0)
@@ -56,4 +54,4 @@ def for_the_mean(tensors: Any) -> Any:
     if not all(isinstance(tensor, Tensor) for tensor in listed) or not _C.reaches_a_unit(listed):
         return listed
     with torch.enable_grad():
-        return [tensor / next(iter(_summed)).store.placing.mesh.size() for tensor in listed]
+        return [tensor / next(iter(_summed)).placing.mesh.size() for tensor in listed]

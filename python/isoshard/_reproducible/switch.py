@@ -19,7 +19,7 @@ from .._parameters import filling
 from .._runtime.model import live_units
 from .._runtime.reduction_tree import tree_from
 from .._training import fetching, seeds
-from . import loaders, resuming, shard_sums, steps, stock_updates
+from . import loaders, pipelines, resuming, shard_sums, steps, stock_updates
 from .clock import Clock, running_clock, start_clock
 from .run import Run
 
@@ -56,6 +56,7 @@ def _install(clock: Clock) -> None:
     shard_sums.make_exact()
     loaders.watch(clock)
     steps.watch(clock)
+    pipelines.watch(clock)
     resuming.watch(clock)
     trainers.adapt_to_reproducible_mode(clock)
 

@@ -30,7 +30,7 @@ def advise(raw: bytes) -> str | None:
             "optimizer that works element by element, such as AdamW, or wrap the modules that need this one with "
             f"isoshard.replicate. DTensor says: {cause}"
         )
-    if _MIXED not in text or all(unit.store.placing.is_replicated for unit in [*live_units.values()]):
+    if _MIXED not in text or all(unit.placing.is_replicated for unit in [*live_units.values()]):
         return None
     # A recomputed forward runs with gradients on.
     if in_backward() and not torch.is_grad_enabled():

@@ -19,13 +19,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._compat.torch_internals import is_same_memory, local_of
 from .._parameters.stand_ins import stored_for, swap_in_stored_parameters
+from .groups import Group
 from .handles import finish_reductions
-from .model import live_units, unit_holding
+from .model import group_holding, live_groups, live_units, unit_holding
 from .reduction_tree import fan_in_of
 from .unit import Unit
 
-# Sharded units that may be keeping gradients.
-_unsynchronised: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+# Sharded groups that may be keeping gradients.
+_unsynchronised: "weakref.WeakSet[Group]" = weakref.WeakSet()
 _steps_taken = 0
 
 
@@ -42,14 +43,14 @@ def watch() -> None:
     def zero_module(self: nn.Module, set_to_none: bool = True) -> None:
         _finish_reductions()
         module_zero_grad(self, set_to_none)
-        if _any_unit_hides(set_to_none):
+        if _any_group_hides(set_to_none):
             _clear(self.parameters(), set_to_none)
 
     @functools.wraps(optimizer_zero_grad)
     def zero_optimizer(self: Optimizer, set_to_none: bool = True) -> None:
         _finish_reductions()
         optimizer_zero_grad(self, set_to_none)
-        if _any_unit_hides(set_to_none):
+        if _any_group_hides(set_to_none):
             _clear(parameters_of(self), set_to_none)
 
     nn.Module.zero_grad = zero_module  # type: ignore[method-assign]
@@ -60,13 +61,14 @@ def watch() -> None:
 
 def note_synchronisation(unit: Unit) -> None:
     """Call it after switching it."""
-    if not unit.store.placing.is_replicated and not _synchronises(unit):
-        _watch_shard_gradients()
-        _unsynchronised.add(unit)
+    for group in unit.groups:
+        if not unit.placing.is_replicated and not _synchronises(group):
+            _watch_shard_gradients()
+            _unsynchronised.add(group)
 
 
-def _synchronises(unit: Unit) -> bool:
-    behaviour = unit.core.behaviour()
+def _synchronises(group: Group) -> bool:
+    behaviour = group.core.behaviour()
     return behaviour.sync_gradients and behaviour.sync_replicas
 
 
@@ -75,29 +77,31 @@ def _finish_reductions() -> None:
         finish_reductions()
 
 
-def _any_unit_hides(set_to_none: bool) -> bool:
-    return not torch.compiler.is_compiling() and any(_hides_any(unit, set_to_none) for unit in [*live_units.values()])
+def _any_group_hides(set_to_none: bool) -> bool:
+    return not torch.compiler.is_compiling() and any(_hides_any(group, set_to_none) for group in live_groups())
 
 
-def _hides_any(unit: Unit, set_to_none: bool) -> bool:
+def _hides_any(group: Group, set_to_none: bool) -> bool:
     """The engine also wants to hear of a replica's zeros, which spares it a look at them."""
-    store = unit.store
-    return store.shows_gathered or (store.placing.is_replicated and not set_to_none) or bool(unit.core.kept_gradients())
+    store = group.store
+    return (
+        store.shows_gathered or (store.placing.is_replicated and not set_to_none) or bool(group.core.kept_gradients())
+    )
 
 
 def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _places_by_unit(parameters: Iterable[Tensor]) -> dict[Unit, list[int]]:
+def _places_by_group(parameters: Iterable[Tensor]) -> dict[Group, list[int]]:
     places = defaultdict(list)
-    unit = None
+    group = None
     for stored in map(stored_for, parameters):
-        # Neighbours are nearly always in one unit.
-        if unit is None or id(stored) not in unit.store.places:
-            unit = unit_holding(stored)
-        if unit is not None:
-            places[unit].append(unit.store.places[id(stored)])
+        # Neighbours are nearly always in one group.
+        if group is None or id(stored) not in group.store.places:
+            group = group_holding(stored)
+        if group is not None:
+            places[group].append(group.store.places[id(stored)])
     return places
 
 
@@ -107,9 +111,9 @@ def _clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
         if (stored := stored_for(parameter)) is not parameter and stored.grad is not None:
             stored.grad = None if set_to_none else stored.grad.detach().zero_()
-    for unit, places in _places_by_unit(parameters).items():
-        if _hides_any(unit, set_to_none):
-            unit.core.note_cleared_gradients(places)
+    for group, places in _places_by_group(parameters).items():
+        if _hides_any(group, set_to_none):
+            group.core.note_cleared_gradients(places)
 
 
 @functools.cache
@@ -118,9 +122,9 @@ def _watch_shard_gradients() -> None:
 
     def set_grad(tensor: DTensor, gradient: Tensor | None) -> None:
         Tensor.grad.__set__(tensor, gradient)  # type: ignore[union-attr]
-        if gradient is None and (unit := unit_holding(tensor)) in _unsynchronised:
-            assert unit is not None
-            unit.core.note_cleared_gradients([unit.store.places[id(tensor)]])
+        if gradient is None and (group := group_holding(tensor)) in _unsynchronised:
+            assert group is not None
+            group.core.note_cleared_gradients([group.store.places[id(tensor)]])
 
     def zero_(tensor: DTensor) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -132,37 +136,45 @@ def _watch_shard_gradients() -> None:
 
 
 def _note_zeroed(tensor: DTensor) -> None:
-    for unit in list(_unsynchronised):
-        kept = unit.core.kept_gradients()
-        if not kept and _synchronises(unit):
-            _unsynchronised.discard(unit)
+    for group in list(_unsynchronised):
+        kept = group.core.kept_gradients()
+        if not kept and _synchronises(group):
+            _unsynchronised.discard(group)
         for place in kept:
-            gradient = unit.store.entries[place].stored.grad
+            gradient = group.store.entries[place].stored.grad
             if gradient is not None and is_same_memory(local_of(gradient), local_of(tensor)):
-                unit.core.note_cleared_gradients([place])
+                group.core.note_cleared_gradients([place])
                 return
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     swap_in_stored_parameters(optimizer)
+    _require_not_opened(optimizer)
     _finish_reductions()
-    if not _any_unit_hides(set_to_none=True):
+    if not _any_group_hides(set_to_none=True):
         return
-    by_unit = _places_by_unit(parameters_of(optimizer))
+    by_group = _places_by_group(parameters_of(optimizer))
     # A copy that stayed gathered is about to be out of date.
-    for unit in by_unit:
-        if unit.store.shows_gathered:
-            unit.core.release()
+    for group in by_group:
+        if group.store.shows_gathered:
+            group.core.release()
     if not has_closure(args, kwargs):
-        _require_exchanged(by_unit)
+        _require_exchanged(by_group)
+
+
+def _require_not_opened(optimizer: Optimizer) -> None:
+    if torch.compiler.is_compiling() or not any(unit.model.run_opened for unit in [*live_units.values()]):
+        return
+    if any(unit and unit.model.run_opened for unit in map(unit_holding, parameters_of(optimizer))):
+        raise RuntimeError("isoshard: an optimizer cannot step inside full_parameters. Step before it, or after it.")
 
 
 def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
     """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
-    on_accelerators = (unit for unit in [*live_units.values()] if unit.store.placing.mesh.device_type != "cpu")
-    watched = {unit for unit in on_accelerators if unit.is_reproducible or fan_in_of(unit)}
-    for unit in _places_by_unit(parameters_of(optimizer)) if watched else ():
-        unit.store.steps_on_accelerator += unit in watched
+    on_accelerators = (unit for unit in [*live_units.values()] if unit.device.type != "cpu")
+    watched = {group for unit in on_accelerators if unit.is_reproducible or fan_in_of(unit) for group in unit.groups}
+    for group in _places_by_group(parameters_of(optimizer)) if watched else ():
+        group.store.steps_on_accelerator += group in watched
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -173,25 +185,25 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     _end_trees_on_accelerators(optimizer)  # Not before the step, whose closure may hold the tree's last backward.
     # A closure may hold the backward that exchanges.
     if has_closure(args, kwargs):
-        _require_exchanged(_places_by_unit(parameters_of(optimizer)))
+        _require_exchanged(_places_by_group(parameters_of(optimizer)))
 
 
 def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 
-def _require_exchanged(by_unit: dict[Unit, list[int]]) -> None:
-    for unit, places in by_unit.items():
-        if unit.core.has_open_branch() and set(unit.core.kept_gradients()).intersection(places):
+def _require_exchanged(by_group: dict[Group, list[int]]) -> None:
+    for group, places in by_group.items():
+        if group.core.has_open_branch() and set(group.core.kept_gradients()).intersection(places):
             raise RuntimeError(
-                f"isoshard: the optimizer cannot see the gradients of '{unit.store.label}' before the step's last "
+                f"isoshard: the optimizer cannot see the gradients of '{group.store.label}' before the step's last "
                 "micro-batch, since they were dealt by branches. Step after the loop over step.run, or call zero_grad "
                 "to drop them."
             )
-        if not unit.store.placing.is_replicated and (unseen := set(unit.core.kept_gradients()).intersection(places)):
+        if not group.store.placing.is_replicated and (unseen := set(group.core.kept_gradients()).intersection(places)):
             raise RuntimeError(
-                f"isoshard: the optimizer cannot see the gradient of '{unit.store.entries[min(unseen)].names[0]}' of "
-                f"'{unit.store.label}', which has not been exchanged. It was made with synchronisation off, or "
+                f"isoshard: the optimizer cannot see the gradient of '{group.store.entries[min(unseen)].names[0]}' of "
+                f"'{group.store.label}', which has not been exchanged. It was made with synchronisation off, or "
                 "assigned to the gathered copy. Turn synchronisation on for the step's last backward, or turn it on "
                 "and call finalize_backward(). To drop the gradient, call zero_grad."
             )

@@ -94,7 +94,14 @@ def _group_among(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGro
 
 def engine_for(mesh: DeviceMesh, dims: Sequence[int] | None = None, device: torch.device | None = None) -> _C.Engine:
     """Collective the first time that it sees those ranks."""
-    group, device = group_of(mesh, dims), device or device_of(mesh)
+    return engine_on(group_of(mesh, dims), device or device_of(mesh))
+
+
+def engine_on(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine:
+    if device.type == "cpu":
+        device = torch.device("cpu")
+    elif device.index is None:
+        device = torch.device(device.type, torch.accelerator.current_device_index())
     key = (group, device, tuple(map(os.environ.get, _SETTINGS)))
     if key not in _engines:
         _forget_destroyed_groups()

@@ -22,7 +22,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, shard: DTensor, entry: Entry, dtype: torch.dtype, device: torch.device) -> Tensor:
         ctx.shard = shard
         part = local_of(shard).new_empty(entry.part_shape, dtype=dtype, device=device)
-        return part if entry.cut.parallel_mesh is None else entry.cut.as_parallel(part, shard.shape)
+        return entry.cut.for_forward(part, shard.shape)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -9,11 +9,13 @@ _unfinished: dict["ReductionHandle", None] = {}
 
 class GatherHandle(fsdp.UnshardHandle):
     def __init__(self, unit: Unit) -> None:
-        unit.start_gather()
-        self._unit = unit
+        self._units = unit.with_hosts()
+        for each in self._units:
+            each.start_gather()
 
     def wait(self) -> None:
-        self._unit.finish_gather()
+        for unit in self._units:
+            unit.finish_gather()
 
 
 class ReductionHandle(getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)):  # type: ignore[misc]

@@ -1,32 +1,44 @@
 """An outermost unit and the units under it: what can only be checked or done for a model as a whole."""
 
-import itertools
+import functools
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._compat.torch_internals import in_backward, in_functional_call
+from .._compat.torch_internals import in_backward, in_custom_forward
 from .._parameters.slots import outline_of, plain_name
 from .._parameters.store import store_of
-from .._parameters.subclasses import plain_parts
 from .._precision import boundaries
 from .._precision.policies import overrides_of
-from .unit import Unit, unit_of
+from . import replicas, ties
+from .groups import Group
+from .unit import Forward, Unit, unit_of
 
 _roots: weakref.WeakSet[Unit] = weakref.WeakSet()
 
-# By the `id` of its store, which must not hold it: the engine holds the store, where no collector sees.
+# Both go by the `id` of a store, which must not hold its unit: the engine holds the store, where no collector sees.
 live_units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
+_units_by_store: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
 
 
 def unit_holding(parameter: Tensor) -> Unit | None:
     """For a stored parameter."""
     store = store_of(parameter)
-    return None if store is None else live_units.get(id(store))
+    return None if store is None else _units_by_store.get(id(store))
+
+
+def group_holding(parameter: Tensor) -> Group | None:
+    unit = unit_holding(parameter)
+    return None if unit is None else next(group for group in unit.groups if id(parameter) in group.store.places)
+
+
+def live_groups() -> list[Group]:
+    return [group for unit in [*live_units.values()] for group in unit.groups]
 
 
 def named_units(*modules: nn.Module) -> dict[Unit, str]:
@@ -43,47 +55,95 @@ class Model:
     def __init__(self, root: Unit) -> None:
         self.root, root.model = root, self
         self.units: list[Unit] = []
+        self.run_opened: Callable[[Unit, Forward, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        self.join_forward: Callable[[], bool] | None = None
         self._modules: list[nn.Module] = []
         self._outline: list[tuple[object, ...]] | None = None
+        self._is_introduced = False
+        self._was_synchronising = True
+
+        changed = ties.settle([root, *named_units(*root.modules)], may_wait=True)
+        for unit in reversed(changed):
+            if unit is not root:
+                unit.take_parameters()
+        root.attach()
         self._find_units()
         _roots.add(root)
-        live_units[id(root.store)] = root
+        live_units[id(root.groups[0].store)] = root
+        _units_by_store.update({id(group.store): root for group in root.groups})
 
     def prepare_for(self, unit: Unit) -> None:
         """Runs before each forward of each unit."""
         if unit is self.root and not in_backward():
-            self.link()
-            if torch.is_grad_enabled():
-                keep_replicas_in_step(self.units)
-        elif self._outline is None:
+            is_prepared = self.join_forward is not None and self.join_forward()
+            self._link_for_forward()
+            if torch.is_grad_enabled() and not is_prepared:
+                replicas.keep_in_step(self.units, with_buffers=self.take_turn_for_buffers())
+        elif not self._is_introduced:
+            self._link_for_forward()
+
+    def take_turn_for_buffers(self) -> bool:
+        """Whether this forward copies them. As under DDP, it does unless the last ran without synchronisation."""
+        was_synchronising = self._was_synchronising
+        self._was_synchronising = self.root.is_reproducible or self.root.core.behaviour().sync_gradients
+        return was_synchronising
+
+    def link(self, *, anew: bool = False) -> None:
+        """Introduces the units to the engine, the first time and whenever the module tree has changed."""
+        if anew:
+            self._outline = None
+        self._follow_modules()
+        if not self._is_introduced and not self.root.is_fake:
+            _C.Unit.link([(unit.label, unit.core) for unit in self.units])
+            self._warn_of_unlike_means()
+        self._is_introduced = True
+
+    def settle_ties(self) -> None:
+        """For those that were made after wrapping. Later ones are not looked for, which would slow each step."""
+        for unit in ties.settle(self.units, may_wait=False) if self._outline is None else ():
+            unit.take_parameters()
+
+    def _link_for_forward(self) -> None:
+        """One rank may evaluate a replicated model alone, even a copy that the others do not have."""
+        is_alone = not self._is_introduced and not (torch.is_grad_enabled() or in_custom_forward())
+        if is_alone and all(unit.placing.is_replicated for unit in self.units):
+            self._follow_modules()
+        else:
             self.link()
 
-    def link(self) -> None:
-        """Introduces the units to the engine, the first time and whenever the module tree has changed."""
+    def _follow_modules(self) -> None:
         if outline_of(self._modules) == self._outline:
             return
+        self._is_introduced = False
         self._find_units()
         for unit in self.units:
             unit.core.release()
+        ties.settle(self.units, may_wait=False)
+        for unit in reversed(self.units):
             unit.take_parameters()
         self._require_overrides_to_match()
         if any(unit.is_fake for unit in self.units):
             for unit in self.units:
                 unit.is_fake = True  # One may have no parameters of its own.
-        else:
-            _C.Unit.link([(unit.store.label, unit.core) for unit in self.units])
 
         self._modules = [child for module in self.root.modules for child in module.modules()]
         self._outline = outline_of(self._modules)
-        if any(overrides_of(u.policy) or any(entry.compute_dtype for entry in u.store.entries) for u in self.units):
+        if any(overrides_of(u.policy) or any(entry.compute_dtype for entry in u.entries) for u in self.units):
             boundaries.install(self._modules)
+
+    def _warn_of_unlike_means(self) -> None:
+        for unit in self.units:
+            for group in unit.groups[1:]:
+                if group.engine.ranks != unit.engine.ranks and group.core.behaviour().divide_factor is None:
+                    return _warn_of_expert_mean(group.engine.ranks, unit.engine.ranks)
 
     def _find_units(self) -> None:
         names = named_units(*self.root.modules)
         self.units = list(names)
         for unit in self.units[1:]:
             unit.model = self
-            unit.store.label = names[unit]
+            for group in unit.groups:
+                group.store.label = names[unit]
             _roots.discard(unit)
             if unit.reshards_if_nested:
                 unit.configure(reshard_after_forward=True)
@@ -93,24 +153,14 @@ class Model:
         relatives = [unit for unit in _roots if unit.policy is self.root.policy] if len(self.units) == 1 else []
         for pattern in dict.fromkeys(pattern for unit in self.units for pattern in overrides_of(unit.policy)):
             users = [unit for unit in self.units + relatives if pattern in overrides_of(unit.policy)]
-            _C.require_match(pattern, [name for unit in users for entry in unit.store.entries for name in entry.names])
+            _C.require_match(pattern, [name for unit in users for entry in unit.entries for name in entry.names])
 
 
-def keep_replicas_in_step(units: Sequence[Unit]) -> None:
-    """As DDP does, copies rank 0's buffers to the other ranks, and with them any parameters that are new."""
-    replicated = [unit for unit in units if unit.store.placing.is_replicated and not unit.is_fake]
-    for engine, group in itertools.groupby(replicated, key=lambda unit: unit.engine):
-        tensors: dict[Tensor, None] = {}
-        buffers: dict[Tensor, None] = {}
-        for unit in group:
-            unit.store.notice_replacements()
-            if unit.store.has_new_values:
-                unit.core.release()
-                tensors |= dict.fromkeys(entry.stored for entry in unit.store.entries)
-                unit.store.has_new_values = False
-            buffers |= dict.fromkeys(b for module in unit.buffer_holders for b in module.buffers(recurse=False))
-        # In a functional call they may be the caller's.
-        tensors |= {} if buffers and in_functional_call() else buffers
-        if tensors:
-            parts = [part for tensor in tensors if not isinstance(tensor, DTensor) for part in plain_parts(tensor)]
-            engine.broadcast("the copying of rank 0's parameters and buffers", parts)
+@functools.cache
+def _warn_of_expert_mean(expert_ranks: int, ranks: int) -> None:
+    warnings.warn(
+        f"isoshard: as under FSDP2, the gradients of parameters with a mesh of their own are divided by its "
+        f"{expert_ranks} ranks, and the others by {ranks}. If they are experts that all ranks send tokens to, call "
+        f"set_gradient_divide_factor({ranks}) on their units, or isoshard.set_gradient_reduce_sum(model).",
+        stacklevel=2,
+    )

@@ -29,13 +29,13 @@ class Ranks:
     @classmethod
     def holding(cls, model: nn.Module, purpose: str) -> "Ranks":
         """This process alone, if the model's process group is gone: a later one may number the ranks otherwise."""
-        units = named_units(model)
-        if not dist.is_initialized() or any(unit.group is not None and is_destroyed(unit.group) for unit in units):
+        groups = [group for unit in named_units(model) for group in unit.groups]
+        if not dist.is_initialized() or any(g.process_group and is_destroyed(g.process_group) for g in groups):
             return cls()
-        meshes = [unit.store.placing.mesh for unit in units]
+        meshes = [group.store.placing.mesh for group in groups]
         meshes += [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
         widest = max(meshes, key=DeviceMesh.size, default=None)
-        engine = next((unit.engine for unit in units if unit.store.placing.mesh is widest), None)
+        engine = next((group.engine for group in groups if group.store.placing.mesh is widest), None)
         return cls(dist.group.WORLD if widest is None else group_of(widest), engine, purpose)
 
     @property

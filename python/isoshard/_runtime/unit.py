@@ -9,23 +9,24 @@ from typing import Any, ClassVar, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._compat.torch_internals import is_fake, is_wrapper, not_traced, outside_transforms, parameter_slots
+from .._compat.torch_internals import is_fake, not_traced, outside_transforms, parameter_slots
 from .._parameters import visitors
 from .._parameters.entries import Entry
 from .._parameters.placing import Placing
-from .._parameters.slots import Slot, SlotKey, plain_name, slots_in, walk
-from .._parameters.store import ModuleStore
+from .._parameters.slots import Slot, SlotKey, slots_in, walk
+from .._parameters.stand_ins import stored_for
+from .._parameters.store import store_of
 from .._precision import lookups
 from .._precision.policies import precision_of
-from . import fake_tensors, transforms
-from .engines import engine_for, group_of, lend_subgroups
+from . import fake_tensors, state_dicts, transforms
+from .groups import Group
 from .trees import cast_floats, map_tensors, tensors_in
 
 # A slot, and what it held before a forward put that into the form that it computes with.
 Visit = tuple[Slot, Tensor]
+Forward = Callable[..., Any]
 
 UNIT_ATTRIBUTE = "_isoshard_unit"
 
@@ -42,8 +43,12 @@ class Owner(Protocol):
     """What a unit asks of the model that it belongs to."""
 
     root: "Unit"
+    units: "list[Unit]"
+    # While `full_parameters` has the model open, this runs each forward in the engine's place.
+    run_opened: "Callable[[Unit, Forward, tuple[Any, ...], dict[str, Any]], Any] | None"
 
-    def link(self) -> None: ...
+    def link(self, *, anew: bool = False) -> None: ...
+    def settle_ties(self) -> None: ...
     def prepare_for(self, unit: "Unit") -> None: ...
 
 
@@ -66,80 +71,136 @@ class Unit:
         policy: fsdp.MixedPrecisionPolicy,
         ignored_params: Iterable[nn.Parameter],
     ) -> None:
+        """The modules do not change until `attach`."""
         self.modules = list(modules)
+        self.placing = placing
         self.policy = policy
-        self.reshards_if_nested = False
-        label = ", ".join(type(module).__name__ for module in modules)
+        self.device = placing.cut.compute_device
         self._precision = precision_of(policy)
-        self.group = group_of(placing.mesh)
-        lend_subgroups(placing.mesh)
-        self._device = placing.cut.compute_device
-        self.engine = engine_for(placing.mesh, device=self._device)
-        self.store = ModuleStore(label, placing, policy)
-        self.core = _C.Unit(
-            self.engine, label, self.store, placing.is_replicated, self._precision, placing.replicas, self._device
-        )
-        self._still_to_run: set[nn.Module] = set()
-        self.is_fake = self.is_reproducible = False
-        self._fakes_held: list[Visit] = []
-
         self._ignored = set(ignored_params)
         self._ignored_slots: dict[SlotKey, Slot] = {}
+
+        label = ", ".join(type(module).__name__ for module in modules)
+        placings = [placing, *(placing.on_mesh_of(slot.held) for slot in self.own_slots())]
+        self.groups = [Group(label, each, policy) for each in dict.fromkeys(placings)]
+        self.engine = self.groups[0].engine
+        self.core = _C.Unit(label, [group.options for group in self.groups])
+        for index, group in enumerate(self.groups):
+            group.core = self.core.group(index)
+
+        self.reshards_if_nested = False
+        self.broadcasts_buffers = True
+        self.is_fake = self.is_reproducible = False
+        self.fsdp2_state: Any = None
+        self.zeroes_gradients = False  # Those of its outputs.
+        self.still_to_run: set[nn.Module] = set()
+        # For weights that are tied across units: see ties.py.
+        self.guests: dict[SlotKey, Slot] = {}
+        self.hosts: dict[SlotKey, Unit] = {}
+
+        self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
         self.buffer_holders: list[nn.Module] = []
 
+    def attach(self) -> None:
         self.take_parameters()
         Unit.count_made += 1
-        for module in modules:
+        for module in self.modules:
             vars(module)[UNIT_ATTRIBUTE] = self
-            module.register_load_state_dict_post_hook(functools.partial(Unit._after_loading, self))
+            module.register_load_state_dict_post_hook(state_dicts.Hook(self._after_loading))
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "isoshard: a wrapped module cannot be copied or pickled. Copy it before wrapping, or use its state_dict()."
+            "isoshard: a wrapped module cannot be pickled, and a sharded one cannot be copied. Copy it before "
+            "wrapping, or use its state_dict()."
         )
 
+    @property
+    def label(self) -> str:
+        return self.groups[0].store.label
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups for entry in group.store.entries]
+
+    @property
+    def ignored_parameters(self) -> list[nn.Parameter]:
+        return [slot.held for slot in self._ignored_slots.values() if slot.holder.get(slot.attribute) is not None]
+
     def configure(self, **changes: object) -> None:
-        """Sets fields of the engine's `Behaviour`."""
+        """Sets fields of the engine's `Behaviour`, for every group."""
+        for group in self.groups:
+            group.configure(**changes)
+        self.warn_if_accumulating_locally()
+
+    def warn_if_accumulating_locally(self) -> None:
         behaviour = self.core.behaviour()
-        for name, value in changes.items():
-            setattr(behaviour, name, value)
-        self.core.set_behaviour(behaviour)
         synchronises = behaviour.sync_gradients and behaviour.sync_replicas
         if behaviour.divide_factor == 1 and not synchronises and not self.is_reproducible:
             _warn_of_local_accumulation()
 
     @not_traced
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.model.run_opened is not None:
+            return self.model.run_opened(self, forward, args, kwargs)
         # Ctrl-C can land anywhere, so the engine knows whether this call is open: by the list's address.
         visits: list[Visit] = []
         observer, token, output = Unit.observer, None, None
         try:
             token = observer and observer.before_forward(self, module)
             args, kwargs = self._enter(args, kwargs, visits)
+            for host in self.with_hosts()[1:] if self.hosts else ():
+                forward = functools.partial(host.lend_to, forward)
             output = self._leave(module, forward(*args, **kwargs))
             return output
         except BaseException:
             self.core.abandon_forward(id(visits))
             raise
         finally:
-            _end_visits(visits)
-            _end_visits(self._fakes_held)
+            end_visits(visits)
+            end_visits(self._fakes_held)
             if observer:
                 observer.after_forward(token, output)
 
+    @not_traced
+    def lend_to(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the forward of a unit under this one, which may have been called alone, with this one gathered."""
+        visits: list[Visit] = []
+        try:
+            self._show(visits)
+            return self._end_forward(forward(*args, **kwargs), more_follows=False)
+        except BaseException:
+            self.core.abandon_forward(id(visits))
+            raise
+        finally:
+            end_visits(visits)
+
+    def with_hosts(self) -> "list[Unit]":
+        """All that must be gathered for its modules to show whole parameters."""
+        return [self, *dict.fromkeys(self.hosts.values())]
+
     def cast_parameters(self) -> dict[Tensor, torch.dtype]:
         """The compute dtype of each parameter that the policy casts."""
-        dtypes = {entry.stored: self._compute_dtype_of(entry) for entry in self.store.entries}
+        dtypes = {entry.stored: self.compute_dtype_of(entry) for entry in self.entries}
         return {stored: dtype for stored, dtype in dtypes.items() if dtype != stored.dtype}
+
+    def compute_dtype_of(self, entry: Entry) -> torch.dtype:
+        return entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
+
+    def cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.device.type != "cpu" and self.model.root is self:
+            args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
+        if self.policy.cast_forward_inputs:
+            args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
+        return args, kwargs
 
     def gather(self) -> None:
         self.model.link()
         if self.is_fake:
             return self._show_fake_copies(self._fakes_held)
         self.core.gather()
-        self._give_out_sinks()
+        self._prepare_gathered()
 
     def start_gather(self) -> None:
         self.model.link()
@@ -151,136 +212,162 @@ class Unit:
         if self.is_fake:
             self.gather()
         elif self.core.finish_gather():
-            self._give_out_sinks()
+            self._prepare_gathered()
 
     def release(self) -> None:
-        _end_visits(self._fakes_held)
+        end_visits(self._fakes_held)
         self.core.release()
 
     @torch.compiler.disable
     def _enter(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], visits: list[Visit]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._device.type != "cpu" and self.model.root is self:
-            args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))
-        if self.policy.cast_forward_inputs:
-            args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
+        args, kwargs = self.cast_inputs(args, kwargs)
         with outside_transforms():
             self.model.prepare_for(self)
-            if self.is_fake:
-                self._show_fake_copies(visits)
-                return args, kwargs
-            self.core.before_forward(id(visits))
-            self._give_out_sinks()
-        for entry in self.store.entries:
-            shown = entry.stored if entry.gathered is None else entry.gathered
-            for slot in entry.slots:
-                if (held := slot.holder.get(slot.attribute)) is not shown and held is not None:
-                    visits.append((slot, held))
-                    slot.holder[slot.attribute] = shown if held is entry.stored else self._welcome(held, entry)
+        self._show_uncompiled(visits)
         return args, kwargs
 
+    def _show_uncompiled(self, visits: list[Visit]) -> None:
+        with outside_transforms():
+            if self.is_fake:
+                return self._show_fake_copies(visits)
+            self.core.before_forward(id(visits))
+            self._prepare_gathered()
+        for group in self.groups:
+            for entry in group.store.entries:
+                shown = entry.stored if entry.gathered is None else entry.gathered
+                for slot in entry.slots:
+                    if (held := slot.holder.get(slot.attribute)) is not shown and held is not None:
+                        visits.append((slot, held))
+                        slot.holder[slot.attribute] = (
+                            shown if held is entry.stored else self._welcome(held, entry, group)
+                        )
+
+    _show = torch.compiler.disable(_show_uncompiled)
+
     def _show_fake_copies(self, visits: list[Visit]) -> None:
-        for entry in self.store.entries:
-            copy = fake_tensors.gathered_copy(entry, self._compute_dtype_of(entry), self._device)
+        for entry in self.entries:
+            copy = fake_tensors.gathered_copy(entry, self.compute_dtype_of(entry), self.device)
             for slot in entry.slots:
                 if slot.holder.get(slot.attribute) is entry.stored:
                     visits.append((slot, entry.stored))
                     slot.holder[slot.attribute] = copy
 
-    def _welcome(self, visitor: Tensor, entry: Entry) -> Tensor:
-        divisor = self.core.behaviour().divide_factor or self.store.placing.mesh.size()
-        return visitors.for_forward(visitor, entry, self._compute_dtype_of(entry), divisor)
-
-    def _compute_dtype_of(self, entry: Entry) -> torch.dtype:
-        return entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
+    def _welcome(self, visitor: Tensor, entry: Entry, group: Group) -> Tensor:
+        divisor = group.core.behaviour().divide_factor or group.engine.ranks
+        return visitors.for_forward(visitor, entry, self.compute_dtype_of(entry), divisor)
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, output: Any) -> Any:
-        if self.is_fake:
-            return cast_floats(self.policy.output_dtype, output)
         # A list stays gathered until each of its modules has run.
-        self._still_to_run = (self._still_to_run or set(self.modules)) - {module}
-        more_follows = bool(self._still_to_run)
-        if transforms.is_active():
-            return cast_floats(self.policy.output_dtype, transforms.end_forward(self.core, output, more_follows))
-        tensors = tensors_in(output)
-        results = self.core.after_forward(tensors, more_follows)
-        if any(result is not tensor for result, tensor in zip(results, tensors, strict=True)):
-            replacements = iter(results)
-            output = map_tensors(lambda _: next(replacements), output)
+        self.still_to_run = (self.still_to_run or set(self.modules)) - {module}
+        output = self._end_uncompiled(output, more_follows=bool(self.still_to_run))
+        for tensor in tensors_in(output) if self.zeroes_gradients else ():
+            if tensor.grad_fn is not None:
+                tensor.register_hook(torch.zeros_like)
         return cast_floats(self.policy.output_dtype, output)
 
-    def _give_out_sinks(self) -> None:
+    def _end_uncompiled(self, output: Any, more_follows: bool) -> Any:
+        if self.is_fake:
+            return output
+        if transforms.is_active():
+            return transforms.end_forward(self.core, output, more_follows)
+        tensors = tensors_in(output)
+        results = self.core.after_forward(tensors, more_follows)
+        if all(result is tensor for result, tensor in zip(results, tensors, strict=True)):
+            return output
+        replacements = iter(results)
+        return map_tensors(lambda _: next(replacements), output)
+
+    _end_forward = torch.compiler.disable(_end_uncompiled)
+
+    def _prepare_gathered(self) -> None:
         for table in self._tables:
             lookups.connect(table, self.core)
+        for group in self.groups:
+            group.store.annotate_gathered()
+
+    def own_slots(self) -> list[Slot]:
+        """Those in its modules, and in none of the units under it."""
+        return slots_in([pair for module in self.modules for pair in walk(module, is_wrapped)], self._is_ignored)
 
     def take_parameters(self) -> None:
-        owned = [entry for module in self.modules for entry in walk(module, is_wrapped)]
-        slots = slots_in(owned, self._is_ignored)
+        slots = [slot for slot in self.own_slots() if slot.key not in self.hosts and not self._awaits_host(slot)]
+        if self.guests:
+            everything = [pair for module in self.modules for pair in walk(module, lambda _: False)]
+            slots += slots_in(everything, lambda slot: slot.key not in self.guests)
+        known = {key: group for group in self.groups for key in group.store.cuts}
         choose_dtype = getattr(self.policy, "param_dtype_override_fn", None)
-        known = {slot.key for slot in self.store.slots}
-        chosen = {s.key: choose_dtype(s.holder[s.attribute]) for s in slots if choose_dtype and s.key not in known}
-        self.store.take(slots, self._name_of)
-        self.is_fake = any(is_fake(entry.stored) for entry in self.store.entries)
-        for entry in self.store.entries:
+        chosen = {slot.key: choose_dtype(slot.held) for slot in slots if choose_dtype and slot.key not in known}
+        homes = [known.get(slot.key) or self._group_for(slot) for slot in slots]
+        for group in self.groups:
+            group.store.take([slot for slot, home in zip(slots, homes, strict=True) if home is group])
+        self.is_fake = any(is_fake(entry.stored) for entry in self.entries)
+        for entry in self.entries:
             entry.compute_dtype = chosen.get(entry.slots[0].key, entry.compute_dtype)
+        self._take_modules()
 
-        modules = list(dict.fromkeys(module for _, module in owned))
-        self._tables = [module for module in modules if lookups.is_table(module)]
-        self.buffer_holders = [module for module in modules if next(module.buffers(recurse=False), None) is not None]
-        for table in self._tables:
+    def _take_modules(self) -> None:
+        owned = dict.fromkeys(child for module in self.modules for _, child in walk(module, is_wrapped))
+        guests = dict.fromkeys(filter(None, (slot.module() for slot in self.guests.values())))
+        tables = [module for module in owned | guests if lookups.is_table(module)]
+        self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.hosts]
+        self.buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
+        for table in tables:
             lookups.intercept(table)
-        for module in modules:
+        for module in self.buffer_holders:
             self._move_buffers(module)
+        for module in owned | guests:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
-                module.register_state_dict_pre_hook(functools.partial(Unit._before_saving, self))
-                module.register_state_dict_post_hook(functools.partial(Unit._after_saving, self))
-                module.register_load_state_dict_pre_hook(functools.partial(Unit._before_loading, self))
+                for group in self.groups:
+                    state_dicts.watch(module, group)
+
+    def _group_for(self, slot: Slot) -> Group:
+        if len(self.groups) == 1 and self.placing.choose is None:
+            return self.groups[0]
+        store = store_of(stored_for(slot.held))
+        placing = self.placing.on_mesh_of(slot.held) if store is None else store.placing
+        if group := next((group for group in self.groups if group.store.placing == placing), None):
+            return group
+        raise NotImplementedError(
+            f"isoshard: shard_placement_fn gave '{slot.names[0]}', which is new in '{self.label}', a mesh that none "
+            "of that unit's parameters had. Add the parameter before wrapping."
+        )
+
+    def _awaits_host(self, slot: Slot) -> bool:
+        """Its parameter is another unit's, and no unit around both has been made yet."""
+        store = store_of(stored_for(slot.held))
+        return (
+            store is not None
+            and not any(group.store is store for group in self.groups)
+            and slot.key not in {key for group in self.groups for key in group.store.cuts}
+        )
 
     def _is_ignored(self, slot: Slot) -> bool:
         """A slot stays ignored when its parameter is replaced."""
-        if slot.holder[slot.attribute] in self._ignored:
+        if slot.held in self._ignored:
             self._ignored_slots[slot.key] = slot
         return slot.key in self._ignored_slots
 
-    def _name_of(self, slot: Slot) -> str | None:
-        for root in self.modules:
-            for path, module in root.named_modules():
-                if module is slot.module():
-                    return plain_name(f"{path}.{slot.attribute}")
-        return None
-
     def _move_buffers(self, module: nn.Module) -> None:
         for buffer in module.buffers(recurse=False):
-            if not buffer.is_meta and buffer.device != self._device:
-                buffer.data = buffer.data.to(self._device)
+            if not buffer.is_meta and buffer.device != self.device:
+                buffer.data = buffer.data.to(self.device)
 
-    def _before_saving(self, *_: object) -> None:
-        self.core.release()
-
-    def _after_saving(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        """A unit that is running stays gathered, as when a hook or a signal's handler saves."""
-        for name, shown in parameter_slots(module).items():
-            if shown is not None and prefix + name in state and (stored := self.store.stored_behind(shown)) is not None:
-                state[prefix + name] = stored if state[prefix + name] is shown else stored.detach()
-
-    def _before_loading(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        self.core.release()
-        for name, parameter in parameter_slots(module).items():
-            value = state.get(prefix + name)
-            if not isinstance(value, Tensor) or is_wrapper(value) or not isinstance(parameter, DTensor):
-                continue
-            if value.shape == parameter.shape and (cut := self.store.cuts.get((id(parameter_slots(module)), name))):
-                state[prefix + name] = cut.shard(value)
+    def notice_replacements(self) -> None:
+        if self.model.run_opened is None:
+            self.model.settle_ties()
+            for group in self.groups:
+                group.store.notice_replacements()
 
     def _after_loading(self, *_: object) -> None:
-        self.store.notice_replacements()
+        self.notice_replacements()
         self.core.note_loaded()
 
 
-def _end_visits(visits: list[Visit]) -> None:
+def end_visits(visits: list[Visit]) -> None:
     for slot, held in visits:
         slot.holder[slot.attribute] = held
     visits.clear()
@@ -291,5 +378,5 @@ def _warn_of_local_accumulation() -> None:
     warnings.warn(
         "isoshard: with gradient synchronisation off, each rank adds up its own micro-batches first. The sum is right "
         "to rounding and repeats from run to run, but its bits depend on the number of ranks.",
-        stacklevel=4,
+        stacklevel=5,
     )

@@ -1,17 +1,21 @@
 """Losses that are normalised over a whole step, so that nothing in a training loop needs the number of ranks."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._compat.torch_internals import stock_fsdp_groups, stock_fsdp_sums
 from .._reproducible.clock import running_clock
+from .._runtime import stages
 from .._runtime.engines import engine_for
 from .._runtime.model import named_units
+
+Models = nn.Module | Sequence[nn.Module]
 
 
 def loss_weights(
@@ -40,21 +44,28 @@ class StepLoss:
             loss.of(index, F.cross_entropy(model(inputs).mT, labels, reduction="none")).backward()
         print(loss.value())
 
-    Make it on every rank, with the weights of that rank's micro-batches. The model must be in SUM mode.
+    Make it on every rank, with the weights of that rank's micro-batches. The model must be in SUM mode. In a
+    pipeline, `model` is this rank's stage or stages, and with `pp_mesh` every stage gets the `value`.
     """
 
-    def __init__(self, model: nn.Module, weights: Iterable[Tensor]) -> None:
+    def __init__(self, model: Models, weights: Iterable[Tensor], *, pp_mesh: DeviceMesh | None = None) -> None:
         # `as_tensor` would move a tensor to the default device, and make the host wait for that.
         tensors = [each if isinstance(each, Tensor) else torch.as_tensor(each, device="cpu") for each in weights]
         self._core = _C.StepLoss(*_engine_and_units(model), tensors)
+        self._alone_in = _listed(model) if pp_mesh is None and not tensors else []
+        if pp_mesh is not None:
+            self._core.span_stages(stages.engine_for_stages(pp_mesh))
 
     @torch.compiler.disable
     def of(self, micro_batch: int, losses: Tensor) -> Tensor:
         """What to call backward on: this micro-batch's part of the step's loss. `losses` has one for each weight."""
+        self._core.set_counted(not stages.is_rehearsing())
         return self._core.of(micro_batch, losses)
 
     def value(self) -> float:
         """What to log: the whole step's loss, the same on every rank. Call it on every rank."""
+        if stages.lacks_last_stage(self._alone_in):
+            raise RuntimeError("isoshard: this stage of the pipeline has no loss. Give StepLoss pp_mesh on every rank.")
         return self._core.value()
 
     @property
@@ -67,11 +78,14 @@ class ExpertLosses:
     """A step's auxiliary losses for a mixture of experts: means over all its routed tokens, on all ranks.
 
     Make it on every rank, with a mask for each of that rank's micro-batches that is zero for padding. The methods take
-    one layer's tensor or a list with one for each layer, which they average.
+    one layer's tensor or a list with one for each layer, which they average. With `pp_mesh`, the values to log are sums
+    over a pipeline's stages.
     """
 
-    def __init__(self, model: nn.Module, masks: Iterable[Tensor]) -> None:
+    def __init__(self, model: Models, masks: Iterable[Tensor], *, pp_mesh: DeviceMesh | None = None) -> None:
         self._core = _C.ExpertLosses(*_engine_and_units(model), list(masks))
+        if pp_mesh is not None:
+            self._core.span_stages(stages.engine_for_stages(pp_mesh))
 
     @torch.compiler.disable
     def load_balancing(
@@ -85,11 +99,13 @@ class ExpertLosses:
         if (clock := running_clock()) is not None:
             cause = "the load-balancing loss shares its statistics between the micro-batches that run at once"
             clock.run.observed[cause, "Compute it from each micro-batch's own tokens."] = True
+        self._core.set_counted(not stages.is_rehearsing())
         return self._core.load_balancing(micro_batch, _layers(logits), _layers(choices))
 
     @torch.compiler.disable
     def router_z(self, micro_batch: int, logits: Tensor | Sequence[Tensor]) -> Tensor:
         """This micro-batch's part of the mean of logsumexp(logits) squared."""
+        self._core.set_counted(not stages.is_rehearsing())
         return self._core.router_z(micro_batch, _layers(logits))
 
     def load_balancing_value(self) -> float:
@@ -105,15 +121,20 @@ def _layers(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _engine_and_units(model: nn.Module) -> tuple[_C.Engine, list[_C.Unit]]:
-    units, stock = named_units(model), stock_fsdp_modules(model)
+def _listed(model: Models) -> list[nn.Module]:
+    return list(model) if isinstance(model, list | tuple) else [cast(nn.Module, model)]
+
+
+def _engine_and_units(model: Models) -> tuple[_C.Engine, list[_C.Unit]]:
+    units = named_units(*_listed(model))
+    stock = [module for part in _listed(model) for module in stock_fsdp_modules(part)]
     if not all(map(stock_fsdp_sums, stock)):
         raise RuntimeError(
             "isoshard: this FSDP2 model averages its gradients, and this loss is already divided by the global count. "
             "Call isoshard.set_gradient_reduce_sum(model) after wrapping."
         )
     if units:
-        return next(iter(units)).engine, [unit.core for unit in units]
+        return next(iter(units)).engine, [group.core for unit in units for group in unit.groups]
     for module in stock:
         for group in stock_fsdp_groups(module):
             return engine_for(group.mesh_info.mesh), []

@@ -14,7 +14,7 @@ from .._compat.torch_internals import distribute_like, is_fake, local_of
 from .._parameters.gradients import placed_gradient
 from .._parameters.shards import placed_like
 from .._runtime.engines import engine_for, own_engine
-from .._runtime.model import unit_holding
+from .._runtime.model import group_holding
 
 MOST_ITERATIONS = 99
 
@@ -98,14 +98,14 @@ def _cut_of(parameter: Tensor) -> tuple[_C.Engine, int, int] | None:
 
     `None` for a cut that the engine cannot gather, as under tensor parallelism. Every rank then does the whole.
     """
-    unit = unit_holding(parameter)
+    group = group_holding(parameter)
     if not isinstance(parameter, DTensor):
-        return own_engine() if unit is None else unit.engine, 0, 1
+        return own_engine() if group is None else group.engine, 0, 1
     mesh, (*outer, last) = parameter.device_mesh, parameter.placements
-    is_parallel = unit is not None and unit.store.placing.mesh != mesh
+    is_parallel = group is not None and group.store.placing.mesh != mesh
     if is_parallel or type(last) is not Shard or not all(placement.is_replicate() for placement in outer):
         return None
-    return engine_for(mesh) if unit is None else unit.engine, last.dim, mesh.shape[-1]
+    return engine_for(mesh) if group is None else group.engine, last.dim, mesh.shape[-1]
 
 
 def _require_matrices(parameter: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .. import _C
 from .._compat.torch_internals import distribute_like, is_fake, local_of
 from .._parameters.gradients import placed_gradient
 from .._parameters.stand_ins import stored_for
+from .._runtime import stages
 from .._runtime.engines import engine_for
 from .._runtime.handles import finish_reductions
 
@@ -46,7 +47,13 @@ class AdamW(torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, capturable=capturable)
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        max_norm: float | None = None,
+        pp_mesh: DeviceMesh | None = None,
+    ) -> Any:
         """With `max_norm`, the weights get the same bits as after `clip_grad_norm_`, in one pass less over memory.
 
         The gradients themselves then stay unclipped, and their norm is left in `grad_norm`.
@@ -60,7 +67,7 @@ class AdamW(torch.optim.AdamW):
         scale = None
         if max_norm is not None:
             parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-            self.grad_norm, scale = _clip(parameters, max_norm, 2.0, error_if_nonfinite=False, in_place=False)
+            self.grad_norm, scale = _clip(parameters, _Clipping(max_norm, in_place=False), pp_mesh)
         for group in self.param_groups:
             pairs = [(p, gradient) for p in group["params"] if (gradient := placed_gradient(p)) is not None]
             rows = [self._tensors_of(p, gradient, group) for p, gradient in pairs]
@@ -121,20 +128,24 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    *,
+    pp_mesh: DeviceMesh | None = None,
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, from an exact sum. Call it on every rank.
 
     Returns the norm before clipping as a plain tensor, the same on every rank. `foreach` has nothing to choose here.
+    Given all that a rank trains in one of torch's pipelines, the norm spans the stages. For other
+    pipelines, pass `pp_mesh`.
     """
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
-    return _clip(tensors, max_norm, norm_type, error_if_nonfinite, in_place=True)[0]
+    return _clip(tensors, _Clipping(max_norm, norm_type, error_if_nonfinite), pp_mesh)[0]
 
 
 @torch.compiler.disable
 def total_norm(tensors: Iterable[Tensor], norm_type: float, error_if_nonfinite: bool) -> Tensor:
     """`torch.nn.utils.get_total_norm`, from an exact sum."""
     pairs = ((tensor, tensor.detach()) for tensor in map(_with_partial_sums_added, tensors))
-    return _queue_clipping(pairs, math.inf, norm_type, error_if_nonfinite, in_place=False)[0]
+    return _queue_clipping(pairs, _Clipping(math.inf, norm_type, error_if_nonfinite, in_place=False), None)[0]
 
 
 def _with_partial_sums_added(tensor: Tensor) -> Tensor:
@@ -142,20 +153,22 @@ def _with_partial_sums_added(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_partial else tensor  # type: ignore[attr-defined]
 
 
-def _clip(
-    tensors: Iterable[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, in_place: bool
-) -> tuple[Tensor, Tensor | None]:
+class _Clipping(NamedTuple):
+    max_norm: float
+    norm_type: float = 2.0
+    error_if_nonfinite: bool = False
+    in_place: bool = True
+
+
+def _clip(tensors: Iterable[Tensor], options: _Clipping, pp_mesh: DeviceMesh | None) -> tuple[Tensor, Tensor | None]:
     finish_reductions()
-    pairs = ((parameter, placed_gradient(parameter)) for parameter in dict.fromkeys(map(stored_for, tensors)))
-    return _queue_clipping(pairs, max_norm, norm_type, error_if_nonfinite, in_place)
+    parameters = dict.fromkeys(map(stored_for, tensors))
+    across = stages.engine_across(parameters) if pp_mesh is None else stages.engine_for_stages(pp_mesh)
+    return _queue_clipping(((parameter, placed_gradient(parameter)) for parameter in parameters), options, across)
 
 
 def _queue_clipping(
-    pairs: Iterable[tuple[Tensor, Tensor | None]],
-    max_norm: float,
-    norm_type: float,
-    error_if_nonfinite: bool,
-    in_place: bool,
+    pairs: Iterable[tuple[Tensor, Tensor | None]], options: _Clipping, across_stages: _C.Engine | None
 ) -> tuple[Tensor, Tensor | None]:
     """For parameters with their gradients: the norm, and the scale that clips by it. The host waits for neither."""
     # By the ranks that they are sharded over. A rank with no gradients still takes part.
@@ -169,7 +182,10 @@ def _queue_clipping(
     if fake := next((shards for shards in groups.values() if shards and is_fake(shards[0])), None):
         return fake[0].new_empty((), dtype=torch.float32), None
     engines = [(shards, None if over is None else engine_for(*over)) for over, shards in groups.items()]
-    wide, scale, narrow = _C.queue_clipping(engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place)
+    max_norm, norm_type, error_if_nonfinite, in_place = options
+    wide, scale, narrow = _C.queue_clipping(
+        engines, float(max_norm), float(norm_type), error_if_nonfinite, in_place, across_stages
+    )
 
     gradients = [gradient for shards in groups.values() for gradient in shards]
     norm = wide if any(gradient.dtype == torch.float64 for gradient in gradients) else narrow

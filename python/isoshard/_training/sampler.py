@@ -17,6 +17,7 @@ from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._reproducible.clock import running_clock
 from .._runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
+from .._runtime.fillers import set_filler
 from .._runtime.model import named_units
 from .._runtime.reduction_tree import FanIn, fan_in_of, tree_from
 from .._runtime.unit import Unit
@@ -110,13 +111,11 @@ def _as_filler(model: nn.Module, is_filler: bool) -> Iterator[None]:
             "isoshard: this step needs a filler, which only isoshard's own units can leave out. Wrap the model with "
             "isoshard, or use a number of micro-batches that the ranks divide."
         )
-    for unit in units:
-        unit.configure(runs_filler=True)
+    set_filler(units, True)
     try:
         yield
     finally:
-        for unit in units:
-            unit.configure(runs_filler=False)
+        set_filler(units, False)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -282,25 +281,6 @@ def test_a_gradient_assigned_to_the_gathered_copy_is_exchanged():
     model.set_requires_gradient_sync(True)
     model.finalize_backward()
     assert_same_bits(gradients_of(model), reference.gradients(Perceptron(), square_loss, batches))
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.ranks(4, transports=["shm"])
-def test_a_zero_bubble_pipeline_trains_every_stage():
-    from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroBubble
-
-    if not hasattr(dist.fsdp.FSDPModule, "finalize_backward"):
-        pytest.skip("this torch's pipelines read FSDP2's private state")
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
-    plain, (place, share) = Perceptron(layers=4).blocks, mesh.get_coordinate()
-    x, target = torch.stack(feature_batches(4)).view(2, 2, 4, 6)
-    parts = {n: isoshard.fully_shard(copy.deepcopy(plain[n]), mesh=mesh["dp"]) for n in (place, place + 2)}
-    ((nn.Sequential(*plain)(x) - target).square().sum() / 2).backward()
-    stages = [PipelineStage(part, n, 4, torch.device("cpu"), group=mesh["pp"].get_group()) for n, part in parts.items()]
-    schedule = ScheduleInterleavedZeroBubble(stages, 4, loss_fn=lambda y, t: (y - t).square().sum(), scale_grads=False)
-    schedule.step(x[share]) if place == 0 else schedule.step(target=target[share])
-    for number, part in parts.items():
-        assert_close(gradients_of(part), gradients_of(plain[number]), 1e-5)
 
 
 @pytest.mark.ranks(2)

@@ -1,16 +1,19 @@
 """Quantized tensor subclasses from torchao and bitsandbytes, and the gather protocol that FSDP2 defines for them."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_map_only
 
 import isoshard
 import reference
 import simulator
 from checks import STRATEGIES, assert_same_bits, device, run_backwards, wrap
+from models import Perceptron, feature_batches, square_loss
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 WIDTH = 64
@@ -196,6 +199,85 @@ def test_the_gather_protocol_with_either_signature_frees_what_it_computes():
     model[0].base.register_forward_pre_hook(lambda layer, _: seen.append(layer.weight))
     assert_same_bits(run_backwards(model, loss_of, inputs()), plain_gradients(plain, inputs()))
     assert seen[0] is seen[-1] and seen[0].untyped_storage().nbytes() == 0
+
+
+def send_as_half(shard, mesh):
+    return (shard.half(),), None
+
+
+def widen(shard, outputs, metadata, param_dtype, *, out=None):
+    if out is None:
+        return outputs[0].to(param_dtype), ()
+    out.data.copy_(outputs[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_hooks_on_one_shard_count_from_when_they_are_set_until_they_are_removed(steps_before):
+    plain, batches = Perceptron(), feature_batches(4)
+    model, rounded = wrap(copy.deepcopy(plain), dtype=None), copy.deepcopy(plain)
+    rounded.blocks[1][0].half().float()
+    rounded.blocks[1][0].bias = plain.blocks[1][0].bias
+
+    def assert_trains_like(twin):
+        assert_same_bits(run_backwards(model, square_loss, batches), reference.gradients(twin, square_loss, batches))
+        model.zero_grad()
+
+    for _ in range(steps_before):
+        assert_trains_like(plain)
+    shard = model.blocks[1][0].weight._local_tensor
+    shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = MethodType(send_as_half, shard), MethodType(widen, shard)
+    assert_trains_like(rounded)
+    del shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather
+    assert_trains_like(plain)
+
+
+class Contagious(Opaque):
+    """Every operator returns one, so its gradient is one too."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        result = func(*tree_map_only(Opaque, lambda tensor: tensor.values_, args), **(kwargs or {}))
+        return args[0] if func.overloadpacket.__name__.endswith("_") else tree_map_only(torch.Tensor, cls, result)
+
+    def fsdp_pre_all_gather(self, mesh):
+        return (self.values_,), None
+
+    def fsdp_post_all_gather(self, outputs, metadata, param_dtype, *, out=None):
+        return None if out is not None else (Contagious(outputs[0]), outputs)
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_is_a_subclass_is_summed_as_its_plain_values():
+    plain, batches = Perceptron(), feature_batches(4)
+    model = copy.deepcopy(plain)
+    model.blocks[1][0].weight = nn.Parameter(Contagious(model.blocks[1][0].weight.detach()))
+    expected = reference.gradients(plain, square_loss, batches)
+    assert_same_bits(run_backwards(wrap(model, dtype=None), square_loss, batches), expected)
+
+
+class SentWithScales(Opaque):
+    """Each column has a scale, which travels along another dimension than the values do."""
+
+    def fsdp_pre_all_gather(self, mesh):
+        scales = torch.full(self.shape[1:], 2.0 ** mesh.get_local_rank())
+        return (self.values_ / scales, torch.distributed.fsdp.AllGatherInput(scales, dim=-1)), None
+
+    def fsdp_post_all_gather(self, outputs, metadata, param_dtype, *, out=None):
+        whole = outputs[0].view(-1, len(outputs[1])) * outputs[1]
+        return (whole, (whole,)) if out is None else out.data.copy_(whole)
+
+
+@pytest.mark.ranks(2)
+def test_the_gather_protocol_follows_a_cut_along_another_dimension():
+    if not hasattr(torch.distributed.fsdp, "AllGatherInput"):
+        pytest.skip("this torch has no AllGatherInput")
+    plain, batches = Perceptron(), feature_batches(4)
+    model = copy.deepcopy(plain)
+    model.blocks[1][0].weight = nn.Parameter(SentWithScales(model.blocks[1][0].weight.detach()))
+    isoshard.fully_shard(model, shard_placement_fn=lambda parameter: Shard(-1))
+    isoshard.set_gradient_reduce_sum(model)
+    assert_same_bits(run_backwards(model, square_loss, batches), reference.gradients(plain, square_loss, batches))
 
 
 @pytest.mark.ranks(3, transports=["shm"])

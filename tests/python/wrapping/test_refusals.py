@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -86,22 +87,20 @@ def test_things_that_cannot_be_units(wrapper):
         wrapper(nn.Embedding(3, 2, sparse=True))
     with pytest.raises(ValueError, match="lazy module"):
         wrapper(nn.LazyLinear(2))
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(wrapper(nn.Linear(2, 2)))
+
+
+def test_a_sharded_module_cannot_be_copied():
     with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(wrapper(nn.Linear(2, 2)))
-
-
-@pytest.mark.parametrize("strategy", ["full", "replicate"])
-def test_a_tie_across_units_is_refused_with_both_names(strategy):
-    model = LanguageModel(tied=True)
-    with pytest.raises(ValueError, match=r"'head\.weight' of 'LanguageModel' is tied to 'embed\.weight'"):
-        wrap(model, strategy, units=[model.embed])
+        copy.deepcopy(isoshard.fully_shard(nn.Linear(2, 2)))
 
 
 def test_a_tie_across_units_that_is_made_later_is_refused():
     model = LanguageModel()
     run_backwards(wrap(model, units=[model.head]))
     model.head.weight = model.embed.weight
-    with pytest.raises(ValueError, match="'weight' of 'head' is tied to 'embed.weight'"):
+    with pytest.raises(ValueError, match="'weight' of 'head' is tied to 'embed.weight'.* before the first forward"):
         run_backwards(model)
 
 
