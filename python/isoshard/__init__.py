@@ -9,6 +9,7 @@ from torch.distributed.fsdp import UnshardHandle
 
 from ._api.auto import auto_shard
 from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, set_reduction_tree, stats
+from ._api.full_parameters import full_parameters
 from ._api.initializing import initialize
 from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._api.wrap import fully_shard, replicate
@@ -53,6 +54,7 @@ __all__ = [
     "clip_grad_norm_",
     "compare",
     "dump_gradients",
+    "full_parameters",
     "fully_shard",
     "initialize",
     "load",
