@@ -199,6 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--reproducible", action="store_true", help="give the same weights on any number of ranks")
     command.add_argument("--seed", type=_seed, help="of a reproducible run, unless the script sets one (0)")
     command.add_argument("--fan-in", type=_fan_in, metavar="A,B", help="its reduction tree (a left fold)")
+    command.add_argument("-m", action="store_true", dest="is_module", help="the script is a module, as for python -m")
     command.add_argument("script", type=Path)
     command.add_argument("arguments", nargs=argparse.REMAINDER)
     return parser
@@ -211,13 +212,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if "script" in arguments:
-        if not arguments.script.is_file():
+        if not arguments.is_module and not arguments.script.is_file():
             parser.error(f"there is no script {arguments.script}")
         if not arguments.reproducible and (arguments.seed, arguments.fan_in) != (None, None):
             parser.error("--seed and --fan-in need --reproducible. A script's own options go after its name")
         # Its errors keep their tracebacks.
         options = arguments.reproducible, arguments.seed or 0, arguments.fan_in or ()
-        run_script(arguments.script, arguments.arguments, *options)
+        run_script(str(arguments.script) if arguments.is_module else arguments.script, arguments.arguments, *options)
         return 0
     try:
         return arguments.run(arguments)

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import runpy
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +32,9 @@ def _run(arguments, environment, output):
         try:
             if arguments[0] == "isoshard":
                 main(arguments[1:])
+            elif arguments[0] == "-m":
+                del sys.argv[0]
+                runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
             else:
                 sys.path.insert(0, str(Path(arguments[0]).parent))
                 runpy.run_path(arguments[0], run_name="__main__")
@@ -70,8 +74,16 @@ def having_imported(*modules):
         server.join()
 
 
+def through_torchrun(*arguments, ranks):
+    """As `output_of`, on ranks that have imported nothing yet. It takes seconds longer, and returns nothing."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, f"--nproc-per-node={ranks}", *["-m"] * (arguments[0] == "isoshard"), *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    subprocess.run(command, env=environment, check=True, timeout=300)
+
+
 def output_of(script, *options, ranks=None, processes=processes):
-    """Without `ranks`, as plain `python` would run it. The script may be "isoshard", for that command."""
+    """Without `ranks`, as plain `python` would run it. The script may be "isoshard" or "-m"."""
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
     environments = [common | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks or 0)] or [{}]

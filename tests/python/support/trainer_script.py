@@ -9,22 +9,13 @@ from pathlib import Path
 import accelerate
 import torch
 import transformers
-from accelerate.state import AcceleratorState
+
+from unchanged.common import allow_fsdp_on_cpu
 
 FOLDER = Path(sys.argv[1])
 DATA = [
     {"input_ids": row, "labels": row} for row in torch.randint(50, (16, 8), generator=torch.Generator().manual_seed(0))
 ]
-
-
-def allow_fsdp_on_cpu(start=AcceleratorState.__init__):
-    def init(state, *arguments, fsdp_plugin=None, **options):
-        start(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin is not None:
-            state.distributed_type = accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
-            state.fsdp_plugin = fsdp_plugin
-
-    AcceleratorState.__init__ = init
 
 
 def build():

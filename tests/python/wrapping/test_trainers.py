@@ -1,9 +1,6 @@
 """`isoshard run` on a script that was written for FSDP2."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +8,7 @@ import torch
 from checks import assert_same_bits
 from isoshard.__main__ import main
 from places import SUPPORT
-from scripts import output_of
+from scripts import output_of, through_torchrun
 
 SCRIPT = SUPPORT / "trainer_script.py"
 WRAPS = "model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 2))"
@@ -21,10 +18,7 @@ def test_accelerate_and_trainer_give_the_weights_that_they_give_on_fsdp2(tmp_pat
     for name in ("stock", "ours"):
         (tmp_path / name).mkdir()
     output_of(SCRIPT, tmp_path / "stock", "--force", ranks=2)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    command = [*torchrun, "--nproc-per-node=2", "-m", "isoshard", "run", SCRIPT, tmp_path / "ours"]
-    subprocess.run(command, env=environment, check=True, timeout=300)
+    through_torchrun("isoshard", "run", SCRIPT, tmp_path / "ours", ranks=2)
     for trainer in ("accelerate", "trainer"):
         stock, ours = (torch.load(tmp_path / name / f"{trainer}.pt") for name in ("stock", "ours"))
         assert stock["class"].startswith("torch") and ours["class"].startswith("isoshard")
@@ -38,6 +32,10 @@ def test_a_script_that_wraps_nothing_is_told_so(tmp_path, ending):
     assert "plain.py ended with nothing wrapped" in output_of("isoshard", "run", script)
     script.write_text(f"import sys, torch\nsys.stderr = sys.stdout\n{WRAPS}\n{ending}")
     assert output_of("isoshard", "run", script) == ""
+
+
+def test_a_module_runs_with_its_own_options():
+    assert output_of("isoshard", "run", "-m", "calendar", "-m", "1", "2001").split()[:2] == ["2001", "January"]
 
 
 def test_a_script_that_imported_fully_shard_too_early_is_told_so(tmp_path):

@@ -28,6 +28,21 @@ def options(*flags):
     return parser.parse_args()
 
 
+def allow_fsdp_on_cpu():
+    """Accelerate turns it off for CPU ranks, and a run on stock FSDP2 needs it."""
+    import accelerate
+
+    start = accelerate.state.AcceleratorState.__init__
+
+    def init(state, *arguments, fsdp_plugin=None, **options):
+        start(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.distributed_type = accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+
+    accelerate.state.AcceleratorState.__init__ = init
+
+
 def samples(count):
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(4, 12, (count,), generator=generator).tolist()
