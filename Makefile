@@ -12,6 +12,8 @@ TORCH ?= $(if $(ON_A_GPU),installed,$(if $(WITH_STACKS),2.16))
 
 VENV := .venv$(if $(WITH_STACKS),-stacks)$(if $(TORCH),-$(TORCH))
 BUILD := build/$(if $(WITH_STACKS),stacks-)$(if $(TORCH),torch-$(TORCH),release)
+TITAN := $(VENV)-titan
+TITAN_TESTS := tests/stacks/test_torchtitan.py
 BIN := $(CURDIR)/$(VENV)/bin
 CPP_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -20,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 export ISOSHARD_BUILD := $(BUILD)
 
 .PHONY: build demo test cpp-tests test-cpp test-python test-gpu test-simulated test-sanitizers test-installs soak \
-  test-stacks gpu-trial bench lint format clean
+  test-stacks test-titan gpu-trial bench lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
@@ -47,6 +49,7 @@ demo: build
 	"$(BIN)/isoshard" demo $(ARGS)
 
 PYTEST = "$(BIN)/python" -m pytest
+TITAN_PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TITAN)/bin/python -m pytest
 
 test: test-cpp test-python
 
@@ -87,8 +90,19 @@ test-installs: $(VENV)/.test-gpu
 	$(PYTEST) -q tests/installs $(ARGS)
 
 # Other projects' trainers, at pinned releases, in an environment of their own.
-test-stacks: build $(VENV)/.test-stacks
-	$(PYTEST) -q tests/stacks $(ARGS)
+test-stacks: build $(VENV)/.test-stacks $(TITAN)/.installed
+	$(PYTEST) -q tests/stacks --ignore=$(TITAN_TESTS) $(ARGS)
+	$(TITAN_PYTEST) -q $(TITAN_TESTS) $(ARGS)
+
+# A short slice of that, for CI.
+test-titan: build $(TITAN)/.installed
+	$(TITAN_PYTEST) -q -m 'not slow' $(TITAN_TESTS) $(ARGS)
+
+# Torchtitan and transformers need different releases of huggingface_hub. So this environment lies over the other.
+$(TITAN)/.installed: $(VENV)/.core
+	"$(BIN)/python" build_support/environment.py $(TITAN) '$(CXX)' --reuse-packages
+	$(TITAN)/bin/python -m pip install --quiet --no-warn-conflicts pytest "torchtitan==0.4.0; python_version >= '3.11'"
+	@touch $@
 
 soak: build $(VENV)/.test
 	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py) $(ARGS)

@@ -3,6 +3,10 @@ import pytest
 from scripts import having_imported
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: leave it out of CI")
+
+
 @pytest.fixture(scope="session")
 def output_of():
     modules = "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "transformers.models.llama.modeling_llama"

@@ -4,9 +4,11 @@ import datasets
 import tokenizers
 import transformers
 import trl
-from common import ACCUMULATION, BATCH_SIZE, VOCABULARY, language_model, options, record, samples
+from common import ACCUMULATION, BATCH_SIZE, VOCABULARY, allow_fsdp_on_cpu, language_model, options, record, samples
 
-given = options("--dpo", "--bf16")
+given = options("--dpo", "--bf16", "--force")
+if given.force:
+    allow_fsdp_on_cpu()
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w1"))
 words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
 tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
