@@ -1,4 +1,4 @@
-"""transformers' own sharded loading, then a plain loop."""
+"""transformers' own sharded loading, then a plain loop. With `--plain`, each rank does all the work alone."""
 
 import torch
 import torch.distributed as dist
@@ -28,12 +28,14 @@ dist.barrier()
 
 tp, copies = 1 + given.tensor, 1 + given.replicas
 sizes = {"fsdp_size": RANKS // tp // copies, "tp_size": tp, "dp_replicate_size": copies, "ep_size": 1 + given.experts}
-model = transformers.AutoModelForCausalLM.from_pretrained(
-    given.folder / "pretrained", distributed_config=DistributedConfig(**sizes)
-).train()
+sharding = {} if given.plain else {"distributed_config": DistributedConfig(**sizes)}
+model = transformers.AutoModelForCausalLM.from_pretrained(given.folder / "pretrained", **sharding).train()
 optimizer, rows = torch.optim.SGD(model.parameters(), 0.1, foreach=False), samples(given.samples)
+places = range(RANKS // tp) if given.plain else [dist.get_rank() // tp]
 for step in range(given.steps):
-    model(**collate([rows[step * RANKS + dist.get_rank() // tp]], is_random=False), use_cache=False).loss.backward()
+    for place in places:
+        loss = model(**collate([rows[step * RANKS + place]], is_random=False), use_cache=False).loss
+        (loss / len(places)).backward()
     optimizer.step()
     optimizer.zero_grad()
 record(model, given.folder, start=start)
