@@ -68,6 +68,12 @@ struct UnitStats {
   std::int64_t gathers = 0;
   std::int64_t exchanges = 0;
   std::int64_t gathered_bytes = 0;  // Held now.
+  std::int64_t whole_bytes = 0;     // What a gather brings.
+  // Its share of the engine's `Traffic`.
+  std::int64_t gather_bytes = 0;
+  std::int64_t exchange_bytes = 0;
+  double seconds_waiting_for_gathers = 0;
+  double seconds_waiting_for_exchanges = 0;
 };
 
 }  // namespace isoshard

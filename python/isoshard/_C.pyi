@@ -18,6 +18,7 @@ def share_version(alias: Tensor, tensor: Tensor, /) -> None: ...
 def require_match(pattern: str, names: Sequence[str], /) -> None: ...
 def reaches_a_unit(outputs: Sequence[Tensor], /) -> bool: ...
 def why_no_kernels(device: torch.device, /) -> str: ...
+def fail_at_exit() -> bool: ...
 def count_launches() -> int: ...
 
 class KernelTrial:
@@ -155,6 +156,11 @@ class UnitStats:
     gathers: int
     exchanges: int
     gathered_bytes: int
+    whole_bytes: int
+    gather_bytes: int
+    exchange_bytes: int
+    seconds_waiting_for_gathers: float
+    seconds_waiting_for_exchanges: float
 
 class GroupOptions:
     def __init__(

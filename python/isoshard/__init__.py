@@ -8,10 +8,11 @@ __path__.append(_extension_folder())
 from torch.distributed.fsdp import UnshardHandle
 
 from ._api.auto import auto_shard
-from ._api.controls import Stats, set_embedding_accumulation, set_gradient_reduce_sum, set_reduction_tree, stats
+from ._api.controls import set_embedding_accumulation, set_gradient_reduce_sum, set_reduction_tree
 from ._api.full_parameters import full_parameters
 from ._api.initializing import initialize
 from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
+from ._api.statistics import Stats, stats
 from ._api.wrap import fully_shard, replicate
 from ._checkpoints import load, save
 from ._compat.pickles import keep_released_names as _keep_released_names

@@ -131,7 +131,12 @@ void bind_unit(py::module_& module) {
   py::class_<UnitStats>(module, "UnitStats")
       .def_readonly("gathers", &UnitStats::gathers)
       .def_readonly("exchanges", &UnitStats::exchanges)
-      .def_readonly("gathered_bytes", &UnitStats::gathered_bytes);
+      .def_readonly("gathered_bytes", &UnitStats::gathered_bytes)
+      .def_readonly("whole_bytes", &UnitStats::whole_bytes)
+      .def_readonly("gather_bytes", &UnitStats::gather_bytes)
+      .def_readonly("exchange_bytes", &UnitStats::exchange_bytes)
+      .def_readonly("seconds_waiting_for_gathers", &UnitStats::seconds_waiting_for_gathers)
+      .def_readonly("seconds_waiting_for_exchanges", &UnitStats::seconds_waiting_for_exchanges);
 
   module.def("reaches_a_unit", &reaches_a_unit);
   py::class_<GroupOptions>(module, "GroupOptions")

@@ -74,6 +74,7 @@ class Network {
   Communicator& gathering_replicas(int shards) { return in_two_levels(ranks() / shards, shards); }
 
   Meter& meter() const { return *parts_.meter; }
+  std::shared_ptr<const Meter> shared_meter() const { return parts_.meter; }
   Traffic traffic() const;
   // Equal on two ranks only if they have made the same calls, and are in the same one or in none.
   std::string place() const;

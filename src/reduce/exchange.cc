@@ -36,6 +36,7 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
   const c10::Device device = group_->device();
   if (plan_->creates_graph()) graph_stream_ = current_stream(device);
   group_->count_exchange();
+  const Charge charge = group_->charge_exchange(network.meter());
   for (std::size_t index = 0; own.is_absent_everywhere && index < is_absent_.size(); ++index) {
     is_absent_[index] = std::bind_front(own.is_absent_everywhere, index, plan_->count_senders(index));
   }
@@ -85,6 +86,7 @@ bool Exchange::has_started_all_transfers() const {
 
 void Exchange::advance() {
   const TraceRange range("fold", group_->name());
+  const Charge charge = group_->charge_exchange(network_.meter());
   if (stage_ != Stage::Stored) stored_ = stream_.run(group_->device(), group_->waiter(), [&] { take_stage(); });
   stored_.wait();
 }

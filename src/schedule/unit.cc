@@ -363,9 +363,15 @@ const std::string& Unit::name() const { return groups_.front()->name(); }
 UnitStats Unit::stats() const {
   UnitStats total;
   for (const ScheduledRef& group : groups_) {
-    total.gathers += group->stats().gathers;
-    total.exchanges += group->stats().exchanges;
-    total.gathered_bytes += group->stats().gathered_bytes;
+    const UnitStats& own = group->stats();
+    total.gathers += own.gathers;
+    total.exchanges += own.exchanges;
+    total.gathered_bytes += own.gathered_bytes;
+    total.whole_bytes += group->whole_bytes();
+    total.gather_bytes += own.gather_bytes;
+    total.exchange_bytes += own.exchange_bytes;
+    total.seconds_waiting_for_gathers += own.seconds_waiting_for_gathers;
+    total.seconds_waiting_for_exchanges += own.seconds_waiting_for_exchanges;
   }
   return total;
 }

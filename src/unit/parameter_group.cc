@@ -308,6 +308,8 @@ Work ParameterGroup::start_all_gather(Network& network, SideStream& stream) {
   const TraceRange range("gather", name_);
   if (is_replicated() || parameters_.empty()) return all_gather_shards(*alone_);
   ++stats_.gathers;
+  meter_ = network.shared_meter();
+  const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
   Work work;
   Fence started = stream.run(device(), waiter(), [&] {
     work = has_team_copy() ? all_gather_team_copy(network.gathering_shards(team_layout_.ranks()))
@@ -364,10 +366,16 @@ void ParameterGroup::start_gather(Work work) {
   residence_ = Residence::Gathering;
 }
 
+at::Tensor ParameterGroup::wait_for_gather() {
+  if (!meter_) return arrival_.wait().bytes;
+  const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
+  return arrival_.wait().bytes;
+}
+
 void ParameterGroup::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
-  at::Tensor whole = arrival_.wait().bytes;
+  at::Tensor whole = wait_for_gather();
   if (behaviour_.keep_gathered_memory && !whole.is_same(kept_whole_)) {
     if (!kept_whole_.defined()) kept_whole_ = allocate_bytes(layout_.whole_bytes(), device());
     cast_all({{view_bytes(whole, {0, layout_.whole_bytes()}), kept_whole_}});

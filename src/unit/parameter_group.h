@@ -15,6 +15,7 @@
 #include "isoshard/precision.h"
 #include "isoshard/unit_options.h"
 #include "layout/cut.h"
+#include "unit/charge.h"
 #include "unit/description.h"
 #include "unit/parameter.h"
 #include "unit/tree_progress.h"
@@ -50,7 +51,9 @@ class ParameterGroup {
   void set_id(GroupId id) { id_ = id; }
 
   const UnitStats& stats() const { return stats_; }
+  std::int64_t whole_bytes() const { return layout_.whole_bytes(); }
   void count_exchange() { ++stats_.exchanges; }
+  Charge charge_exchange(const Meter& meter) { return {meter.traffic, stats_, stats_.seconds_waiting_for_exchanges}; }
 
   // What it does. In reproducible mode it synchronises, whatever it is asked.
   const Behaviour& behaviour() const { return behaviour_; }
@@ -150,6 +153,7 @@ class ParameterGroup {
   void rebuild(const std::vector<StoredParameter>& stored);
   Work all_gather_shards(Communicator& communicator) const;
   Work all_gather_team_copy(Communicator& team) const;
+  at::Tensor wait_for_gather();
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   void validate(const Turn& turn) const;
@@ -158,6 +162,7 @@ class ParameterGroup {
   std::string name_;
   GroupId id_ = kNoGroup;
   UnitStats stats_;
+  std::shared_ptr<const Meter> meter_;  // From its first gather between ranks.
   GradientTaps::Gate gate_;
   Share share_;
   std::shared_ptr<ParameterStore> store_;

@@ -1,13 +1,11 @@
-"""Switches and figures for a whole model. Those for sums and embeddings work on stock FSDP2 and DDP models too."""
+"""Switches for a whole model. Those for sums and embeddings work on stock FSDP2 and DDP models too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from .. import _C
 from .._precision import lookups
 from .._runtime.model import named_units
 from .._runtime.reduction_tree import declare, tree_from
@@ -68,46 +66,3 @@ def set_embedding_accumulation(model: nn.Module, dtype: torch.dtype) -> None:
         unit.configure(widen_lookups=dtype == torch.float32)
     for table in tables:
         lookups.intercept(table).dtype = dtype
-
-
-@dataclass(frozen=True)
-class Stats:
-    """One rank's figures for the units of a model."""
-
-    transport: str
-    gathers: int  # Since wrapping.
-    exchanges: int
-    gathered_bytes: int  # Held now.
-    # The rest count everything on these ranks, other models too. See include/isoshard/traffic.h.
-    rounds: int = 0
-    transfers: int = 0
-    gather_bytes: int = 0
-    exchange_bytes: int = 0
-    seconds_waiting: float = 0
-    peak_buffer_bytes: int = 0
-    control_messages: int = 0
-    control_bytes: int = 0
-    launches: int = 0  # Of isoshard's own kernels on accelerators, by this process. ATen's operators are not counted.
-
-
-def stats(model: nn.Module) -> Stats:
-    units = list(named_units(model))
-    if not units:
-        raise ValueError(f"isoshard: stats found no unit in this {type(model).__name__}. Wrap it with isoshard first.")
-    each = [unit.core.stats() for unit in units]
-    traffic = [engine.traffic() for engine in {group.engine for unit in units for group in unit.groups}]
-    return Stats(
-        transport=units[0].engine.transport,
-        gathers=sum(unit.gathers for unit in each),
-        exchanges=sum(unit.exchanges for unit in each),
-        gathered_bytes=sum(unit.gathered_bytes for unit in each),
-        rounds=sum(engine.rounds for engine in traffic),
-        transfers=sum(engine.transfers for engine in traffic),
-        gather_bytes=sum(engine.gather_bytes for engine in traffic),
-        exchange_bytes=sum(engine.exchange_bytes for engine in traffic),
-        seconds_waiting=sum(engine.seconds_waiting for engine in traffic),
-        peak_buffer_bytes=sum(engine.peak_buffer_bytes for engine in traffic),
-        control_messages=sum(engine.control_messages for engine in traffic),
-        control_bytes=sum(engine.control_bytes for engine in traffic),
-        launches=_C.count_launches(),
-    )

@@ -2,11 +2,11 @@
 
 import sys
 
-from .._api import controls
+from .._api import statistics
 from .._precision import policies
 from .._training import optim, sampler
 
 
 def keep_released_names() -> None:
-    for module in (controls, optim, policies, sampler):
-        sys.modules[f"isoshard._{module.__name__.rpartition('.')[2]}"] = module
+    released = {"controls": statistics, "optim": optim, "policies": policies, "sampler": sampler}
+    sys.modules.update({f"isoshard._{name}": module for name, module in released.items()})

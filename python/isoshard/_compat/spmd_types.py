@@ -37,8 +37,8 @@ def annotations_of(parameter: Tensor, name: str, mesh: DeviceMesh, other_dims: l
     for dim, kind in by_dim.items():
         if kind in (None, spmd.V, spmd.P):
             raise ValueError(
-                f"isoshard: {name} has {'no spmd type' if kind is None else f'the spmd type {kind.name}'} on the mesh's "
-                f"dimension '{names[dim]}'. Annotate it there as R, I or S(dim)."
+                f"isoshard: {name} has {'no spmd type' if kind is None else f'the spmd type {kind.name}'} on the "
+                f"mesh's dimension '{names[dim]}'. Annotate it there as R, I or S(dim)."
             )
     for axis, kind in types.items():
         if kind is not spmd.R:

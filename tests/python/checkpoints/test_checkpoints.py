@@ -227,5 +227,6 @@ def test_no_rank_reads_or_writes_more_than_its_share(tmp_path):
 
 
 def test_a_pickle_from_the_first_release_finds_its_classes():
-    for module, name in [("optim", "AdamW"), ("policies", "MixedPrecisionPolicy"), ("sampler", "MicroBatchSampler")]:
+    names = {"optim": "AdamW", "policies": "MixedPrecisionPolicy", "sampler": "MicroBatchSampler", "controls": "Stats"}
+    for module, name in names.items():
         assert pickle.loads(f"cisoshard._{module}\n{name}\n.".encode()) is getattr(isoshard, name)
