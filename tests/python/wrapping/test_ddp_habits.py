@@ -192,7 +192,7 @@ def test_a_copy_of_a_plain_part_of_a_sharded_unit_has_shards_of_its_own():
 @pytest.mark.reproducible
 @pytest.mark.parametrize("kind", ["", ".replicate_with_fsdp"])
 def test_the_switch_replaces_both_of_torchs_composable_replicates(kind):
-    isoshard.replace_fsdp2()
+    isoshard.reproducible()  # It includes the switch, and clears the tree that an earlier test may have left.
     replicate = __import__(f"torch.distributed._composable{kind}", fromlist=["replicate"]).replicate
     options = {} if kind else {"process_group": dist.group.WORLD, "bucket_cap_mb": 1}
     model = replicate(Perceptron(), **options)
