@@ -14,11 +14,12 @@ from ._api.initializing import initialize
 from ._api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._api.statistics import Stats, stats
 from ._api.wrap import fully_shard, replicate
-from ._checkpoints import load, save
+from ._checkpoints import Checkpoints, load, save
 from ._compat.pickles import keep_released_names as _keep_released_names
 from ._compat.switch import replace_fsdp2
 from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
 from ._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._pretrained.loading import load_pretrained
 from ._reproducible.auditing import Finding, audit
 from ._reproducible.switch import reproducible
 from ._training.losses import ExpertLosses, StepLoss, loss_weights
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AdamW",
     "CPUOffloadPolicy",
+    "Checkpoints",
     "ExpertLosses",
     "FSDPModule",
     "Finding",
@@ -59,6 +61,7 @@ __all__ = [
     "fully_shard",
     "initialize",
     "load",
+    "load_pretrained",
     "loss_weights",
     "parity",
     "register_fsdp_forward_method",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._compat.torch_internals import convert_tensors, local_of, own_reset
 from .._parameters import filling
+from .._parameters.unset import is_unset, unset_value_for
 from .._runtime.model import named_units
 from .._runtime.ranks import Ranks
 from .._training import seeds
@@ -39,7 +40,7 @@ def initialize(model: Module, init: Callable[..., object] | None = None, *, seed
 
     with torch.no_grad():
         for tensor in _to_fill(model, empty_buffers).values():
-            local_of(tensor).fill_(_unset_value_for(tensor))
+            local_of(tensor).fill_(unset_value_for(tensor))
         with seeds.seeded(operator.index(seed)), filling.exactly():
             model.apply(_reset)
             _run(init, model)
@@ -64,13 +65,6 @@ def _to_fill(model: nn.Module, empty_buffers: set[str]) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | buffers
 
 
-def _unset_value_for(tensor: Tensor) -> float:
-    """No mask is all false, and no table of indices is all the least integer."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        return torch.nan
-    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).min or torch.iinfo(tensor.dtype).max
-
-
 def _reset(module: nn.Module) -> None:
     # `transformers` skips what has this mark, which it also leaves on a meta model.
     for holder in (module, *module.parameters(recurse=False), *module.buffers(recurse=False)):
@@ -93,12 +87,6 @@ def _run(init: Callable[..., object] | None, model: nn.Module) -> None:
 
 
 def _require_filled(tensors: dict[str, Tensor]) -> None:
-    def is_unset(tensor: Tensor) -> bool:
-        local = local_of(tensor).detach()
-        if local.is_floating_point() or local.is_complex():
-            return bool(local.isnan().any())
-        return local.numel() > 1 and bool(local.eq(_unset_value_for(local)).all())
-
     if unset := [name for name, tensor in tensors.items() if is_unset(tensor)]:
         raise RuntimeError(
             f"nothing has initialised '{unset[0]}'{f' and {len(unset) - 1} more' if len(unset) > 1 else ''}. Give its "

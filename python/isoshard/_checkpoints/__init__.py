@@ -1,7 +1,7 @@
 """Atomic, verified checkpoints in PyTorch's distributed checkpoint format. docs/checkpoints.md describes them."""
 
-from .export import export
 from .loading import load
 from .saving import save
+from .series import Checkpoints
 
-__all__ = ["export", "load", "save"]
+__all__ = ["Checkpoints", "load", "save"]

@@ -1,5 +1,6 @@
 """`load`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,10 @@ from .._runtime.model import unit_holding
 from .._runtime.ranks import Ranks
 from . import buffers, extra, names, optimizers, reduction_trees, signals
 from .names import Models
-from .reader import Reader
+from .quantized import is_quantized
+from .reader import ATTEMPTS, Reader
+from .storage.locations import Location
+from .storage.manifest import Damaged
 
 
 def load(
@@ -27,13 +31,25 @@ def load(
     weight changes. A checkpoint contains pickles, so load only those that you trust.
     """
     modules, listed = names.modules_in(model), optimizers.listed(optimizer)
-    ranks = Ranks.holding(nn.ModuleList(modules), "a load")
-    with signals.doing("a load"), Reader(path, ranks) as reader:
-        plan = _Plan(reader, modules, listed)
-        outlines = ranks.each(plan.look_at_models)
-        ranks.each(lambda: plan.read_and_check(is_part=not ranks.are_whole_job or len(set(outlines)) > 1))
-        ranks.each(plan.carry_out)
-    return plan.extra
+    return load_on(Ranks.holding(nn.ModuleList(modules), "a load"), path, modules, listed)
+
+
+def load_on(
+    ranks: Ranks, path: str | os.PathLike[str] | Location, modules: list[nn.Module], listed: list[torch.optim.Optimizer]
+) -> Any:
+    for attempts_left in reversed(range(ATTEMPTS)):
+        with signals.doing("a load"), Reader(path, ranks) as reader:
+            plan = _Plan(reader, modules, listed)
+            is_part = len(set(ranks.each(plan.look_at_models))) > 1 or not ranks.are_whole_job
+            try:
+                ranks.each(functools.partial(plan.read_and_check, is_part))
+            except Damaged:
+                # Where there are no locks, a save removes the old files from under a load.
+                if attempts_left and reader.was_replaced():
+                    continue
+                raise
+            ranks.each(plan.carry_out)
+            return plan.extra
 
 
 class _Plan:
@@ -51,7 +67,7 @@ class _Plan:
         return names.digest(name for state in self._models.states for name in state)
 
     def read_and_check(self, is_part: bool) -> None:
-        """What can turn out not to fit is read here, into new memory. With `is_part`, other ranks hold the rest."""
+        """Everything is read and verified here, and no weight changes. With `is_part`, other ranks hold the rest."""
         reader = self._reader
         self._keys: dict[str, dict[str, str]] = {}
         for section, wanted in self._models.by_section().items():
@@ -72,11 +88,18 @@ class _Plan:
         self._buffers = buffers.to_restore(reader, self._models)
         self._trees = reduction_trees.to_restore(reader, self._models)
         self.extra = extra.read(reader, self._models)
+        self._values = {
+            self._keys[section][name]: value
+            for section, wanted in self._models.by_section().items()
+            for name, value in wanted.items()
+        }
+        self._put_in_place = reader.prepare(self._values)
 
     def carry_out(self) -> None:
         for unit in self._units:
             unit.core.discard_kept_gradients()
         reduction_trees.restore(self._trees)
+        self._put_in_place()
         for module, section, state in zip(self._modules, self._models.sections, self._models.states, strict=True):
             self._load_model(module, state, self._keys[section])
         for buffer, saved in self._buffers:
@@ -85,9 +108,10 @@ class _Plan:
             optimizer.load_state_dict(state)
 
     def _load_model(self, module: nn.Module, state: dict[str, Any], keys: dict[str, str]) -> None:
-        values = self._reader.read({keys[plain_name(name)]: value for name, value in state.items()})
-        for name in state:
-            state[name] = values[keys[plain_name(name)]]
+        for name, value in list(state.items()):
+            state[name] = self._values[keys[plain_name(name)]]
+            if isinstance(value, Tensor) and is_quantized(local_of(value)):  # Not every such class can copy.
+                del state[name]
         # The tensors are already in place. This is for the model's own hooks and extra state.
         unaccepted = module.load_state_dict(state, strict=False).unexpected_keys
         # bitsandbytes saves state that it cannot load. That is harmless only if the model has it already.

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._compat.torch_internals import uncompiled
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
+from .storage.locations import Location
 
 
 def modules_in(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
@@ -84,7 +84,7 @@ def digest(names: Iterable[str]) -> str:
     return hashlib.sha256(repr(list(names)).encode()).hexdigest()[:16]
 
 
-def require_same(ours: Collection[str], saved: Collection[str], what: str, path: Path, is_part: bool) -> None:
+def require_same(ours: Collection[str], saved: Collection[str], what: str, path: Location, is_part: bool) -> None:
     """With `is_part`, other ranks may hold what this one lacks."""
     unwanted = set() if is_part else set(saved) - set(ours)
     for extra, has, lacks in ((set(ours) - set(saved), what, path), (unwanted, path, what)):

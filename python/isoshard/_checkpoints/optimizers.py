@@ -3,18 +3,20 @@
 import functools
 import inspect
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat.torch_internals import is_wrapper, local_of, quantized_state_for
 from .._parameters.slots import plain_name
 from .._training.optim import initial_adam_state
 from . import names
 from .names import Models
-from .reader import KeyPath, Reader, nest
+from .reader import Reader, nest
+from .storage.locations import Location
+from .writing import KeyPath
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -125,16 +127,21 @@ def _read_state(
 
     keys = {(_find(path[0], parameters), *path[1:]): key for path, key in reader.under((*section, "state")).items()}
     keys = {path: key for path, key in keys.items() if path[0] in parameters}
-    values = reader.read({key: _blank(reader, key, path, parameters[str(path[0])]) for path, key in keys.items()})
+    values = {key: _blank(reader, key, path, parameters[str(path[0])], optimizer) for path, key in keys.items()}
+    reader.read(values)
     states = nest({path: values[key] for path, key in keys.items()}) if keys else {}
     return {"state": {numbers[name]: state for name, state in states.items()}, "param_groups": groups}
 
 
-def _blank(reader: Reader, key: str, path: KeyPath, parameter: Tensor) -> Any:
+def _blank(reader: Reader, key: str, path: KeyPath, parameter: Tensor, optimizer: Optimizer) -> Any:
     info = reader.tensor_info(key)
-    if info is not None and info.size == parameter.shape and path[-1] != "step":
-        return torch.empty_like(parameter, dtype=info.properties.dtype)
-    return reader.blank(key)
+    if info is None or info.size != parameter.shape or path[-1] == "step":
+        return reader.blank(key)
+    if (quantized := quantized_state_for(optimizer, parameter, str(path[-1]))) is not None:
+        return quantized
+    # Optimizers use `zeros_like`, so a tensor subclass has that one.
+    make = torch.zeros_like if is_wrapper(local_of(parameter)) else torch.empty_like
+    return make(parameter, dtype=info.properties.dtype)
 
 
 def _find(saved_name: object, known: Collection[str]) -> str:
@@ -155,7 +162,7 @@ def _stock_kinds() -> list[type]:
     return [kind for kind in kinds if kind is not Optimizer]
 
 
-def _require_same_kind(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
+def _require_same_kind(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any], path: Location) -> None:
     """Stock checkpoints do not name the class, so the options must tell."""
     kind, saved_kind = _kind_of(optimizer), saved.get(_KIND)
     is_stock = kind.startswith("torch.")

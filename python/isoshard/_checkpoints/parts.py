@@ -11,15 +11,19 @@ import secrets
 import time
 import warnings
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from .._compat.torch_internals import job_store, stored_pieces
+from .._compat.torch_internals import data_file_sizes, job_store, stored_pieces
 from .._runtime.ranks import Ranks
-from . import fingerprints, folder, locks
+from . import fingerprints
+from .storage import locks, manifest
+from .storage.home import MANIFEST, AnyHome, read_index
+from .storage.locations import Remote
 
 _ATTRIBUTE = "isoshard_part"
 
@@ -40,11 +44,15 @@ class Label(TypedDict):
 _saves: Counter[tuple[str, str]] = Counter()
 
 
-def name_of_next_save(path: str) -> str:
-    """The same on all ranks of the job that have saved there as often."""
+def _name_of_job() -> str:
     # torchrun keeps its store across restarts.
     key = f"isoshard/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    job = job_store().compare_set(key, "", secrets.token_hex(6)).decode()
+    return job_store().compare_set(key, "", secrets.token_hex(6)).decode()
+
+
+def name_of_next_save(home: AnyHome) -> str:
+    """The same on all ranks of the job that have saved there as often."""
+    job, path = _name_of_job(), str(home.path) if isinstance(home.path, Remote) else os.path.realpath(home.path)
     _saves[job, path] += 1
     return f"{job}.{_saves[job, path]}"
 
@@ -70,16 +78,16 @@ def require_same_shards(digests: list[str | None]) -> None:
         )
 
 
-def commit(target: Path, staging: Path, save_name: str, ranks: Ranks) -> None:
+def commit(home: AnyHome, staging: str, save_name: str, ranks: Ranks) -> None:
     """Collective."""
     start, has_warned = time.monotonic(), False
 
     def attempt() -> tuple[str | None, float]:
-        return _try_to_commit(target, staging, save_name, ranks.in_job[0]), time.monotonic() - start
+        return _try_to_commit(home, staging, save_name, ranks.in_job[0]), time.monotonic() - start
 
     while (outcome := ranks.first(attempt))[0] is not None:
         lacking, waited = outcome
-        problem = f"{target} holds '{lacking}', which ranks {ranks.in_job} lack and no other rank has saved"
+        problem = f"{home.path} holds '{lacking}', which ranks {ranks.in_job} lack and no other rank has saved"
         if waited > locks.patience():
             raise RuntimeError(f"isoshard: {problem}. Call save on every rank, or save to another folder.")
         if waited > 30 and not has_warned:
@@ -92,24 +100,43 @@ def _label_of(index: Metadata | None) -> Any:
     return getattr(index, _ATTRIBUTE, {})
 
 
-def _try_to_commit(target: Path, staging: Path, save_name: str, rank: int) -> str | None:
+@contextmanager
+def _turn_in_job(path: Remote) -> Iterator[None]:
+    """An object store has no locks, so the slices use the job's own store."""
+    key, mine = f"isoshard/turn/{_name_of_job()}/{path}", secrets.token_hex(6)
+    pauses = locks.pauses(path)
+    while job_store().compare_set(key, "", mine).decode() != mine:
+        next(pauses)
+    try:
+        yield
+    finally:
+        job_store().set(key, "")
+
+
+def _try_to_commit(home: AnyHome, staging: str, save_name: str, rank: int) -> str | None:
     """Returns the name of a tensor that would be lost, if it must wait."""
-    with folder.turn(target):
-        current = folder.read_index(target)
+    with _turn_in_job(home.path) if isinstance(home.path, Remote) else home.turn():
+        current = read_index(home.path)
         is_this_save = _label_of(current).get("save") == save_name
         if is_this_save and rank in _label_of(current)["ranks"]:
             return None
-        indices = {source: folder.read_index(source) for source in folder.sealed_stagings(target, save_name)}
-        parts = {source: index for source, index in indices.items() if index is not None}
-        if staging not in parts:
-            raise RuntimeError(f"another save has replaced or removed {staging}. Give each job a folder of its own.")
-        parts |= {target: current} if current is not None and is_this_save else {}
+        in_force = _label_of(current)["ranks"] if is_this_save else []
+        indices = {source / MANIFEST: read_index(source) for source in home.sealed_stagings(save_name)}
+        # A part that is in force may lose its staging folder at any moment.
+        parts = {file: part for file, part in indices.items() if part and _label_of(part)["ranks"][0] not in in_force}
+        if home.path / staging / MANIFEST not in parts:
+            raise RuntimeError(
+                f"another save has replaced or removed {home.path / staging}. Give each job a folder of its own."
+            )
+        if current is not None and is_this_save and (listing := home.manifest_in_force()):
+            parts[listing] = current
         index = _merge(sorted(parts.values(), key=lambda part: min(_label_of(part)["ranks"])))
         if current is not None and len(_label_of(index)["ranks"]) < dist.get_world_size():
             for key in current.state_dict_metadata:
                 if key.startswith("model") and key not in index.state_dict_metadata:
                     return key.partition(".")[2]
-        folder.commit_merged(target, staging, index, list(parts))
+        known = {name: checksums for file in parts for name, checksums in manifest.read(file).items()}
+        home.commit(staging, index, {name: known[name] for name in data_file_sizes(index)})
         return None
 
 

@@ -1,57 +1,55 @@
-"""Opens a checkpoint, ours or stock PyTorch's: verifies its files, and finds the model and optimizer in it."""
+"""Opens a checkpoint, ours or stock PyTorch's: checks its index, and finds the model and optimizer in it."""
 
 import os
 import pickle
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from .._compat.torch_internals import data_file_sizes, stored_pieces
 from .._parameters.slots import plain_name
 from .._runtime.ranks import Ranks
-from . import folder, locks, manifest
 from .coverage import is_covered
-from .manifest import Checksum, Manifest
+from .reading import DataFiles
+from .storage import home_at, manifest
+from .storage.home import METADATA
+from .storage.locations import Location, Remote, full_name, once_visible, sizes_in
+from .storage.manifest import Checksum, Damaged, Manifest
+from .writing import KeyPath
 
-KeyPath = tuple[str | int, ...]
-
-# How often to start again because a save has switched checkpoints just as this one was being opened.
-_ATTEMPTS = 20
+# How often to start again because a save has switched checkpoints just as this one was being read.
+ATTEMPTS = 20
 
 
-class _Storage(dcp.FileSystemReader):
-    """It has the index that was verified. Torch would read it again for every load, when it may be another's."""
+class _Sighting(NamedTuple):
+    """What one rank finds."""
 
-    def __init__(self, path: Path, index: Metadata) -> None:
-        super().__init__(path)
-        self._index = index
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._index
+    checksum: Checksum  # Of the index.
+    has_manifest: bool
+    path: str
+    inode: int  # With the path, it tells copies apart.
 
 
 class Reader:
-    """While it is open, no save removes the checkpoint's files."""
+    """While it is open, no save removes the files of a checkpoint in a folder."""
 
-    def __init__(self, path: str | os.PathLike[str], ranks: Ranks) -> None:
-        """Collective. When it returns, every file has been checked."""
-        self.path = ranks.each(lambda: folder.local_path(path))[ranks.rank]
+    def __init__(self, path: str | os.PathLike[str] | Location, ranks: Ranks) -> None:
+        """Collective. When it returns, the index has been verified, and all data files have their sizes."""
         self._ranks = ranks
-        self._lock: locks.Lock | None = None
+        self._held = ExitStack()
         self._known_whole: set[str] = set()
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            stamp = folder.stamp(self.path)
+        for attempts_left in reversed(range(ATTEMPTS)):
+            ranks.each(lambda: self._find(path))
             try:
-                return self._open(stamp)
+                return self._open()
             except RuntimeError:
                 self.close()
-                if not attempts_left or not any(ranks.each(lambda: folder.stamp(self.path) != stamp)):  # noqa: B023
+                if not attempts_left or not self.was_replaced():
                     raise
 
     def __enter__(self) -> "Reader":
@@ -61,70 +59,102 @@ class Reader:
         self.close()
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
+        self._held.close()
 
-    def _open(self, stamp: object) -> None:
+    def was_replaced(self) -> bool:
+        """Collective."""
+        return any(self._ranks.each(self._has_changed))
+
+    def _has_changed(self) -> bool:
+        return self._home.stamp() != self._stamp
+
+    def _find(self, path: str | os.PathLike[str] | Location) -> None:
+        self._home: Any = home_at(path)
+        self.path: Location = self._home.path
+        self._stamp = self._home.stamp()
+
+    def _open(self) -> None:
         ranks = self._ranks
-        checksums = ranks.first(lambda: self._lock_manifest(stamp))
-        seen = ranks.each(lambda: self._read_index(checksums))
-        for rank, (checksum, copy) in enumerate(seen):
-            if checksum != seen[0][0]:
-                raise RuntimeError(
-                    f"isoshard: ranks are loading different checkpoints: rank 0 from {seen[0][1][0]}, and rank {rank} "
-                    f"from {copy[0]}. Give all the same one."
-                )
+        first = ranks.first(self._look)
+        # Only what rank 0 has seen in the same folder is worth waiting for.
+        is_waiting = ranks.rank > 0 and first.path == full_name(self.path)
+        self._gives_up = self._has_changed if is_waiting else lambda: True
+        seen = ranks.each(lambda: self._once_visible(lambda: self._look_for(first)) if ranks.rank else first)
         # Hosts may each have a copy, whose readers then share its checking.
-        sharers = [rank for rank, (_, copy) in enumerate(seen) if copy == seen[ranks.rank][1]]
-        share = sorted((checksums or {}).items())[sharers.index(ranks.rank) :: len(sharers)]
-        ranks.each(lambda: self._parse_index(checksums))
-        ranks.each(lambda: self._verify_data_files(dict(share)))
+        sharers = [rank for rank, sighting in enumerate(seen) if sighting == seen[ranks.rank]]
+        ranks.each(lambda: self._parse(checks_sizes=ranks.rank == sharers[0]))
+        share = sorted(self._listed.items())[sharers.index(ranks.rank) :: len(sharers)]
+        ranks.each(lambda: self._verify_whole_files(dict(share)))
 
-    def _verify_data_files(self, checksums: Manifest) -> None:
-        for name, checksum in checksums.items():
-            if name != folder.METADATA:
-                manifest.verify(self.path / name, checksum)
+    def _once_visible(self, look: Callable[[], Any]) -> Any:
+        return once_visible(self.path, look, self._gives_up)
 
-    def _lock_manifest(self, stamp: object) -> Manifest | None:
-        file = folder.manifest_in_force(self.path) if self.path.is_dir() else None
-        self._lock = None if file is None else locks.Lock(file, is_shared=True)
-        checksums = None if file is None else manifest.read(file)
-        if folder.stamp(self.path) != stamp:
+    def _look(self) -> _Sighting:
+        self._manifest_file = listing = self._home.manifest_in_force()
+        if listing is not None and self._ranks.rank == 0:
+            self._held.enter_context(self._home.hold(listing))
+        file = self.path / METADATA
+        self._manifest_bytes = b"" if listing is None else manifest.fetch(listing)
+        try:
+            self._index_bytes = file.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            if listing is not None:
+                raise Damaged.because(file, "is missing") from None
+            raise RuntimeError(
+                f"there is no checkpoint in {self.path}: it has no {METADATA}. Give the folder."
+            ) from None
+        if self._has_changed():
             raise RuntimeError(f"{self.path} is replaced too often to be opened. Load another checkpoint.")
-        return checksums
+        inode = 0 if isinstance(file, Remote) else file.stat().st_ino
+        return _Sighting(Checksum.of_bytes(self._index_bytes), listing is not None, full_name(self.path), inode)
 
-    def _read_index(self, checksums: Manifest | None) -> tuple[Checksum, tuple[str, int]]:
-        """Returns its checksum, and what tells copies of it apart."""
-        file = self.path / folder.METADATA
-        if checksums is not None:
-            manifest.require_size(file, 0)
-        elif not file.is_file():
-            raise RuntimeError(f"there is no checkpoint in {self.path}: it has no {folder.METADATA}. Give the folder.")
-        self._index_bytes = file.read_bytes()
-        return Checksum.of_bytes(self._index_bytes), (os.path.abspath(self.path), file.stat().st_ino)
+    def _look_for(self, first: _Sighting) -> _Sighting:
+        own = self._look()
+        if own.checksum != first.checksum or (own.path == first.path and own.has_manifest != first.has_manifest):
+            raise RuntimeError(
+                f"ranks are loading different checkpoints: rank 0 from {first.path}, and rank {self._ranks.rank} "
+                f"from {own.path}. Give all the same one."
+            )
+        return own
 
-    def _parse_index(self, checksums: Manifest | None) -> None:
-        content, self._index_bytes = self._index_bytes, b""
-        if checksums is not None:
-            manifest.verify(self.path / folder.METADATA, checksums[folder.METADATA], content)
+    def _parse(self, checks_sizes: bool) -> None:
+        content, self._index_bytes, file = self._index_bytes, b"", self.path / METADATA
+        self._listed: Manifest = {}
+        if self._manifest_file is not None:
+            self._listed, self._manifest_bytes = manifest.decode(self._manifest_bytes, self._manifest_file), b""
+            manifest.require_same(file, Checksum.of_bytes(content), self._listed.pop(METADATA))
         try:
             self._metadata: Metadata = pickle.loads(content)
             sizes = data_file_sizes(self._metadata)
         except Exception as error:
             raise RuntimeError(
-                f"{self.path / folder.METADATA} is damaged, or is from a newer torch ({error!r}). "
+                f"{file} is damaged, or is from a newer torch ({error!r}). "
                 "Load it with the torch that saved it, or load another checkpoint."
             ) from error
-        for name, size in sizes.items():
-            if checksums is not None and name not in checksums:
-                raise RuntimeError(f"{self.path / folder.MANIFEST} was altered: it does not list {name}. Restore it.")
-            manifest.require_size(self.path / name, size if checksums is None else checksums[name].size)
-            # Stock PyTorch's names have one dot, and ours two.
-            if checksums is None and name.count(".") > 1:
-                warnings.warn(f"isoshard: {self.path} has lost its manifest, so it cannot be verified.", stacklevel=1)
-        self._storage = _Storage(self.path, self._metadata)
+        if self._manifest_file is not None and (unlisted := sizes.keys() - self._listed.keys()):
+            raise Damaged.because(self._manifest_file, f"was altered: it does not list {min(unlisted)}")
+        # Stock PyTorch's names have one dot, and ours two.
+        if self._manifest_file is None and any(name.count(".") > 1 for name in sizes):
+            warnings.warn(f"isoshard: {self.path} has lost its manifest, so it cannot be verified.", stacklevel=1)
+        if checks_sizes:
+            self._once_visible(lambda: self._require_sizes(sizes))
+        self._data = DataFiles(self.path, self._metadata, self._listed, self._gives_up)
         nesting = self._metadata.planner_data or {}
         self.paths: dict[str, KeyPath] = {key: nesting.get(key, (key,)) for key in self._metadata.state_dict_metadata}
+
+    def _require_sizes(self, needed: dict[str, int]) -> None:
+        found = sizes_in(self.path)
+        for name, size in needed.items():
+            listed = self._listed.get(name)
+            manifest.require_size(self.path / name, found.get(name), size if listed is None else listed.size)
+            if listed is not None and found[name] != listed.size:
+                raise Damaged.altered(self.path / name)
+
+    def _verify_whole_files(self, share: Manifest) -> None:
+        """Version 1 has no checksums of pieces."""
+        for name, expected in share.items():
+            if isinstance(expected, Checksum):
+                manifest.require_same(self.path / name, Checksum.of(self.path / name), expected)
 
     def require_whole(self, key: str) -> None:
         if key in self._known_whole or (info := self.tensor_info(key)) is None:
@@ -150,14 +180,14 @@ class Reader:
         """Fills the tensors in place, and replaces the other values."""
         for key in values:
             self.require_whole(key)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is")
-                dcp.load(values, storage_reader=self._storage, no_dist=True)
-        except dcp.CheckpointException as error:  # It is not an `Exception`, so a caller's handler would miss it.
-            ((cause, _),) = error.failures.values()
-            raise RuntimeError(f"{type(cause).__name__}: {cause}") from error
+        self._data.read(values)
         return values
+
+    def prepare(self, values: dict[str, Any]) -> Callable[[], None]:
+        """As `read`, but no tensor changes until the result is called. By then all has been verified."""
+        for key in values:
+            self.require_whole(key)
+        return self._data.prepare(values)
 
     def read_whole(self, keys: Mapping[KeyPath, str]) -> Any:
         """`None` if there are no keys."""

@@ -1,21 +1,24 @@
 """`save`."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .._runtime.model import group_holding
 from .._runtime.ranks import Ranks
-from . import buffers, fingerprints, folder, names, optimizers, parts, reduction_trees, signals
+from . import buffers, fingerprints, names, optimizers, origin, parts, receipts, reduction_trees, signals, writing
 from . import extra as extras
-from .manifest import Checksum, Manifest
 from .names import Models
-from .writing import write
+from .storage import home, home_at
+from .storage.locations import Location, full_name, once_visible
 
 
 def save(
@@ -24,7 +27,7 @@ def save(
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     extra: Any = None,
 ) -> None:
-    """Writes a checkpoint folder, or replaces the checkpoint in it. Call it on every rank.
+    """Writes a checkpoint to a folder or a URL, or replaces the one that is there. Call it on every rank.
 
     Each rank writes its own shards. Whatever stops the save, the folder holds the old checkpoint or the new one,
     whole. `model` and `optimizer` may be lists. `extra` is any value that can be pickled, such as a step count.
@@ -32,7 +35,7 @@ def save(
     """
     modules, listed = names.modules_in(model), optimizers.listed(optimizer)
     with signals.doing("a save"):
-        _Save(path, Ranks.holding(nn.ModuleList(modules), "a save"), modules, listed, extra).carry_out()
+        Save(path, Ranks.holding(nn.ModuleList(modules), "a save"), modules, listed, extra).carry_out()
 
 
 @dataclass
@@ -43,35 +46,46 @@ class _Intent:
     steps: int | None
     groups: parts.Groups
     shards: str | None
+    plain: str  # A digest of the names of the values that are not sharded.
 
 
-class _Save:
+class Save:
+    """The constructor, `begin` and `carry_out` are collective. `write` and `commit` use the storage alone."""
+
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Location,
         ranks: Ranks,
         modules: list[nn.Module],
         listed: list[torch.optim.Optimizer],
         extra: Any,
     ) -> None:
         self._ranks = ranks
-        self._staging: folder.Staging | None = None
+        self._is_whole_job = ranks.are_whole_job  # The process group may be gone before the save ends.
+        self._staging: str | None = None
+        self.is_abandoned = threading.Event()
         intents = ranks.each(lambda: self._prepare(path, modules, listed, extra))
         if len(paths := {intent.path for intent in intents}) > 1:
             raise RuntimeError(f"isoshard: ranks are saving to different folders, {sorted(paths)}. Give all the same.")
         signals.require_same_step([intent.steps for intent in intents])
         parts.require_same_shards([intent.shards for intent in intents])
+        own = intents[ranks.rank]
         self._shards = intents[0].shards
+        self._writes_plain = all(intent.plain != own.plain for intent in intents[: ranks.rank])
         self._groups = parts.merged_groups([intent.groups for intent in intents])
         # Ranks with different groups, as a pipeline's stages have, must not give them one number.
-        for section, own in intents[ranks.rank].groups.items():
-            by_digest = dict(zip(own, self._state[section]["param_groups"], strict=True))
+        for section, digests in own.groups.items():
+            by_digest = dict(zip(digests, self._state[section]["param_groups"], strict=True))
             self._state[section]["param_groups"] = [by_digest.get(digest, {}) for digest in self._groups[section]]
 
     def _prepare(
-        self, path: str | os.PathLike[str], modules: list[nn.Module], listed: list[torch.optim.Optimizer], extra: Any
+        self,
+        path: str | os.PathLike[str] | Location,
+        modules: list[nn.Module],
+        listed: list[torch.optim.Optimizer],
+        extra: Any,
     ) -> _Intent:
-        self._target = folder.local_path(path)
+        self._home = home_at(path)
         steps = signals.steps_if_in_handler()
         models = Models(modules)
         sections, shards = optimizers.sections_of(models, listed), extras.shards_in(extra)
@@ -79,71 +93,118 @@ class _Save:
         self._state[buffers.SECTION] = buffers.to_save(models)
         self._state[reduction_trees.SECTION] = reduction_trees.to_save(models)
         self._state[extras.SHARDS] = {str(number): shard.detach() for number, shard in enumerate(shards.values())}
-        if extra is not None and self._ranks.rank == 0:
-            self._state[extras.PICKLE] = extras.pickled(extra, shards, models)
-        if hasattr(config := getattr(modules[0], "config", None), "to_json_string"):
-            self._state["transformers_config"] = config.to_json_string()  # type: ignore[union-attr]
+        plain = [key for key, value in _flattened(self._state)[0].items() if not isinstance(value, DTensor)]
+        if self._ranks.rank == 0:
+            self._state |= origin.to_save(modules[0])
+            if extra is not None:
+                self._state[extras.PICKLE] = extras.pickled(extra, shards, models)
 
         doubtful = {name: parameter for name, parameter in models.parameters.items() if self._may_clash(parameter)}
-        self._fingerprints = fingerprints.of(doubtful | shards, self._ranks.in_job[self._ranks.rank])
+        self._receipt = writing.Receipt(fingerprints.of(doubtful | shards, self._ranks.in_job[self._ranks.rank]))
         # The place tells empty groups apart.
         groups = {
             name: [names.digest(group["params"] or [str(place)]) for place, group in enumerate(section["param_groups"])]
             for name, section in sections.items()
         }
-        return _Intent(os.path.abspath(self._target), steps, groups, names.digest(shards) if shards else None)
+        shards_digest = names.digest(shards) if shards else None
+        return _Intent(full_name(self._home.path), steps, groups, shards_digest, names.digest([*plain, repr(groups)]))
 
     def _may_clash(self, parameter: Tensor) -> bool:
         """A unit on all ranks has seen to it that they mean one thing by a name."""
         group = group_holding(parameter)
         is_on_all = self._ranks.count == (1 if group is None else group.engine.ranks)
-        return not (is_on_all and self._ranks.are_whole_job)
+        return not (is_on_all and self._is_whole_job)
 
     def carry_out(self) -> None:
-        ranks, target = self._ranks, self._target
         try:
-            staging, save_name = ranks.first(self._begin)
-            ranks.each(lambda: _require_shared(staging))
-            written = write(self._state, self._fingerprints, staging, ranks)
-            shares = ranks.each(lambda: _flush_and_hash(folder.data_files_in(staging, f"__{ranks.rank}_*")))
-
-            def seal() -> None:
-                assert written is not None
-                index, known = written
-                if not ranks.are_whole_job:
-                    label = parts.Label(
-                        save=save_name, ranks=ranks.in_job, groups=self._groups, shards=self._shards, fingerprints=known
-                    )
-                    parts.attach(index, label)
-                folder.seal(staging, index, {name: share[name] for share in shares for name in share})
-                if ranks.are_whole_job:
-                    with folder.turn(target):
-                        folder.commit(target, staging)
-
-            ranks.first(seal)
-            if not ranks.are_whole_job:
-                parts.commit(target, staging, save_name, ranks)
-        except RuntimeError as error:
-            failure = f"The save to {target} failed. A checkpoint that was there still loads."
-            raise RuntimeError(f"{error}\n{failure}") from error
+            with self.explaining():
+                self.begin()
+                self._ranks.each(self.write)
+                self._ranks.first(self.commit)
+                if not self._is_whole_job:
+                    assert self._staging is not None
+                    parts.commit(self._home, self._staging, self._name, self._ranks)
         finally:
-            if self._staging is not None:
-                self._staging.discard()
+            self.discard()
 
-    def _begin(self) -> tuple[Path, str]:
-        name = "whole" if self._ranks.are_whole_job else parts.name_of_next_save(os.path.realpath(self._target))
-        self._staging = folder.Staging(self._target, name)
-        return self._staging.path.absolute(), name
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            failure = f"The save to {self._home.path} failed. A checkpoint that was there still loads."
+            raise RuntimeError(f"{error}\n{failure}") from error
+
+    def begin(self, snapshots: writing.Snapshots | None = None) -> None:
+        """With `snapshots`, the model may change as soon as it returns."""
+
+        def begin_own() -> tuple[str, str] | None:
+            self._pieces = writing.pieces_of(*_flattened(self._state), self._ranks.count, self._writes_plain)
+            self._state = {}
+            if snapshots is not None:
+                snapshots.take(self._pieces)
+            if self._ranks.rank:
+                return None
+            name = "whole" if self._is_whole_job else parts.name_of_next_save(self._home)
+            self._staging = home.new_staging_name(name)
+            self._home.stage(self._staging)
+            return name, self._staging
+
+        begun = self._ranks.each(begin_own)[0]
+        assert begun is not None
+        self._name, self._staging = begun
+
+    def write(self) -> None:
+        assert self._staging is not None
+        rank, staging = self._ranks.rank, self._home.path / self._staging
+        try:
+            if rank:
+                once_visible(staging, lambda: _require_shared(staging), self.is_abandoned.is_set)
+            file = self._home.folder_for_data(self._staging) / home.data_file_name(self._staging, rank)
+            if self._pieces:
+                writing.write(self._pieces, file, self._receipt)
+            self._pieces = []
+            if rank:
+                receipts.send(staging, rank, self._receipt)
+        except Exception as error:
+            receipts.send_failure(staging, rank, error)
+            raise
+
+    def commit(self) -> None:
+        """On rank 0. A slice of the job only seals its part."""
+        assert self._staging is not None
+        staging = self._home.path / self._staging
+        written = [self._receipt, *receipts.collect(staging, self._ranks.count, self.is_abandoned)]
+        known = fingerprints.merged(receipt.fingerprints for receipt in written)
+        index, data_files = receipts.index_of(written)
+        if self._is_whole_job:
+            with self._home.turn():
+                self._home.commit(self._staging, index, data_files)
+        else:
+            label = parts.Label(
+                save=self._name, ranks=self._ranks.in_job, groups=self._groups, shards=self._shards, fingerprints=known
+            )
+            parts.attach(index, label)
+            home.describe(staging, index, data_files)
+
+    def discard(self) -> None:
+        """Of what is not in force."""
+        if self._ranks.rank == 0 and self._staging is not None:
+            staging, self._staging = self._staging, None
+            self._home.discard(staging)
 
 
-def _require_shared(staging: Path) -> None:
-    if not staging.is_dir():
+def _flattened(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values by their keys in a checkpoint, and the paths that the keys stand for."""
+    planner = dcp.DefaultSavePlanner(flatten_sharded_tensors=False)
+    planner.set_up_planner(state)
+    return planner.state_dict, planner.mappings
+
+
+def _require_shared(staging: Location) -> None:
+    try:
+        (staging / home.LOCK).read_bytes()
+    except FileNotFoundError:
         raise RuntimeError(
             f"{staging.parent} is not the folder that rank 0 sees. Save to storage that all ranks share."
-        )
-
-
-def _flush_and_hash(files: list[Path]) -> Manifest:
-    for file in files:
-        folder.flush(file)
-    return {file.name: Checksum.of(file) for file in files}
+        ) from None

@@ -1,123 +1,183 @@
-"""Writes a distributed checkpoint with torch's planner and writer.
+"""Writes one rank's data file, in the format of PyTorch's distributed checkpoints, and hashes it on the way.
 
-`dcp.save` would do the same over the process group, where a wait for a lost rank cannot be ended or explained.
+No plan is dealt. Each rank knows which pieces are its own, and tells rank 0 afterwards where it has put them.
 """
 
-import pickle
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import io
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
 
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import complete_index, local_of
-from .._runtime.ranks import Ranks
-from . import fingerprints
-from .coverage import is_covered
+from .._compat.torch_internals import is_wrapper
 from .fingerprints import Fingerprints
+from .quantized import map_parts
+from .regions import Regions
+from .storage.locations import Location, flush, open_to_write
+from .storage.manifest import PieceChecksums, piece_checksum
+
+KeyPath = tuple[str | int, ...]
+
+# From this size on, nothing else that `torch.save` writes can be mistaken for a tensor's values.
+_LEAST_BARE_BYTES = 1 << 16
 
 
-class _Mail:
-    """Plans grow with the model, and only rank 0 needs them all. So they pass through the folder, not to every rank."""
+class Label(NamedTuple):
+    """What a piece is. Only `key` and `path` are set for a value that is no tensor."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self._own: dict[str, Any] = {}
-
-    def send(self, subject: str, receiver: int, value: Any) -> None:
-        if receiver == self._rank:
-            self._own[subject] = value
-        else:
-            (self._folder / f"{subject}.{self._rank}.{receiver}").write_bytes(pickle.dumps(value))
-
-    def receive(self, subject: str, sender: int) -> Any:
-        if sender == self._rank:
-            return self._own.pop(subject)
-        return pickle.loads((self._folder / f"{subject}.{sender}.{self._rank}").read_bytes())
+    key: str
+    path: KeyPath
+    chunk: ChunkStorageMetadata | None = None
+    whole_shape: torch.Size | None = None
+    dtype: torch.dtype | None = None
 
 
-def write(
-    state: dict[str, Any], own: Fingerprints, staging: Path, ranks: Ranks
-) -> tuple[Metadata, Fingerprints] | None:
-    """Collective. Gives rank 0 the index, and all ranks' fingerprints. The files are not yet flushed."""
-    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-    writer = dcp.FileSystemWriter(staging, sync_files=False)
-    mail, is_first = _Mail(staging, ranks.rank), ranks.rank == 0
-    results = []
-
-    def propose() -> None:
-        planner.set_up_planner(state, storage_meta=writer.storage_meta(), is_coordinator=is_first)
-        writer.set_up_storage_writer(is_first, rank=ranks.rank)
-        _require_reduced(planner.state_dict)
-        plan = planner.create_local_plan()
-        _require_true_pieces(plan, planner.state_dict)
-        mail.send("proposal", 0, (writer.prepare_local_plan(plan), own))
-
-    def deal() -> None:
-        proposals, each = zip(*[mail.receive("proposal", rank) for rank in range(ranks.count)], strict=True)
-        known = fingerprints.merged(each)
-        _require_covered(proposals)
-        plans, index = planner.create_global_plan(list(proposals))
-        results.append((index, known))
-        for rank, plan in enumerate(writer.prepare_global_plan(plans)):
-            mail.send("plan", rank, plan)
-
-    def write_own() -> None:
-        try:
-            mail.send("places", 0, writer.write_data(planner.finish_plan(mail.receive("plan", 0)), planner).wait())
-        except RuntimeError as error:
-            # Torch's writer reports a full disk as a failed check, with the real error behind it.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-    def finish() -> None:
-        # Torch's `finish` would also write the index, whose data files are still to be renamed.
-        places = [place for rank in range(ranks.count) for place in mail.receive("places", rank)]
-        complete_index(results[0][0], places, writer)
-
-    ranks.each(propose)
-    ranks.first(deal)
-    ranks.each(write_own)
-    ranks.first(finish)
-    return results[0] if results else None
+@dataclass
+class Piece:
+    values: Tensor | bytes
+    labels: list[Label]  # A tied weight has several.
 
 
-def _require_reduced(values: dict[str, Any]) -> None:
+@dataclass
+class Receipt:
+    """What a rank has written."""
+
+    fingerprints: Fingerprints
+    file: str = ""
+    checksums: PieceChecksums | None = None
+    places: list[tuple[Label, int, int]] = field(default_factory=list)  # With the offset and the length.
+
+
+def pieces_of(values: dict[str, Any], paths: dict[str, KeyPath], ranks: int, with_plain: bool) -> list[Piece]:
+    """This rank's share of a save on that many. `with_plain` says whether it has the values that are not sharded."""
+    pieces: dict[object, Piece] = {}
+    regions = Regions()
     for key, value in values.items():
-        if isinstance(value, DTensor) and any(placement.is_partial() for placement in value.placements):
-            raise RuntimeError(f"'{key}' is placed as {value.placements}, so no rank has its values. Redistribute it.")
-
-
-def _require_true_pieces(plan: dcp.SavePlan, values: dict[str, Any]) -> None:
-    """Torch works out a DTensor's piece from its placements, and never looks at what the rank holds."""
-    elements: Counter[str] = Counter()
-    for item in plan.items:
-        elements[item.index.fqn] += item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
-    for key, value in values.items():
-        if not isinstance(value, DTensor) or value.device_mesh.get_coordinate() is None:
+        if not isinstance(value, Tensor):
+            if with_plain:
+                torch.save(value, content := io.BytesIO())
+                pieces[key] = Piece(content.getvalue(), [Label(key, paths[key])])
             continue
-        if elements[key] != local_of(value).numel():
-            raise RuntimeError(
-                f"'{key}' has shape {list(value.shape)} and is placed as {value.placements}, which does not fit this "
-                f"rank's {list(local_of(value).shape)}. Give DTensor.from_local the shape and stride of the whole."
-            )
+        for region in regions.of(key, value):
+            # Only a DTensor says who else holds its region.
+            is_whole = not isinstance(value, DTensor) and region.chunk.sizes == region.whole_shape
+            if (is_whole and not with_plain) or _is_later_replica(value, ranks):
+                continue
+            local = region.values.detach()
+            piece = pieces.setdefault(_identity_of(local) or (key, region.chunk.offsets), Piece(local, []))
+            piece.labels.append(Label(key, paths[key], region.chunk, region.whole_shape, local.dtype))
+    return list(pieces.values())
 
 
-def _require_covered(proposals: Sequence[dcp.SavePlan]) -> None:
-    tensors: dict[str, TensorStorageMetadata] = {}
-    seen = set()
-    for item in (item for plan in proposals for item in plan.items):
-        if item.tensor_data is not None and item.index not in seen:
-            seen.add(item.index)
-            data = item.tensor_data
-            tensors.setdefault(item.index.fqn, TensorStorageMetadata(data.properties, data.size, [])).chunks.append(
-                data.chunk
-            )
-    for key, tensor in tensors.items():
-        if not is_covered(tensor):
-            raise RuntimeError(
-                f"the {len(proposals)} ranks in this save do not hold each element of '{key}' once. Save on all the "
-                "ranks that share the model, and before destroy_process_group."
-            )
+def _is_later_replica(tensor: Tensor, ranks: int) -> bool:
+    if not isinstance(tensor, DTensor) or tensor.device_mesh.size() > ranks:
+        return False
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return any(placement.is_replicate() and place for placement, place in places)
+
+
+def _identity_of(tensor: Tensor) -> object:
+    if is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+class Snapshots:
+    """Host memory for copies of the pieces. It is used again, since getting it takes longer than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+
+    def take(self, pieces: list[Piece]) -> None:
+        """When it returns, the pieces no longer depend on the model. The last ones must have been written."""
+        old, self._buffers, devices = _drain(self._buffers), [], set()
+
+        def copy(tensor: Tensor) -> Tensor:
+            buffer = next(old, None)
+            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                # As inference tensors, they could not be written to in a later save.
+                with torch.inference_mode(False):
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+            self._buffers.append(buffer)
+            devices.add(tensor.device)
+            return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+        for piece in pieces:
+            if isinstance(piece.values, Tensor):
+                piece.values = map_parts(piece.values, copy)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+
+
+def _drain(buffers: list[Tensor]) -> Iterator[Tensor]:
+    """One that does not fit is freed before its successor is made."""
+    buffers.reverse()
+    while buffers:
+        yield buffers.pop()
+
+
+def write(pieces: list[Piece], file: Location, receipt: Receipt) -> None:
+    """Fills in the receipt. The file is durable when this returns."""
+    checksums, size = [], 0
+    with open_to_write(file) as stream:
+        for piece in pieces:
+            length = 0
+            if isinstance(piece.values, bytes) or piece.values.numel():
+                length, checksum, start = _write_piece(piece.values, stream)
+                checksums.append((size, checksum, start))
+            receipt.places += [(label, size, length) for label in piece.labels]
+            size += length
+    flush(file)
+    receipt.file, receipt.checksums = file.name, PieceChecksums(size, checksums)
+
+
+def _write_piece(values: Tensor | bytes, stream: IO[bytes]) -> tuple[int, int, int]:
+    """Returns its length, its checksum, and where its bare values start."""
+    if isinstance(values, bytes):
+        tap = _Tap(stream, 0)
+        tap.write(values)
+    else:
+        values = map_parts(values, _alone_on_host)
+        is_bare = type(values) is Tensor and not values.is_quantized and values.nbytes >= _LEAST_BARE_BYTES
+        torch.save(values, tap := _Tap(stream, values.nbytes if is_bare else 0))  # type: ignore[arg-type]
+    if tap.failure is not None:
+        raise tap.failure
+    return tap.length, piece_checksum(tap.crc, tap.start), tap.start
+
+
+def _alone_on_host(tensor: Tensor) -> Tensor:
+    """`torch.save` writes all of a tensor's storage."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if is_wrapper(tensor) or (tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _Tap:
+    """Hashes what passes. It keeps a failure for later: `torch.save` would hide it behind a failed check."""
+
+    def __init__(self, stream: IO[bytes], bare_bytes: int) -> None:
+        self._stream, self._bare_bytes = stream, bare_bytes
+        self.length = self.crc = self.start = 0
+        self.failure: BaseException | None = None
+
+    def write(self, block: bytes) -> int:
+        if self.failure is None:
+            try:
+                self._stream.write(block)
+                self.crc = zlib.crc32(block, self.crc)
+            except BaseException as error:
+                self.failure = error
+        if self._bare_bytes and len(block) == self._bare_bytes:
+            self.start = self.length
+        self.length += len(block)
+        return len(block)
+
+    def flush(self) -> None:
+        pass

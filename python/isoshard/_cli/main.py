@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from .. import _C, __version__
-from .._checkpoints import export
 from .._parity import compare, html_of, printable, require_room_for_page
+from .._pretrained.export import Options, export
 from .._runtime.reduction_tree import tree_from
 from .doctor import examine
 from .plan import model_for, plan_for
@@ -38,14 +38,16 @@ def _positive(text: str) -> float:
 
 def _export(arguments: argparse.Namespace) -> int:
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else None
-    shard_bytes = int(arguments.max_shard_gb * 1e9)
-    done = export(arguments.checkpoint, arguments.output, dtype, shard_bytes, lambda line: print(line, file=sys.stderr))
+    options = Options(dtype, int(arguments.max_shard_gb * 1e9), arguments.merge, arguments.base)
+    done = export(arguments.checkpoint, arguments.output, options, lambda line: print(line, file=sys.stderr))
     if arguments.json:
         print(json.dumps(asdict(done)))
     else:
         print(f"Exported {done.tensors} tensors ({done.bytes / 1e6:.1f} MB) to {arguments.output}.")
         if done.skipped:
             print(f"Left out, since they are not tensors: {', '.join(done.skipped)}")
+        for note in done.notes:
+            print(note)
     return 0
 
 
@@ -184,9 +186,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--stored-dtype", choices=list(_DTYPES), default="float32", help="of the shards (float32)")
     command.set_defaults(run=_plan)
 
-    command = commands.add_parser("export", help="write a checkpoint's model as safetensors that transformers loads")
-    command.add_argument("checkpoint", type=Path, help="a folder from isoshard.save or torch.distributed.checkpoint")
-    command.add_argument("output", type=Path, help="a folder, or one .safetensors file")
+    command = commands.add_parser("export", help="write a checkpoint's model so that transformers or PEFT loads it")
+    command.add_argument("checkpoint", help="a folder or URL from save, Checkpoints, Trainer or stock PyTorch")
+    command.add_argument("output", help="a folder, or one .safetensors file")
+    command.add_argument("--merge", action="store_true", help="merge a PEFT adapter into the model's weights")
+    command.add_argument("--base", help="the folder or hub name of the model that training started from")
     command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="cast floating-point weights")
     command.add_argument("--max-shard-gb", type=_positive, default=2, help="the size of each file in a folder (2)")
     command.set_defaults(run=_export)

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import io
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +24,7 @@ from torch.autograd import forward_ad
 from torch.distributed import _composable_state
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import filesystem as dcp_filesystem
+from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_state
 from torch.distributed.tensor import DTensor, Placement
@@ -37,6 +40,24 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wra
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def tensor_slots(module: nn.Module, name: str) -> dict[str, Any]:
+    """Its parameters or its buffers, whichever has that name."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
+def twin_of(module: nn.Module, class_of: Callable[[nn.Module], type], convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A tree of modules with converted parameters and buffers. All their other attributes are shared."""
+    twin: Any = object.__new__(class_of(module))
+    vars(twin).update(
+        vars(module),
+        _parameters={n: p if p is None else nn.Parameter(convert(p), False) for n, p in module._parameters.items()},
+        _buffers={name: b if b is None else convert(b) for name, b in module._buffers.items()},
+        _modules={name: m if m is None else twin_of(m, class_of, convert) for name, m in module._modules.items()},
+        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+    )
+    return twin  # type: ignore[no-any-return]
 
 
 def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -395,16 +416,33 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
-def rename_data_files(checkpoint_metadata: Any, new_names: Mapping[str, str]) -> None:
-    for place in checkpoint_metadata.storage_data.values():
-        place.relative_path = new_names[place.relative_path]
+def empty_index() -> Any:
+    return dcp_metadata.Metadata({}, {}, {}, dcp_metadata.StorageMeta(), dcp_filesystem.CURRENT_DCP_VERSION)
 
 
-def complete_index(checkpoint_metadata: Any, write_results: Sequence[Any], writer: Any) -> None:
-    checkpoint_metadata.version = dcp_filesystem.CURRENT_DCP_VERSION
-    checkpoint_metadata.storage_data = {result.index: result.storage_data for result in write_results}
-    checkpoint_metadata.storage_meta = writer.storage_meta()
-    checkpoint_metadata.storage_meta.checkpoint_id = None  # It would name the staging folder.
+def stored_piece(file: str, offset: int, length: int) -> Any:
+    return dcp_filesystem._StorageInfo(file, offset, length)
+
+
+def untransformed(content: io.BytesIO, place: Any) -> io.BytesIO:
+    """Stock PyTorch can compress a checkpoint's pieces."""
+    if not (descriptors := getattr(place, "transform_descriptors", None)):
+        return content
+    transforms: Any = dcp_filesystem._StorageReaderTransforms()
+    return io.BytesIO(transforms.transform_load_stream(None, descriptors, content).read(-1))
+
+
+def quantized_state_for(optimizer: Any, parameter: Tensor, name: str) -> Tensor | None:
+    """What one of torchao's optimizers would keep that state in."""
+    is_known = hasattr(optimizer, "_new_buffer") and name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    return optimizer._new_buffer(parameter.detach(), name == "exp_avg") if is_known else None
+
+
+def before_threads_end(function: Function) -> Function:
+    """Runs it at exit while thread pools, which fsspec needs, still take work. `atexit` comes too late for that."""
+    importlib.import_module("concurrent.futures.thread")  # The last to register runs first.
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+    return function
 
 
 def stored_pieces(checkpoint_metadata: Any) -> dict[Any, Any]:

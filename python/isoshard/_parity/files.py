@@ -4,7 +4,6 @@ A file's kind is told from its first bytes, not from its name.
 """
 
 import functools
-import gc
 import json
 import pickle
 import warnings
@@ -20,8 +19,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .._checkpoints import folder as checkpoint_folder
 from .._checkpoints.reader import Reader
+from .._checkpoints.storage.home import MANIFEST, METADATA
+from .._checkpoints.storage.manifest import Damaged
 from .._compat.torch_internals import is_state_dict, is_wrapper, local_of
 from .._runtime.ranks import Ranks
 from .runs import Read, Run
@@ -55,7 +55,11 @@ def _blaming(path: Path) -> Iterator[None]:
         reason = (error.strerror if isinstance(error, OSError) else None) or str(error) or repr(error)
         if reason.startswith("isoshard: "):
             raise
-        fix = "" if type(error) is RuntimeError and ". " in reason else ". Check the path, or save the file again"
+        fix = (
+            ""
+            if type(error) in (RuntimeError, Damaged) and ". " in reason
+            else ". Check the path, or save the file again"
+        )
         raise RuntimeError(f"isoshard: cannot read {path}: {reason.rstrip('.')}{fix}.") from error
 
 
@@ -68,7 +72,7 @@ def _guarded(path: Path, read: Callable[..., Tensor | None], *arguments: object)
 
 
 def _open_folder(path: Path) -> Run:
-    if (path / checkpoint_folder.METADATA).exists() or (path / checkpoint_folder.MANIFEST).exists():
+    if (path / METADATA).exists() or (path / MANIFEST).exists():
         return _open_checkpoint(path)
     for pattern in ("*.safetensors.index.json", "*.safetensors", "*.index.json", "pytorch_model.bin"):
         # macOS adds a `._` twin to each file that it archives.
@@ -245,7 +249,6 @@ def _open_checkpoint(path: Path) -> Run:
     keys = {name: key for name, key in reader.model_keys().items() if reader.tensor_info(key)}
 
     def read(key: str) -> Tensor:
-        gc.collect(1)  # Torch 2.10's loader leaves its copies in reference cycles.
         return reader.read({key: reader.blank(key)})[key]
 
     holds_weights = any("model" in reader.paths[key] for key in keys.values())

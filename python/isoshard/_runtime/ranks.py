@@ -1,6 +1,7 @@
 """Runs steps on all ranks together, so that a failure on one rank is an error on all."""
 
 import pickle
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,31 @@ from .engines import group_of
 from .model import named_units
 
 Result = TypeVar("Result")
+
+
+class KnownFault(RuntimeError):
+    """An error that keeps its class on every rank, so that all can handle it alike."""
+
+
+class Task:
+    """A step that runs on a thread of its own."""
+
+    def __init__(self, step: Callable[[], Any]) -> None:
+        self.result: Any = None
+        self.failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(step,), name="isoshard", daemon=True)
+        self._thread.start()
+
+    def _run(self, step: Callable[[], Any]) -> None:
+        try:
+            self.result = step()
+        except Exception as error:
+            self.failure = error
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
 
 class Ranks:
@@ -49,18 +75,37 @@ class Ranks:
     def are_whole_job(self) -> bool:
         return not dist.is_initialized() or self.count == dist.get_world_size()
 
+    @property
+    def have_parted(self) -> bool:
+        return self._group is not None and is_destroyed(self._group)
+
     def each(self, step: Callable[[], Result]) -> list[Result]:
         """Every rank's result."""
         failure: Exception | None = None
         try:
             outcome: tuple[Any, str | None] = (step(), None)
         except Exception as error:
-            failure, outcome = error, (None, str(error) or repr(error))
+            kind = type(error) if isinstance(error, KnownFault) else RuntimeError
+            failure, outcome = error, (kind, str(error) or repr(error))
         outcomes = self._share(outcome)
-        for rank, (_, message) in enumerate(outcomes):
+        for rank, (kind, message) in enumerate(outcomes):
             if message is not None:
-                raise RuntimeError(self._blame(rank, message)) from failure
+                raise kind(self._blame(rank, message)) from failure
         return [result for result, _ in outcomes]
+
+    def wait_for(self, task: Task) -> list[Any]:
+        """As `each`, for steps that may take longer than a rank would wait for another."""
+
+        def look() -> tuple[bool, Any]:
+            has_ended = task.wait(1)
+            if task.failure is not None:
+                raise task.failure
+            return has_ended, task.result
+
+        while True:
+            have_ended, results = zip(*self.each(look), strict=True)
+            if all(have_ended):
+                return list(results)
 
     def first(self, step: Callable[[], Result]) -> Result:
         """Runs `step` on rank 0, and gives every rank its result."""

@@ -213,15 +213,6 @@ def test_a_save_removes_the_checkpoint_that_it_replaces_and_nothing_else(tmp_pat
         assert own < names and len(names - own) == 3 and seed_in(tmp_path) == seed
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "file:///run", "simplecache::gs://bucket/run"])
-def test_a_url_is_refused(url, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for action in (isoshard.save, isoshard.load):
-        with pytest.raises(RuntimeError, match="is a URL"):
-            action(url, Perceptron())
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("failure", [errno.EINVAL, errno.EIO])
 def test_a_file_system_may_lack_fsync_and_locks_but_not_fail(tmp_path, monkeypatch, failure):
     def fail(descriptor, *_):

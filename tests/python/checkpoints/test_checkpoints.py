@@ -185,8 +185,8 @@ def test_a_manifest_may_be_resaved_by_an_editor_but_not_be_from_the_future(saved
     text = manifest.read_text()
     manifest.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert isoshard.load(tmp_path, wrap(Trainee()))["sampler"]["next_step"] == 2
-    manifest.write_text(json.dumps(json.loads(text) | {"version": 2}))
-    assert "has version 2" in error_of_loading(tmp_path)
+    manifest.write_text(json.dumps(json.loads(text) | {"version": 3}))
+    assert "has version 3" in error_of_loading(tmp_path)
 
 
 def test_a_truncated_stock_checkpoint_is_named_too(tmp_path):

@@ -56,11 +56,3 @@ def test_a_folder_that_is_no_checkpoint_is_bad_input(tmp_path, capsys):
     assert main(["export", str(tmp_path), str(tmp_path / "out"), "--json"]) == 2
     assert "there is no checkpoint" in json.loads(capsys.readouterr().out)["error"]
     assert not (tmp_path / "out").exists()
-
-
-def test_a_peft_checkpoint_is_refused(tmp_path, capsys):
-    import peft
-
-    isoshard.save(tmp_path / "run", peft.get_peft_model(build(), peft.LoraConfig(r=2, fan_in_fan_out=True)))
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 2
-    assert "holds a PEFT model" in capsys.readouterr().err and not (tmp_path / "out").exists()

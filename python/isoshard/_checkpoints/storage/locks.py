@@ -49,10 +49,10 @@ def age_of(path: Path) -> float:
 @contextmanager
 def turn(file: Path) -> Iterator[None]:
     """One process at a time. The file is there only meanwhile."""
-    pauses = _pauses(file)
+    waits = pauses(file)
     while not (lock := Lock(file, creates=True)).is_on(file):
         lock.release()
-        next(pauses)
+        next(waits)
     try:
         with nullcontext() if lock.is_real else _turn_by_folder(file.with_name(f"{file.name}.held")):
             yield
@@ -64,7 +64,7 @@ def turn(file: Path) -> Iterator[None]:
 @contextmanager
 def _turn_by_folder(marker: Path) -> Iterator[None]:
     """Only one process can make a folder, on any file system. A dead process's stays, until it is clearly too old."""
-    for _ in _pauses(marker):
+    for _ in pauses(marker):
         with suppress(FileExistsError):
             marker.mkdir()
             break
@@ -78,7 +78,7 @@ def _turn_by_folder(marker: Path) -> Iterator[None]:
             marker.rmdir()
 
 
-def _pauses(file: Path) -> Iterator[None]:
+def pauses(file: object) -> Iterator[None]:
     deadline = time.monotonic() + patience()
     while time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,0 +1,204 @@
+"""Reads the pieces that a rank needs from a checkpoint's data files, and verifies each on the way."""
+
+import io
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from .._compat.torch_internals import stored_pieces, untransformed
+from .quantized import Draft, dequantized, is_quantized
+from .regions import Regions, narrowed
+from .storage.locations import Location, Remote, once_visible, open_to_read
+from .storage.manifest import Damaged, Manifest, PieceChecksums, piece_checksum
+
+# How much a rank keeps between verifying and using it. The rest is read twice, unless it comes from an object store.
+MOST_HELD_BYTES = 2 << 30
+_BLOCK = 1 << 20  # Hashed while it is still in the cache.
+_READ_AHEAD = 32 << 20
+
+
+@dataclass
+class _Request:
+    """One piece, and the part of a tensor that it goes to. A value that is no tensor has only the first two."""
+
+    key: str
+    place: Any
+    item: ReadItem | None = None
+    shape: torch.Size | None = None
+    dtype: torch.dtype | None = None
+    shard: Tensor | None = None
+    draft: Draft | None = None
+
+    @property
+    def target(self) -> Tensor:
+        assert self.shard is not None and self.item is not None
+        return narrowed(self.shard.detach(), self.item.dest_offsets, self.item.lengths)
+
+    def needed_of(self, piece: Tensor) -> Tensor:
+        assert self.item is not None
+        return narrowed(
+            dequantized(piece) if is_quantized(piece) else piece, self.item.storage_offsets, self.item.lengths
+        )
+
+
+class DataFiles:
+    def __init__(self, folder: Location, index: Metadata, listed: Manifest, gives_up: Callable[[], bool]) -> None:
+        """`gives_up` says when there is no use in waiting for a file to appear."""
+        self._folder, self._index, self._listed, self._gives_up = folder, index, listed, gives_up
+        self._regions = Regions()
+
+    def read(self, values: dict[str, Any]) -> None:
+        """Fills the tensors in place, and replaces the other values. After a failure they hold anything."""
+        requests, drafts = self._plan(values)
+        self._fill(requests, values)
+        for draft in drafts:
+            draft.put_in_place()
+
+    def prepare(self, values: dict[str, Any]) -> Callable[[], None]:
+        """As `read`, but no tensor changes until the result is called. By then all has been verified."""
+        requests, drafts = self._plan(values)
+        room = math.inf if isinstance(self._folder, Remote) else MOST_HELD_BYTES
+        held: list[tuple[Tensor, Tensor]] = []
+        again: list[_Request] = []
+        for request, stream in self._in_order(requests):
+            piece = self._read_piece(request, stream)
+            if not self._is_taken(request, piece, values):
+                needed = request.needed_of(piece)
+                if (room := room - needed.nbytes) < 0:
+                    again.append(request)
+                else:
+                    held.append((request.target, needed if needed.shape == piece.shape else needed.clone()))
+
+        def put_in_place() -> None:
+            while held:
+                Tensor.copy_(*held.pop())
+            self._fill(again, values)
+            for draft in drafts:
+                draft.put_in_place()
+
+        return put_in_place
+
+    def _fill(self, requests: list[_Request], values: dict[str, Any]) -> None:
+        for request, stream in self._in_order(requests):
+            target = None if request.shard is None or request.draft else request.target
+            piece = self._read_piece(request, stream, target)
+            if not self._is_taken(request, piece, values) and piece is not target:
+                request.target.copy_(request.needed_of(piece))
+
+    @staticmethod
+    def _is_taken(request: _Request, piece: Any, values: dict[str, Any]) -> bool:
+        """Deals with what does not go straight into a tensor."""
+        if request.item is None:
+            values[request.key] = piece
+        elif request.draft is not None:
+            request.draft.take(piece, request.item)
+        return request.item is None or request.draft is not None
+
+    def _plan(self, values: dict[str, Any]) -> tuple[list[_Request], list[Draft]]:
+        places, requests, drafts = stored_pieces(self._index), [], []
+        for key, value in values.items():
+            info = self._index.state_dict_metadata[key]
+            if not isinstance(info, TensorStorageMetadata):
+                requests.append(_Request(key, places[MetadataIndex(key)]))
+                continue
+            if not isinstance(value, Tensor):
+                value = values[key] = torch.empty(info.size, dtype=info.properties.dtype, device="cpu")
+            for region in self._regions.of(key, value):
+                if region.whole_shape != info.size:
+                    raise RuntimeError(
+                        f"'{key}' has shape {list(region.whole_shape)} here and {list(info.size)} in {self._folder}."
+                    )
+                draft = Draft(key, region.values) if is_quantized(region.values) else None
+                drafts += [draft] if draft else []
+                for item in create_read_items_for_chunk_list(key, info, [region.chunk]):
+                    if 0 not in item.lengths:
+                        shape = info.chunks[item.storage_index.index or 0].sizes
+                        place = places[item.storage_index]
+                        requests.append(_Request(key, place, item, shape, info.properties.dtype, region.values, draft))
+        return requests, drafts
+
+    def _in_order(self, requests: list[_Request]) -> Iterator[tuple[_Request, IO[bytes]]]:
+        by_file = defaultdict(list)
+        for request in sorted(requests, key=lambda request: request.place.offset):
+            by_file[request.place.relative_path].append(request)
+        for name, own in by_file.items():
+            span = own[-1].place.offset + own[-1].place.length - own[0].place.offset
+            with self._open(self._folder / name, min(span, _READ_AHEAD)) as stream:
+                for request in own:
+                    yield request, stream
+
+    def _open(self, file: Location, read_ahead: int) -> IO[bytes]:
+        try:
+            return once_visible(self._folder, lambda: open_to_read(file, read_ahead), self._gives_up)
+        except FileNotFoundError:
+            raise Damaged.because(file, "is missing") from None
+
+    def _read_piece(self, request: _Request, stream: IO[bytes], target: Tensor | None = None) -> Any:
+        """The result is `target` if the piece could go straight there."""
+        place, file = request.place, self._folder / request.place.relative_path
+        expected, start = self._checksum_of(place, file)
+        shape, dtype = request.shape, request.dtype
+        stream.seek(place.offset)
+        if start and shape is not None and dtype is not None:
+            fits = target is not None and type(target) is Tensor and target.is_cpu and target.is_contiguous()
+            if target is None or not fits or target.is_conj() or (target.shape, target.dtype) != (shape, dtype):
+                target = torch.empty(shape, dtype=dtype, device="cpu")
+            bare = target.view(-1).view(torch.uint8).numpy()
+            parts = [np.empty(start, np.uint8), bare, np.empty(place.length - start - len(bare), np.uint8)]
+        else:
+            target, parts = None, [np.empty(place.length, np.uint8)]
+        crc = _read_into(parts, stream, file)
+        if expected is not None and piece_checksum(crc, start) != expected:
+            raise Damaged.altered(file)
+        return _decode(parts[0], request, file) if target is None else target
+
+    def _checksum_of(self, place: Any, file: Location) -> tuple[int | None, int]:
+        checksums = self._listed.get(place.relative_path)
+        if not isinstance(checksums, PieceChecksums):
+            return None, 0
+        try:
+            checksum, start = checksums.by_offset[place.offset]
+            if 0 <= start < place.length and isinstance(checksum, int) and isinstance(start, int):
+                return checksum, start
+        except (KeyError, TypeError, ValueError):
+            pass
+        raise Damaged.because(file, "has a piece that its manifest does not list")
+
+
+def _read_into(parts: list[np.ndarray], stream: Any, file: Location) -> int:
+    """Returns the CRC-32 of all that was read."""
+    crc = 0
+    for part in parts:
+        for offset in range(0, len(part), _BLOCK):
+            block = part[offset : offset + _BLOCK].data
+            try:
+                is_whole = stream.readinto(block) == len(block)
+            except FileNotFoundError:
+                raise Damaged.because(file, "is missing") from None
+            if not is_whole:
+                raise Damaged.because(file, "is truncated")
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _decode(content: np.ndarray, request: _Request, file: Location) -> Any:
+    stream = untransformed(io.BytesIO(content.data), request.place)
+    try:
+        # The index is a pickle too, so nothing would be gained by refusing classes here.
+        piece = torch.load(stream, None if request.item is None else "cpu", weights_only=False)
+    except Exception as error:
+        raise RuntimeError(
+            f"'{request.key}' in {file} cannot be read ({type(error).__name__}: {error}). Install the packages that it "
+            "was saved with, or load another checkpoint."
+        ) from error
+    return piece

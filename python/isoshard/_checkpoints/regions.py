@@ -1,0 +1,67 @@
+"""Which parts of a tensor this rank holds, as PyTorch's distributed checkpoints count them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.utils import find_tensor_shard
+from torch.distributed.tensor import DTensor
+
+from .._compat.torch_internals import distribute_like, inner_tensors, is_wrapper, local_of
+
+
+class Region(NamedTuple):
+    chunk: ChunkStorageMetadata
+    values: Tensor
+    whole_shape: torch.Size
+
+
+class Regions:
+    """It remembers each way of cutting that it has met, since torch is slow to work one out."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, list[WriteItem]] = {}
+
+    def of(self, name: str, tensor: Tensor) -> list[Region]:
+        local = local_of(tensor)
+        if hasattr(local, "__get_tensor_shard__") or hasattr(local, "local_shards") or hasattr(local, "global_shape"):
+            return [_region(item, find_tensor_shard(tensor, item.index)) for item in _items_of(tensor)]
+        if not isinstance(tensor, DTensor):
+            return [Region(ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape), tensor, tensor.shape)]
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise RuntimeError(
+                f"'{name}' is placed as {tensor.placements}, so no rank has its values. Redistribute it."
+            )
+        cut = tensor.shape, tensor.device_mesh, tensor.placements
+        if cut not in self._known:
+            # A quantized tensor lacks operators that torch's planner uses.
+            is_quantized = is_wrapper(local) and inner_tensors(local) is not None
+            blank = torch.empty(local.shape, dtype=local.dtype, device="meta")
+            self._known[cut] = _items_of(distribute_like(blank, tensor) if is_quantized else tensor)
+        regions = [_region(item, local) for item in self._known[cut]]
+        # Torch works out a DTensor's piece from its placements, and never looks at what the rank holds.
+        if any(region.chunk.sizes.numel() != local.numel() for region in regions):
+            raise RuntimeError(
+                f"'{name}' has shape {list(tensor.shape)} and is placed as {tensor.placements}, which does not fit "
+                f"this rank's {list(local.shape)}. Give DTensor.from_local the shape and stride of the whole."
+            )
+        return regions
+
+
+def _items_of(tensor: Tensor) -> list[WriteItem]:
+    return create_default_local_save_plan({"": tensor}, False).items
+
+
+def _region(item: WriteItem, values: Tensor) -> Region:
+    assert item.tensor_data is not None
+    return Region(item.tensor_data.chunk, values, item.tensor_data.size)
+
+
+def narrowed(tensor: Tensor, offsets: torch.Size, sizes: torch.Size) -> Tensor:
+    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+        if size != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, offset, size)
+    return tensor

@@ -1,0 +1,87 @@
+"""A checkpoint in an object store, which has no rename and no locks, and shows an object whole or not at all.
+
+Data files go straight to their last place. A commit writes a manifest under a name of its own, and then `.metadata`. A
+save's staging folder is there from before its first object until after its commit, and protects them all.
+"""
+
+import contextlib
+import time
+
+from torch.distributed.checkpoint.metadata import Metadata
+
+from ..._compat.torch_internals import data_file_sizes
+from . import home
+from .home import LOCK, METADATA, STAGING, Home, describes_metadata, files_listed_in, generation_of
+from .locations import Remote, names_in, write_whole
+from .manifest import Manifest
+
+
+class Bucket(Home[Remote]):
+    def stamp(self) -> object:
+        try:
+            return self.path.fs.ukey((self.path / METADATA).key)
+        except FileNotFoundError:
+            return None
+
+    def hold(self, manifest_file: Remote) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def stage(self, staging_name: str) -> None:
+        write_whole(self.path / staging_name / LOCK, str(time.time()).encode())
+
+    def folder_for_data(self, staging_name: str) -> Remote:
+        return self.path
+
+    def commit(self, staging_name: str, index: Metadata, data_files: Manifest) -> None:
+        stock_index = None if self.manifest_in_force() else home.read_index(self.path)
+        index_bytes, manifest_bytes = home.serialise(index, data_files)
+        write_whole(self.path / f"isoshard-manifest.{generation_of(staging_name)}.json", manifest_bytes)
+        write_whole(self.path / METADATA, index_bytes)
+        with contextlib.suppress(OSError):
+            self._remove_data_files(data_file_sizes(stock_index) if stock_index else (), data_files)
+
+    def discard(self, staging_name: str) -> None:
+        # What a failure leaves here, a later save removes.
+        with contextlib.suppress(Exception):
+            stagings = [name for name in names_in(self.path) if name.startswith(STAGING)]
+            for name in {staging_name, *filter(self._is_dead, stagings)}:
+                own = [file for file in names_in(self.path) if file.split(".")[1:2] == [generation_of(name)]]
+                self._remove_data_files(own, self._files_listed(but_for=[]))
+                _remove_all(self.path / name)
+            self._remove_replaced()
+
+    def remove(self) -> None:
+        (self.path / METADATA).unlink(missing_ok=True)
+        _remove_all(self.path)
+
+    def _remove_replaced(self) -> None:
+        """The order of these reads matters: a manifest whose save had ended, and is not in force, never will be."""
+        manifests = home.manifests_among(names_in(self.path))
+        stagings = [name for name in names_in(self.path) if name.startswith(STAGING)]
+        under_way = {generation_of(name) for name in stagings if names_in(self.path / name)}
+        ended = [name for name, generation in manifests.items() if generation not in under_way]
+        replaced = [name for name in ended if not describes_metadata(self.path / name)]
+        # With none in force, one of them may be the only word of a damaged checkpoint.
+        if replaced and len(replaced) < len(manifests):
+            needed = self._files_listed(but_for=replaced)
+            for name in replaced:
+                self._remove_data_files(files_listed_in(self.path / name), needed)
+                (self.path / name).unlink(missing_ok=True)
+
+    def _files_listed(self, but_for: list[str]) -> set[str]:
+        manifests = home.manifests_among(names_in(self.path)).keys() - but_for
+        return {file for name in manifests for file in files_listed_in(self.path / name)}
+
+    def _is_dead(self, staging_name: str) -> bool:
+        try:
+            return time.time() - float((self.path / staging_name / LOCK).read_bytes()) > home.LONGEST_SAVE
+        except FileNotFoundError:
+            return False
+
+
+def _remove_all(folder: Remote) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        folder.fs.rm(folder.key, recursive=True)

@@ -1,0 +1,149 @@
+"""The place of one checkpoint, which a save replaces so that there is a whole one at every moment.
+
+A checkpoint is `.metadata` and the data files that it names. Each save gives its data files new names, so the old
+checkpoint is untouched until one step replaces `.metadata`. The new manifest is there before that, and whichever
+manifest describes the `.metadata` that is there is the one in force.
+"""
+
+import contextlib
+import pickle
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from torch.distributed.checkpoint.metadata import Metadata
+
+from ..._compat.torch_internals import data_file_sizes
+from . import manifest
+from .locations import Location, Remote, names_in, write_whole
+from .manifest import Checksum, Manifest
+
+METADATA = ".metadata"
+MANIFEST = "isoshard-manifest.json"
+STAGING = ".isoshard-staging"
+LOCK = ".isoshard-lock"
+DATA_SUFFIX = ".distcp"
+
+# Where there are no locks, a staging folder that is this many seconds old is taken for a dead save's.
+LONGEST_SAVE = 24 * 3600
+
+_MANIFESTS = re.compile(r"isoshard-manifest(?:\.(\w+))?\.json")
+
+Place = TypeVar("Place", Path, Remote)
+
+
+def new_staging_name(save_name: str) -> str:
+    return f"{STAGING}-{save_name}-{secrets.token_hex(6)}"
+
+
+def generation_of(staging_name: str) -> str:
+    """What sets a save's files apart from every other's."""
+    return staging_name.rpartition("-")[2]
+
+
+def data_file_name(staging_name: str, rank: int) -> str:
+    return f"__{rank}_0.{generation_of(staging_name)}{DATA_SUFFIX}"
+
+
+def manifests_among(names: Iterable[str]) -> dict[str, str | None]:
+    """Each with the word in the middle of its name."""
+    return {name: match[1] for name in names if (match := _MANIFESTS.fullmatch(name))}
+
+
+def serialise(index: Metadata, data_files: Manifest) -> tuple[bytes, bytes]:
+    """The contents of `.metadata`, and of its manifest."""
+    content = pickle.dumps(index)
+    return content, manifest.encode({METADATA: Checksum.of_bytes(content), **data_files})
+
+
+def describe(place: Location, index: Metadata, data_files: Manifest) -> None:
+    for name, content in zip((METADATA, MANIFEST), serialise(index, data_files), strict=True):
+        write_whole(place / name, content)
+
+
+def read_index(place: Location) -> Metadata | None:
+    """`None` if there is none, or it is damaged."""
+    try:
+        content = (place / METADATA).read_bytes()
+    except FileNotFoundError:
+        return None
+    with contextlib.suppress(Exception):
+        index: Metadata = pickle.loads(content)
+        data_file_sizes(index)
+        return index
+    return None
+
+
+def files_listed_in(file: Location) -> Manifest:
+    """A damaged checkpoint must not stand in the way of a good one."""
+    try:
+        return manifest.read(file)
+    except (FileNotFoundError, RuntimeError):
+        return {}
+
+
+def describes_metadata(file: Location) -> bool:
+    try:
+        return bool(listed := files_listed_in(file)) and listed[METADATA] == Checksum.of(file.parent / METADATA)
+    except FileNotFoundError:
+        return False
+
+
+class Home(ABC, Generic[Place]):
+    def __init__(self, path: Place) -> None:
+        self.path: Place = path
+
+    def manifest_in_force(self) -> Place | None:
+        """`None` for a checkpoint that stock PyTorch wrote."""
+        names: list[str] = names_in(self.path)
+        under_way = {"next", *(generation_of(name) for name in names if name.startswith(STAGING))}
+        found = manifests_among(names)
+        settled = [self.path / name for name, word in found.items() if word not in under_way]
+        doubtful = [self.path / name for name in found] if len(found) > 1 or not settled else []
+        return next(filter(describes_metadata, doubtful), next(iter(settled), None))
+
+    def sealed_stagings(self, save_name: str) -> list[Place]:
+        stagings = [self.path / name for name in names_in(self.path) if name.startswith(f"{STAGING}-{save_name}-")]
+        return [staging for staging in stagings if MANIFEST in names_in(staging)]
+
+    def _remove_data_files(self, names: Iterable[str], in_force: Collection[str]) -> None:
+        for name in names:
+            if name not in in_force and name.endswith(DATA_SUFFIX) and Path(name).name == name:
+                (self.path / name).unlink(missing_ok=True)
+
+    @abstractmethod
+    def stamp(self) -> object:
+        """It changes when another checkpoint comes into force."""
+
+    @abstractmethod
+    def hold(self, manifest_file: Place) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile no save removes the checkpoint's files, where that can be seen to."""
+
+    @abstractmethod
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """One job at a time, where that is needed."""
+
+    @abstractmethod
+    def stage(self, staging_name: str) -> None:
+        """Makes the folder in which a save's ranks leave word for each other."""
+
+    @abstractmethod
+    def folder_for_data(self, staging_name: str) -> Place: ...
+
+    @abstractmethod
+    def commit(self, staging_name: str, index: Metadata, data_files: Manifest) -> None:
+        """Call it during a turn. The data files are any save's that is staged or in force."""
+
+    @abstractmethod
+    def discard(self, staging_name: str) -> None:
+        """Removes what that save has written, unless it is in force."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """The index goes first, so that what a kill leaves is not taken for a checkpoint. One in use stays."""
+
+
+AnyHome = Home[Path] | Home[Remote]

@@ -1,0 +1,119 @@
+"""The list of a checkpoint's files, with their sizes and checksums."""
+
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..._runtime.ranks import KnownFault
+from .locations import Location, open_to_read, size_of
+
+FORMAT, VERSION = "isoshard-manifest", 2
+
+# Real ones take about 30 bytes for each shard of each tensor.
+_MOST_BYTES = 1 << 30
+
+
+class Damaged(KnownFault):
+    """A checkpoint's files are not what was saved."""
+
+    @classmethod
+    def because(cls, file: Location, problem: str) -> "Damaged":
+        return cls(f"{file} {problem}. Restore it from a copy, or load another checkpoint.")
+
+    @classmethod
+    def altered(cls, file: Location) -> "Damaged":
+        return cls.because(file, "was altered: its checksum is not the one in the manifest")
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """Of a whole file: the index, or a data file of version 1."""
+
+    size: int
+    sha256: str
+
+    @staticmethod
+    def of_bytes(content: bytes) -> "Checksum":
+        return Checksum(len(content), hashlib.sha256(content).hexdigest())
+
+    @staticmethod
+    def of(file: Location) -> "Checksum":
+        digest, size = hashlib.sha256(), 0
+        with open_to_read(file) as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+                size += len(block)
+        return Checksum(size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class PieceChecksums:
+    """Of a data file. Each piece has its offset, its checksum, and where in it the bare values start, or 0."""
+
+    size: int
+    pieces: list[tuple[int, int, int]]
+
+    @cached_property
+    def by_offset(self) -> dict[int, tuple[int, int]]:
+        return {offset: (checksum, start) for offset, checksum, start in self.pieces}
+
+
+def piece_checksum(crc_of_bytes: int, start: int) -> int:
+    """It covers `start` too, since a wrong one would give wrong values."""
+    return zlib.crc32(str(start).encode(), crc_of_bytes)
+
+
+Manifest = dict[str, Checksum | PieceChecksums]
+
+
+def encode(manifest: Manifest) -> bytes:
+    files = {name: vars(checksums) for name, checksums in manifest.items()}
+    return json.dumps({"format": FORMAT, "version": VERSION, "files": files}, separators=(",", ":")).encode() + b"\n"
+
+
+def fetch(file: Location) -> bytes:
+    if size_of(file) > _MOST_BYTES:
+        raise Damaged.because(file, f"is damaged: it is larger than {_MOST_BYTES >> 20} MiB")
+    return file.read_bytes()
+
+
+def decode(text: bytes, file: Location) -> Manifest:
+    try:
+        content = json.loads(text)
+        if content["format"] != FORMAT:
+            raise ValueError(f"its format is {content['format']!r}")
+        if content["version"] not in (1, VERSION):
+            raise RuntimeError(
+                f"{file} has version {content['version']!r}, and this isoshard reads up to {VERSION}. Upgrade it."
+            )
+        manifest: Manifest = {
+            name: PieceChecksums(**entry) if "pieces" in entry else Checksum(**entry)
+            for name, entry in content["files"].items()
+        }
+        if not isinstance(manifest.get(".metadata"), Checksum) or any(Path(name).name != name for name in manifest):
+            raise ValueError("it does not list this folder's files")
+        if not all(isinstance(checksums.size, int | float) for checksums in manifest.values()):
+            raise ValueError("a size is not a number")
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise Damaged.because(file, f"is damaged ({type(error).__name__}: {error})") from error
+    return manifest
+
+
+def read(file: Location) -> Manifest:
+    return decode(fetch(file), file)
+
+
+def require_size(file: Location, found: int | None, expected: int) -> None:
+    if found is None:
+        raise Damaged.because(file, "is missing")
+    if found < expected:
+        raise Damaged.because(file, f"is truncated: it has {found} of {expected} bytes")
+
+
+def require_same(file: Location, found: Checksum, expected: Checksum | PieceChecksums) -> None:
+    require_size(file, found.size, expected.size)
+    if found != expected:
+        raise Damaged.altered(file)
