@@ -134,6 +134,8 @@ bench: cpp-tests $(VENV)/.test
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 	$(ON_TWO_RANKS) benchmarks/reproducible.py
 	$(ON_TWO_RANKS) benchmarks/muon.py
+	$(ON_TWO_RANKS) benchmarks/checkpoints.py
+	$(ON_TWO_RANKS) benchmarks/pretrained.py
 	"$(BIN)/python" benchmarks/scale.py
 	"$(BIN)/python" benchmarks/launches.py
 	"$(BIN)/python" benchmarks/between_hosts.py

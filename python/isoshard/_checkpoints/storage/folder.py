@@ -78,6 +78,8 @@ class Folder(Home[Path]):
 
         # The new checkpoint is in force. Whatever fails from here on, the next save tidies up.
         with contextlib.suppress(OSError):
+            for name in home.manifests_among(present).keys() - {MANIFEST, _NEXT_MANIFEST}:  # Copied from a bucket.
+                _retire(folder / name)
             self._tidy()
             self._remove_data_files(data_file_sizes(stock_index) if stock_index else (), data_files)
             flush(folder.parent)

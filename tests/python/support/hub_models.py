@@ -1,0 +1,54 @@
+"""Tiny models of transformers' own, in folders such as the hub serves."""
+
+import peft
+import tokenizers
+import torch
+import transformers
+
+_LAYERS = {
+    "vocab_size": 61,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 22,
+}
+_EXPERTS = _LAYERS | {"num_key_value_heads": 2, "num_experts_per_tok": 2}
+TOKENS = torch.arange(3, 11).view(2, 4)
+
+KINDS = {
+    "llama": ("LlamaForCausalLM", _LAYERS | {"tie_word_embeddings": True}),
+    "gemma": ("Gemma3ForCausalLM", _LAYERS | {"num_key_value_heads": 1, "head_dim": 8}),
+    "mixtral": ("MixtralForCausalLM", _EXPERTS | {"num_local_experts": 11}),
+    "qwen": ("Qwen3MoeForCausalLM", _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8}),
+    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 61, "n_positions": 8, "n_embd": 12, "n_layer": 2, "n_head": 2}),
+    "bert": ("BertForMaskedLM", _LAYERS),
+    "t5": ("T5ForConditionalGeneration", {"vocab_size": 61, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}),
+}
+
+
+def build(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    model_class = getattr(transformers, KINDS[kind][0])
+    return model_class(model_class.config_class(**KINDS[kind][1] | changes)).eval()
+
+
+def publish(folder, kind="llama", **options):
+    """With a tokenizer of one letter a token."""
+    model = build(kind)
+    if model.can_generate():
+        model.generation_config.repetition_penalty = 1.25
+    model.save_pretrained(folder, **options)
+    letters = tokenizers.models.BPE({chr(62 + number): number for number in range(61)}, [], unk_token="?")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters)).save_pretrained(folder)
+    return folder
+
+
+def with_lora(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "target_modules": "all-linear"} | options))
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(
+        input_ids=TOKENS, **{"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    ).logits
