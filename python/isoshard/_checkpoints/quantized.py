@@ -25,6 +25,8 @@ def map_parts(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def dequantized(tensor: Any) -> Tensor:
+    if isinstance(blocks := getattr(tensor, "block_size", None), list | tuple) and len(blocks) == tensor.ndim:
+        tensor.block_size = list(map(min, blocks, tensor.shape))  # One scale may span all the shards.
     if hasattr(tensor, "get_original_weight"):  # NF4's `dequantize` is a helper for something else.
         return tensor.get_original_weight()  # type: ignore[no-any-return]
     return as_plain(tensor) if type(tensor).dequantize is Tensor.dequantize else tensor.dequantize()

@@ -67,10 +67,12 @@ class Rebuilt:
             return not self._origin.adapters.keys().isdisjoint(name.split("."))
 
         state = self._model.state_dict(keep_vars=True)
+        self._changed = [self._prefix + name for name in self._origin.trained]
         if not any(map(is_in_adapter, self._tensors)):  # A trainer has saved the adapter alone, as PEFT names it.
-            saved = {name: source.whole() for name, source in self._tensors.items()}
-            active = self._model.active_adapter
-            peft.set_peft_model_state_dict(self._model, saved, active, low_cpu_mem_usage=True)
+            names = {id(tensor): name for name, tensor in state.items()}
+            in_file = peft.get_peft_model_state_dict(self._model, state, self._model.active_adapter, False, False)
+            self._tensors = {names.get(id(in_file.get(key)), key): source for key, source in self._tensors.items()}
+            self._changed = list(self._tensors)
         for name, blank in state.items():
             if name in self._tensors and (is_in_adapter(name) or blank.requires_grad):
                 self._put(name, self._tensors[name].whole())
@@ -79,7 +81,9 @@ class Rebuilt:
             raise RuntimeError(
                 f"the checkpoint lacks the adapter's '{lacking[0]}'. Give the {ADAPTER_CONFIG} of that run."
             )
-        if surplus := [name for name in self._tensors if is_in_adapter(name) and name not in state]:
+        if surplus := [
+            name for name in self._tensors if (is_in_adapter(name) or name in self._changed) and name not in state
+        ]:
             raise RuntimeError(f"the adapter has no place for '{surplus[0]}'. Give the {ADAPTER_CONFIG} of that run.")
 
     def _put(self, name: str, values: Tensor) -> None:
@@ -96,7 +100,7 @@ class Rebuilt:
         """Returns what the first adapter's file holds. With it go the base's weights that are not the original's."""
         self._model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # An empty form.
-        changed = [self._prefix + name for name in self._origin.trained]
+        changed = list(self._changed)
         base = self._adapters.base
         tables = [base.get_input_embeddings(), base.get_output_embeddings()] if is_resized else []
         changed += [f"{name}.{own}" for name, m in self._model.named_modules() if m in tables for own in m.state_dict()]

@@ -64,7 +64,7 @@ def resume_quantized(folder, kind):
 @pytest.mark.parametrize("kind", ["int8", "one scale", "int4", "nf4", "int8 training", "float8 training"])
 def test_a_quantized_model_resumes_on_any_ranks_and_exports_its_values(cluster, tmp_path, kind):
     cluster.run(save_quantized, 2, folder=tmp_path, kind=kind)
-    for count in (0, 2, 3):
+    for count in (1, 2, 3):
         cluster.run(resume_quantized, count, folder=tmp_path, kind=kind)
     assert main(["export", str(tmp_path), str(tmp_path / "out.safetensors")]) == 0
     weight = build(kind, 1)[0].weight

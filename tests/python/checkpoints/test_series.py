@@ -200,7 +200,9 @@ def test_seeded_kills_during_saves_and_rotation_lose_no_step_that_was_reported(c
     while kills < (200 if is_thorough else 24):
         count = draw.choice([0, 0, 2])
         victim, first = draw.randrange(count or 1), max(step, 5) + 1
-        options = {"first": first, "point": draw.randrange(counts[count][victim]), "victim": victim}
+        # Half fall near the end, in the rotation.
+        point = draw.choice(range(counts[count][victim])[draw.choice([0, -8]) :])
+        options = {"first": first, "point": point, "victim": victim}
         kills += Died in cluster.run(save_until_killed, count, may_die=True, timeout=60, folder=tmp_path, **options)
         model = model_of(-1)
         step = isoshard.Checkpoints(tmp_path, signals=()).load_latest(model)

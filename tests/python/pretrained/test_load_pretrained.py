@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -218,7 +219,7 @@ class ResettableRotary(Rotary):
 
 def test_a_buffer_of_any_module_is_made_anew_or_named(tmp_path):
     def make(rotary):
-        return nn.ModuleDict({"rotary": rotary(), "layers": Perceptron(seed=1)})
+        return nn.Sequential(OrderedDict(rotary=rotary(), layers=Perceptron(seed=1)))
 
     save_file(make(Rotary).state_dict(), tmp_path / "model.safetensors")
     isoshard.load_pretrained(model := wrap(on_meta(make, ResettableRotary)), tmp_path)

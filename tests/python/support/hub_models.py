@@ -10,7 +10,7 @@ _LAYERS = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
-    "intermediate_size": 22,
+    "intermediate_size": 20,
 }
 _EXPERTS = _LAYERS | {"num_key_value_heads": 2, "num_experts_per_tok": 2}
 TOKENS = torch.arange(3, 11).view(2, 4)
