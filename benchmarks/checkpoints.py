@@ -24,7 +24,7 @@ ROUNDS = 9
 
 
 def main(folder: Path) -> None:
-    model, blocks = Workload(width=512, layers=9, tokens=4, vocabulary=4096).build()
+    model, blocks = Workload(width=512, layers=9, tokens=4, vocabulary=5000).build()
     for module in [*blocks, model]:
         isoshard.fully_shard(module)
     optimizer = torch.optim.AdamW(model.parameters())
