@@ -102,17 +102,17 @@ class Snapshots:
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
                 # As inference tensors, they could not be written to in a later save.
                 with torch.inference_mode(False):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
             self._buffers.append(buffer)
             devices.add(tensor.device)
-            return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+            return buffer.copy_(tensor.detach(), non_blocking=True)
 
         for piece in pieces:
             if isinstance(piece.values, Tensor):
                 piece.values = map_parts(piece.values, copy)
         for device in devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+            if device.type != "cpu":
+                torch.accelerator.current_stream(device).synchronize()
 
 
 def _drain(buffers: list[Tensor]) -> Iterator[Tensor]:

@@ -142,6 +142,8 @@ class _Export:
             with tempfile.TemporaryDirectory(prefix=".isoshard-", dir=self._folder) as temporary:
                 (scratch := Path(temporary, "new")).mkdir()
                 yield scratch
+                for file in scratch.rglob("*.safetensors"):  # The library lets only their owner read them.
+                    file.chmod(scratch.stat().st_mode & 0o666)
                 for name in sorted(set(os.listdir(scratch)) - set(os.listdir(self._folder))):
                     os.replace(scratch / name, self._folder / name)
                     self._done.files.append(str(self._folder / name))
@@ -154,7 +156,8 @@ class _Export:
         if not self._origin.adapters:
             raise RuntimeError(
                 f"{holds}, and not its configuration. Put {merging.ADAPTER_CONFIG} in the folder that you export, as "
-                "the save_pretrained of your LoraConfig writes it."
+                "the save_pretrained of your LoraConfig writes it. If the base is not a transformers model, fill it in "
+                "one process with isoshard.load, and call its save_pretrained."
             )
         if self._config is None:
             raise RuntimeError(f"{holds}, and not the configuration of its base. Name that model with --base.")

@@ -72,11 +72,14 @@ def _found_by_all(ranks: Ranks, name: str, revision: str | None) -> Path:
     is_local = first == Path(name).expanduser()
     if is_local and revision is not None:
         raise RuntimeError(f"isoshard: {name} is a folder, so it has no revision. Leave that out.")
+    files = ranks.first(lambda: [first] if is_local else list(first.rglob("*")))
 
-    def find_own() -> Path:
-        if is_local and not first.exists():
+    def find_own() -> Any:
+        if all(map(Path.exists, files)):  # The hub limits requests, and there may be thousands of ranks.
+            return first
+        if is_local:
             raise RuntimeError(f"there is no {name} on this host. Put it on storage that all ranks share.")
-        return first if is_local or not ranks.rank else hub.find(name, first.name)  # type: ignore[no-any-return]
+        return hub.find(name, first.name)
 
     return ranks.wait_for(Task(find_own))[ranks.rank]  # type: ignore[no-any-return]
 
@@ -178,7 +181,8 @@ class _Plan:
                 for box, _ in self._blocks_of(region, other):
                     if not _are_same(target.source.read(box), other.read(box)):
                         raise RuntimeError(
-                            f"the model ties '{first}' to '{name}', and they differ in {folder}. Build it untied."
+                            f"the model ties '{first}' to '{name}', and they differ in {folder}. Before "
+                            f"wrapping, give '{name}' an nn.Parameter of its own."
                         )
 
     def _give_first_values(self, target: _Target, base_names: list[str]) -> None:

@@ -87,6 +87,7 @@ def test_the_latest_step_comes_out_with_tied_weights_once_and_all_that_goes_with
     assert_same_bits(loaded.state_dict(), expected.state_dict())
     assert len(load_file(out / "model.safetensors")) == len(list(expected.parameters()))
     assert sorted(os.listdir(out)) == sorted(os.listdir(base))
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert kind == "bert" or loaded.generation_config.repetition_penalty == 1.25
 
 
@@ -149,7 +150,7 @@ def test_an_adapter_loads_in_peft_and_a_merged_model_in_transformers(cluster, tm
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_trainers_folder_takes_what_it_lacks_from_the_base(tmp_path, capsys, has_adapter):
-    """As Accelerate lays it out. test_trainers.py has a real one."""
+    """As Accelerate lays it out. test_unchanged_scripts.py has a real one."""
     base, folder = hub_models.publish(tmp_path / "base"), tmp_path / "checkpoint-3"
     model = finetuned(base, "copies and biases") if has_adapter else hub_models.build(seed=1)
     state = peft.get_peft_model_state_dict(model) if has_adapter else model.state_dict()

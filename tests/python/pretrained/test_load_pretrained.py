@@ -12,6 +12,8 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import isoshard
 from checks import assert_same_bits, rank, ranks, weights_of, whole, wrap
@@ -76,6 +78,32 @@ def test_the_model_may_be_in_any_state_and_another_dtype_and_then_trains(tmp_pat
     (optimizer or torch.optim.SGD(model.model.layers.parameters(), 1.0)).step()
     torch.optim.SGD(expected.model.layers.parameters(), 1.0).step()
     assert_same_bits(weights_of(model), weights_of(expected))
+
+
+@pytest.mark.ranks(4, transports=["shm"])
+@pytest.mark.parametrize("other", ["replicas", "tensor", "stages"])
+def test_any_mesh_gets_its_own_parts(tmp_path, other):
+    published(tmp_path)
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner")), on_meta()
+    if other == "tensor":
+        plan = {"up_proj": ColwiseParallel(), "gate_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+        parallelize_module(model.model.layers[0].mlp, mesh["inner"], plan)
+    if other == "stages":
+        delattr(*[(model, "lm_head"), (model.model, "embed_tokens")][mesh["outer"].get_local_rank()])
+    isoshard.auto_shard(model, mesh={"replicas": mesh, "tensor": mesh["outer"], "stages": mesh["inner"]}[other])
+    assert isoshard.load_pretrained(model, tmp_path) == ([], [])
+    loaded, expected = all_tensors_of(model), all_tensors_of(build())
+    assert len(expected) - len(loaded) == (other == "stages")
+    assert_same_bits(loaded, {name: expected[name] for name in loaded})
+
+
+def test_a_head_that_was_untied_gets_its_own_values(tmp_path):
+    resave(publish(tmp_path), lambda state: {"lm_head.weight": -state[TABLE]})
+    model = on_meta()
+    model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+    isoshard.load_pretrained(isoshard.auto_shard(model), tmp_path)
+    table = build().lm_head.weight
+    assert torch.equal(weights_of(model)[TABLE], table) and torch.equal(whole(model.lm_head.weight), -table)
 
 
 def adapters_after_loading(folder, start, seed):

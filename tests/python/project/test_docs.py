@@ -15,8 +15,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.utils.data import DataLoader
 
+import hub_models
 import isoshard
-from checks import gradients_of, wrap
+from checks import assert_same_bits, gradients_of, rank, weights_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
 from places import ROOT
@@ -61,6 +62,11 @@ def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path
         patch.chdir(tmp_path)
         if "dcp.load" in code:
             isoshard.save("run/latest", names["model"], names["optimizer"])
+        if "load_pretrained" in code:
+            hub_models.publish(tmp_path) if rank() == 0 else None
+            torch.distributed.barrier()
+            exec(re.sub('"HuggingFaceTB/.*"', '"."', code), names)
+            return assert_same_bits(weights_of(names["model"]), weights_of(hub_models.build()))
         exec(code, names)
     next_token_loss(names["model"], names["batches"][0]).backward()
     assert all(gradient.isfinite().all() for gradient in gradients_of(names["model"]).values())

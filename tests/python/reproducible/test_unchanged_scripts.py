@@ -4,8 +4,10 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from checks import assert_same_bits
+from isoshard.__main__ import main
 from places import DATA
 from scripts import having_imported
 from unchanged_scripts import Script
@@ -18,7 +20,9 @@ def output_of():
 
 
 def test_trainer_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
-    Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
+    first = Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
+    assert main(["export", str(first["folder"] / "checkpoint-4"), str(tmp_path / "out.safetensors")]) == 0
+    assert_same_bits(load_file(tmp_path / "out.safetensors"), first["weights"])
 
 
 def test_trainers_gradients_and_logged_losses_have_one_plain_processs_scale(output_of, tmp_path):
