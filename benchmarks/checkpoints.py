@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
     optimizer.zero_grad()
     checkpoints, steps = isoshard.Checkpoints(folder / "series", keep=1), itertools.count()
     # `async_save` uses its group from another thread.
-    group = dist.new_group(backend="gloo")
+    group: Any = dist.new_group(backend="gloo")
     pending: list[Any] = []
 
     def stock_state() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Writes a checkpoint's model as safetensors, laid out as `transformers` or PEFT expects."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -21,7 +22,7 @@ from .._checkpoints.storage.home import METADATA
 from .._checkpoints.storage.locations import Location, Remote, locate, names_in
 from .._runtime.ranks import Ranks
 from . import hub, merging
-from .files import Files, Source
+from .files import Box, Files, Source
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 _TRAINERS_MODEL = "pytorch_model_fsdp_0"
@@ -49,8 +50,35 @@ def export(checkpoint: str, output: str, options: Options, report: Callable[[str
     if isinstance(target := locate(output), Remote):
         raise RuntimeError(f"isoshard: {output} is a URL. Export to a folder, and upload that.")
     given = locate(checkpoint)
-    with Reader(_model_within(given), Ranks()) as reader:
-        return _Export(reader, given, target, options, report).carry_out()
+    found = _model_within(given)
+    if isinstance(found, Path) and METADATA not in names_in(found) and any(map(_WEIGHTS.fullmatch, names_in(found))):
+        # A trainer that has gathered the weights saves them as safetensors.
+        adapter = found / merging.ADAPTER_WEIGHTS
+        model = _Model(found, Files(adapter if adapter.exists() else found).sources)
+        return _Export(model, given, target, options, report).carry_out()
+    with Reader(found, Ranks()) as reader:
+        return _Export(_model_in(reader), given, target, options, report).carry_out()
+
+
+@dataclass
+class _Model:
+    path: Location
+    tensors: dict[str, Source]
+    skipped: list[str] = field(default_factory=list)
+    config: dict[str, Any] | None = None
+    origin: origins.Origin = field(default_factory=origins.Origin)
+
+
+def _model_in(reader: Reader) -> _Model:
+    def read(key: str, box: Box) -> torch.Tensor:
+        return reader.read({key: None})[key][box]  # type: ignore[no-any-return]
+
+    keys = reader.model_keys()
+    infos = {name: info for name, key in keys.items() if (info := reader.tensor_info(key))}
+    tensors = {
+        name: Source(i.size, i.properties.dtype, functools.partial(read, keys[name])) for name, i in infos.items()
+    }
+    return _Model(reader.path, tensors, sorted(keys.keys() - tensors), *origins.read(reader))
 
 
 def _model_within(folder: Location) -> Location:
@@ -59,37 +87,30 @@ def _model_within(folder: Location) -> Location:
         return folder
     if _TRAINERS_MODEL in names:
         return folder / _TRAINERS_MODEL
+    if any(map(_WEIGHTS.fullmatch, names)):
+        return folder
     if trainers := [int(name[11:]) for name in names if re.fullmatch("checkpoint-[0-9]+", name)]:
         raise RuntimeError(
             f"isoshard: {folder} has a trainer's checkpoints. Give one, such as checkpoint-{max(trainers)}."
         )
-    if any(map(_WEIGHTS.fullmatch, names)):
-        raise RuntimeError(f"isoshard: {folder} needs no export. Load it with from_pretrained.")
     return next(iter(finished_in(folder).values()), folder)
 
 
 class _Export:
     def __init__(
-        self, reader: Reader, given: Location, output: Path, options: Options, report: Callable[[str], None]
+        self, model: _Model, given: Location, output: Path, options: Options, report: Callable[[str], None]
     ) -> None:
-        self._reader, self._options, self._report = reader, options, report
+        self._path, self._options, self._report = model.path, options, report
         self._one_file = output.name if output.suffix == ".safetensors" else None
         self._folder = output.parent if self._one_file else output
-        keys = reader.model_keys()
-        self._tensors = {name: self._source_of(key) for name, key in keys.items() if reader.tensor_info(key)}
-        self._done = Exported(skipped=sorted(keys.keys() - self._tensors))
-        self._config, self._origin = origins.read(reader)
+        self._tensors, self._config, self._origin = model.tensors, model.config, model.origin
+        self._done = Exported(skipped=model.skipped)
         # A trainer may have left the model's other files beside its checkpoint.
         self._side_folders = [given] if isinstance(given, Path) else []
         if not self._origin.adapters and (file := self._side_file(merging.ADAPTER_CONFIG)):
             self._origin.adapters = {"default": hub.read_json(file)}
         bases = (adapter.get("base_model_name_or_path") for adapter in self._origin.adapters.values())
         self._base = self._origin.source = options.base or self._origin.source or next(bases, None)
-
-    def _source_of(self, key: str) -> Source:
-        info = self._reader.tensor_info(key)
-        assert info is not None
-        return Source(info.size, info.properties.dtype, lambda box: self._reader.read({key: None})[key][box])
 
     def _side_file(self, name: str) -> Path | None:
         return next((folder / name for folder in self._side_folders if (folder / name).is_file()), None)
@@ -111,7 +132,7 @@ class _Export:
         self._find_base()
         adapted = merging.adapted_name(list(self._tensors))
         if self._options.merge and not adapted:
-            raise RuntimeError(f"isoshard: {self._reader.path} has no adapter to merge. Leave out --merge.")
+            raise RuntimeError(f"isoshard: {self._path} has no adapter to merge. Leave out --merge.")
         rebuilt = self._rebuilt(adapted) if adapted else None
         with self._scratch() as scratch:
             if rebuilt is not None and not self._options.merge:
@@ -152,7 +173,7 @@ class _Export:
                 self._folder.rmdir()
 
     def _rebuilt(self, adapted: str) -> merging.Rebuilt:
-        holds = f"isoshard: {self._reader.path} holds a PEFT model ('{adapted}')"
+        holds = f"isoshard: {self._path} holds a PEFT model ('{adapted}')"
         if not self._origin.adapters:
             raise RuntimeError(
                 f"{holds}, and not its configuration. Put {merging.ADAPTER_CONFIG} in the folder that you export, as "
@@ -172,7 +193,7 @@ class _Export:
 
     def _base_files(self) -> Files:
         if self._base is None:
-            raise RuntimeError(f"isoshard: {self._reader.path} lacks the base model's weights. Name it with --base.")
+            raise RuntimeError(f"isoshard: {self._path} lacks the base model's weights. Name it with --base.")
         return Files(hub.find(self._base))
 
     def _is_resized(self) -> bool:
@@ -203,7 +224,7 @@ class _Export:
             (scratch / hub.INDEX).write_text(json.dumps(index, indent=1))
         if config is not None:
             self._write_configs(config, scratch)
-        elif self._reader.path.name == _TRAINERS_MODEL and not self._one_file:
+        elif self._path.name == _TRAINERS_MODEL and not self._one_file:
             self._done.notes.append("The trainer saved no config.json. Copy the model's, or export again with --base.")
 
     def _dtype_of(self, source: Source) -> torch.dtype:

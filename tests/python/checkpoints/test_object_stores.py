@@ -55,7 +55,8 @@ def save_seed(url, seed):
 
 
 def load_seed(url, seed):
-    assert isoshard.load(url, model := wrap(Perceptron(seed=9))) == seed
+    model = wrap(Perceptron(seed=9))
+    assert isoshard.load(url, model) == seed
     assert_same_bits(weights_of(model), weights_of(Perceptron(seed=seed)))
 
 
@@ -119,7 +120,8 @@ def test_a_save_killed_at_any_change_loses_nothing_and_is_tidied_a_day_later(run
     took_new = set()
     for point in itertools.count():
         (result,) = run(save_until_killed, 0, may_die=True, url=url, seed=point + 1, point=point)
-        assert (found := seed_in(url, range(30))) in (current, point + 1)
+        found = seed_in(url, range(30))
+        assert found in (current, point + 1)
         if result is not Died:
             break
         took_new.add(found != current)
@@ -164,7 +166,8 @@ def test_the_last_steps_are_kept_and_the_latest_is_found(run, url):
     assert isoshard.Checkpoints(url, signals=()).load_latest(Perceptron()) is None
     run(save_steps, 2, url=url)
     assert {name.partition("/")[0] for name in objects_in(url)} == {"step-00000002", "step-00000003"}
-    assert isoshard.Checkpoints(url, signals=()).load_latest(model := Perceptron()) == 3
+    model = Perceptron()
+    assert isoshard.Checkpoints(url, signals=()).load_latest(model) == 3
     assert_same_bits(weights_of(model), weights_of(Perceptron(seed=3)))
 
 

@@ -171,6 +171,7 @@ def test_a_failure_that_no_call_has_raised_fails_the_script(tmp_path):
     assert ended.returncode == 1 and "File too large" in ended.stderr and "step-00000005 failed" in ended.stderr
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.ranks(4, transports=["shm"])
 def test_pipeline_stages_save_and_resume_one_series(tmp_path):
     checkpoints = isoshard.Checkpoints(tmp_path, keep=1, signals=())

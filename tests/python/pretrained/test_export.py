@@ -143,6 +143,8 @@ def test_an_adapter_loads_in_peft_and_a_merged_model_in_transformers(cluster, tm
 
     merged = transformers.AutoModelForCausalLM.from_pretrained(exported(tmp_path / "run", tmp_path / "out", "--merge"))
     torch.testing.assert_close(hub_models.logits_of(merged), expected)
+    again = exported(adapter, tmp_path / "again", "--merge") if variant in ("plain", "unfrozen") else tmp_path / "out"
+    assert_same_bits(load_file(again / "model.safetensors"), load_file(tmp_path / "out/model.safetensors"))
     if variant != "one tied table":  # There PEFT's own merge changes the head too.
         assert_same_bits(merged.state_dict(), finetuned(base, variant).merge_and_unload().state_dict())
 
@@ -155,7 +157,7 @@ def test_a_trainers_folder_takes_what_it_lacks_from_the_base(tmp_path, capsys, h
     model = finetuned(base, "copies and biases") if has_adapter else hub_models.build(seed=1)
     state = peft.get_peft_model_state_dict(model) if has_adapter else model.state_dict()
     dcp.save({"model": state}, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
-    for source, cause in [(tmp_path, "such as checkpoint-3"), (base, "needs no export"), (folder, "adapter")]:
+    for source, cause in [(tmp_path, "such as checkpoint-3"), (folder, "adapter")]:
         assert main(["export", str(source), str(tmp_path / "out"), "--merge"]) == 2 and cause in capsys.readouterr().err
     if has_adapter:
         model.peft_config["default"].save_pretrained(folder)

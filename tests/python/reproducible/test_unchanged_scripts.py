@@ -20,9 +20,16 @@ def output_of():
 
 
 def test_trainer_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
-    first = Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
-    assert main(["export", str(first["folder"] / "checkpoint-4"), str(tmp_path / "out.safetensors")]) == 0
-    assert_same_bits(load_file(tmp_path / "out.safetensors"), first["weights"])
+    Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
+
+
+@pytest.mark.parametrize("options", [[], ["--sharded-saves"]])
+def test_a_trainers_checkpoint_can_be_exported(output_of, tmp_path, options):
+    run = Script(output_of, "with_trainer", tmp_path, "--steps=1", *options).run(2)
+    assert (run["folder"] / "checkpoint-1/pytorch_model_fsdp_0").exists() == bool(options)
+    assert main(["export", str(run["folder"] / "checkpoint-1"), str(tmp_path / "out")]) == 0
+    exported = load_file(tmp_path / "out/model.safetensors")
+    assert_same_bits({"lm_head.weight": exported["model.embed_tokens.weight"]} | exported, run["weights"])
 
 
 def test_trainers_gradients_and_logged_losses_have_one_plain_processs_scale(output_of, tmp_path):

@@ -5,14 +5,15 @@ import functools
 import transformers
 from common import ACCUMULATION, BATCH_SIZE, Stream, collate, language_model, options, record, samples
 
-given = options("--bf16", "--stream", "--mean-loss")
+given = options("--bf16", "--stream", "--mean-loss", "--sharded-saves")
+saves = {"state_dict_type": "SHARDED_STATE_DICT"} if given.sharded_saves else {}
 
 transformers.set_seed(5)
 arguments = transformers.TrainingArguments(
     given.folder,
     use_cpu=True,
     bf16=given.bf16,
-    **({} if given.ddp else {"fsdp": True, "fsdp_config": {"version": 2}}),
+    **({} if given.ddp else {"fsdp": True, "fsdp_config": {"version": 2, **saves}}),
     **({"optim": "sgd", "max_grad_norm": 0} if given.plain else {"max_grad_norm": 0.5}),
     learning_rate=0.05,
     per_device_train_batch_size=BATCH_SIZE,
