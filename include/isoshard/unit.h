@@ -113,7 +113,11 @@ class Unit {
   // The parameters, by position, whose gradients wait for an exchange. In a sharded unit, `.grad` does not show them.
   std::vector<std::size_t> kept_gradients() const;
 
-  // Whether any of those wait for the rest of a branch that was dealt by `Behaviour::turn`. No `.grad` shows them.
+  // Those since the last call, under `Behaviour::fingerprints_terms`. If the unit has several groups, ask each.
+  std::vector<TermFingerprints> take_term_fingerprints() const;
+
+  // Whether any kept gradients wait for the rest of a branch that was dealt by `Behaviour::turn`. No `.grad` shows
+  // them.
   bool has_open_branch() const;
 
   // The user has cleared these parameters' `.grad`, so what was kept for them goes too.

@@ -1,6 +1,7 @@
 // How a unit is stored and behaves, and what it reports.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
 
 #include <cstdint>
@@ -61,6 +62,16 @@ struct Behaviour {
 
   // For a pipeline, whose micro-batches overlap. While it is set, nothing is exchanged, and backwards add to a sum on
   // this rank for micro-batch `wave * W + r`: see `Unit::submit_wave`. A negative number drops their gradients.
+  std::optional<std::int64_t> set_aside_wave;
+
+  // Each of this rank's terms is fingerprinted, widened and divided as it enters the sum: see
+  // `Unit::take_term_fingerprints`. Ranks may differ in this too.
+  bool fingerprints_terms = false;
+};
+
+// Of the terms that one backward gave one parameter group.
+struct TermFingerprints {
+  at::Tensor by_parameter;  // As from `additive_fingerprints`. An absent term has 0.
   std::optional<std::int64_t> set_aside_wave;
 };
 

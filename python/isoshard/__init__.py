@@ -17,6 +17,7 @@ from ._api.wrap import fully_shard, replicate
 from ._checkpoints import Checkpoints, load, save
 from ._compat.pickles import keep_released_names as _keep_released_names
 from ._compat.switch import replace_fsdp2
+from ._ledger.recording import Ledger
 from ._parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
 from ._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from ._pretrained.loading import load_pretrained
@@ -38,6 +39,7 @@ __all__ = [
     "ExpertLosses",
     "FSDPModule",
     "Finding",
+    "Ledger",
     "MicroBatchSampler",
     "MixedPrecisionPolicy",
     "Muon",

@@ -66,6 +66,12 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("transport", &Engine::transport)
       .def_property_readonly("ranks_per_host", &Engine::ranks_per_host)
       .def("share", &share_bytes)
+      .def(
+          "add_up",
+          [](const Engine& engine, const std::string& purpose, const std::vector<std::int64_t>& integers) {
+            return engine.add_up(purpose, [&] { return Counts{.on_host = integers}; }).on_host;
+          },
+          WithoutGil())
       .def("broadcast", &Engine::broadcast, WithoutGil())
       .def("broadcast_from", &Engine::broadcast_from, WithoutGil());
 
@@ -79,6 +85,19 @@ void bind_engine(py::module_& module) {
   module.def("count_launches", &count_launches);
 
   module.def("fingerprint", &fingerprint_of, WithoutGil());
+  using Integers = std::vector<std::int64_t>;
+  using Place = std::pair<Integers, Integers>;
+  module.def(
+      "additive_fingerprints",
+      [](const std::vector<std::optional<at::Tensor>>& tensors, const std::vector<Place>& places, c10::Device device) {
+        std::vector<TensorPart> parts;
+        parts.reserve(tensors.size());
+        for (std::size_t index = 0; index < tensors.size(); ++index) {
+          parts.push_back({tensors[index].value_or(at::Tensor()), places.at(index).first, places.at(index).second});
+        }
+        return additive_fingerprints(parts, device);
+      },
+      WithoutGil());
   module.def("owned_rows", [](std::int64_t rows, int rank, int ranks) {
     const Rows owned = owned_rows(rows, rank, ranks);
     return std::pair(owned.first, owned.count);

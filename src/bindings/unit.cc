@@ -124,6 +124,7 @@ void bind_unit(py::module_& module) {
       .def_readwrite("keep_gathered_memory", &Behaviour::keep_gathered_memory)
       .def_readwrite("runs_filler", &Behaviour::runs_filler)
       .def_readwrite("has_joined", &Behaviour::has_joined)
+      .def_readwrite("fingerprints_terms", &Behaviour::fingerprints_terms)
       .def_readwrite("set_aside_wave", &Behaviour::set_aside_wave)
       .def_readwrite("turn", &Behaviour::turn)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
@@ -181,6 +182,14 @@ void bind_unit(py::module_& module) {
       .def("let_go_of_shards", &Unit::let_go_of_shards, WithoutGil())
       .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
       .def("lookup_sink", &Unit::lookup_sink, WithoutGil())
+      .def(
+          "take_term_fingerprints",
+          [](const Unit& unit) {
+            std::vector<std::pair<at::Tensor, std::optional<std::int64_t>>> all;
+            for (auto& [totals, wave] : unit.take_term_fingerprints()) all.emplace_back(totals, wave);
+            return all;
+          },
+          WithoutGil())
       .def("behaviour", &Unit::behaviour)
       .def("set_behaviour", &Unit::set_behaviour, WithoutGil())
       .def("stats", &Unit::stats);

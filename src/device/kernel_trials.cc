@@ -11,6 +11,7 @@
 #include "device/norm.h"
 #include "device/segments.h"
 #include "isoshard/device_kernels.h"
+#include "isoshard/fingerprint.h"
 
 namespace isoshard {
 namespace {
@@ -106,6 +107,13 @@ TrialRun updating(MadeUp made) {
   };
 }
 
+TrialRun fingerprinting(MadeUp made) {
+  const at::Tensor term = made.values(at::kBFloat16);
+  const std::vector<TensorPart> parts{{.values = term, .divisor = 3},
+                                      {made.values(at::kFloat).narrow(0, 0, 999).view({27, 37}), {1, 2}, {40, 50}}};
+  return [=] { return Results{additive_fingerprints(parts, term.device()).bitwise_and(0xffffffff)}; };
+}
+
 }  // namespace
 
 std::vector<KernelTrial> kernel_trials(c10::Device device, std::int64_t elements) {
@@ -116,8 +124,13 @@ std::vector<KernelTrial> kernel_trials(c10::Device device, std::int64_t elements
                          return (*run)();
                        }};
   };
-  return {trial("cast", 6, casting),   trial("unpack", 4, unpacking), trial("fold", 2 * kTrialRanks + 8, folding),
-          trial("norm", 4, measuring), trial("scale", 8, scaling),    trial("AdamW", 28, updating)};
+  return {trial("cast", 6, casting),
+          trial("unpack", 4, unpacking),
+          trial("fold", 2 * kTrialRanks + 8, folding),
+          trial("norm", 4, measuring),
+          trial("scale", 8, scaling),
+          trial("AdamW", 28, updating),
+          trial("fingerprint", 2, fingerprinting)};
 }
 
 }  // namespace isoshard

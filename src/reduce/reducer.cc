@@ -44,14 +44,12 @@ std::int64_t first_wave(const ParameterGroup& group) {
 }
 
 std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave) {
-  if (wave == kLastWave && group.folds_own_branch()) return take_own_branch(group);
+  if (wave == kLastWave) return group.folds_own_branch() ? take_own_branch(group) : group.take_terms();
   std::vector<at::Tensor> terms;
   terms.reserve(group.parameters().size());
   for (const auto& parameter : group.parameters()) {
     auto apart = parameter->kept.apart.extract(wave);
-    terms.push_back(apart               ? apart.mapped()
-                    : wave == kLastWave ? parameter->as_term(parameter->take_gradient())
-                                        : at::Tensor());
+    terms.push_back(apart ? apart.mapped() : at::Tensor());
   }
   return terms;
 }

@@ -295,6 +295,14 @@ std::vector<std::size_t> Unit::kept_gradients() const {
   return positions;
 }
 
+std::vector<TermFingerprints> Unit::take_term_fingerprints() const {
+  std::vector<TermFingerprints> all;
+  for_each_locked(groups_, [&](ScheduledGroup& group) {
+    for (TermFingerprints& each : group.take_term_fingerprints()) all.push_back(std::move(each));
+  });
+  return all;
+}
+
 bool Unit::has_open_branch() const {
   bool has_any = false;
   for_each_locked(groups_, [&](ScheduledGroup& group) {

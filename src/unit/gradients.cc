@@ -48,10 +48,11 @@ void receive_assigned_gradients(ParameterGroup& unit) {
 
 void show_kept_gradients(ParameterGroup& unit, bool creates_graph) {
   std::vector<at::Tensor> shown = follow_user(unit);
+  std::vector<at::Tensor> terms = unit.take_local_gradients();
   for (std::size_t index = 0; index < shown.size(); ++index) {
     Parameter& parameter = *unit.parameters()[index];
     const at::Tensor earlier = std::exchange(shown[index], {});
-    const at::Tensor term = parameter.gradient().take();
+    const at::Tensor term = std::move(terms[index]);
     if (!term.defined()) continue;
     if (!earlier.defined()) {
       shown[index] = new_gradient(unit, parameter, parameter.grad_dtype(term.scalar_type()));
@@ -65,10 +66,11 @@ void show_kept_gradients(ParameterGroup& unit, bool creates_graph) {
 }
 
 void set_gradients_aside(ParameterGroup& unit, std::int64_t wave) {
-  for (const auto& parameter : unit.parameters()) {
-    const at::Tensor term = parameter->gradient().take();
+  std::vector<at::Tensor> terms = unit.take_local_gradients();
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    const at::Tensor term = std::move(terms[index]);
     if (!term.defined() || wave < 0) continue;
-    at::Tensor& sum = parameter->kept.set_aside[wave];
+    at::Tensor& sum = unit.parameters()[index]->kept.set_aside[wave];
     // Autograd may have passed on a tensor of the user's, such as a buffer that the next micro-batch fills.
     sum = sum.defined() ? add_widened(sum, term) : term.clone();
   }
@@ -183,8 +185,10 @@ void take_back_and_clear_if_joined(ParameterGroup& unit, const std::vector<at::T
 void add_to_own_branch(ParameterGroup& unit) {
   const std::int64_t k = unit.behaviour().turn.value_or(Turn()).micro_batch;
   std::vector<TreeJob> jobs;
-  for (const auto& parameter : unit.parameters()) {
-    const at::Tensor term = parameter->as_term(parameter->take_gradient());
+  std::vector<at::Tensor> terms = unit.take_terms();
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    const auto& parameter = unit.parameters()[index];
+    const at::Tensor term = std::move(terms[index]);
     if (!term.defined()) continue;
     parameter->kept.branch.sums.push_back({view_flat(term, term.scalar_type()), k});
     jobs.push_back({&parameter->kept.branch.sums, parameter->sum_dtype(term.scalar_type())});
@@ -235,7 +239,9 @@ void keep_gradients(ParameterGroup& unit, bool creates_graph) {
   if (has_new && unit.is_replicated()) return show_kept_gradients(unit, creates_graph);
   const bool needs_stand_ins = !unit.is_replicated() && unit.store().needs_stand_in_gradients();
   if (needs_stand_ins && keeps_any(unit)) follow_user(unit);
-  for (const auto& parameter : parameters) parameter->kept.add(parameter->gradient().take());
+  std::vector<at::Tensor> terms = unit.take_local_gradients();
+  for (std::size_t index = 0; index < terms.size(); ++index)
+    parameters[index]->kept.add(std::exchange(terms[index], {}));
   if (needs_stand_ins && keeps_any(unit)) leave_stand_in_gradients(unit);
 }
 

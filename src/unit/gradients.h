@@ -16,7 +16,7 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit);
 bool has_gradients_to_exchange(const ParameterGroup& unit);
 std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& unit);
 
-// Readies everything for `Parameter::take_gradient`. For a replicated unit, returns a signature of what stays in
+// Readies everything for `ParameterGroup::take_terms`. For a replicated unit, returns a signature of what stays in
 // `.grad`.
 std::uint64_t prepare_terms(ParameterGroup& unit);
 // Changes whenever that would, and changes nothing itself.

@@ -99,7 +99,6 @@ class Parameter {
 
   // A whole gradient as a term of the fold: contiguous, and in `cut_shape`. Undefined stays so.
   at::Tensor as_term(const at::Tensor& gradient) const;
-  at::Tensor take_gradient() { return add_widened(kept.take(), gradient().take()); }
 
  private:
   bool has_own_leaf() const { return needs_copy_ || (stored_.is_assembled && !setting_.is_replicated); }

@@ -366,6 +366,29 @@ void ParameterGroup::start_gather(Work work) {
   residence_ = Residence::Gathering;
 }
 
+std::vector<at::Tensor> ParameterGroup::take_local_gradients() {
+  std::vector<at::Tensor> gradients;
+  gradients.reserve(parameters_.size());
+  for (const auto& parameter : parameters_) gradients.push_back(parameter->gradient().take());
+  const auto first = std::find_if(gradients.begin(), gradients.end(), [](const at::Tensor& g) { return g.defined(); });
+  if (behaviour_.fingerprints_terms && first != gradients.end()) {
+    std::vector<TensorPart> parts;
+    parts.reserve(gradients.size());
+    for (const at::Tensor& gradient : gradients) parts.push_back({.values = gradient, .divisor = fold_rule().divisor});
+    term_fingerprints_.push_back({additive_fingerprints(parts, first->device()), behaviour_.set_aside_wave});
+  }
+  return gradients;
+}
+
+std::vector<at::Tensor> ParameterGroup::take_terms() {
+  std::vector<at::Tensor> terms = take_local_gradients();
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    Parameter& parameter = *parameters_[index];
+    terms[index] = parameter.as_term(add_widened(parameter.kept.take(), terms[index]));
+  }
+  return terms;
+}
+
 at::Tensor ParameterGroup::wait_for_gather() {
   if (!meter_) return arrival_.wait().bytes;
   const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);

@@ -149,6 +149,12 @@ class ParameterGroup {
 
   bool awaits_gradients(const internals::GraphTask& task) const;
 
+  // What autograd has brought, by parameter. Every term leaves through here, so that a ledger sees each once.
+  std::vector<at::Tensor> take_local_gradients();
+  // The same, added to what was kept while synchronisation was off, and in `cut_shape`.
+  std::vector<at::Tensor> take_terms();
+  std::vector<TermFingerprints> take_term_fingerprints() { return std::exchange(term_fingerprints_, {}); }
+
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
   Work all_gather_shards(Communicator& communicator) const;
@@ -162,6 +168,7 @@ class ParameterGroup {
   std::string name_;
   GroupId id_ = kNoGroup;
   UnitStats stats_;
+  std::vector<TermFingerprints> term_fingerprints_;
   std::shared_ptr<const Meter> meter_;  // From its first gather between ranks.
   GradientTaps::Gate gate_;
   Share share_;

@@ -16,6 +16,7 @@ from .._compat.torch_internals import (
     mesh_info_for,
     with_real_tensors,
 )
+from .._ledger import recording
 from .._parameters import filling, shard_data
 from .._parameters.placing import Placing
 from .._parameters.shards import Cut
@@ -218,4 +219,5 @@ def _wrap(
         shard_data.watch()
         filling.watch_draws()
     wrapping.include(unit)
+    recording.start_if_asked()
     return unit

@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 
 from .. import _C, __version__
+from .._ledger.diverging import Pairing
+from .._ledger.timeline import timeline_of
 from .._parity import compare, html_of, printable, require_room_for_page
 from .._pretrained.export import Options, export
 from .._runtime.reduction_tree import tree_from
@@ -76,6 +78,17 @@ def _compare(arguments: argparse.Namespace) -> int:
         page.write_text(html_of([report]), encoding="utf-8")
     print(json.dumps(report.as_json()) if arguments.json else report.text(None if arguments.all else 20))
     return 0 if report.ok else FINDING
+
+
+def _diverge(arguments: argparse.Namespace) -> int:
+    if arguments.html is not None:
+        require_room_for_page(arguments.html)
+    pairing = Pairing(arguments.first, arguments.second)
+    divergence = pairing.first_difference()
+    if arguments.html is not None:
+        arguments.html.write_text(timeline_of(pairing, divergence), encoding="utf-8")
+    print(json.dumps(divergence.as_json()) if arguments.json else divergence.text())
+    return 0 if divergence.ok else FINDING
 
 
 @contextmanager
@@ -169,6 +182,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
     command.add_argument("--all", action="store_true", help="list every tensor, not just the worst 20")
     command.set_defaults(run=_compare)
+
+    command = commands.add_parser("diverge", help="find the first step at which two runs' ledgers differ, and say why")
+    command.add_argument("first", type=Path, metavar="A", help="a file that ISOSHARD_LEDGER or isoshard.Ledger wrote")
+    command.add_argument("second", type=Path, metavar="B", help="the other run's")
+    command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with a timeline")
+    command.set_defaults(run=_diverge)
 
     command = commands.add_parser("doctor", help="check the installation and its collectives, alone or under torchrun")
     command.add_argument("--backend", help="the process group's back end (the device's usual one)")

@@ -3,7 +3,7 @@
 from .capture import dump_gradients
 from .comparing import compare
 from .measuring import Parity, assert_parity, parity
-from .page import html_of, require_room_for_page
+from .page import html_of, page_of, require_room_for_page
 from .report import Report, Verdict, printable
 from .set_ups import SetUp
 
@@ -16,6 +16,7 @@ __all__ = [
     "compare",
     "dump_gradients",
     "html_of",
+    "page_of",
     "parity",
     "printable",
     "require_room_for_page",

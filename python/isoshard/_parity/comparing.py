@@ -24,9 +24,14 @@ def compare(
 ) -> Report:
     """What `isoshard compare` does: judges the gradients or weights in `second` against those in `first`."""
     runs = [open_run(Path(path)) for path in (first, second, reference) if path is not None]
+    return compare_runs(runs, dtype, progress)
+
+
+def compare_runs(runs: list[Run], dtype: torch.dtype | None = None, progress: Progress = lambda done, total: None) -> Report:
+    """A third run is the reference."""
     fill_in_ties(runs)
     diagnosis = diagnose(runs[0], runs[1], dtype, progress=progress)
-    if reference is not None:
+    if len(runs) > 2:
         against = [diagnose(runs[2], run, dtype, progress=progress) for run in runs[:2]]
         diagnosis = _C.judge_by_reference(diagnosis, *against)
     if not diagnosis.verdicts:

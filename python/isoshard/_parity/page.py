@@ -13,7 +13,6 @@ _DECADES = 9  # Errors further below the largest lie on the axis.
 _OPENING = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-    "<title>isoshard compare</title>"
 )
 _STYLE = """
 :root { color-scheme: light dark; --ok: #2a78b8; --bad: #d43d2a; --line: #8884 }
@@ -30,7 +29,11 @@ td + td { white-space: nowrap } td:first-child { min-width: 14em } tr.bad { colo
 
 
 def html_of(reports: Iterable[Report]) -> str:
-    return f"{_OPENING}<style>{_STYLE}</style>{''.join(map(_section, reports))}</html>\n"
+    return page_of("".join(map(_section, reports)))
+
+
+def page_of(body: str) -> str:
+    return f"{_OPENING}<title>isoshard</title><style>{_STYLE}</style>{body}</html>\n"
 
 
 def require_room_for_page(file: Path) -> None:
@@ -39,7 +42,7 @@ def require_room_for_page(file: Path) -> None:
         raise RuntimeError(f"cannot write the page to {file}. Give --html a new file in a folder that exists.")
     if file.is_file():
         with file.open("rb") as stream:
-            if stream.read(len(_OPENING)) not in (b"", _OPENING.encode()):
+            if stream.read(len(start := f"{_OPENING}<title>isoshard".encode())) not in (b"", start):
                 raise RuntimeError(f"{file} exists, and is not a page of isoshard's. Give --html a new file.")
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .. import _C
+from .._printable import printable
 
 _JSON_VERSION = 1
 _WIDTH = 118
@@ -101,11 +102,6 @@ class Report:
 
     def __str__(self) -> str:
         return self.text()
-
-
-def printable(text: str) -> str:
-    """Names come from files, and a terminal would obey their control characters."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _figure(value: float, style: str) -> str:

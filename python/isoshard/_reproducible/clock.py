@@ -68,6 +68,10 @@ class Clock:
         self._buffers: dict[str, tuple[Tensor, Tensor]] = {}  # Each with its values before the first forward.
 
     @property
+    def wave(self) -> int:
+        return self._waves
+
+    @property
     def next_wave(self) -> int:
         return self._waves + self._has_had_backward
 

@@ -59,9 +59,18 @@ class Observer(Protocol):
     def after_forward(self, token: Any, output: Any) -> None: ...
 
 
+class Recorder(Protocol):
+    """Hears of every forward of every outermost unit, and of clipping."""
+
+    def before_forward(self, root: "Unit", arguments: Any) -> None: ...
+    def after_forward(self, output: Any) -> None: ...
+    def before_gradients_change(self) -> None: ...
+
+
 class Unit:
     model: Owner  # A `Model` sets it.
     observer: ClassVar[Observer | None] = None  # Reproducible mode's.
+    recorder: ClassVar[Recorder | None] = None  # The ledger's.
     count_made: ClassVar[int] = 0
 
     def __init__(
@@ -222,9 +231,11 @@ class Unit:
     def _enter(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], visits: list[Visit]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = self.cast_inputs(args, kwargs)
+        given, (args, kwargs) = (args, kwargs), self.cast_inputs(args, kwargs)
         with outside_transforms():
             self.model.prepare_for(self)
+        if Unit.recorder is not None and self.model.root is self:
+            Unit.recorder.before_forward(self, given)
         self._show_uncompiled(visits)
         return args, kwargs
 
@@ -266,7 +277,10 @@ class Unit:
         for tensor in tensors_in(output) if self.zeroes_gradients else ():
             if tensor.grad_fn is not None:
                 tensor.register_hook(torch.zeros_like)
-        return cast_floats(self.policy.output_dtype, output)
+        output = cast_floats(self.policy.output_dtype, output)
+        if Unit.recorder is not None and self.model.root is self:
+            Unit.recorder.after_forward(output)
+        return output
 
     def _end_uncompiled(self, output: Any, more_follows: bool) -> Any:
         if self.is_fake:

@@ -17,6 +17,7 @@ from .._parameters.stand_ins import stored_for
 from .._runtime import stages
 from .._runtime.engines import engine_for
 from .._runtime.handles import finish_reductions
+from .._runtime.unit import Unit
 
 
 class AdamW(torch.optim.AdamW):
@@ -138,6 +139,8 @@ def clip_grad_norm_(
     pipelines, pass `pp_mesh`.
     """
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    if Unit.recorder is not None:
+        Unit.recorder.before_gradients_change()
     return _clip(tensors, _Clipping(max_norm, norm_type, error_if_nonfinite), pp_mesh)[0]
 
 

@@ -39,19 +39,19 @@ class TorchStates:
 
     def __init__(self, on_host_only: bool = False) -> None:
         self._host = torch.get_rng_state()
-        self._accelerator = None if on_host_only else _accelerator()
-        self._device = self._accelerator.get_rng_state() if self._accelerator else None
+        accelerator = None if on_host_only else _accelerator()
+        self._device = accelerator.get_rng_state() if accelerator else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._host)
-        if self._accelerator:
-            self._accelerator.set_rng_state(self._device)
+        if self._device is not None and (accelerator := _accelerator()):
+            accelerator.set_rng_state(self._device)
 
     def drawn_from(self) -> str | None:
         """The name of a generator that has moved on since."""
         is_same = self._host.equal(torch.get_rng_state())
-        if self._accelerator and self._device is not None:
-            is_same = is_same and self._device.equal(self._accelerator.get_rng_state())
+        if self._device is not None and (accelerator := _accelerator()):
+            is_same = is_same and self._device.equal(accelerator.get_rng_state())
         return None if is_same else "torch"
 
 

@@ -54,6 +54,7 @@ struct Kernels {
   BlockSum (*sum_block)(Input values, std::size_t count, bool squares);
   void (*adam)(const AdamStep& step, std::size_t count);
   std::uint64_t (*fingerprint)(const void* data, std::size_t bytes);
+  std::uint32_t (*hash_elements)(Input values, std::size_t count, std::uint32_t first_index, float divisor);
 };
 
 }  // namespace isoshard::kernels

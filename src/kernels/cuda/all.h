@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/adam.h"
 #include "kernels/cuda/copy.h"
+#include "kernels/cuda/element_hash.h"
 #include "kernels/cuda/fold.h"
 #include "kernels/cuda/norm.h"
 

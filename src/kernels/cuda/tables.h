@@ -172,8 +172,25 @@ struct Adam : OnePhase {
   };
 };
 
+// Adds the `element_hash` of each value, widened and divided, to a total. Each `run` of them are neighbours in the
+// whole tensor.
+struct HashElements {
+  static constexpr int kPhases = 3;
+  struct Head {};
+  struct Row {
+    Input values;
+    Count count;
+    Count* total;
+    unsigned first_index;
+    unsigned run;
+    unsigned run_stride;
+    float divisor;
+    unsigned end_block = 0;
+  };
+};
+
 #define ISOSHARD_FOR_EACH_KERNEL(apply) \
-  apply(Copy) apply(Fold) apply(Scale) apply(PowerSum) apply(Norm) apply(CountStep) apply(Adam)
+  apply(Copy) apply(Fold) apply(Scale) apply(PowerSum) apply(Norm) apply(CountStep) apply(Adam) apply(HashElements)
 
 // The names that the compiled program exports.
 template <typename Kernel>

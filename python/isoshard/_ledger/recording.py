@@ -1,0 +1,386 @@
+"""`Ledger`: follows a run's steps, and has their fingerprints taken.
+
+    a forward --more micro-batches--> clipping or an optimizer --the last optimizer--> the end
+    weights, inputs    inputs, terms            sum                      update
+
+On an accelerator the ranks add up a step at the end of the next, when its fingerprints have long reached the host.
+"""
+
+import atexit
+import functools
+import gc
+import json
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .. import _C
+from .._checkpoints.names import modules_in
+from .._compat.patching import around, replace_everywhere
+from .._compat.torch_internals import in_backward, in_custom_forward, in_transform
+from .._parameters.slots import plain_name
+from .._parameters.stand_ins import stored_for
+from .._reproducible.clock import running_clock
+from .._runtime.clearing import parameters_of
+from .._runtime.engines import default_mesh, engine_for
+from .._runtime.handles import finish_reductions
+from .._runtime.model import named_units
+from .._runtime.trees import tensors_in
+from .._runtime.unit import Unit
+from .._training import seeds
+from . import set_up
+from .keeping import Appender, Replayer
+from .rechecking import Rechecker
+from .totals import PURPOSE, OwnStep, Totals
+from .watching import OnHost, Taken, WatchedModel, data_in, fingerprints_of_all
+
+
+class Ledger:
+    """Records fingerprints of every step of a wrapped model, for `isoshard diverge`. Make it on every rank.
+
+    With `replay`, it writes nothing, and raises at the first step that is not as in the file. With `recheck_every`,
+    the ranks check each other's computing once in that many steps. One ledger is open at a time.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: nn.Module | list[nn.Module],
+        *,
+        replay: bool = False,
+        recheck_every: int | None = None,
+    ) -> None:
+        modules = modules_in(model)
+        if not named_units(*modules):
+            raise ValueError(f"isoshard: Ledger found no unit in this {type(modules[0]).__name__}. Wrap it first.")
+        self._recorder = _Recorder(path, modules, replay, recheck_every)
+
+    def close(self) -> None:
+        """Stops recording. Call it on every rank, or leave it to the end of the script."""
+        self._recorder.close()
+
+    def __enter__(self) -> "Ledger":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._recorder.close(is_in_step=kind is None)
+
+
+def start_if_asked() -> None:
+    """By the environment. It then follows every wrapped model that is trained."""
+    written, replayed, every = (os.environ.get(f"ISOSHARD_{name}") for name in ("LEDGER", "REPLAY", "RECHECK"))
+    if Unit.recorder is not None or not (written or replayed or every):
+        return
+    if every and not (every.isdecimal() and (written or replayed)):
+        raise ValueError(
+            f"isoshard: ISOSHARD_RECHECK is '{every}'. Set it to a number of steps, and set ISOSHARD_LEDGER."
+        )
+    if written and replayed:
+        raise ValueError(
+            "isoshard: ISOSHARD_LEDGER and ISOSHARD_REPLAY are both set. A replay writes no ledger: unset one."
+        )
+    _Recorder(written or replayed or "", None, bool(replayed), int(every) if every else None)
+
+
+class _Recorder:
+    def __init__(
+        self, path: str | os.PathLike[str], modules: list[nn.Module] | None, replays: bool, recheck_every: int | None
+    ) -> None:
+        if recheck_every is not None and operator.index(recheck_every) < 1:
+            raise ValueError(f"isoshard: the ledger is to recheck every {recheck_every} steps. Give at least 1.")
+        if "://" in os.fspath(path):
+            raise ValueError(f"isoshard: {path} is a URL, and a ledger is appended to. Give a file.")
+        self._path = Path(path).absolute()
+        self._modules = None if modules is None else [weakref.ref(module) for module in modules]
+        self._replays, self._keeper = replays, (Replayer if replays else Appender)(self._path)
+        self._rechecker = None if recheck_every is None else Rechecker(recheck_every)
+        self._totals = Totals(lambda: self._set_up)
+        self._set_up: dict[str, str] = {}
+        self._models: weakref.WeakKeyDictionary[Unit, WatchedModel] = weakref.WeakKeyDictionary()
+        self._trained: set[int] | None = None  # The parameters that some optimizer has, by `id`.
+        self._step: OwnStep | None = None
+        self._pending: tuple[_C.Engine, OwnStep, OnHost] | None = None
+        self._failure: str | None = None
+        self._steps_kept = 0
+        self._step_before_first = -1
+        self._expects_fillers = False
+        self._given: tuple[list[Tensor], seeds.States] | None = None  # Of a forward that a filler may repeat.
+        self._process = os.getpid()
+        if isinstance(Unit.recorder, _Recorder):
+            Unit.recorder.close()
+        _install()
+        Unit.recorder = self
+
+    # What the units and the optimizers report.
+
+    def before_forward(self, root: Unit, arguments: Any) -> None:
+        self._given = None
+        is_training = (torch.is_grad_enabled() or in_custom_forward()) and not in_backward() and not in_transform()
+        if not is_training or root.is_fake or not self._follows(root):
+            return
+        if self._step is not None and self._updated:
+            self._end_step()
+        if self._step is None:
+            self._begin_step(root)
+        step = self._step
+        assert step is not None
+        if root not in self._roots:
+            self._roots[root] = self._watched(root)
+            step.taken += self._roots[root].take("weights")
+        k, is_filler = self._next_micro_batch(root), root.core.behaviour().runs_filler
+        self._is_summed = False
+        step.has_filler |= is_filler
+        if k < 0:  # A pipeline is finding its shapes.
+            return
+        inputs = fingerprints_of_all(data_in(arguments))
+        if not is_filler:
+            step.ranks[k] = root.engine.rank
+            step.taken += [Taken("inputs", values, micro_batch=k) for values in inputs]
+        if self._rechecker is not None and not is_filler:
+            self._rechecker.before_forward(root, k, arguments)
+        if (
+            self._rechecker is not None
+            and self._expects_fillers
+            and len(tensors_in(arguments)) == len(data_in(arguments))
+        ):
+            self._given = inputs, seeds.States()
+
+    def after_forward(self, output: Any) -> None:
+        if self._rechecker is None or self._step is None:
+            return
+        self._rechecker.after_forward(output)
+        given, self._given = self._given, None
+        # A filler has random numbers of its own.
+        if given is not None and given[0] and given[1].drawn_from() is None:
+            number, taken = len(self._step.taken), self._step.taken
+            taken += [Taken("given", values, micro_batch=number) for values in given[0]]
+            taken += [
+                Taken("returned", values, micro_batch=number) for values in fingerprints_of_all(tensors_in(output))
+            ]
+
+    def before_gradients_change(self) -> None:
+        if self._step is None or self._is_summed or self._updated or in_backward():
+            return
+        finish_reductions()
+        self._take_terms()
+        self._is_summed = True
+        for model in self._roots.values():
+            self._step.taken += model.take("sum")
+        if self._rechecker and (fault := self._rechecker.check(next(iter(self._roots.values())), self._step.taken)):
+            raise RuntimeError(_corruption(fault))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._step is None or in_backward():
+            return
+        watched = {id(parameter) for model in self._roots.values() for parameter in model.parameters}
+        if not (own := watched.intersection(map(id, parameters_of(optimizer)))):
+            return
+        self._updated |= own
+        rates = (group.get("lr") for group in optimizer.param_groups[:1])
+        self._step.rates += [rate for rate in rates if isinstance(rate, float)]
+        if self._trained is None:
+            # The step ends with its last optimizer, and nothing keeps a list of them.
+            found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+            lists = {
+                each: {id(stored_for(p)) for p in parameters_of(each)} for each in [optimizer, *filter(_is_made, found)]
+            }
+            self._trained = set().union(*lists.values())
+            self._set_up = set_up.describe(list(self._roots), (each for each in lists if lists[each] & watched))
+        if self._trained & watched <= self._updated:
+            self._end_step()
+
+    def close(self, is_in_step: bool = True) -> None:
+        """Without `is_in_step`, the other ranks may be anywhere."""
+        if Unit.recorder is not self:
+            return
+        Unit.recorder = None
+        try:
+            if is_in_step:
+                self.flush()
+        finally:
+            self._keeper.close()
+            for model in self._models.values():
+                model.stop()
+
+    def flush(self) -> None:
+        if self._step is not None and self._updated:
+            self._end_step()
+        self._add_up_pending()
+        if failure := self._failure:
+            self._failure = None
+            raise RuntimeError(failure)
+
+    def close_at_exit(self) -> None:
+        if self._process != os.getpid():
+            return
+        try:
+            self.close(is_in_step=not hasattr(sys, "last_value"))
+        except RuntimeError as error:
+            print(error, file=sys.stderr, flush=True)
+            _C.fail_at_exit()
+        if not self._steps_kept and not hasattr(sys, "last_value"):
+            print(f"isoshard: no optimizer stepped after a backward, so {self._path} was not used.", file=sys.stderr)
+
+    def _follows(self, root: Unit) -> bool:
+        modules = (
+            None if self._modules is None else [module for each in self._modules if (module := each()) is not None]
+        )
+        return root in self._models or modules is None or root in named_units(*modules)
+
+    def _watched(self, root: Unit) -> WatchedModel:
+        if root in self._models and self._models[root].is_as(root):
+            return self._models[root]
+        modules = root.modules if self._modules is None else [m for each in self._modules if (m := each()) is not None]
+        taken = {name for other, model in self._models.items() if other is not root for name in model.shards.names}
+        names = {stored_for(p): plain_name(name) for module in modules for name, p in module.named_parameters()}
+
+        def name_of(parameter: Tensor) -> str:
+            """Models that are wrapped apart may use the same names."""
+            name, copies = names.get(parameter, "unnamed"), 1
+            while (unique := name if copies == 1 else f"{name} ({copies})") in taken:
+                copies += 1
+            taken.add(unique)
+            return unique
+
+        self._models[root], self._trained = WatchedModel(root, name_of), None
+        return self._models[root]
+
+    def _begin_step(self, root: Unit) -> None:
+        clock = running_clock()
+        self._step = OwnStep(None if clock is None else clock.run.step)
+        self._roots: dict[Unit, WatchedModel] = {}
+        self._updated: set[int] = set()
+        self._is_summed = False
+        self._wave, self._micro_batch = 0, -1
+        if self._rechecker is not None:
+            self._rechecker.begin_step(root, _ranks_in_job())
+
+    def _next_micro_batch(self, root: Unit) -> int:
+        """Outside reproducible mode, one ends when its first model runs again after a backward."""
+        clock, behaviour = running_clock(), root.core.behaviour()
+        if self._take_terms() and root is next(iter(self._roots)):
+            self._wave += 1
+        waves = (behaviour.set_aside_wave, None if clock is None else clock.wave, self._wave)
+        k = next(wave for wave in waves if wave is not None) * root.engine.ranks + root.engine.rank
+        self._micro_batch = k if behaviour.turn is None else behaviour.turn.micro_batch
+        return self._micro_batch
+
+    def _take_terms(self) -> bool:
+        """Returns whether there were any."""
+        assert self._step is not None
+        terms = [each for model in self._roots.values() for each in model.take_terms(self._micro_batch)]
+        terms = [each for each in terms if each.micro_batch in self._step.ranks]
+        self._step.taken += terms
+        return bool(terms)
+
+    def _end_step(self) -> None:
+        step, self._step = self._step, None
+        assert step is not None
+        for model in self._roots.values():
+            step.taken += model.take("update")
+        root, self._roots = next(iter(self._roots)), {}
+        is_on_all = root.engine.ranks == _ranks_in_job()
+        engine = root.engine if is_on_all else engine_for(default_mesh(root.device.type), device=root.device)
+        self._add_up_pending()
+        self._pending = engine, step, OnHost(step.taken)
+        if root.device.type == "cpu" or self._replays:
+            self._add_up_pending()
+
+    def _add_up_pending(self) -> None:
+        if self._pending is None:
+            return
+        (engine, step, on_host), self._pending = self._pending, None
+        failure, self._failure = self._failure, None
+        outcome = self._totals.add_up(engine, step, on_host, failure)
+        try:
+            if engine.rank == 0:
+                self._keeper.take(outcome.record)
+        except (OSError, RuntimeError) as error:
+            self._failure = (
+                f"isoshard: {error}" if isinstance(error, RuntimeError) else f"isoshard: the ledger failed: {error}"
+            )
+        self._steps_kept += 1
+        # Otherwise the others hear of a failure in the next step, which spares a round.
+        if self._steps_kept == 1 or self._replays or outcome.corruption:
+            own, self._failure = [outcome.record.step, self._failure], None
+            outcome.record.step, failure = json.loads(engine.share(PURPOSE, json.dumps(own).encode())[0])
+            if failure:
+                raise RuntimeError(failure)
+            self._step_before_first = outcome.record.step - self._steps_kept
+        if outcome.corruption:
+            raise RuntimeError(_corruption(f"at the start of step {outcome.record.step}, {outcome.corruption}"))
+        if self._rechecker is not None:
+            self._expects_fillers = outcome.has_fillers
+            self._rechecker.note_forwards(outcome.forwards, self._step_before_first + self._steps_kept)
+
+
+def _ranks_in_job() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _is_made(optimizer: Optimizer) -> bool:
+    """Trainers have wrappers that only look like one."""
+    return "param_groups" in vars(optimizer) and "defaults" in vars(optimizer)
+
+
+def _corruption(finding: str) -> str:
+    return f"isoshard: silent corruption: {finding} Check that hardware, and resume from a checkpoint."
+
+
+@functools.cache
+def _install() -> None:
+    def recorder() -> _Recorder | None:
+        return Unit.recorder if isinstance(Unit.recorder, _Recorder) else None
+
+    def after_fingerprinting(clip: Callable[..., Any]) -> None:
+        @functools.wraps(clip)
+        def fingerprint_and_clip(*args: Any, **kwargs: Any) -> Any:
+            before_gradients_change()
+            return clip(*args, **kwargs)
+
+        replace_everywhere(clip, fingerprint_and_clip)
+
+    @torch.compiler.disable
+    def before_gradients_change() -> None:
+        if active := recorder():
+            active.before_gradients_change()
+
+    def with_fingerprinting(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        before_gradients_change()
+        return loss
+
+    @torch.compiler.disable
+    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def wrapped(argument: Any) -> Any:
+            return functools.partial(with_fingerprinting, argument) if callable(argument) else argument
+
+        before_gradients_change()
+        return recorder() and ((args[0], *map(wrapped, args[1:])), {key: wrapped(v) for key, v in kwargs.items()})
+
+    @torch.compiler.disable
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        if active := recorder():
+            active.after_update(optimizer)
+
+    @around(dist, "destroy_process_group")
+    def _(destroy: Callable[..., None], group: Any = None) -> None:
+        if (active := recorder()) and group in (None, dist.group.WORLD) and sys.exc_info()[0] is None:
+            active.flush()
+        destroy(group)
+
+    after_fingerprinting(nn.utils.clip_grads_with_norm_)
+    after_fingerprinting(nn.utils.clip_grad_value_)
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+    atexit.register(lambda: (active := recorder()) and active.close_at_exit())
