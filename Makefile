@@ -136,6 +136,7 @@ bench: cpp-tests $(VENV)/.test
 	$(ON_TWO_RANKS) benchmarks/muon.py
 	$(ON_TWO_RANKS) benchmarks/checkpoints.py
 	$(ON_TWO_RANKS) benchmarks/pretrained.py
+	$(ON_TWO_RANKS) benchmarks/ledger.py
 	"$(BIN)/python" benchmarks/scale.py
 	"$(BIN)/python" benchmarks/launches.py
 	"$(BIN)/python" benchmarks/between_hosts.py

@@ -1,7 +1,8 @@
-"""Small models of four families, in two sets: one to fit the diagnosis on, and one to report on."""
+"""Models of several families, in two sets: one to fit the diagnosis on, and one to report on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -9,47 +10,49 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-VOCABULARY, CLASSES, WIDTH, LENGTH = 256, 10, 32, 32
+VOCABULARY, CLASSES, WIDTH, LENGTH = 512, 10, 32, 32
 
-
-class _WideLayerNorm(nn.LayerNorm):
-    """Torch's CPU kernel sums in its input's dtype, which is a fault of its own, and no part of a healthy run."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        normed = F.layer_norm(x.to(wide), self.normalized_shape, self.weight.to(wide), self.bias.to(wide), self.eps)
-        return normed.to(x.dtype)
+Batch = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str
     model_class: str
-    options: Callable[[int], dict[str, Any]]
+    options: Callable[[int], dict[str, Any]] | None = None  # By depth.
+    pretrained: str | None = None  # Its name on the hub.
+
+    @property
+    def takes_images(self) -> bool:
+        return self.model_class.endswith("ImageClassification")
 
     def build(self, depth: int, seed: int) -> nn.Module:
         model_class = getattr(transformers, self.model_class)
-        config = model_class.config_class(**self.options(depth))
         torch.manual_seed(seed)
-        model = model_class(config).train()
-        for norm in model.modules():
-            if type(norm) is nn.LayerNorm:
-                norm.__class__ = _WideLayerNorm
-        return model
+        if self.options is None:
+            return model_class.from_pretrained(self.pretrained, dtype=torch.float32).eval()
+        return model_class(model_class.config_class(**self.options(depth))).train()
 
-    def batch(self, seed: int) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: int, seed: int) -> Batch:
         generator = torch.Generator().manual_seed(seed)
-        if self.family == "convolutional":
-            return torch.randn(8, 3, 32, 32, generator=generator), torch.randint(CLASSES, (8,), generator=generator)
-        zipf = 1 / torch.arange(1.0, VOCABULARY + 1) ** 1.5
-        tokens = torch.multinomial(zipf, 32 * (LENGTH + 1), True, generator=generator).view(32, -1)
+        if self.takes_images:
+            return torch.randn(rows, 3, 32, 32, generator=generator), torch.randint(CLASSES, (rows,), generator=generator)
+        if self.pretrained is None:
+            zipf = 1 / torch.arange(1.0, VOCABULARY + 1) ** 1.3
+            tokens = torch.multinomial(zipf, rows * (LENGTH + 1), True, generator=generator).view(rows, -1)
+            return tokens[:, :-1], tokens[:, 1:]
+        # Most CPUs are slow in 16 bits, so one short passage stands for the rows.
+        words = " ".join(topics.values()).split()
+        first = int(torch.randint(len(words) - 99, (), generator=generator))
+        text = transformers.AutoTokenizer.from_pretrained(self.pretrained)(" ".join(words[first : first + 99]))
+        tokens = torch.tensor([text["input_ids"][: 2 * rows + 1]])
         return tokens[:, :-1], tokens[:, 1:]
 
 
-def loss_of(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    logits = model(batch[0]).logits
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, -2), batch[1].flatten(), reduction="sum")
+def loss_of(model: Any, batch: Batch) -> Tensor:
+    """The mean over its tokens or images."""
+    inputs = batch[0].to(next(model.parameters()).dtype) if batch[0].is_floating_point() else batch[0]
+    logits = model(inputs, **{"decoder_input_ids": inputs} if model.config.is_encoder_decoder else {}).logits
+    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2), batch[1].flatten())
 
 
 def _text(**options: Any) -> Callable[[int], dict[str, Any]]:
@@ -62,34 +65,38 @@ def _image(**options: Any) -> Callable[[int], dict[str, Any]]:
     return lambda depth: {"num_labels": CLASSES, "hidden_sizes": [16, 32], "depths": [depth // 2] * 2} | options
 
 
+def _patches(depth: int) -> dict[str, Any]:
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": 2}
+    return sizes | {"num_hidden_layers": depth, "num_labels": CLASSES, "image_size": 32, "patch_size": 8}
+
+
 _LLAMA = {"intermediate_size": 2 * WIDTH, "num_key_value_heads": 2}
 _EXPERTS = _LLAMA | {"num_experts_per_tok": 2, "experts_implementation": "eager"}
 _BERT = {"intermediate_size": 2 * WIDTH, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_TIED = {"tie_word_embeddings": True}
 
 SETS = {
     "fit": {
-        "GPT-2": Architecture("decoder", "GPT2LMHeadModel", _text(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)),
-        "ELECTRA": Architecture(
-            "encoder", "ElectraForMaskedLM", _text(**_BERT, embedding_size=WIDTH, hidden_act="relu")
-        ),
-        "ResNet": Architecture(
-            "convolutional", "ResNetForImageClassification", _image(embedding_size=16, layer_type="basic")
-        ),
-        "RegNet": Architecture(
-            "convolutional", "RegNetForImageClassification", _image(embedding_size=16, groups_width=8)
-        ),
-        "BiT": Architecture(
-            "convolutional", "BitForImageClassification", _image(embedding_size=16, num_groups=4, hidden_sizes=[32, 64])
-        ),
-        "Mixtral": Architecture("experts", "MixtralForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
+        "GPT-2": Architecture("GPT2LMHeadModel", _text(**_TIED, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)),
+        "Llama": Architecture("LlamaForCausalLM", _text(**_LLAMA)),
+        "BERT": Architecture("BertForMaskedLM", _text(**_BERT, **_TIED)),
+        "ELECTRA": Architecture("ElectraForMaskedLM", _text(**_BERT, embedding_size=WIDTH, hidden_act="relu")),
+        "ResNet": Architecture("ResNetForImageClassification", _image(embedding_size=16, layer_type="basic")),
+        "RegNet": Architecture("RegNetForImageClassification", _image(embedding_size=16, groups_width=8)),
+        # With its usual layer scale of 1e-6, fp16 gradients really do underflow to zero.
+        "ConvNeXt": Architecture("ConvNextForImageClassification", _image(num_stages=2, layer_scale_init_value=0.1)),
+        "Mixtral": Architecture("MixtralForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
+        "OLMoE": Architecture("OlmoeForCausalLM", _text(**_EXPERTS, num_experts=6)),
+        "distilgpt2": Architecture("GPT2LMHeadModel", pretrained="distilbert/distilgpt2"),
+        "Flan-T5": Architecture("T5ForConditionalGeneration", pretrained="google/flan-t5-small"),
+        "MiniLM": Architecture("BertForMaskedLM", pretrained="sentence-transformers/all-MiniLM-L6-v2"),
     },
     "held-out": {
-        "Llama": Architecture("decoder", "LlamaForCausalLM", _text(**_LLAMA)),
-        "BERT": Architecture("encoder", "BertForMaskedLM", _text(**_BERT)),
-        # With its usual layer scale of 1e-6, fp16 gradients really do underflow to zero.
-        "ConvNeXt": Architecture(
-            "convolutional", "ConvNextForImageClassification", _image(num_stages=2, layer_scale_init_value=0.1)
-        ),
-        "OLMoE": Architecture("experts", "OlmoeForCausalLM", _text(**_EXPERTS, num_experts=6)),
+        "Gemma 3": Architecture("Gemma3ForCausalLM", _text(**_LLAMA, **_TIED, head_dim=16)),
+        "GPT-NeoX": Architecture("GPTNeoXForCausalLM", _text(intermediate_size=2 * WIDTH)),
+        "ViT": Architecture("ViTForImageClassification", _patches),
+        "Qwen3-MoE": Architecture("Qwen3MoeForCausalLM", _text(**_EXPERTS, num_experts=8, moe_intermediate_size=16)),
+        "SmolLM2": Architecture("LlamaForCausalLM", pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "DistilBERT": Architecture("DistilBertForMaskedLM", pretrained="distilbert/distilbert-base-uncased"),
     },
 }

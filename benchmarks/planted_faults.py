@@ -1,152 +1,136 @@
-"""Runs one model on two ranks, healthily and with each fault, and dumps the gradients of every run."""
+"""A model's gradients on four simulated ranks: healthy ones, and ones with each fault.
 
-import functools
+Each micro-batch's gradient is computed once, in one process. A run is a weighted sum of those.
+"""
+
+import copy
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
-import isoshard
-from architectures import Architecture, loss_of
+from architectures import Architecture, Batch, loss_of
+from isoshard._parity.capture import parameters_of, run_of
+from isoshard._parity.runs import ParameterFacts, Run
 
-# These agree but for rounding.
-HEALTHY = ("fp64", "ddp", "fsdp2", "isoshard")
-# Each faulty run is compared with "ddp", and this is the right answer.
-CAUSES = {
-    "narrow-embedding": "low_precision_accumulation",
-    "sum": "constant_factor",
-    "three-steps": "constant_factor",
-    "loss-scale": "constant_factor",
-    "all-zero": "all_zero",
-    "one-zero": "all_zero",
-    "nan": "non_finite",
-    "infinity": "non_finite",
-    "lost-shard": "missing_shard",
-    "swapped-shards": "misplaced_shard",
-    "frozen": "missing_parameter",
-    "extra": "extra_parameter",
-    "reshaped": "reshaped",
-    "other-weights": "different_weights",
-    "other-data": "unexplained",
-}
+Gradients = dict[str, Tensor]
+
+ROWS = (5, 8, 7, 12)  # In each rank's micro-batch.
+SHARES = [rows / sum(ROWS) for rows in ROWS]
+RANKS = len(ROWS)
 
 
 @dataclass(frozen=True)
+class Fault:
+    name: str
+    cause: str  # "unexplained" if none is right.
+    run: Run
+    struck: list[str]  # The parameters that it changes.
+
+
 class Case:
-    architecture: Architecture
-    depth: int
-    dtype: torch.dtype
-    seed: int
-    folder: Path
+    def __init__(self, architecture: Architecture, depth: int, dtype: torch.dtype, seed: int) -> None:
+        self._dtype, self._draw = dtype, random.Random(seed)
+        self._model = model = architecture.build(depth, seed)
+        self._parameters = parameters_of(model, None)
+        self._ties = [parameter.names for parameter in self._parameters if len(parameter.names) > 1]
+        self._layers = run_of(model).layers
+        batches = [architecture.batch(rows, 10 * seed + k) for k, rows in enumerate(ROWS)]
+        others = [architecture.batch(rows, 10 * seed + 5 + k) for k, rows in enumerate(ROWS[:2])]
 
-    def dump_all(self) -> dict[str, str]:
-        """Returns the parameter that each fault was planted in, for those that have one."""
-        self._run("fp64", "ddp", torch.float64)
-        self._run("ddp", "ddp")
-        self._run("isoshard", "isoshard")
-        self._run("sum", "fsdp2", prepare=isoshard.set_gradient_reduce_sum)
-        self._run("three-steps", "fsdp2", backwards=3)
-        self._run("loss-scale", "ddp", scale=0.5**3 if self.dtype == torch.float16 else 65536)
-        self._run("other-weights", "fsdp2", weights=1)
-        self._run("other-data", "fsdp2", data=1)
-        if self.architecture.family != "convolutional":
-            narrow = functools.partial(isoshard.set_embedding_accumulation, dtype=torch.bfloat16)
-            self._run("narrow-embedding", "fsdp2", prepare=narrow)
-        return self._tamper_with(self._run("fsdp2", "fsdp2"))
+        # As DDP computes under autocast, and as FSDP2 does with its parameters cast.
+        self.baseline = self._run(self._sum(self._terms(batches, torch.float32, autocast=dtype.itemsize == 2), SHARES))
+        *self._own, first, second = self._terms([*batches, *others], dtype)
+        self._other = self._sum([first, second], [ROWS[0] / sum(ROWS[:2]), ROWS[1] / sum(ROWS[:2])])
+        self._total = self._sum(self._own, SHARES)
+        self.healthy = self._run(self._total)
+        precise = torch.float64 if dtype == torch.float32 else torch.float32
+        self.reference = self._run(self._sum(self._terms(batches, precise), SHARES), precise)
+        has_long_sums = dtype.itemsize == 2 and not architecture.takes_images and not architecture.pretrained
+        self._narrow = self._sum(self._terms(batches, dtype, widens=False), SHARES) if has_long_sums else None
 
-    def _run(
-        self,
-        name: str,
-        wrapper: str,
-        dtype: torch.dtype | None = None,
-        prepare: Callable[[nn.Module], None] = lambda _: None,
-        backwards: int = 1,
-        scale: float = 1,
-        weights: int = 0,
-        data: int = 0,
-    ) -> nn.Module:
-        dtype = dtype or self.dtype
-        model = _wrap(self.architecture.build(self.depth, self.seed + weights), wrapper, dtype)
-        prepare(model)
-        inputs, labels = self.architecture.batch(4 * self.seed + 2 * data + dist.get_rank())
-        inputs = inputs.double() if dtype == torch.float64 and inputs.is_floating_point() else inputs
-        autocasts = wrapper == "ddp" and dtype.itemsize == 2
-        for _ in range(backwards):
-            with torch.autocast("cpu", dtype if autocasts else None, enabled=autocasts):
-                loss = loss_of(model, (inputs, labels))
+    def _terms(self, batches: list[Batch], dtype: torch.dtype, autocast: bool = False, widens: bool = True) -> list[Gradients]:
+        """Tied weights get a gradient for each name."""
+        model = copy.deepcopy(self._model)
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                setattr(module, name, nn.Parameter(parameter.detach().to(dtype, copy=True)))
+            if isinstance(module, nn.BatchNorm2d):
+                module.running_mean = module.running_var = None
+            if isinstance(module, nn.Embedding) and widens and dtype.itemsize == 2:
+                module.float().register_forward_hook(lambda _, __, rows: rows.to(dtype))
+        scale, terms = 1024 if self._dtype == torch.float16 else 1, []
+        for batch in batches:
+            with torch.autocast("cpu", self._dtype if autocast else None, enabled=autocast):
+                loss = loss_of(model, batch)
             (loss * scale).backward()
-        self._dump(model, name)
-        return model
+            terms.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+            model.zero_grad()
+        return terms
 
-    def _dump(self, model: nn.Module, name: str) -> None:
-        isoshard.dump_gradients(model, self.folder / f"{name}.safetensors")
+    @staticmethod
+    def _sum(terms: list[Gradients], weights: list[float]) -> Gradients:
+        total: Gradients = {}
+        for term, weight in zip(terms, weights, strict=True):
+            for name, values in term.items():
+                wide = values.to(torch.promote_types(values.dtype, torch.float32))
+                total[name] = total[name].add_(wide, alpha=weight) if name in total else wide * weight
+        return total
 
-    def _tamper_with(self, model: nn.Module) -> dict[str, str]:
-        """Faults that strike the shards of a finished backward."""
-        parameters = dict(model.named_parameters())
-        gradients = {name: p.grad for name, p in parameters.items() if isinstance(p.grad, DTensor)}
-        matrices = [name for name, p in parameters.items() if p.ndim > 1 and len(p) % 2 == 0 and name in gradients]
-        faults: dict[str, Callable[[Tensor], object]] = {
-            "one-zero": Tensor.zero_,
-            "nan": lambda shard: shard.view(-1)[-1].fill_(torch.nan),
-            "infinity": lambda shard: shard.view(-1)[0].fill_(torch.inf),
-            "lost-shard": lambda shard: shard.mul_(dist.get_rank()),
-            "swapped-shards": _swap_with_peer,
+    def _tied(self, gradients: Gradients) -> Gradients:
+        tied = dict(gradients)
+        for names in self._ties:
+            tied[names[0]] = sum(tied.pop(name) for name in names if name in tied)  # type: ignore[assignment]
+        return tied
+
+    def _run(self, gradients: Gradients, dtype: torch.dtype | None = None, is_tied: bool = True) -> Run:
+        """With what `dump_gradients` records."""
+        facts = {name: ParameterFacts(p.layer, torch.float32, dtype or self._dtype) for p in self._parameters for name in p.names}
+        run = Run("a run", {}, self._ties if is_tied else [], ranks=RANKS, layers=self._layers, parameters=facts)
+        for name, values in (self._tied(gradients) if is_tied else gradients).items():
+            run.keep(name, values)
+        return run
+
+    def faults(self) -> Iterator[Fault]:
+        total, own, everything = self._total, self._own, list(self.healthy.tensors)
+        k = self._draw.randrange(RANKS)
+        weights = {
+            "sum over ranks": ("constant_factor", [RANKS * share for share in SHARES]),
+            "divided by 3 again": ("constant_factor", [share / 3 for share in SHARES]),
+            "clipped": ("constant_factor", [share * 0.8 for share in SHARES]),
+            "dropped micro-batch": ("micro_batch_weights", [share * (n != k) for n, share in enumerate(SHARES)]),
+            "repeated micro-batch": ("micro_batch_weights", [share * (1 + (n == k)) for n, share in enumerate(SHARES)]),
+            "mean of means": ("micro_batch_weights", [1 / RANKS] * RANKS),
         }
-        chooser = random.Random(self.seed)
-        victims = {fault: chooser.choice(matrices) for fault in [*faults, "frozen", "reshaped"]}
-        for fault, plant in faults.items():
-            victim = parameters[victims[fault]]
-            victim.grad = damaged = gradients[victims[fault]].detach().clone()
-            assert isinstance(damaged, DTensor)
-            plant(damaged.to_local())
-            self._dump(model, fault)
-            victim.grad = gradients[victims[fault]]
+        for name, (cause, shares) in weights.items():
+            yield Fault(name, cause, self._run(self._sum(own, shares)), everything)
+        yield Fault("stale gradients", "stale_gradients", self._run(self._sum([total, self._other], [1, 1])), everything)
+        yield Fault("other data", "unexplained", self._run(self._other), everything)
 
-        def dump_with(fault: str, name: str, parameter: nn.Parameter) -> None:
-            path, _, attribute = name.rpartition(".")
-            holder = model.get_submodule(path)
-            before = getattr(holder, attribute, None)
-            setattr(holder, attribute, parameter)
-            self._dump(model, fault)
-            setattr(holder, attribute, before)
+        norms = [p.names[0] for p in self._parameters if "Norm" in p.layer and p.names[0] in total]
+        for name, share in (("norms from one rank", 1), ("norms from one rank's share", SHARES[k])):
+            yield Fault(name, "not_reduced", self._run(total | {n: own[k][n].float() * share for n in norms}), norms)
+        if self._ties:
+            yield Fault("untied", "untied", self._run(total, is_tied=False), [names[0] for names in self._ties])
+        tables = [p.names[0] for p in self._parameters if p.layer == "Embedding"]
+        if self._narrow is not None:
+            yield Fault("narrow table", "low_precision_accumulation", self._run(self._narrow), tables[:1])
+        yield from self._faults_in_one_matrix()
 
-        dump_with("frozen", victims["frozen"], nn.Parameter(parameters[victims["frozen"]].detach(), False))
-        flat = nn.Parameter(parameters[victims["reshaped"]].detach().full_tensor().flatten())  # type: ignore[attr-defined]
-        flat.grad = gradients[victims["reshaped"]].full_tensor().flatten()
-        dump_with("reshaped", victims["reshaped"], flat)
-        extra = nn.Parameter(flat.detach().clone())
-        extra.grad = flat.grad
-        dump_with("extra", "adapter", extra)
-        model.zero_grad(set_to_none=False)
-        self._dump(model, "all-zero")
-        return victims
-
-
-def _swap_with_peer(shard: Tensor) -> None:
-    both = [torch.empty_like(shard) for _ in range(2)]
-    dist.all_gather(both, shard)
-    shard.copy_(both[1 - dist.get_rank()])
-
-
-def _wrap(model: nn.Module, wrapper: str, dtype: torch.dtype) -> nn.Module:
-    if wrapper == "ddp":
-        return DistributedDataParallel(model.double() if dtype == torch.float64 else model, find_unused_parameters=True)
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            # Its buffers are not cast with its parameters.
-            module.running_mean = module.running_var = None
-    library = fsdp if wrapper == "fsdp2" else isoshard
-    policy = library.MixedPrecisionPolicy(dtype, torch.float32)
-    library.fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
-    if any(isinstance(module, nn.Embedding) for module in model.modules()):
-        isoshard.set_embedding_accumulation(model, torch.float32)
-    return model
+    def _faults_in_one_matrix(self) -> Iterator[Fault]:
+        total = self._tied(self._total)
+        matrices = [n for n, values in total.items() if values.ndim > 1 and len(values) % RANKS == 0 and values.count_nonzero() > 0.9 * values.numel()]
+        for name, cause, spoil in (
+            ("one factor", "constant_factor", lambda g: g * 2),
+            ("one wrong kernel", "unexplained", lambda g: g + 0.5 * g.flip(1)),
+            ("one zero", "all_zero", torch.zeros_like),
+            ("NaN", "non_finite", lambda g: g.index_fill(0, torch.tensor(1), torch.nan)),
+            ("lost shard", "missing_shard", lambda g: g.index_fill(0, torch.arange(len(g) // RANKS), 0)),
+            ("swapped shards", "misplaced_shard", lambda g: g.roll(len(g) // RANKS, 0)),
+        ):
+            victim = self._draw.choice([name for name in matrices if total[name].shape[1] > 1])
+            run = replace(self.healthy, tensors=dict(self.healthy.tensors))
+            run.keep(victim, spoil(total[victim]))
+            yield Fault(name, cause, run, [victim])

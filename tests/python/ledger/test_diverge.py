@@ -17,6 +17,7 @@ from isoshard.__main__ import main
 from isoshard._ledger.file import Reader
 from ledgers import MICRO_BATCHES, STEPS, Flip, batch_of, build, diverge, loss_of, place_of, train
 from places import DATA
+from scripts import output_of
 
 
 @pytest.fixture(scope="module")
@@ -227,3 +228,32 @@ def test_a_step_takes_a_few_kilobytes_for_as_many_tensors_as_a_7b_model_has(tmp_
             optimizer.step()
             sizes.append((tmp_path / "ledger").stat().st_size)
     assert 0 < sizes[1] - sizes[0] < 5000
+
+
+SCRIPT = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+import ledgers
+
+dist.init_process_group("gloo")
+model, mine = fully_shard(ledgers.build(dropout=0.1)), range(dist.get_rank(), 8, dist.get_world_size())
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(5):
+    for k in mine:
+        (ledgers.loss_of(model, ledgers.batch_of(step, k) + (sys.argv[1] == f"{step},{k}")) / len(mine)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_script_that_knows_nothing_of_it_is_recorded_and_replayed(tmp_path):
+    def run(count, spoilt, **environment):
+        (tmp_path / "train.py").write_text(f"import os\nos.environ.update({environment})\n{SCRIPT}")
+        output_of("isoshard", "run", "--reproducible", tmp_path / "train.py", spoilt, ranks=count)
+
+    run(2, "none", ISOSHARD_LEDGER=str(tmp_path / "a"), ISOSHARD_RECHECK="2")
+    run(4, "3,5", ISOSHARD_LEDGER=str(tmp_path / "b"))
+    assert place_of(diverge(tmp_path / "a", tmp_path / "b")) == (3, 5, "inputs", None)
+    run(1, "3,5", ISOSHARD_REPLAY=str(tmp_path / "b"))
+    with pytest.raises(AssertionError, match="first differ in step 3, micro-batch 5"):
+        run(1, "3,5", ISOSHARD_REPLAY=str(tmp_path / "a"))

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -20,7 +21,8 @@ import isoshard
 from checks import assert_same_bits, gradients_of, rank, weights_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
-from places import ROOT
+from places import DATA, ROOT
+from scripts import output_of
 
 PAGES = {page.relative_to(ROOT).as_posix(): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
@@ -74,7 +76,7 @@ def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path
 
 def commands():
     lines = "".join(blocks_in("sh").values()).replace("\\\n", " ").splitlines()
-    return [re.sub(r"^OMP_NUM_THREADS=1 |[][]", "", line) for line in lines]
+    return [re.sub(r"^(OMP_NUM_THREADS|ISOSHARD_\w+)=\S+ |[][]", "", line) for line in lines]
 
 
 def prepare_files():
@@ -85,6 +87,8 @@ def prepare_files():
     isoshard.save("run/latest", model)
     for name in ("ddp", "fsdp2"):
         isoshard.dump_gradients(model, f"{name}.safetensors")
+    for name in "ab":
+        shutil.copy(DATA / "ledger-v1.jsonl", f"{name}.ledger")
     transformers.GPT2Config(n_layer=2).save_pretrained(".")
 
 
@@ -103,6 +107,9 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
         subprocess.run([*words, "--dry-run"], cwd=ROOT, env={"PATH": os.environ["PATH"]}, check=True)
     elif words[:2] in (["isoshard", "doctor"], ["isoshard", "demo"]):
         assert len(words) == 2
+    elif words[:2] == ["isoshard", "run"]:
+        (tmp_path / "train.py").write_text("print('It ran.')")
+        assert "It ran." in output_of(*words[:-1], tmp_path / words[-1])
     elif words[0] == "isoshard":
         prepare_files()
         assert main(words[1:]) == 0
