@@ -35,7 +35,9 @@ class Architecture:
     def batch(self, rows: int, seed: int) -> Batch:
         generator = torch.Generator().manual_seed(seed)
         if self.takes_images:
-            return torch.randn(rows, 3, 32, 32, generator=generator), torch.randint(CLASSES, (rows,), generator=generator)
+            return torch.randn(rows, 3, 32, 32, generator=generator), torch.randint(
+                CLASSES, (rows,), generator=generator
+            )
         if self.pretrained is None:
             zipf = 1 / torch.arange(1.0, VOCABULARY + 1) ** 1.3
             tokens = torch.multinomial(zipf, rows * (LENGTH + 1), True, generator=generator).view(rows, -1)
@@ -52,7 +54,9 @@ def loss_of(model: Any, batch: Batch) -> Tensor:
     """The mean over its tokens or images."""
     inputs = batch[0].to(next(model.parameters()).dtype) if batch[0].is_floating_point() else batch[0]
     logits = model(inputs, **{"decoder_input_ids": inputs} if model.config.is_encoder_decoder else {}).logits
-    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2), batch[1].flatten())
+    return F.cross_entropy(
+        logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2), batch[1].flatten()
+    )
 
 
 def _text(**options: Any) -> Callable[[int], dict[str, Any]]:

@@ -1,75 +1,81 @@
-"""How often `isoshard compare` names a planted fault, and how often it raises a false alarm.
+"""How often `isoshard compare` raises a false alarm, misses a planted fault, or names a wrong cause.
 
-    torchrun --nproc-per-node 2 benchmarks/diagnosis.py [--set fit]
+    python benchmarks/diagnosis.py [--set fit]
 
-The rules' constants were chosen on the "fit" set. Report the "held-out" one.
+The rules' constants were chosen on the "fit" set. Report the "held-out" one. It downloads pretrained models.
 """
 
 import argparse
+import copy
 import itertools
-import tempfile
-from collections import Counter
-from pathlib import Path
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 
 import isoshard
-from architectures import SETS
-from planted_faults import CAUSES, HEALTHY, Case
-from workloads import print_row
+from architectures import SETS, Architecture
+from isoshard._parity.comparing import compare_runs
+from isoshard._parity.runs import Run
+from planted_faults import Case, Fault
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OUTCOMES = ("named", "described", "wrongly named", "missed", "within noise")
 
-
-def is_named(report: isoshard.Report, fault: str, victim: str | None) -> bool:
-    """The first finding is the planted one, and a fault in one parameter accuses no other."""
-    findings = report.findings
-    if not findings or findings[0].cause != CAUSES[fault]:
-        return False
-    if fault == "narrow-embedding":
-        return all(finding.layer == "Embedding" for finding in findings)
-    return victim is None or [finding.name for finding in findings] == [victim]
+Tally = dict[str, Counter[str]]
 
 
-def judge(case: Case, victims: dict[str, str], tried: Counter[str], right: Counter[str]) -> None:
-    def file(name: str) -> Path:
-        return case.folder / f"{name}.safetensors"
-
-    faults = [("ddp", fault) for fault in CAUSES if file(fault).exists()]
-    for first, second in [*itertools.combinations(HEALTHY, 2), *faults]:
-        report = isoshard.compare(file(first), file(second))
-        kind = "healthy" if second in HEALTHY else second
-        is_right = report.ok if second in HEALTHY else is_named(report, second, victims.get(second))
-        tried[kind] += 1
-        right[kind] += is_right
-        if not is_right:
-            print(f"Wrong: {case.folder.name}, {second} against {first}. {report.summary[0]}", flush=True)
+def compared(*runs: Run) -> isoshard.Report:
+    copies = [copy.copy(run) for run in runs]
+    for run in copies:
+        run.tensors, run.aliases = dict(run.tensors), set()
+    return compare_runs(copies)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--set", choices=list(SETS), default="held-out")
-    parser.add_argument("--depths", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--keep", type=Path, help="a folder in which to leave the dumps")
-    arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    tried: Counter[str] = Counter()
-    right: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = itertools.product(SETS[arguments.set].items(), arguments.depths, DTYPES)
-        for seed, ((name, architecture), depth, dtype) in enumerate(cases):
-            folder = (arguments.keep or Path(scratch)) / f"{name}-{depth}-{dtype}"
-            case = Case(architecture, depth, dtype, seed, folder)
-            victims = case.dump_all()
-            if dist.get_rank() == 0:
-                judge(case, victims, tried, right)
-    print_row("Run", "Pairs", "Judged rightly")
-    for kind, count in tried.items():
-        print_row(kind, str(count), str(right[kind]))
-    print_row("all faults", str(tried.total() - tried["healthy"]), str(right.total() - right["healthy"]))
-    dist.destroy_process_group()
+def outcome_of(fault: Fault, report: isoshard.Report, healthy: isoshard.Report) -> str:
+    """A wrong cause counts wherever it stands among the findings, unless it only states a fact."""
+    if report.ok:
+        errors, usual = ({each.name: each.relative_error for each in r.parameters} for r in (report, healthy))
+        return "missed" if statistics.median(errors[n] - 2 * usual[n] for n in fault.struck) > 0 else "within noise"
+    guesses = {each.cause for each in report.findings if each.confidence != "certain"} | {report.findings[0].cause}
+    if guesses - {fault.cause, "unexplained"}:
+        return "wrongly named"
+    return "named" if report.findings[0].cause == fault.cause != "unexplained" else "described"
+
+
+def judge(label: str, case: Case, tally: Tally) -> None:
+    for first, second in itertools.combinations((case.reference, case.baseline, case.healthy), 2):
+        healthy = compared(first, second)
+        tally["healthy"]["ok" if healthy.ok else "false alarm"] += 1
+        if not healthy.ok:
+            print(f"False alarm: {label}. {healthy.summary[0]}", flush=True)
+    for fault in case.faults():
+        outcome = outcome_of(fault, report := compared(case.baseline, fault.run), healthy)
+        tally[fault.name][outcome] += 1
+        if outcome in ("wrongly named", "missed"):
+            print(f"{outcome.capitalize()}: {label}, {fault.name}. {report.summary[0]}", flush=True)
+
+
+def settings_for(architecture: Architecture) -> Iterator[tuple[int, torch.dtype]]:
+    if architecture.pretrained:
+        return itertools.product([0], [torch.bfloat16, torch.float32])
+    return itertools.product([2, 4, 8], [torch.bfloat16, torch.float16, torch.float32])
+
+
+def print_table(tally: Tally) -> None:
+    healthy = tally.pop("healthy")
+    tally["all faults"] = sum(tally.values(), Counter())
+    print(f"{healthy['false alarm']} false alarms in {healthy.total()} healthy pairs")
+    print("| Fault | Pairs |", " | ".join(outcome.capitalize() for outcome in OUTCOMES), "|")
+    for name, counts in tally.items():
+        print(f"| {name} | {counts.total()} |", " | ".join(str(counts[outcome]) for outcome in OUTCOMES), "|")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--set", choices=list(SETS), default="held-out")
+    counted: Tally = defaultdict(Counter)
+    for number, (model, kind) in enumerate(SETS[parser.parse_args().set].items()):
+        for place, (depth, dtype) in enumerate(settings_for(kind)):
+            judge(f"{model}, depth {depth}, {dtype}", Case(kind, depth, dtype, 10 * number + place), counted)
+    print_table(counted)

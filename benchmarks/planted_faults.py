@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from architectures import Architecture, Batch, loss_of
+from isoshard import _C
 from isoshard._parity.capture import parameters_of, run_of
 from isoshard._parity.runs import ParameterFacts, Run
 
@@ -36,6 +37,9 @@ class Case:
         self._model = model = architecture.build(depth, seed)
         self._parameters = parameters_of(model, None)
         self._ties = [parameter.names for parameter in self._parameters if len(parameter.names) > 1]
+        self._hashes = {
+            parameter.names[0]: _C.weight_hashes(parameter.stored.detach()) for parameter in self._parameters
+        }
         self._layers = run_of(model).layers
         batches = [architecture.batch(rows, 10 * seed + k) for k, rows in enumerate(ROWS)]
         others = [architecture.batch(rows, 10 * seed + 5 + k) for k, rows in enumerate(ROWS[:2])]
@@ -48,10 +52,14 @@ class Case:
         self.healthy = self._run(self._total)
         precise = torch.float64 if dtype == torch.float32 else torch.float32
         self.reference = self._run(self._sum(self._terms(batches, precise), SHARES), precise)
-        has_long_sums = dtype.itemsize == 2 and not architecture.takes_images and not architecture.pretrained
-        self._narrow = self._sum(self._terms(batches, dtype, widens=False), SHARES) if has_long_sums else None
+        self._narrow = None
+        if dtype.itemsize == 2 and not architecture.takes_images and not architecture.pretrained:
+            inputs, labels = map(torch.cat, zip(*batches, strict=True))
+            (self._narrow,) = self._terms([(inputs, labels)], dtype, widens=False)
 
-    def _terms(self, batches: list[Batch], dtype: torch.dtype, autocast: bool = False, widens: bool = True) -> list[Gradients]:
+    def _terms(
+        self, batches: list[Batch], dtype: torch.dtype, autocast: bool = False, widens: bool = True
+    ) -> list[Gradients]:
         """Tied weights get a gradient for each name."""
         model = copy.deepcopy(self._model)
         for module in model.modules():
@@ -87,7 +95,11 @@ class Case:
 
     def _run(self, gradients: Gradients, dtype: torch.dtype | None = None, is_tied: bool = True) -> Run:
         """With what `dump_gradients` records."""
-        facts = {name: ParameterFacts(p.layer, torch.float32, dtype or self._dtype) for p in self._parameters for name in p.names}
+        facts = {
+            name: ParameterFacts(p.layer, torch.float32, dtype or self._dtype, self._hashes[p.names[0]])
+            for p in self._parameters
+            for name in p.names
+        }
         run = Run("a run", {}, self._ties if is_tied else [], ranks=RANKS, layers=self._layers, parameters=facts)
         for name, values in (self._tied(gradients) if is_tied else gradients).items():
             run.keep(name, values)
@@ -106,7 +118,9 @@ class Case:
         }
         for name, (cause, shares) in weights.items():
             yield Fault(name, cause, self._run(self._sum(own, shares)), everything)
-        yield Fault("stale gradients", "stale_gradients", self._run(self._sum([total, self._other], [1, 1])), everything)
+        yield Fault(
+            "stale gradients", "stale_gradients", self._run(self._sum([total, self._other], [1, 1])), everything
+        )
         yield Fault("other data", "unexplained", self._run(self._other), everything)
 
         norms = [p.names[0] for p in self._parameters if "Norm" in p.layer and p.names[0] in total]
@@ -116,12 +130,17 @@ class Case:
             yield Fault("untied", "untied", self._run(total, is_tied=False), [names[0] for names in self._ties])
         tables = [p.names[0] for p in self._parameters if p.layer == "Embedding"]
         if self._narrow is not None:
-            yield Fault("narrow table", "low_precision_accumulation", self._run(self._narrow), tables[:1])
+            narrow = {tables[0]: self._narrow[tables[0]].float()}
+            yield Fault("narrow table", "low_precision_accumulation", self._run(total | narrow), tables[:1])
         yield from self._faults_in_one_matrix()
 
     def _faults_in_one_matrix(self) -> Iterator[Fault]:
         total = self._tied(self._total)
-        matrices = [n for n, values in total.items() if values.ndim > 1 and len(values) % RANKS == 0 and values.count_nonzero() > 0.9 * values.numel()]
+        matrices = [
+            n
+            for n, values in total.items()
+            if values.ndim > 1 and len(values) % RANKS == 0 and values.count_nonzero() > 0.9 * values.numel()
+        ]
         for name, cause, spoil in (
             ("one factor", "constant_factor", lambda g: g * 2),
             ("one wrong kernel", "unexplained", lambda g: g + 0.5 * g.flip(1)),

@@ -25,6 +25,10 @@ enum class Cause : std::uint8_t {
   Reshaped,
   MissingParameter,
   ExtraParameter,
+  Untied,
+  MicroBatchWeights,
+  StaleGradients,
+  NotReduced,
   ConstantFactor,
   LowPrecisionAccumulation,
   Unexplained,
@@ -49,6 +53,14 @@ struct ComparedTensor {
   std::optional<at::ScalarType> stored_dtype;
   std::optional<at::ScalarType> compute_dtype;
   std::map<std::string, std::string> weight_hashes;
+};
+
+// Names that are one weight in one run, and have gradients of their own in the other.
+struct BrokenTie {
+  std::vector<std::string> names;
+  std::size_t untied_run = 0;  // 0 or 1.
+  bool is_recorded = false;    // Both runs say so. Otherwise the gradients must show it.
+  double joint_error = 0;      // Of the untied gradients' sum, against the tied one.
 };
 
 // Relative errors.
@@ -86,6 +98,9 @@ struct Verdict {
   Confidence confidence = Confidence::Certain;
   std::string explanation;
   std::string fix;
+
+  double cosine = kUnset;
+  double length_ratio = kUnset;  // |second| / |first|
 };
 
 struct Diagnosis {
@@ -93,6 +108,9 @@ struct Diagnosis {
   std::vector<Verdict> verdicts;  // The worst first.
   std::vector<std::string> summary;
   std::vector<std::string> assumptions;
+  // The relative error of a typical tensor, and the most that rounding explains of it.
+  double typical_error = 0;
+  double typical_limit = 0;
 };
 
 // Takes one pair of tensors at a time, and keeps only statistics. The first run is the baseline.
@@ -104,7 +122,10 @@ class Comparison {
   // `healthy_errors` are relative errors that sound runs were measured to have. They replace the modelled range.
   void add(const std::string& name, const std::string& layer, const ComparedTensor& first, const ComparedTensor& second,
            const std::vector<double>& healthy_errors = {});
+  void add_broken_tie(BrokenTie tie);
   Diagnosis diagnose() const;
+  // As `diagnose`, but any differing bit is a finding.
+  Diagnosis diagnose_exactly() const;
 
  private:
   std::shared_ptr<struct Evidence> evidence_;

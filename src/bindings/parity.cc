@@ -18,6 +18,10 @@ void bind_causes(py::module_& module) {
       .value("reshaped", Cause::Reshaped)
       .value("missing_parameter", Cause::MissingParameter)
       .value("extra_parameter", Cause::ExtraParameter)
+      .value("untied", Cause::Untied)
+      .value("micro_batch_weights", Cause::MicroBatchWeights)
+      .value("stale_gradients", Cause::StaleGradients)
+      .value("not_reduced", Cause::NotReduced)
       .value("constant_factor", Cause::ConstantFactor)
       .value("low_precision_accumulation", Cause::LowPrecisionAccumulation)
       .value("unexplained", Cause::Unexplained)
@@ -42,7 +46,8 @@ py::dict fields_of(const Verdict& verdict) {
                   "expected_range"_a = std::array{verdict.expected.low, verdict.expected.high},
                   "largest_difference"_a = verdict.largest_difference, "largest_at"_a = verdict.largest_at,
                   "values_there"_a = verdict.values_there, "factor"_a = verdict.factor,
-                  "errors_against_reference"_a = verdict.errors_against_reference, "rows"_a = rows);
+                  "errors_against_reference"_a = verdict.errors_against_reference, "rows"_a = rows,
+                  "cosine"_a = verdict.cosine, "length_ratio"_a = verdict.length_ratio);
 }
 
 void bind_comparison(py::module_& module) {
@@ -64,7 +69,13 @@ void bind_comparison(py::module_& module) {
   py::class_<Comparison>(module, "Comparison")
       .def(py::init<ComparedRun, ComparedRun, MaybeDtype>())
       .def("add", &Comparison::add, WithoutGil())
-      .def("diagnose", &Comparison::diagnose);
+      .def(
+          "add_broken_tie",
+          [](Comparison& comparison, const Names& names, std::size_t untied_run, bool is_recorded, double joint_error) {
+            comparison.add_broken_tie({names, untied_run, is_recorded, joint_error});
+          })
+      .def("diagnose", &Comparison::diagnose)
+      .def("diagnose_exactly", &Comparison::diagnose_exactly);
   module.def("judge_by_reference", &judge_by_reference);
   module.def("relative_error", &relative_error);
 }

@@ -4,8 +4,10 @@
 #include <cctype>
 
 #include "isoshard/precision.h"
+#include "parity/patterns.h"
 #include "parity/rules.h"
 #include "parity/summary.h"
+#include "parity/wording.h"
 
 namespace isoshard {
 namespace parity {
@@ -20,6 +22,11 @@ bool Pair::is_table() const {
   if (dimensions() != 2) return false;
   if (!layer.empty()) return layer.find("Embedding") != std::string::npos;
   return is_named("emb") || is_named("wte") || is_named("wpe") || is_named("tok") || is_named("shared.weight");
+}
+
+bool Pair::is_norm() const {
+  if (dimensions() != 1) return false;
+  return layer.empty() ? is_named("norm") || is_named("ln_") : layer.find("Norm") != std::string::npos;
 }
 
 namespace {
@@ -67,6 +74,8 @@ Verdict figures_of(const Pair& pair, const Expectation& expectation) {
       .name = pair.name, .layer = pair.layer, .shape = pair.sides.at(pair.sides[0].has_values ? 0 : 1).shape};
   if (!pair.distance) return verdict;
   verdict.relative_error = pair.distance->relative_error();
+  verdict.cosine = pair.distance->cosine;
+  verdict.length_ratio = pair.distance->norms[1] / pair.distance->norms[0];
   verdict.roundings = verdict.relative_error / expectation.rounding();
   verdict.largest_difference = pair.distance->largest_difference;
   verdict.expected = expectation.range_for(pair);
@@ -77,6 +86,26 @@ Verdict figures_of(const Pair& pair, const Expectation& expectation) {
     verdict.largest_at.insert(verdict.largest_at.begin(), rest % *size);
   }
   return verdict;
+}
+
+// Against a reference, the better of two runs in one dtype shows what rounding does to this very model.
+void flag_the_much_worse_run(Diagnosis& pair, const std::array<double, 2>& typical_errors) {
+  constexpr double kTimesWorse = 4;
+  const std::size_t worse = typical_errors[1] > typical_errors[0] ? 1 : 0;
+  const double better = typical_errors.at(1 - worse);
+  if (better < rounding_of(pair.compute_dtype) / 4) return;
+  pair.typical_limit = std::min(pair.typical_limit, std::max(kTimesWorse * better, 1e-4));
+  if (typical_errors.at(worse) <= std::max(kTimesWorse * better, 1e-4)) return;
+  for (Verdict& verdict : pair.verdicts) {
+    const std::array<double, 2>& errors = verdict.errors_against_reference;
+    if (is_finding(verdict.cause) || !(errors.at(worse) > kTimesWorse * errors.at(1 - worse))) continue;
+    verdict.cause = Cause::Unexplained;
+    verdict.confidence = Confidence::Unknown;
+    verdict.explanation =
+        c10::str("In ", worse == 0 ? "A" : "B", " it is ", percent(errors.at(worse)),
+                 " from the reference, and in the other run only ", percent(errors.at(1 - worse)), ".");
+    verdict.fix = "Check that the runs have the same batches and loss, and weight their micro-batches alike.";
+  }
 }
 
 // Two runs that both have nothing but zeros agree, and are both broken.
@@ -101,7 +130,12 @@ Comparison::Comparison(ComparedRun first, ComparedRun second, std::optional<at::
 
 void Comparison::add(const std::string& name, const std::string& layer, const ComparedTensor& first,
                      const ComparedTensor& second, const std::vector<double>& healthy_errors) {
-  parity::Pair pair{name, layer, {}, parity::weights_differ(first, second), healthy_errors};
+  const auto& hashes = (first.weight_hashes.empty() ? second : first).weight_hashes;
+  parity::Pair pair{.name = name,
+                    .layer = layer,
+                    .weights_differ = parity::weights_differ(first, second),
+                    .weight_hash = hashes.empty() ? "" : hashes.begin()->second,
+                    .healthy_errors = healthy_errors};
   std::array<at::Tensor, 2> flat;
   for (const std::size_t index : {0, 1}) {
     const ComparedTensor& tensor = index == 0 ? first : second;
@@ -129,12 +163,16 @@ void Comparison::add(const std::string& name, const std::string& layer, const Co
   }
 }
 
+void Comparison::add_broken_tie(BrokenTie tie) { evidence_->broken_ties.push_back(std::move(tie)); }
+
 Diagnosis Comparison::diagnose() const {
   const std::vector<parity::Pair>& pairs = evidence_->pairs;
   const parity::Expectation expectation(*evidence_);
   const bool weights_differ =
       std::any_of(pairs.begin(), pairs.end(), [](const parity::Pair& p) { return p.weights_differ.value_or(false); });
-  Diagnosis diagnosis{expectation.dtype()};
+  Diagnosis diagnosis{.compute_dtype = expectation.dtype(),
+                      .typical_error = expectation.typical_error(),
+                      .typical_limit = expectation.typical_limit()};
   for (const parity::Pair& pair : pairs) {
     Verdict verdict = parity::figures_of(pair, expectation);
     verdict.position = static_cast<std::int64_t>(diagnosis.verdicts.size());
@@ -142,6 +180,7 @@ Diagnosis Comparison::diagnose() const {
     if (pair.is_table() || verdict.cause == Cause::LowPrecisionAccumulation) verdict.rows = pair.rows.profile;
     diagnosis.verdicts.push_back(std::move(verdict));
   }
+  parity::name_patterns(*evidence_, expectation, diagnosis.verdicts);
   parity::flag_if_all_zero(*evidence_, diagnosis.verdicts);
   if (!expectation.assumption().empty()) diagnosis.assumptions.push_back(expectation.assumption());
   for (const ComparedRun& run : evidence_->runs) {
@@ -151,6 +190,22 @@ Diagnosis Comparison::diagnose() const {
                                                        : " has no metadata from dump_gradients, so the "
                                                          "same starting weights are assumed.") +
                                     " Layer types are guessed from names.");
+  }
+  parity::summarise(diagnosis);
+  return diagnosis;
+}
+
+Diagnosis Comparison::diagnose_exactly() const {
+  Diagnosis diagnosis = diagnose();
+  for (Verdict& verdict : diagnosis.verdicts) {
+    const std::optional<parity::Distance>& distance = evidence_->pairs.at(verdict.position).distance;
+    const std::int64_t unlike = distance ? distance->unequal + distance->unlike_zeros : -1;
+    if (is_finding(verdict.cause) || unlike == 0) continue;
+    verdict.cause = Cause::Unexplained;
+    verdict.confidence = Confidence::Certain;
+    verdict.explanation = distance ? c10::str("Its bits differ in ", unlike, " places, by no more than rounding.")
+                                   : "It is all zero in one run, and absent from the other.";
+    verdict.fix = parity::kHowToMatch;
   }
   parity::summarise(diagnosis);
   return diagnosis;
@@ -179,6 +234,7 @@ Diagnosis judge_by_reference(Diagnosis pair, const Diagnosis& first, const Diagn
     }
     pair.verdicts.push_back(std::move(verdict));
   }
+  parity::flag_the_much_worse_run(pair, {first.typical_error, second.typical_error});
   for (const std::string& assumption : first.assumptions) {
     if (std::find(pair.assumptions.begin(), pair.assumptions.end(), assumption) == pair.assumptions.end()) {
       pair.assumptions.push_back(assumption);

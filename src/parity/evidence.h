@@ -29,6 +29,7 @@ struct Pair {
   std::string layer;
   std::array<Side, 2> sides;
   std::optional<bool> weights_differ;
+  std::string weight_hash;  // Empty if unknown.
   std::vector<double> healthy_errors;
 
   // Only if both have values, in one shape.
@@ -40,6 +41,8 @@ struct Pair {
   std::size_t dimensions() const { return sides[0].shape.size(); }
   bool is_named(const char* part) const;
   bool is_table() const;
+  bool is_norm() const;
+  bool is_router() const { return is_named("router") || is_named(".gate."); }
 };
 
 }  // namespace isoshard::parity
@@ -50,6 +53,7 @@ struct Evidence {
   std::array<ComparedRun, 2> runs;
   std::optional<at::ScalarType> compute_dtype;
   std::vector<parity::Pair> pairs;
+  std::vector<BrokenTie> broken_ties;
 };
 
 }  // namespace isoshard

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "isoshard/precision.h"
 
@@ -15,8 +16,17 @@ constexpr double kSmoothLeast = 0.5;
 constexpr double kSmoothMost = 2.5;
 constexpr double kForEachChoice = 3.5;
 constexpr double kWithinExpert = 6;
+constexpr double kWithinRouter = 10;
+// For the typical error. Training makes activations larger and sharper, and so rounding weighs more.
+constexpr double kTypicalUntrained = 0.5;
+constexpr double kTypicalTrained = 1.5;
+constexpr double kTypicalForChoices = 0.5;
+constexpr double kTypicalForEachConvolution = 1.7;
+// A trained model's logits can be so large that fp32 gives a tenth of this.
+constexpr double kTypicalInFp32 = 2e-3;
 // How many times the typical error one parameter may have.
 constexpr double kSpread = 12;
+constexpr double kSpreadOfConvolutions = 2;
 constexpr std::int64_t kFewElements = 512;
 constexpr double kMeasuredSpread = 4;
 // In fp32 a choice seldom flips, but one flip among 40,000 does this much.
@@ -28,12 +38,7 @@ constexpr double kNarrowNorm = 48;
 // A gradient far smaller than is typical is what is left after terms of typical size have cancelled.
 constexpr double kCancelled = 0.02;
 
-double median(std::vector<double> values) {
-  if (values.empty()) return 0;
-  const auto middle = values.begin() + static_cast<std::ptrdiff_t>((values.size() - 1) / 2);
-  std::nth_element(values.begin(), middle, values.end());
-  return *middle;
-}
+double median(std::vector<double> values) { return quantile(std::move(values), 0.5); }
 
 std::string module_of(const Pair& pair) { return pair.name.substr(0, pair.name.rfind('.') + 1); }
 
@@ -44,11 +49,26 @@ bool has_layer(const Evidence& evidence, const char* part) {
   });
 }
 
-// One layer that shows it is enough: where other arithmetic follows, as after a weight norm, the digits fill up.
+// One layer that shows it is enough: where other arithmetic follows, as after a weight norm, the digits fill up. A
+// vector does not count. If its terms cancel, as a key's bias's do, what is left has few digits in any dtype.
 bool any_has_short_values(const Evidence& evidence, std::size_t side) {
+  const auto is_matrix = [](const Pair& pair) { return pair.dimensions() > 1 && !pair.is_table(); };
+  const bool has_matrices = std::any_of(evidence.pairs.begin(), evidence.pairs.end(), is_matrix);
   return std::any_of(evidence.pairs.begin(), evidence.pairs.end(), [&](const Pair& pair) {
-    return pair.sides.at(side).has_short_values.value_or(false) && !pair.is_table();
+    return pair.sides.at(side).has_short_values.value_or(false) && (has_matrices ? is_matrix(pair) : !pair.is_table());
   });
+}
+
+// Norms and biases start as ones and zeros, so several have the same values until training has begun.
+bool is_untrained(const Evidence& evidence) {
+  std::set<std::string> seen;
+  std::size_t vectors = 0;
+  for (const Pair& pair : evidence.pairs) {
+    if (pair.dimensions() != 1 || pair.weight_hash.empty() || !pair.distance) continue;
+    ++vectors;
+    seen.insert(pair.weight_hash);
+  }
+  return vectors > 1 && 2 * seen.size() <= vectors;
 }
 
 }  // namespace
@@ -69,8 +89,14 @@ Expectation::Expectation(const Evidence& evidence) {
   choose_dtype(evidence);
   survey_errors(evidence);
   set_limit(evidence);
-  // Unrelated gradients have some ratio too.
-  if (typical_error_ > limit_ + 1e-6) common_factor_.reset();
+  if (!common_factor_) return;
+  // Gradients of other data have some ratio too, and those of nearly the same data are nearly parallel.
+  const double times = std::max(std::abs(*common_factor_), 1 / std::abs(*common_factor_));
+  const bool is_whole = times > 1.5 && std::abs(times / std::round(times) - 1) < 0.01 + typical_error_ / 4;
+  if (typical_error_ <= (is_whole ? 1 : 0.5) * typical_limit_ + 1e-6) return;
+  common_factor_.reset();
+  is_all_off_ = true;
+  limit_ = std::min(limit_, typical_limit_);
 }
 
 void Expectation::choose_dtype(const Evidence& evidence) {
@@ -105,6 +131,8 @@ void Expectation::choose_dtype(const Evidence& evidence) {
 
 void Expectation::survey_errors(const Evidence& evidence) {
   std::vector<double> errors;
+  std::vector<double> of_matrices;
+  std::vector<double> factors_of_matrices;
   std::vector<double> factors;
   std::vector<double> sizes;
   std::vector<double> healthy;
@@ -118,9 +146,19 @@ void Expectation::survey_errors(const Evidence& evidence) {
     // A factor would explain any two single numbers.
     if (pair.elements < 4 || distance.norms[0] == 0 || distance.norms[1] == 0) continue;
     factors.push_back(distance.factor());
-    if (!pair.is_table()) errors.push_back(std::min(distance.relative_error(), distance.error_after_factor()));
+    if (pair.is_table()) continue;
+    errors.push_back(std::min(distance.relative_error(), distance.error_after_factor()));
+    if (pair.dimensions() < 2) continue;
+    of_matrices.push_back(errors.back());
+    factors_of_matrices.push_back(factors.back());
+  }
+  // Most of a model's tensors may be vectors, which have faults of their own.
+  if (of_matrices.size() >= 4) {
+    errors = std::move(of_matrices);
+    factors = std::move(factors_of_matrices);
   }
   typical_error_ = median(errors);
+  high_error_ = quantile(errors, 0.9);
   typical_size_ = median(sizes);
   typical_healthy_error_ = median(healthy);
   if (factors.empty()) return;
@@ -131,33 +169,50 @@ void Expectation::survey_errors(const Evidence& evidence) {
 
 void Expectation::set_limit(const Evidence& evidence) {
   const double root = std::sqrt(rounding());
-  limit_ = std::clamp(kSpread * typical_error_, kSmoothLeast * root, kSmoothMost * root);
-  if (evidence.runs[0].holds_weights || evidence.runs[1].holds_weights) return;
+  const bool holds_weights = evidence.runs[0].holds_weights || evidence.runs[1].holds_weights;
+  const double in_fp32 = dtype_ == at::kFloat && !holds_weights ? 1 : 0;
+  widest_limit_ = std::max(kSmoothMost * root, in_fp32 * kOneFlip);
+  limit_ = std::clamp(kSpread * typical_error_, kSmoothLeast * root, widest_limit_);
+  typical_limit_ = widest_limit_;
+  if (holds_weights) return;
   const auto count = [&](const auto& is_one) {
     return static_cast<double>(std::count_if(evidence.pairs.begin(), evidence.pairs.end(), is_one));
   };
   const bool has_kinks = has_layer(evidence, "ReLU") || has_layer(evidence, "MaxPool");
   const bool may_have_kinks = has_kinks || evidence.runs[0].layers.empty() || has_layer(evidence, "BatchNorm");
-  double choices = may_have_kinks ? count([](const Pair& pair) { return pair.dimensions() > 3; }) : 0;
-  if (has_kinks || count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0) {
-    choices = std::max(choices, 1.0);
-  }
+  const double convolutions = may_have_kinks ? count([](const Pair& pair) { return pair.dimensions() > 3; }) : 0;
+  const bool has_routers =
+      count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0;
+  const double choices = std::max(convolutions, has_kinks || has_routers ? 1.0 : 0.0);
   has_choices_ = choices > 0;
-  if (has_choices_)
-    limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices), dtype_ == at::kFloat ? kOneFlip : 0, kWidest);
+  if (has_choices_) {
+    limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices), in_fp32 * kOneFlip, kWidest);
+    widest_limit_ = std::max(widest_limit_, limit_);
+    // So many choices flip in each convolution that all layers are about equally far off.
+    const double from_others =
+        std::max({kSpreadOfConvolutions * high_error_, kForEachChoice * root, in_fp32 * kOneFlip});
+    if (convolutions > 1) limit_ = std::min(limit_, from_others);
+  }
+  const double smooth =
+      (is_untrained(evidence) ? kTypicalUntrained : kTypicalTrained) + (has_choices_ ? kTypicalForChoices : 0);
+  typical_limit_ = std::max(smooth, kTypicalForEachConvolution * std::sqrt(convolutions)) * root;
+  typical_limit_ = std::clamp(typical_limit_, in_fp32 * (convolutions > 0 ? kOneFlip : kTypicalInFp32), kWidest);
+  if (typical_healthy_error_ > 0) typical_limit_ = std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
+  is_all_off_ = typical_error_ > typical_limit_ + 1e-6;
+  if (is_all_off_) limit_ = std::min(limit_, typical_limit_);
 }
 
 bool Expectation::is_narrow_norm(const Pair& pair) const {
-  const bool is_norm = pair.layer.empty() ? pair.is_named("norm") || pair.is_named("ln_") : pair.layer == "LayerNorm";
-  return is_norm && pair.dimensions() == 1 && elementSize(dtype_) == 2;
+  return pair.is_norm() && (pair.layer.empty() || pair.layer == "LayerNorm") && elementSize(dtype_) == 2;
 }
 
 double Expectation::usual_limit(const Pair& pair) const {
   const double stored = std::max(rounding_of(pair.sides[0].dtype), rounding_of(pair.sides[1].dtype));
   if (stored == 0) return 0;
   if (!pair.healthy_errors.empty()) return std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
-  return std::max({limit_, 2 * stored, pair.is_named("expert") ? kWithinExpert * std::sqrt(rounding()) : 0,
-                   is_narrow_norm(pair) ? kNarrowNorm * rounding() : 0});
+  const double flips = pair.is_router() ? kWithinRouter : pair.is_named("expert") ? kWithinExpert : 0;
+  return std::max(
+      {limit_, 2 * stored, flips * std::sqrt(rounding()), is_narrow_norm(pair) ? kNarrowNorm * rounding() : 0});
 }
 
 double Expectation::norm_of_neighbours(const Pair& pair) const {
@@ -175,10 +230,11 @@ ErrorRange Expectation::range_for(const Pair& pair) const {
     return {*least / kMeasuredSpread, std::max(limit, kMeasuredSpread * *most)};
   }
   const double norm = pair.distance->norms[0];
+  const double noise = std::max(kSpread * high_error_, kSmoothLeast * std::sqrt(rounding()));
   // The norm layers' own allowance is already for a sum of large terms.
-  const double cancelling = norm == 0 ? 0 : std::min(limit, limit_) * norm_of_neighbours(pair) / norm;
+  const double cancelling = norm == 0 ? 0 : std::min({limit, limit_, noise}) * norm_of_neighbours(pair) / norm;
   // A narrow layer, such as a gate, sees so few choices that one flip can change it wholly.
-  const bool is_narrow = has_choices_ && pair.elements <= kFewElements && typical_error_ <= limit_;
+  const bool is_narrow = has_choices_ && pair.elements <= kFewElements && !is_all_off_;
   return {rounding() / 4, std::max({limit, cancelling, is_narrow ? kSpread * typical_error_ : 0})};
 }
 

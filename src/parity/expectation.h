@@ -27,6 +27,13 @@ class Expectation {
   double rounding() const { return rounding_of(dtype_); }
   // The median error, with any factor taken out.
   double typical_error() const { return typical_error_; }
+  // The most that rounding explains of that. It does not follow from the errors, so no fault can widen it.
+  double typical_limit() const { return typical_limit_; }
+  bool is_all_off() const { return is_all_off_; }
+  // The error that nine tensors in ten stay below.
+  double high_error() const { return high_error_; }
+  // For any tensor, however large the others' errors are.
+  double widest_limit() const { return widest_limit_; }
   // A factor that most parameters share, and that noise cannot explain.
   std::optional<double> common_factor() const { return common_factor_; }
 
@@ -46,6 +53,10 @@ class Expectation {
   at::ScalarType dtype_ = at::kDouble;
   std::string assumption_;
   double typical_error_ = 0;
+  double typical_limit_ = 0;
+  double high_error_ = 0;
+  double widest_limit_ = 0;
+  bool is_all_off_ = false;
   double typical_healthy_error_ = 0;
   double typical_size_ = 0;
   std::map<std::string, double> sizes_by_module_;

@@ -139,8 +139,8 @@ class Rules {
       if (is_small && !is_out_of_range()) continue;
       // Other data touches other rows of a table.
       const double rest = std::sqrt(std::max(0.0, std::pow(error(), 2) - std::pow(share_of(*lost), 2)));
-      if (rest > verdict_.expected.high + 1e-6 && (expectation_.typical_error() > expectation_.usual_limit(pair_) ||
-                                                   (pair_.is_table() && 2 * share_of(*lost) < rest))) {
+      if (rest > verdict_.expected.high + 1e-6 &&
+          (expectation_.is_all_off() || (pair_.is_table() && 2 * share_of(*lost) < rest))) {
         continue;
       }
       return find(Cause::MissingShard, Confidence::Likely,
@@ -159,10 +159,14 @@ class Rules {
     if (pair_.distance->error_after_factor() < pair_.moved->error_there) return false;
     // Where everything differs, a few numbers can match roughly by chance.
     const bool is_rough = pair_.moved->error_there > std::min(limit, 0.1);
+    const bool is_one_rank = runs_[0].ranks == 1 && runs_[1].ranks == 1;
+    const bool is_tiny = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 8;
+    if (is_rough && (is_one_rank || pair_.dimensions() == 1)) return false;
+    if (is_tiny && pair_.moved->error_there > 2 * expectation_.typical_error() + 2 * expectation_.rounding())
+      return false;
     if (is_rough && (pair_.moved->shard.rows.count < 4 || side(0).lost || side(1).lost)) return false;
     const bool is_small = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 16;
-    if (is_rough && (expectation_.typical_error() > limit || (is_small && expectation_.typical_error() > 0.1)))
-      return false;
+    if (is_rough && (expectation_.is_all_off() || (is_small && expectation_.typical_error() > 0.1))) return false;
     return find(Cause::MisplacedShard, Confidence::Likely,
                 str("In one run, ", rows_of(pair_.moved->shard), " hold what the other has from row ",
                     pair_.moved->from_row, " on."),
@@ -178,6 +182,7 @@ class Rules {
       const double left = std::sqrt(std::max(0.0, 1 - 2 * distance.cosine * ratio + ratio * ratio));
       if (left <= verdict_.expected.high + kFromCosine && left < error()) return blame_factor(*factor);
     }
+    if (expectation_.is_all_off()) return false;
     const double limit = expectation_.usual_limit(pair_);
     const double left = distance.error_after_factor();
     // A layer that was measured to be noisier than the others is as noisy under a factor.
@@ -213,21 +218,30 @@ class Rules {
     return find(Cause::ConstantFactor, Confidence::Likely, explanation, fix);
   }
 
-  // Noise averages out in the rows of frequent tokens. The error of a 16-bit running sum grows there.
+  // Noise averages out in the rows of frequent tokens. The error of a 16-bit running sum grows there. So does that of
+  // a ReLU's flips, which shows in other layers too.
   bool has_narrow_table() {
     const RowPattern& rows = pair_.rows;
     if (rows.profile.empty() || holds_weights_ || pair_.distance->cosine < 0.3) return false;
     const double rounding = std::max(expectation_.rounding(), rounding_of(at::kHalf));
     const double typical = expectation_.typical_error();
-    if (typical > expectation_.usual_limit(pair_)) return false;
+    if (expectation_.is_all_off()) return false;
+    // In fp32 a 16-bit sum would show in the digits.
+    if (expectation_.rounding() < rounding && side(0).has_short_values == false && side(1).has_short_values == false) {
+      return false;
+    }
     const double steepness = pair_.is_table() ? 1.5 : 4;
-    const bool grows = rows.heaviest_error > std::max({3 * rounding, 2 * typical, steepness * rows.median_error}) &&
-                       (pair_.is_table() || is_out_of_range());
+    const bool grows =
+        rows.heaviest_error > std::max({3 * rounding, 2 * expectation_.high_error(), steepness * rows.median_error}) &&
+        (pair_.is_table() || is_out_of_range());
     const std::optional<bool> first = side(0).has_short_values;
     const std::optional<bool> second = side(1).has_short_values;
     const bool one_is_short = first && second && *first != *second;
     // Where all rows are frequent, none stands out.
-    const bool is_flat = pair_.is_table() && one_is_short && 2 * rows.heaviest_error > rows.median_error &&
+    // A large error of this kind comes from sums that have stopped growing.
+    const bool may_be_rounding = error() < 0.08 || pair_.distance->factor() < 0.97;
+    const bool is_flat = pair_.is_table() && one_is_short && may_be_rounding &&
+                         2 * rows.heaviest_error > rows.median_error &&
                          error() > std::max(4 * expectation_.rounding(), 6 * typical) && error() > rounding / 4;
     if (!grows && !is_flat) return false;
     verdict_.expected.high = std::min(verdict_.expected.high, std::max(3 * expectation_.rounding(), 2 * typical));
@@ -265,9 +279,10 @@ class Rules {
       fix = "If a run used autocast, say so with --dtype bfloat16; for TF32, use --dtype float16. " + fix;
     } else if (holds_weights_) {
       fix = "Training makes small differences grow. Compare the gradients of the first step.";
-    } else if (expectation_.typical_error() > expectation_.usual_limit(pair_)) {
+    } else if (expectation_.is_all_off()) {
       fix = str("Most parameters differ, so check that the runs have the same ",
-                pair_.weights_differ ? "" : "starting weights, ", "batches, loss and dropout seeds. ", fix);
+                pair_.weights_differ ? "" : "starting weights, ",
+                "batches, loss and dropout seeds, and weight their micro-batches alike. ", fix);
     }
     find(Cause::Unexplained, Confidence::Unknown,
          str("In ", run(1), " it is ", percent(error()), " from ", run(0), ", where rounding gives up to ",

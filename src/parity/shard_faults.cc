@@ -24,6 +24,8 @@ std::vector<int> likely_rank_counts(int first_ranks, int second_ranks) {
   for (const int ranks : {first_ranks, second_ranks, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64}) {
     // Under HSDP, shards are cut for a divisor of the rank count.
     if (are_known && ranks > 0 && first_ranks % ranks != 0 && second_ranks % ranks != 0) continue;
+    // One rank has no shards, but may have loaded some.
+    if (first_ranks == 1 && second_ranks == 1 && ranks > 8) continue;
     if (ranks > 1 && std::find(counts.begin(), counts.end(), ranks) == counts.end()) counts.push_back(ranks);
   }
   return counts;

@@ -37,8 +37,13 @@ struct RowSums {
   std::int64_t row = 0;
   double squares = 0;
   double differences = 0;
+  double second_squares = 0;
+  double products = 0;
 
   double error() const { return std::sqrt(differences / squares); }
+  RowFit fit() const {
+    return {products / squares, std::sqrt(std::max(0.0, 1 - products / squares * (products / second_squares)))};
+  }
 };
 
 double pooled_error(const std::vector<RowSums>& rows, std::size_t first, std::size_t end) {
@@ -55,6 +60,13 @@ double pooled_error(const std::vector<RowSums>& rows, std::size_t first, std::si
 at::Tensor flattened(const at::Tensor& tensor) {
   const at::Tensor plain = tensor.detach().cpu().resolve_conj();
   return (plain.is_complex() ? at::view_as_real(plain) : plain).reshape(-1);
+}
+
+double quantile(std::vector<double> values, double share) {
+  if (values.empty()) return 0;
+  const auto place = values.begin() + static_cast<std::ptrdiff_t>(share * static_cast<double>(values.size() - 1));
+  std::nth_element(values.begin(), place, values.end());
+  return *place;
 }
 
 Survey survey(const at::Tensor& flat) {
@@ -87,6 +99,7 @@ Distance distance(const at::Tensor& first, const at::Tensor& second, double larg
   double products = 0;
   for_each_pair(first, second, [&](std::int64_t index, double a, double b) {
     if (a != b && !(std::isnan(a) && std::isnan(b))) ++result.unequal;
+    if (a == b && std::signbit(a) != std::signbit(b)) ++result.unlike_zeros;
     if (!std::isfinite(a) || !std::isfinite(b)) return;
     if (std::abs(b - a) > result.largest_difference) {
       result.largest_difference = std::abs(b - a);
@@ -108,20 +121,37 @@ Distance distance(const at::Tensor& first, const at::Tensor& second, double larg
 
 RowPattern row_pattern(const at::Tensor& first, const at::Tensor& second, std::int64_t rows, double largest) {
   constexpr std::size_t kHeaviest = 3;
+  constexpr std::size_t kMostFits = 2048;
   constexpr double kPointSpacing = 1.08;  // About 30 points for each tenfold of rows.
   const double scale = scale_for(largest);
   const std::int64_t width = first.numel() / rows;
   std::vector<RowSums> sums;
   RowSums row;
+  RowPattern pattern;
+  std::array<double, 2> squares{};
   for_each_pair(first, second, [&](std::int64_t index, double a, double b) {
     row.squares += a * scale * (a * scale);
     row.differences += (b - a) * scale * ((b - a) * scale);
+    row.second_squares += b * scale * (b * scale);
+    row.products += a * scale * (b * scale);
     if (index + 1 < (row.row + 1) * width) return;
+    const std::array own{row.squares, row.second_squares};
+    for (const std::size_t side : {0, 1}) {
+      squares.at(side) += own.at(side);
+      if (own.at(side) == 0 || own.at(1 - side) != 0) continue;
+      ++pattern.alone.at(side);
+      pattern.share_alone.at(side) += own.at(side);
+    }
     if (row.squares > 0 && std::isfinite(row.differences)) sums.push_back(row);
     row = {row.row + 1};
   });
-  RowPattern pattern;
-  if (sums.empty()) return pattern;
+  if (sums.empty() || squares[1] == 0) return {};
+  for (const std::size_t side : {0, 1}) {
+    pattern.share_alone.at(side) = std::sqrt(pattern.share_alone.at(side) / squares.at(side));
+  }
+  for (std::size_t place = 0; place < sums.size(); place += sums.size() / kMostFits + 1) {
+    if (sums[place].second_squares > 0) pattern.fits.push_back(sums[place].fit());
+  }
   std::sort(sums.begin(), sums.end(), [](const RowSums& a, const RowSums& b) { return a.squares > b.squares; });
   for (std::size_t place = 0; place < sums.size();) {
     const std::size_t end = std::max(place + 1, static_cast<std::size_t>(static_cast<double>(place) * kPointSpacing));

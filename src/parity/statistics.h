@@ -21,6 +21,9 @@ struct Span {
 // Flat, on the CPU, and real: a complex number is two elements.
 at::Tensor flattened(const at::Tensor& tensor);
 
+// The value below which that share of them lies. Zero if there are none.
+double quantile(std::vector<double> values, double share);
+
 // One tensor alone.
 struct Survey {
   double largest = 0;  // Of the finite magnitudes.
@@ -41,6 +44,7 @@ struct Distance {
   std::int64_t largest_at = 0;
   std::array<double, 2> values_there{};
   std::int64_t unequal = 0;  // Over all places. Two NaNs are equal.
+  std::int64_t unlike_zeros = 0;
 
   double relative_error() const { return difference == 0 ? 0 : difference / norms[0]; }
   // The factor that gives the first the second's norm and direction, and the relative error that it leaves.
@@ -51,7 +55,16 @@ struct Distance {
 // `largest` bounds the magnitudes, so that squares neither overflow nor vanish.
 Distance distance(const at::Tensor& first, const at::Tensor& second, double largest);
 
+// The factor that takes the first tensor's row closest to the second's, and the sine of the angle between them.
+struct RowFit {
+  double factor;
+  double error_left;
+};
+
 struct RowPattern {
+  std::array<std::int64_t, 2> alone{};  // Rows that only one tensor has any values in, and their part of its norm.
+  std::array<double, 2> share_alone{};
+  std::vector<RowFit> fits;  // A sample of the rows that both have values in.
   std::vector<RowError> profile;
   double heaviest_error = 0;  // Of the few rows with the largest gradient.
   double median_error = 0;    // Of the rows that have any.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <set>
 #include <tuple>
 
 #include "isoshard/precision.h"
@@ -24,6 +26,10 @@ const char* title_of(Cause cause) {
     case Cause::Reshaped: return "A reshaped parameter";
     case Cause::MissingParameter: return "A missing parameter";
     case Cause::ExtraParameter: return "An extra parameter";
+    case Cause::Untied: return "Untied weights";
+    case Cause::MicroBatchWeights: return "Micro-batches that are weighted otherwise";
+    case Cause::StaleGradients: return "Stale gradients";
+    case Cause::NotReduced: return "Gradients that were not reduced";
     case Cause::ConstantFactor: return "A constant factor";
     case Cause::LowPrecisionAccumulation: return "Low-precision accumulation";
     default: return "An unexplained difference";
@@ -34,6 +40,32 @@ double or_zero(double value) { return std::isnan(value) ? 0 : value; }
 
 std::string which(Verdicts::const_iterator first, Verdicts::const_iterator end) {
   return str("'", first->name, "'", end - first > 1 ? str(" and ", end - first - 1, " more") : "");
+}
+
+template <typename Measure>
+double median_of(Verdicts::const_iterator first, Verdicts::const_iterator end, const Measure& measure) {
+  std::vector<double> values;
+  for (; first != end; ++first) {
+    if (const double value = measure(*first); std::isfinite(value)) values.push_back(value);
+  }
+  return quantile(values, 0.5);
+}
+
+// Where no cause can be named, this is what there is to go on.
+std::string describe_pattern(Verdicts::const_iterator first, Verdicts::const_iterator end, std::size_t tensors) {
+  constexpr std::size_t kMostLayers = 4;
+  std::set<std::string> layers;
+  for (auto verdict = first; verdict != end; ++verdict) layers.insert(verdict->layer);
+  layers.erase("");
+  const auto [earliest, latest] =
+      std::minmax_element(first, end, [](const Verdict& a, const Verdict& b) { return a.position < b.position; });
+  return str("These are ", end - first, " of ", tensors, " tensors",
+             layers.empty() || layers.size() > kMostLayers ? "" : ", in " + c10::Join(" and ", layers) + " layers",
+             end - first > 1 ? str(", from '", earliest->name, "' to '", latest->name, "'") : "", ". A typical one is ",
+             percent(median_of(first, end, [](const Verdict& v) { return v.relative_error; })), " off and ",
+             number(median_of(first, end, [](const Verdict& v) { return v.length_ratio; })),
+             " times as large, with a cosine of ", std::setprecision(5),
+             median_of(first, end, [](const Verdict& v) { return v.cosine; }), ", where 1 is parallel.");
 }
 
 // What worries users is the absolute difference, which is large wherever the gradient is.
@@ -70,19 +102,31 @@ void reassure(Diagnosis& diagnosis, Verdicts::const_iterator first) {
   }
   const auto remarked = std::find_if(first, end, [](const Verdict& verdict) { return !verdict.explanation.empty(); });
   if (remarked != end) diagnosis.summary.push_back(str("'", remarked->name, "' stands out. ", remarked->explanation));
-  constexpr double kBlunt = 0.25;
-  if (2 * std::count_if(first, end, [](const Verdict& verdict) { return verdict.expected.high > kBlunt; }) > count) {
-    diagnosis.summary.emplace_back(
-        "This model is so sensitive to rounding that a fault of 25% could hide in it. Compare in float32 as well.");
-  }
+  if (!is_all) return;
+  const double each = median_of(first, end, [](const Verdict& verdict) { return verdict.expected.high; });
+  diagnosis.summary.push_back(str("A typical tensor differs by ", percent(diagnosis.typical_error),
+                                  ". For a model like this in ", dtype_name(diagnosis.compute_dtype), ", expect up to ",
+                                  percent(diagnosis.typical_limit), ". ", kHowToMatch));
+  if (std::max(each, diagnosis.typical_limit) < 0.01) return;
+  diagnosis.summary.push_back(str("A fault of up to ", percent(diagnosis.typical_limit), " in every tensor, or ",
+                                  percent(each),
+                                  " in one, could hide in that. To look closer, compare in float32, add "
+                                  "--reference, or measure this model's range with isoshard.parity."));
 }
+
+// These explain other findings, however few tensors they are in.
+bool comes_first(Cause cause) { return cause <= Cause::NonFinite || cause == Cause::Untied; }
 
 }  // namespace
 
 void summarise(Diagnosis& diagnosis) {
-  const auto gravity = [](const Verdict& verdict) {
+  std::map<Cause, std::int64_t> counts;
+  for (const Verdict& verdict : diagnosis.verdicts) ++counts[verdict.cause];
+  const auto gravity = [&](const Verdict& verdict) {
     const double excess = is_finding(verdict.cause) ? 1 : verdict.expected.high;
-    return std::tuple(verdict.cause, verdict.confidence, -or_zero(verdict.relative_error / excess), verdict.position);
+    const bool goes_by_count = is_finding(verdict.cause) && !comes_first(verdict.cause);
+    return std::tuple(!comes_first(verdict.cause), goes_by_count ? -counts[verdict.cause] : 0, verdict.cause,
+                      verdict.confidence, -or_zero(verdict.relative_error / excess), verdict.position);
   };
   Verdicts& verdicts = diagnosis.verdicts;
   std::sort(verdicts.begin(), verdicts.end(), [&](const auto& a, const auto& b) { return gravity(a) < gravity(b); });
@@ -96,6 +140,7 @@ void summarise(Diagnosis& diagnosis) {
     const bool is_guess = first->confidence == Confidence::Unknown && first->cause != Cause::Unexplained;
     diagnosis.summary.push_back(str(title_of(first->cause), is_guess ? ", possibly," : "", " in ", which(first, end),
                                     ". ", first->explanation, " ", first->fix));
+    if (first->cause == Cause::Unexplained) diagnosis.summary.push_back(describe_pattern(first, end, verdicts.size()));
     first = end;
   }
   if (first != verdicts.cend()) reassure(diagnosis, first);

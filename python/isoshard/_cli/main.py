@@ -72,7 +72,12 @@ def _compare(arguments: argparse.Namespace) -> int:
         require_room_for_page(page)
     dtype = _DTYPES.get(arguments.dtype)
     report = compare(
-        arguments.first, arguments.second, reference=arguments.reference, dtype=dtype, progress=_Progress()
+        arguments.first,
+        arguments.second,
+        reference=arguments.reference,
+        dtype=dtype,
+        progress=_Progress(),
+        exact=arguments.exact,
     )
     if page is not None:
         page.write_text(html_of([report]), encoding="utf-8")
@@ -180,6 +185,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--reference", type=Path, help="a more precise run, which tells which of the two is off")
     command.add_argument("--dtype", choices=list(_DTYPES), help="the narrowest dtype that the runs computed in")
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
+    command.add_argument("--exact", action="store_true", help="count any differing bit as a finding")
     command.add_argument("--all", action="store_true", help="list every tensor, not just the worst 20")
     command.set_defaults(run=_compare)
 

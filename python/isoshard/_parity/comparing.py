@@ -8,6 +8,7 @@ import torch
 
 from .. import _C
 from .files import open_run
+from .matching import broken_ties, match_names
 from .report import Report
 from .runs import ParameterFacts, Run, fill_in_ties
 
@@ -21,16 +22,25 @@ def compare(
     reference: str | os.PathLike[str] | None = None,
     dtype: torch.dtype | None = None,
     progress: Progress = lambda done, total: None,
+    exact: bool = False,
 ) -> Report:
     """What `isoshard compare` does: judges the gradients or weights in `second` against those in `first`."""
+    if exact and reference is not None:
+        raise RuntimeError("isoshard: an exact comparison has no use for a reference. Leave one of them out.")
     runs = [open_run(Path(path)) for path in (first, second, reference) if path is not None]
-    return compare_runs(runs, dtype, progress)
+    return compare_runs(runs, dtype, progress, exact)
 
 
-def compare_runs(runs: list[Run], dtype: torch.dtype | None = None, progress: Progress = lambda done, total: None) -> Report:
+def compare_runs(
+    runs: list[Run],
+    dtype: torch.dtype | None = None,
+    progress: Progress = lambda done, total: None,
+    exact: bool = False,
+) -> Report:
     """A third run is the reference."""
+    match_names(runs)
     fill_in_ties(runs)
-    diagnosis = diagnose(runs[0], runs[1], dtype, progress=progress)
+    diagnosis = diagnose(runs[0], runs[1], dtype, progress=progress, exact=exact)
     if len(runs) > 2:
         against = [diagnose(runs[2], run, dtype, progress=progress) for run in runs[:2]]
         diagnosis = _C.judge_by_reference(diagnosis, *against)
@@ -48,6 +58,7 @@ def diagnose(
     dtype: torch.dtype | None,
     healthy_errors: Mapping[str, list[float]] | None = None,
     progress: Progress = lambda done, total: None,
+    exact: bool = False,
 ) -> _C.Diagnosis:
     runs = (first, second)
     sides = [_C.ComparedRun(_as_utf8(run.label), run.ranks, run.layers, run.holds_weights) for run in runs]
@@ -58,7 +69,9 @@ def diagnose(
         healthy = (healthy_errors or {}).get(name, [])
         comparison.add(_as_utf8(name), layer, _read(first, name), _read(second, name), healthy)
         progress(done, len(names))
-    return comparison.diagnose()
+    for names, *evidence in broken_ties(runs):
+        comparison.add_broken_tie(list(map(_as_utf8, names)), *evidence)  # type: ignore[arg-type]
+    return comparison.diagnose_exactly() if exact else comparison.diagnose()
 
 
 def _names_in(first: Run, second: Run) -> list[str]:

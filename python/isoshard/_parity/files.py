@@ -8,7 +8,7 @@ import json
 import pickle
 import warnings
 import zipfile
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -152,15 +152,18 @@ def _open_index(path: Path) -> Run:
 def _open_torch(path: Path) -> Run:
     run = Run("", {})
     _verify_checksums(path)
+    objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    named = ", ".join(objects[:5]) + ", ..." * (len(objects) > 5)
+    holding = f"holds objects that only running its code could load ({named})" if objects else "is damaged"
 
     def load() -> dict[str, Tensor | None]:
         try:
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except pickle.UnpicklingError as error:
-            raise RuntimeError(
-                "it is damaged, or holds objects that only running its code could load. Save a plain dictionary of "
-                "tensors"
-            ) from error
+            with torch.serialization.safe_globals([(_stand_in_for(name), name) for name in objects]):
+                saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except (AttributeError, pickle.UnpicklingError, RuntimeError, TypeError) as error:
+            if not objects and not isinstance(error, pickle.UnpicklingError):
+                raise
+            raise RuntimeError(f"it {holding}. Save a plain dictionary of tensors") from error
         if isinstance(saved, Mapping) and (
             key := next((k for k in _SECTIONS if isinstance(saved.get(k), Mapping)), "")
         ):
@@ -175,9 +178,33 @@ def _open_torch(path: Path) -> Run:
         run.tensors[key] = _guarded(path, mapped.read, key)
         if tensor is not None and tensor.layout == torch.strided and not is_wrapper(tensor) and tensor.numel():
             places[tensor.data_ptr(), tensor.shape, tensor.stride()].append(key)
+    if objects and not run.tensors:
+        raise RuntimeError(f"it {holding}. Save a plain dictionary of tensors")
+    run.notes += [f"{path} {holding}. They are left out."] if objects else []
     # Gradients of a tied weight are listed once, so only a model's state shows ties.
     run.ties = list(places.values()) if run.holds_weights else []
     return run
+
+
+class _Inert:
+    """Takes the place of a class or a function in a pickle, and does nothing."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _InertMapping:
+    """The same, for what may be a dictionary of another class, as a trainer's options are."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def _stand_in_for(name: str) -> type:
+    return type("StandIn", (_Inert if name.startswith("numpy") else _InertMapping,), {})
 
 
 def _verify_checksums(path: Path) -> None:

@@ -66,7 +66,7 @@ def _section(report: Report) -> str:
             *map(_by_row, tables),
             f'<h2>Every tensor, the worst first</h2><div class="scroll"><table>{_row("th", headings, False)}',
             *(_row("td", row, verdict.is_finding) for row, verdict in zip(rows, report.parameters, strict=True)),
-            "</table></div>",
+            f'</table></div><p class="note">{_text(report.legend)}</p>',
         ]
     )
 

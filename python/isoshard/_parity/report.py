@@ -35,6 +35,8 @@ class Verdict:
     factor: float
     errors_against_reference: list[float]
     rows: list[tuple[int, int, float]]
+    cosine: float = math.nan
+    length_ratio: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,15 @@ class Report:
     def title(self) -> str:
         reference = f", judged by {self.runs[2]}" if len(self.runs) > 2 else ""
         return f"{self.runs[1]} against {self.runs[0]}{reference}"
+
+    @property
+    def legend(self) -> str:
+        against = " A's and B's errors are against the reference." if len(self.runs) > 2 else ""
+        return (
+            f"Error is |B - A| / |A| over the whole tensor. Roundings is that in units of one rounding in "
+            f"{self.compute_dtype}. Expected is the range of errors that rounding explains.{against} The last column has "
+            "the largest difference of one element, and its index."
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {"version": _JSON_VERSION, "ok": self.ok, **_without_nan(asdict(self))}
@@ -96,7 +107,7 @@ class Report:
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
         if len(shown) < len(table):
             lines.append(f"... and {len(table) - len(shown)} more, none of them worse.")
-        for paragraph in [*self.assumptions, *self.summary]:
+        for paragraph in [self.legend, *self.assumptions, *self.summary]:
             lines += ["", textwrap.fill(printable(paragraph), _WIDTH, break_long_words=False, break_on_hyphens=False)]
         return "\n".join(lines)
 

@@ -23,13 +23,14 @@ class ParameterFacts:
     weight_hashes: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     label: str
     tensors: dict[str, Read]
     ties: list[list[str]] = field(default_factory=list)
     holds_weights: bool = False
     notes: list[str] = field(default_factory=list)
+    aliases: set[str] = field(default_factory=set)  # Names that were not saved, and stand for a tied tensor.
     # From `dump_gradients`.
     ranks: int = 0
     layers: list[str] = field(default_factory=list)
@@ -60,6 +61,11 @@ class Run:
             self.parameters |= dict.fromkeys(names, known)
             self.ties.append(names)
 
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self.tensors = {rename(name): read for name, read in self.tensors.items()}
+        self.parameters = {rename(name): facts for name, facts in self.parameters.items()}
+        self.ties = [list(map(rename, tie)) for tie in self.ties if len(tie) > 1]
+
     def use_plain_names(self) -> None:
         plain = _plain_names([*self.tensors, *self.parameters, *(name for tie in self.ties for name in tie)])
         keys: dict[str, str] = {}
@@ -69,9 +75,7 @@ class Run:
                     f"isoshard: {self.label} has both {keys[plain[key]]!r} and {key!r}, which name one parameter. "
                     "Keep one of them."
                 )
-        self.tensors = {name: self.tensors[key] for name, key in keys.items()}
-        self.parameters = {plain[name]: facts for name, facts in self.parameters.items()}
-        self.ties = [[plain[name] for name in tie] for tie in self.ties if len(tie) > 1]
+        self.rename(plain.__getitem__)
 
 
 def _dtype_named(name: str | None) -> torch.dtype | None:
@@ -102,5 +106,6 @@ def fill_in_ties(runs: list[Run]) -> None:
     for tie in [tie for run in runs for tie in run.ties]:
         for run in runs:
             if saved := next((name for name in tie if name in run.tensors), None):
-                for name in wanted.intersection(tie):
-                    run.tensors.setdefault(name, run.tensors[saved])
+                for name in wanted.intersection(tie) - run.tensors.keys():
+                    run.tensors[name] = run.tensors[saved]
+                    run.aliases.add(name)

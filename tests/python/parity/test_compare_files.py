@@ -1,8 +1,10 @@
 """The same gradients, saved as people save them."""
 
+import argparse
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +161,36 @@ def test_memory_stays_near_two_of_the_largest_tensor(tmp_path):
     # Torch's checkpoint reader makes copies of its own.
     limits = [count * tensors["layer0.weight"].nbytes for count in (3, 3, 3, 7)]
     assert all(peak < limit for peak, limit in zip(peaks, limits, strict=True)), peaks
+
+
+class Options(dict):
+    pass
+
+
+class Trap:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return Path.touch, (self.file,)
+
+
+def test_options_beside_the_tensors_are_left_out_and_none_of_their_code_runs(tmp_path):
+    beside = {"arguments": argparse.Namespace(lr=0.1), "options": Options(a=1), "trap": Trap(tmp_path / "sprung")}
+    beside |= {"best": np.float64(0.5), "generator": np.random.get_state()}
+    torch.save(gradients(), tmp_path / "a")
+    torch.save({"state_dict": gradients(), **beside}, tmp_path / "b")
+    report = isoshard.compare(tmp_path / "a", tmp_path / "b", exact=True)
+    assert report.ok and len(report.parameters) == len(gradients()) and "argparse.Namespace" in report.assumptions[-1]
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("prefixes", [("", "model."), ("base_model.model.", ""), ("_forward_module.net.", "model.")])
+def test_names_that_differ_by_a_wrapper_are_matched(tmp_path, prefixes):
+    torch.save({prefixes[0] + name: value for name, value in gradients().items()}, tmp_path / "a")
+    adapted = {
+        prefixes[1] + name.replace(".weight", ".base_layer.weight"): value for name, value in gradients().items()
+    }
+    torch.save(adapted, tmp_path / "b")
+    report = isoshard.compare(tmp_path / "a", tmp_path / "b")
+    assert report.ok and len(report.parameters) == len(gradients()) and "are read as" in report.assumptions[-1]

@@ -1,0 +1,162 @@
+"""The faults that people make are named where the gradients show them, and described where they do not."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import isoshard
+from isoshard.__main__ import main
+
+ROWS = (2, 3, 5, 6)
+SHARES = [rows / sum(ROWS) for rows in ROWS]
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(32), nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Model(nn.Module):
+    def __init__(self, is_tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.blocks = nn.Embedding(400, 32), nn.Sequential(*(Block() for _ in range(3)))
+        self.head = nn.Linear(32, 400, bias=False)
+        nn.init.normal_(self.embed.weight, std=0.1)
+        self.head.weight = self.embed.weight if is_tied else nn.Parameter(self.embed.weight.detach().clone())
+
+    def forward(self, k):
+        tokens = torch.randint(400, (ROWS[k % 4], 17), generator=torch.Generator().manual_seed(k))
+        return nn.functional.cross_entropy(self.head(self.blocks(self.embed(tokens[:, :-1]))).float().mT, tokens[:, 1:])
+
+
+def dump(file, dtype, shares=SHARES, is_tied=False, spoil=lambda model: None, autocast=False):
+    model = Model(is_tied).to(torch.float32 if autocast else dtype)
+    for k, share in enumerate(shares):
+        with torch.autocast("cpu", enabled=autocast and dtype == torch.bfloat16):
+            loss = model(k)
+        (loss * share).backward() if share else None
+    spoil(model)
+    isoshard.dump_gradients(model, file, compute_dtype=dtype)
+    return file
+
+
+def compared(folder, dtype, first=None, **second):
+    return isoshard.compare(
+        dump(folder / "a", dtype, autocast=True, **first or {}), dump(folder / "b", dtype, **second)
+    )
+
+
+def causes(report):
+    return {verdict.cause for verdict in report.findings}
+
+
+@every_dtype
+def test_a_healthy_pair_is_told_what_to_expect_and_what_could_hide(tmp_path, dtype):
+    text = " ".join((report := compared(tmp_path, dtype)).summary)
+    assert report.ok and "Roundings is that in units" in str(report)
+    assert dtype == torch.float32 or all(
+        words in text for words in ("expect up to 3.1%", "could hide", "--reproducible")
+    )
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "shares, cause",
+    [
+        ([0, *SHARES[1:]], "micro_batch_weights"),
+        ([*SHARES[:3], 2 * SHARES[3]], "micro_batch_weights"),
+        ([0.25] * 4, "micro_batch_weights"),
+        ([*SHARES, 0.5, 0.5], "stale_gradients"),
+        ([0] * 4 + SHARES, "unexplained"),
+        ([*SHARES[:3], 0, 0, 0, 0, SHARES[3]], "unexplained"),
+        ([4 * share for share in SHARES], "constant_factor"),
+    ],
+)
+def test_a_tables_rows_tell_how_the_micro_batches_differ(tmp_path, dtype, shares, cause):
+    assert causes(compared(tmp_path, dtype, shares=shares)) == {cause}
+
+
+@every_dtype
+def test_with_no_rows_to_tell_a_mean_of_means_is_described_and_not_named(tmp_path, dtype):
+    report = compared(tmp_path, dtype, {"is_tied": True}, is_tied=True, shares=[0.25] * 4)
+    assert causes(report) == {"unexplained"} and "weight their micro-batches alike" in report.summary[0]
+    assert "of 16 tensors" in report.summary[1] and "cosine" in report.summary[1]
+
+
+@every_dtype
+@pytest.mark.parametrize("has_metadata", [True, False])
+def test_untied_weights_are_named(tmp_path, dtype, has_metadata):
+    files = [dump(tmp_path / "a", dtype, is_tied=True), dump(tmp_path / "b", dtype)]
+    for file in [] if has_metadata else files:
+        torch.save({name: values.clone() for name, values in load_file(file).items()}, file.with_suffix(".pt"))
+    files = files if has_metadata else [file.with_suffix(".pt") for file in files]
+    for report in (isoshard.compare(*files), isoshard.compare(*files[::-1])):
+        assert {v.name: v.cause for v in report.findings} == {"embed.weight": "untied", "head.weight": "untied"}
+
+
+@every_dtype
+@pytest.mark.parametrize("share", [1, SHARES[1]])
+@pytest.mark.parametrize("blocks, cause", [(3, "not_reduced"), (1, "unexplained")])
+def test_norms_with_one_ranks_gradient_are_named_if_all_have_it(tmp_path, dtype, share, blocks, cause):
+    def keep_own(model):
+        norms = [block.norm.weight for block in model.blocks[:blocks]]
+        for norm, own in zip(norms, torch.autograd.grad(model(1) * share, norms), strict=True):
+            norm.grad = own
+
+    report = compared(tmp_path, dtype, spoil=keep_own)
+    assert {v.name: v.cause for v in report.findings} == {f"blocks.{n}.norm.weight": cause for n in range(blocks)}
+
+
+def noise_of(size):
+    def spoil(model):
+        for parameter in model.parameters():
+            parameter.grad *= 1 + size * torch.randn_like(parameter)
+
+    return spoil
+
+
+def test_an_error_in_every_tensor_widens_no_limit_and_leads_the_summary(tmp_path):
+    def spoil(model):
+        noise_of(0.06)(model)
+        model.blocks[0].up.bias.grad.zero_()
+
+    report = compared(tmp_path, torch.bfloat16, spoil=spoil)
+    assert len(report.findings) == 17 and report.summary[0].startswith("An unexplained difference")
+
+
+def test_a_reference_shows_a_run_that_is_much_worse_than_the_other(tmp_path):
+    files = (
+        dump(tmp_path / "a", torch.bfloat16, autocast=True),
+        dump(tmp_path / "b", torch.bfloat16, spoil=noise_of(0.025)),
+    )
+    assert isoshard.compare(*files).ok
+    report = isoshard.compare(*files, reference=dump(tmp_path / "r", torch.float32))
+    assert not report.ok and "In B it is" in report.summary[0]
+
+
+def test_one_coarse_vector_does_not_make_an_fp32_run_pass_for_bf16(tmp_path):
+    for name, size in (("a", 0), ("b", 0.02)):
+        model = Model()
+        model(0).backward()
+        noise_of(size)(model)
+        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+        torch.save(gradients | {"key.bias": torch.randn(64).bfloat16().float() * 1e-12}, tmp_path / name)
+    report = isoshard.compare(tmp_path / "a", tmp_path / "b")
+    assert report.compute_dtype == "float32" and not report.ok
+
+
+@pytest.mark.parametrize("value", [-0.0, 1e-45])
+def test_exact_finds_any_bit(tmp_path, value):
+    for name, first in (("a", 0.0), ("b", value)):
+        torch.save({"weight": torch.tensor([first, 1, 2, 3]), "bias": torch.ones(4)}, tmp_path / name)
+    files = [str(tmp_path / name) for name in "ab"]
+    assert main(["compare", *files]) == main(["compare", files[0], files[0], "--exact"]) == 0
+    assert main(["compare", *files, "--exact"]) == 1
+    assert [verdict.name for verdict in isoshard.compare(*files, exact=True).findings] == ["weight"]
