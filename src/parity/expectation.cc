@@ -59,16 +59,16 @@ bool any_has_short_values(const Evidence& evidence, std::size_t side) {
   });
 }
 
-// Norms and biases start as ones and zeros, so several have the same values until training has begun.
+// Norms start as ones and zeros, so they have the same values until training has begun.
 bool is_untrained(const Evidence& evidence) {
   std::set<std::string> seen;
-  std::size_t vectors = 0;
+  std::size_t norms = 0;
   for (const Pair& pair : evidence.pairs) {
-    if (pair.dimensions() != 1 || pair.weight_hash.empty() || !pair.distance) continue;
-    ++vectors;
+    if (!pair.is_norm() || pair.weight_hash.empty()) continue;
+    ++norms;
     seen.insert(pair.weight_hash);
   }
-  return vectors > 1 && 2 * seen.size() <= vectors;
+  return norms > 1 && 2 * seen.size() <= norms;
 }
 
 }  // namespace

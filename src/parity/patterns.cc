@@ -47,6 +47,8 @@ void name_untied(const Evidence& evidence, const Expectation& expectation, std::
 // A rare token's row comes from one micro-batch. So it is parallel in both runs, and shows that micro-batch's weight.
 std::optional<Naming> naming_by_rows(const Pair& table, const Evidence& evidence, const Expectation& expectation) {
   constexpr std::size_t kFewestRows = 4;
+  // A table that is also the head has a gradient in every row, and those of rare tokens are parallel for any data.
+  if (std::min(table.sides[0].survey.nonzeros, table.sides[1].survey.nonzeros) > table.elements / 50 * 49) return {};
   const RowPattern& rows = table.rows;
   const double tolerance = std::clamp(expectation.typical_limit(), 1e-3, 0.1);
   std::vector<RowFit> parallel;
@@ -180,8 +182,9 @@ class Unreduced {
     // part of a sum is near its share.
     const double length = quantile_of(members, 0.5, [](const Distance& d) { return std::abs(d.factor()); });
     const double along = quantile_of(members, 0.5, [](const Distance& d) { return std::abs(d.factor()) * d.cosine; });
-    const int ranks = std::max({evidence_.runs[0].ranks, evidence_.runs[1].ranks, 2});
-    return typical > 16 * expectation_.rounding() && (length > 0.97 || along < std::min(0.6, 1.7 / ranks));
+    const int ranks = std::max(evidence_.runs[0].ranks, evidence_.runs[1].ranks);
+    const bool is_share = ranks > 1 ? std::abs(std::log(along * ranks)) < 0.7 : members.size() > 2;
+    return typical > 16 * expectation_.rounding() && (length > 0.97 || (along < 0.6 && is_share));
   }
 
   const Evidence& evidence_;

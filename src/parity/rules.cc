@@ -230,13 +230,13 @@ class Rules {
     if (expectation_.rounding() < rounding && side(0).has_short_values == false && side(1).has_short_values == false) {
       return false;
     }
-    const double steepness = pair_.is_table() ? 1.5 : 4;
-    const bool grows =
-        rows.heaviest_error > std::max({3 * rounding, 2 * expectation_.high_error(), steepness * rows.median_error}) &&
-        (pair_.is_table() || is_out_of_range());
     const std::optional<bool> first = side(0).has_short_values;
     const std::optional<bool> second = side(1).has_short_values;
     const bool one_is_short = first && second && *first != *second;
+    const double noise = one_is_short ? typical : expectation_.high_error();
+    const double steepness = pair_.is_table() ? 1.5 : 4;
+    const bool grows = rows.heaviest_error > std::max({3 * rounding, 2 * noise, steepness * rows.median_error}) &&
+                       (pair_.is_table() || is_out_of_range());
     // Where all rows are frequent, none stands out.
     // A large error of this kind comes from sums that have stopped growing.
     const bool may_be_rounding = error() < 0.08 || pair_.distance->factor() < 0.97;
@@ -260,7 +260,9 @@ class Rules {
     // A sum that has stopped growing is too small throughout, but by no one factor.
     if (expectation_.common_factor() || pair_.distance->error_after_factor() < 8 * expectation_.rounding())
       return false;
-    if (holds_weights_ || 8 * expectation_.typical_error() > expectation_.usual_limit(pair_)) return false;
+    if (holds_weights_ || pair_.distance->factor() > 1 ||
+        8 * expectation_.typical_error() > expectation_.usual_limit(pair_))
+      return false;
     return find(Cause::LowPrecisionAccumulation, Confidence::Unknown,
                 str("In ", run(1), " it is ", percent(error()), " from ", run(0),
                     ". If a run was on the CPU, the likely cause is that LayerNorm's kernel there sums in its "

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
@@ -145,6 +144,12 @@ class DataFiles:
 
     def _read_piece(self, request: _Request, stream: IO[bytes], target: Tensor | None = None) -> Any:
         """The result is `target` if the piece could go straight there."""
+        try:
+            return self._read_verified(request, stream, target)
+        except FileNotFoundError:  # In an object store, an open file can still go.
+            raise Damaged.because(self._folder / request.place.relative_path, "is missing") from None
+
+    def _read_verified(self, request: _Request, stream: IO[bytes], target: Tensor | None) -> Any:
         place, file = request.place, self._folder / request.place.relative_path
         expected, start = self._checksum_of(place, file)
         shape, dtype = request.shape, request.dtype
@@ -154,13 +159,17 @@ class DataFiles:
             if target is None or not fits or target.is_conj() or (target.shape, target.dtype) != (shape, dtype):
                 target = torch.empty(shape, dtype=dtype, device="cpu")
             bare = target.view(-1).view(torch.uint8).numpy()
-            parts = [np.empty(start, np.uint8), bare, np.empty(place.length - start - len(bare), np.uint8)]
+            crc = zlib.crc32(_read(stream, start, file))
+            for offset in range(0, len(bare), _BLOCK):
+                block = bare[offset : offset + _BLOCK]
+                _require_length(stream.readinto(block.data), len(block), file)  # type: ignore[attr-defined]
+                crc = zlib.crc32(block.data, crc)
+            content = _read(stream, place.length - start - len(bare), file)
         else:
-            target, parts = None, [np.empty(place.length, np.uint8)]
-        crc = _read_into(parts, stream, file)
-        if expected is not None and piece_checksum(crc, start) != expected:
+            target, crc, content = None, 0, _read(stream, place.length, file)
+        if expected is not None and piece_checksum(zlib.crc32(content, crc), start) != expected:
             raise Damaged.altered(file)
-        return _decode(parts[0], request, file) if target is None else target
+        return _decode(content, request, file) if target is None else target
 
     def _checksum_of(self, place: Any, file: Location) -> tuple[int | None, int]:
         checksums = self._listed.get(place.relative_path)
@@ -175,24 +184,19 @@ class DataFiles:
         raise Damaged.because(file, "has a piece that its manifest does not list")
 
 
-def _read_into(parts: list[np.ndarray], stream: Any, file: Location) -> int:
-    """Returns the CRC-32 of all that was read."""
-    crc = 0
-    for part in parts:
-        for offset in range(0, len(part), _BLOCK):
-            block = part[offset : offset + _BLOCK].data
-            try:
-                is_whole = stream.readinto(block) == len(block)
-            except FileNotFoundError:
-                raise Damaged.because(file, "is missing") from None
-            if not is_whole:
-                raise Damaged.because(file, "is truncated")
-            crc = zlib.crc32(block, crc)
-    return crc
+def _read(stream: IO[bytes], length: int, file: Location) -> bytes:
+    content = stream.read(max(length, 0))
+    _require_length(len(content), length, file)
+    return content
 
 
-def _decode(content: np.ndarray, request: _Request, file: Location) -> Any:
-    stream = untransformed(io.BytesIO(content.data), request.place)
+def _require_length(found: int, expected: int, file: Location) -> None:
+    if found != expected:
+        raise Damaged.altered(file)
+
+
+def _decode(content: bytes, request: _Request, file: Location) -> Any:
+    stream = untransformed(io.BytesIO(content), request.place)
     try:
         # The index is a pickle too, so nothing would be gained by refusing classes here.
         piece = torch.load(stream, None if request.item is None else "cpu", weights_only=False)

@@ -4,6 +4,7 @@ A file's kind is told from its first bytes, not from its name.
 """
 
 import functools
+import gc
 import json
 import pickle
 import warnings
@@ -276,6 +277,7 @@ def _open_checkpoint(path: Path) -> Run:
     keys = {name: key for name, key in reader.model_keys().items() if reader.tensor_info(key)}
 
     def read(key: str) -> Tensor:
+        gc.collect(1)  # `torch.load` leaves its copies in reference cycles.
         return reader.read({key: reader.blank(key)})[key]
 
     holds_weights = any("model" in reader.paths[key] for key in keys.values())

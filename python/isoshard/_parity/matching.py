@@ -55,13 +55,14 @@ def broken_ties(runs: tuple[Run, Run]) -> Iterator[tuple[list[str], int, bool, f
         return
     for place, (untied, tied) in enumerate((runs, runs[::-1])):
         own, others = (run.tensors.keys() - run.aliases for run in (untied, tied))
-        recorded = [[name for name in tie if name in own] for tie in tied.ties if tie not in untied.ties]
+        recorded = [tie for tie in tied.ties if len(own.intersection(tie)) > 1 and tie not in untied.ties]
         # With no record, a head that only one run has may be the other's table.
         guessed = [
-            [name, head] for head in sorted(own - others)[:2] for name in sorted(own & others) if _is_table(name)
+            [name, head] for head in sorted(own - others)[:2] for name in sorted(filter(_is_table, own & others))
         ]
-        for names in [tie for tie in recorded if len(tie) > 1] or guessed[:_MOST_TIES_TRIED]:
-            whole, parts = tied.tensors[names[0]](), [untied.tensors[name]() for name in names]
+        for names in recorded or guessed[:_MOST_TIES_TRIED]:
+            whole = next((tied.tensors[name]() for name in names if name in others), None)
+            parts = [untied.tensors[name]() for name in names if name in own]
             if whole is not None and all(part is not None and part.shape == whole.shape for part in parts):
                 wide = torch.promote_types(whole.dtype, torch.float32)
                 total = sum(part.to(wide) for part in parts if part is not None)

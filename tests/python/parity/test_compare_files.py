@@ -2,9 +2,9 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,7 +172,7 @@ class Trap:
         self.file = file
 
     def __reduce__(self):
-        return Path.touch, (self.file,)
+        return shutil.copyfile, (__file__, str(self.file))
 
 
 def test_options_beside_the_tensors_are_left_out_and_none_of_their_code_runs(tmp_path):

@@ -132,12 +132,16 @@ def test_an_error_in_every_tensor_widens_no_limit_and_leads_the_summary(tmp_path
 
 
 def test_a_reference_shows_a_run_that_is_much_worse_than_the_other(tmp_path):
-    files = (
-        dump(tmp_path / "a", torch.bfloat16, autocast=True),
-        dump(tmp_path / "b", torch.bfloat16, spoil=noise_of(0.025)),
-    )
-    assert isoshard.compare(*files).ok
-    report = isoshard.compare(*files, reference=dump(tmp_path / "r", torch.float32))
+    def as_if_trained(model, noise=0):
+        """Such a model is allowed more."""
+        noise_of(noise)(model)
+        for number, block in enumerate(model.blocks):
+            block.norm.weight.data += number
+
+    first = dump(tmp_path / "a", torch.bfloat16, autocast=True, spoil=as_if_trained)
+    second = dump(tmp_path / "b", torch.bfloat16, spoil=lambda model: as_if_trained(model, 0.05))
+    assert isoshard.compare(first, second).ok
+    report = isoshard.compare(first, second, reference=dump(tmp_path / "r", torch.float32, spoil=as_if_trained))
     assert not report.ok and "In B it is" in report.summary[0]
 
 
