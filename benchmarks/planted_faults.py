@@ -5,7 +5,7 @@ Each micro-batch's gradient is computed once, in one process. A run is a weighte
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,7 +59,7 @@ class Case:
 
     def _terms(
         self, batches: list[Batch], dtype: torch.dtype, autocast: bool = False, widens: bool = True
-    ) -> list[Gradients]:
+    ) -> Iterator[Gradients]:
         """Tied weights get a gradient for each name."""
         model = copy.deepcopy(self._model)
         for module in model.modules():
@@ -69,17 +69,16 @@ class Case:
                 module.running_mean = module.running_var = None
             if isinstance(module, nn.Embedding) and widens and dtype.itemsize == 2:
                 module.float().register_forward_hook(lambda _, __, rows: rows.to(dtype))
-        scale, terms = 1024 if self._dtype == torch.float16 else 1, []
+        scale = 1024 if self._dtype == torch.float16 else 1
         for batch in batches:
             with torch.autocast("cpu", self._dtype if autocast else None, enabled=autocast):
                 loss = loss_of(model, batch)
             (loss * scale).backward()
-            terms.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+            yield {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
             model.zero_grad()
-        return terms
 
     @staticmethod
-    def _sum(terms: list[Gradients], weights: list[float]) -> Gradients:
+    def _sum(terms: Iterable[Gradients], weights: list[float]) -> Gradients:
         total: Gradients = {}
         for term, weight in zip(terms, weights, strict=True):
             for name, values in term.items():
