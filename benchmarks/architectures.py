@@ -29,7 +29,7 @@ class Architecture:
         model_class = getattr(transformers, self.model_class)
         torch.manual_seed(seed)
         if self.options is None:
-            return model_class.from_pretrained(self.pretrained, dtype=torch.float32).eval()
+            return model_class.from_pretrained(self.pretrained, dtype=torch.float32, num_labels=CLASSES).eval()
         return model_class(model_class.config_class(**self.options(depth))).train()
 
     def batch(self, rows: int, seed: int) -> Batch:
@@ -94,13 +94,24 @@ SETS = {
         "distilgpt2": Architecture("GPT2LMHeadModel", pretrained="distilbert/distilgpt2"),
         "Flan-T5": Architecture("T5ForConditionalGeneration", pretrained="google/flan-t5-small"),
         "MiniLM": Architecture("BertForMaskedLM", pretrained="sentence-transformers/all-MiniLM-L6-v2"),
-    },
-    "held-out": {
         "Gemma 3": Architecture("Gemma3ForCausalLM", _text(**_LLAMA, **_TIED, head_dim=16)),
         "GPT-NeoX": Architecture("GPTNeoXForCausalLM", _text(intermediate_size=2 * WIDTH)),
         "ViT": Architecture("ViTForImageClassification", _patches),
         "Qwen3-MoE": Architecture("Qwen3MoeForCausalLM", _text(**_EXPERTS, num_experts=8, moe_intermediate_size=16)),
         "SmolLM2": Architecture("LlamaForCausalLM", pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),
         "DistilBERT": Architecture("DistilBertForMaskedLM", pretrained="distilbert/distilbert-base-uncased"),
+    },
+    "held-out": {
+        "Phi": Architecture("PhiForCausalLM", _text(**_LLAMA)),
+        "OPT": Architecture(
+            "OPTForCausalLM", _text(**_TIED, ffn_dim=2 * WIDTH, word_embed_proj_dim=WIDTH, dropout=0.0)
+        ),
+        "Swin": Architecture(
+            "SwinForImageClassification",
+            _image(image_size=32, embed_dim=16, num_heads=[2, 2], window_size=4, drop_path_rate=0.0),
+        ),
+        "Granite MoE": Architecture("GraniteMoeForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
+        "RoBERTa": Architecture("RobertaForMaskedLM", pretrained="FacebookAI/roberta-base"),
+        "DINOv2": Architecture("Dinov2ForImageClassification", pretrained="facebook/dinov2-small"),
     },
 }

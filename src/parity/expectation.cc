@@ -26,6 +26,7 @@ constexpr double kTypicalForEachConvolution = 1.7;
 constexpr double kTypicalInFp32 = 2e-3;
 // How many times the typical error one parameter may have.
 constexpr double kSpread = 12;
+constexpr double kSpreadInFp32 = 100;
 constexpr double kSpreadOfConvolutions = 2;
 constexpr std::int64_t kFewElements = 512;
 constexpr double kMeasuredSpread = 4;
@@ -171,8 +172,12 @@ void Expectation::set_limit(const Evidence& evidence) {
   const double root = std::sqrt(rounding());
   const bool holds_weights = evidence.runs[0].holds_weights || evidence.runs[1].holds_weights;
   const double in_fp32 = dtype_ == at::kFloat && !holds_weights ? 1 : 0;
-  widest_limit_ = std::max(kSmoothMost * root, in_fp32 * kOneFlip);
-  limit_ = std::clamp(kSpread * typical_error_, kSmoothLeast * root, widest_limit_);
+  const bool is_trained = !holds_weights && !is_untrained(evidence);
+  // A trained model has a few tensors that are far noisier than the rest.
+  const double for_outliers = is_trained ? kSpread / 2 * std::min(typical_error_, kTypicalTrained * root) : 0;
+  const double spread = is_trained && dtype_ == at::kFloat ? kSpreadInFp32 : kSpread;
+  widest_limit_ = std::max({kSmoothMost * root, in_fp32 * kOneFlip, for_outliers});
+  limit_ = std::clamp(spread * typical_error_, kSmoothLeast * root, widest_limit_);
   typical_limit_ = widest_limit_;
   if (holds_weights) return;
   const auto count = [&](const auto& is_one) {
@@ -186,15 +191,15 @@ void Expectation::set_limit(const Evidence& evidence) {
   const double choices = std::max(convolutions, has_kinks || has_routers ? 1.0 : 0.0);
   has_choices_ = choices > 0;
   if (has_choices_) {
-    limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices), in_fp32 * kOneFlip, kWidest);
+    limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices),
+                        std::min(kWidest, std::max(limit_, in_fp32 * kOneFlip)), kWidest);
     widest_limit_ = std::max(widest_limit_, limit_);
     // So many choices flip in each convolution that all layers are about equally far off.
     const double from_others =
         std::max({kSpreadOfConvolutions * high_error_, kForEachChoice * root, in_fp32 * kOneFlip});
     if (convolutions > 1) limit_ = std::min(limit_, from_others);
   }
-  const double smooth =
-      (is_untrained(evidence) ? kTypicalUntrained : kTypicalTrained) + (has_choices_ ? kTypicalForChoices : 0);
+  const double smooth = (is_trained ? kTypicalTrained : kTypicalUntrained) + (has_choices_ ? kTypicalForChoices : 0);
   typical_limit_ = std::max(smooth, kTypicalForEachConvolution * std::sqrt(convolutions)) * root;
   typical_limit_ = std::clamp(typical_limit_, in_fp32 * (convolutions > 0 ? kOneFlip : kTypicalInFp32), kWidest);
   if (typical_healthy_error_ > 0) typical_limit_ = std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);

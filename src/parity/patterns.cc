@@ -128,7 +128,7 @@ class Unreduced {
     }
     std::vector<std::size_t> struck;
     for (const auto& [role, members] : kinds) {
-      if ((role.empty() || members.size() > 2) && is_struck(members))
+      if ((role.empty() || members.size() > 2) && is_struck(members, role.empty()))
         struck.insert(struck.end(), members.begin(), members.end());
     }
     // A matrix that is off too may be the origin of it all.
@@ -165,15 +165,15 @@ class Unreduced {
     return quantile(values, share);
   }
 
-  bool is_struck(const std::vector<std::size_t>& members) const {
+  bool is_struck(const std::vector<std::size_t>& members, bool are_all_norms) const {
     const auto error = [](const Distance& distance) { return distance.relative_error(); };
     const auto error_left = [](const Distance& distance) { return distance.error_after_factor(); };
     const double noise = std::max({expectation_.typical_error(), expectation_.rounding(), 1e-3});
     const bool has_finding = std::any_of(members.begin(), members.end(),
                                          [&](std::size_t index) { return is_finding(verdicts_[index].cause); });
-    const bool are_norms = evidence_.pairs[members.front()].is_norm();
     const double typical = quantile_of(members, 0.5, error);
-    if (!has_finding && !(are_norms && members.size() > 2 && typical > 3 * std::max(noise, expectation_.high_error())))
+    if (!has_finding &&
+        !(are_all_norms && members.size() > 2 && typical > 3 * std::max(noise, expectation_.high_error())))
       return false;
     if (quantile_of(members, 0.2, error) < 2 * noise || quantile_of(members, 0.5, error_left) < 2.5 * noise)
       return false;

@@ -115,6 +115,17 @@ TEST_P(FoldKernels, AFingerprintIsTheSameInEveryVariantAndShowsAnyFlippedBit) {
   }
 }
 
+TEST_P(FoldKernels, ElementHashesAreTheSameInEveryVariantAndUnderAnyCut) {
+  for (const std::int64_t length : kLengths) {
+    const at::Tensor values = at::randn({length}).to(at::kBFloat16);
+    const at::Tensor quotients = values.to(at::kFloat).div(at::full({length}, 3.0F));
+    const auto cut = static_cast<std::uint32_t>(length / 3);
+    const std::uint32_t parts = kernels().hash_elements(input_from(values, 0), cut, 0, 3) +
+                                kernels().hash_elements(input_from(values, cut), length - cut, cut, 3);
+    EXPECT_EQ(parts, portable_wide.hash_elements(input_from(quotients, 0), length, 0, 1));
+  }
+}
+
 // fp64 takes the operators that an accelerator does.
 TEST(Folding, NeighboursInParcelsFoldTogetherAsTheyWouldApart) {
   constexpr int kSenders = 9;

@@ -155,14 +155,14 @@ def _of_inputs(a: Record, b: Record) -> tuple[str, str]:
     first, second = a.arrays["inputs"].tolist(), b.arrays["inputs"].tolist()
     if len(first) != len(second):
         return "data", (
-            f"The step has {len(first)} micro-batches in A and {len(second)} in B. Set the accumulation to the same total "
-            "over the number of ranks."
+            f"The step has {len(first)} micro-batches in A and {len(second)} in B. Set the accumulation to the same "
+            "total over the number of ranks."
         )
     if sorted(first) == sorted(second):
         return "data", "The step has the same micro-batches in another order. Give micro-batch k to rank k mod W."
     return "data", (
-        "The model was given other data. Check the dataset, its shuffle, the collator, and the place at which a resumed "
-        "run went on."
+        "The model was given other data. Check the dataset, its shuffle, the collator, and the place at which a "
+        "resumed run went on."
     )
 
 
@@ -178,18 +178,21 @@ def _of_terms(a: Record, b: Record, terms: list[int], inputs: list[int]) -> tupl
         where = " and ".join(f"on rank {rank} in {name}" for name, rank in alone.items())
         return "one_rank", (
             f"{start}Only {len(terms)} of {len(a.ranks)} micro-batches differ, which ran {where}. So one rank may be "
-            f"faulty: replay the step to see which run is right. A rare race in an operator looks the same, and so do {unseen}."
+            "faulty: replay the step to see which run is right. A rare race in an operator looks the same, and so "
+            f"do {unseen}."
         )
     return "operator", (
-        f"{start}{len(terms)} of {len(a.ranks)} micro-batches differ. An operator is not deterministic, or differs with the "
-        f"set-up. Or the runs differ in their random numbers, or in {unseen}. isoshard.reproducible() rules out most of that."
+        f"{start}{len(terms)} of {len(a.ranks)} micro-batches differ. An operator is not deterministic, or differs "
+        f"with the set-up. Or the runs differ in their random numbers, or in {unseen}. isoshard.reproducible() rules "
+        "out most of that."
     )
 
 
 _OF_SUM = (
     "summation",
-    "Every term is the same, so the runs add them in another order, or round the sum otherwise. Use the same reduction tree, "
-    "and reproducible mode or SUM mode without no_sync. If both do, something has changed .grad after the backward.",
+    "Every term is the same, so the runs add them in another order, or round the sum otherwise. Use the same "
+    "reduction tree, and reproducible mode or SUM mode without no_sync. If both do, something has changed .grad after "
+    "the backward.",
 )
 
 

@@ -1,8 +1,8 @@
 """Finds a rank that computes wrongly, by having others compute the same.
 
 A filler repeats another rank's micro-batch anyway, so its forward is a second opinion that costs nothing. Otherwise all
-ranks repeat one micro-batch together, since a sharded model needs them all: the model's forward from the same arguments,
-and its backward from the same gradients of its outputs. Their terms are fingerprinted, and dropped.
+ranks repeat one micro-batch together, since a sharded model needs them all: the model's forward from the same
+arguments, and its backward from the same gradients of its outputs. Their terms are fingerprinted, and dropped.
 """
 
 import contextlib
@@ -130,9 +130,9 @@ class Rechecker:
             return f"{repeated}, and rank {source} got other gradients than at first, and than rank {1 - source}."
         if not self._has_passed:
             raise RuntimeError(
-                f"isoshard: {repeated}, and the gradients differ. This is the first check, so the model is probably not "
-                "repeatable: an operator is not deterministic, a buffer changes, or the loss uses more than the model's "
-                f"outputs. Otherwise a rank is faulty. Call isoshard.reproducible(). {_OFF}"
+                f"isoshard: {repeated}, and the gradients differ. This is the first check, so the model is probably "
+                "not repeatable: an operator is not deterministic, a buffer changes, or the loss uses more than the "
+                f"model's outputs. Otherwise a rank is faulty. Call isoshard.reproducible(). {_OFF}"
             )
         if faulty is not None:
             return f"{repeated}. They agree, so rank {source} computed it wrongly at first."

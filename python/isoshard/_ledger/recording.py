@@ -9,6 +9,7 @@ On an accelerator the ranks add up a step at the end of the next, when its finge
 import atexit
 import functools
 import gc
+import itertools
 import json
 import operator
 import os
@@ -31,7 +32,7 @@ from .._compat.torch_internals import in_backward, in_custom_forward, in_transfo
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
 from .._reproducible.clock import running_clock
-from .._runtime.clearing import parameters_of
+from .._runtime.clearing import has_closure, parameters_of
 from .._runtime.engines import default_mesh, engine_for
 from .._runtime.handles import finish_reductions
 from .._runtime.model import named_units
@@ -114,6 +115,7 @@ class _Recorder:
         self._steps_kept = 0
         self._step_before_first = -1
         self._expects_fillers = False
+        self._forwards = itertools.count()
         self._given: tuple[list[Tensor], seeds.States] | None = None  # Of a forward that a filler may repeat.
         self._process = os.getpid()
         if isinstance(Unit.recorder, _Recorder):
@@ -162,7 +164,7 @@ class _Recorder:
         given, self._given = self._given, None
         # A filler has random numbers of its own.
         if given is not None and given[0] and given[1].drawn_from() is None:
-            number, taken = len(self._step.taken), self._step.taken
+            number, taken = next(self._forwards), self._step.taken
             taken += [Taken("given", values, micro_batch=number) for values in given[0]]
             taken += [
                 Taken("returned", values, micro_batch=number) for values in fingerprints_of_all(tensors_in(output))
@@ -174,6 +176,8 @@ class _Recorder:
         finish_reductions()
         self._take_terms()
         self._is_summed = True
+        # Another micro-batch may have come since the last clipping.
+        self._step.taken = [each for each in self._step.taken if each.array != "sum"]
         for model in self._roots.values():
             self._step.taken += model.take("sum")
         if self._rechecker and (fault := self._rechecker.check(next(iter(self._roots.values())), self._step.taken)):
@@ -365,7 +369,8 @@ def _install() -> None:
         def wrapped(argument: Any) -> Any:
             return functools.partial(with_fingerprinting, argument) if callable(argument) else argument
 
-        before_gradients_change()
+        if not has_closure(args, kwargs):
+            return before_gradients_change()
         return recorder() and ((args[0], *map(wrapped, args[1:])), {key: wrapped(v) for key, v in kwargs.items()})
 
     @torch.compiler.disable
@@ -379,8 +384,12 @@ def _install() -> None:
             active.flush()
         destroy(group)
 
+    @atexit.register
+    def close() -> None:
+        if active := recorder():
+            active.close_at_exit()
+
     after_fingerprinting(nn.utils.clip_grads_with_norm_)
     after_fingerprinting(nn.utils.clip_grad_value_)
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
-    atexit.register(lambda: (active := recorder()) and active.close_at_exit())

@@ -24,16 +24,18 @@ def timeline_of(pairing: Pairing, divergence: Divergence) -> str:
         span = f"step {members[0]}" if len(members) == 1 else f"steps {members[0]} to {members[-1]}"
         for row, stage in enumerate(STAGES):
             colour, height, verdict = ("bad", _ROW - 4, "differs") if stage in unlike else ("ok", 8, "is the same")
+            corner = f'x="{_LEFT + place * width:.1f}" y="{row * _ROW + (_ROW - height) // 2}"'
             marks.append(
-                f'<rect x="{_LEFT + place * width:.1f}" y="{row * _ROW + (_ROW - height) // 2}" width="{0.9 * width:.1f}" '
-                f'height="{height}" style="fill: var(--{colour})"><title>In {span}, {stage} {verdict}</title></rect>'
+                f'<rect {corner} width="{0.9 * width:.1f}" height="{height}" style="fill: var(--{colour})">'
+                f"<title>In {span}, {stage} {verdict}</title></rect>"
             )
     marks.append(f'<text x="{_LEFT}" y="{bottom + 18}">Step {steps[0]}</text>')
     marks.append(f'<text x="{_WIDTH}" y="{bottom + 18}" text-anchor="end">Step {steps[-1]}</text>')
 
     summary, *rest = map(escape, divergence.paragraphs())
+    details = "".join(f"<p>{paragraph}</p>" for paragraph in rest)
     return page_of(
-        f'<h1>{summary}</h1><div class="summary{"" if divergence.ok else " bad"}">{"".join(f"<p>{p}</p>" for p in rest)}</div>'
+        f'<h1>{summary}</h1><div class="summary{"" if divergence.ok else " bad"}">{details}</div>'
         '<h2>Timeline</h2><p class="note">A tall red bar is a difference, and a thin blue one is agreement.</p>'
         f'<svg viewBox="0 0 {_WIDTH} {bottom + 24}" role="img">{"".join(marks)}</svg>'
     )

@@ -28,7 +28,7 @@ class Shards:
     counts: np.ndarray  # 1 where this rank is the first that holds its shard, and else 0.
     # Over a shard's data-parallel replicas these add up to 0. So the fingerprints times these do, if all agree.
     balances: np.ndarray
-    holders: list[object]  # Equal on ranks that should hold the same values, or `None` if there are no others.
+    holders: Sequence[object]  # Equal on ranks that should hold the same values, or `None` if there are no others.
 
 
 class Taken(NamedTuple):

@@ -16,7 +16,7 @@ _MOST_TIES_TRIED = 8
 
 
 def match_names(runs: list[Run]) -> None:
-    """Drops what a trainer's or PEFT's wrapping has added, where that gives a run more names in common with the first."""
+    """Drops what a trainer's or PEFT's wrapping has added, where the runs then have more names in common."""
     for other in runs[1:]:
         best = max(
             itertools.product(_renamings(runs[0]), _renamings(other)),

@@ -71,8 +71,8 @@ class Report:
         against = " A's and B's errors are against the reference." if len(self.runs) > 2 else ""
         return (
             f"Error is |B - A| / |A| over the whole tensor. Roundings is that in units of one rounding in "
-            f"{self.compute_dtype}. Expected is the range of errors that rounding explains.{against} The last column has "
-            "the largest difference of one element, and its index."
+            f"{self.compute_dtype}. Expected is the range of errors that rounding explains.{against} The last "
+            "column has the largest difference of one element, and its index."
         )
 
     def as_json(self) -> dict[str, Any]:

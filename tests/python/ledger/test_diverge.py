@@ -11,11 +11,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import isoshard
+import simulator
 from checks import rank, ranks, switch_on, wrap
 from cluster import Cluster
 from isoshard.__main__ import main
 from isoshard._ledger.file import Reader
 from ledgers import MICRO_BATCHES, STEPS, Flip, batch_of, build, diverge, loss_of, place_of, train
+from models import feature_batches
+from pipelines import Pipeline
 from places import DATA
 from scripts import output_of
 
@@ -104,13 +107,17 @@ def train_as_a_stock_script(path, wrapping="blocks", noise=0.0):
                 optimizer.zero_grad()
 
 
-def test_a_stock_script_agrees_between_meshes_unless_an_operator_differs(tmp_path):
-    cluster = Cluster()  # Reproducible mode has no off.
-    try:
-        for name, count, options in [("a", 1, {}), ("b", 4, {"wrapping": "hybrid"}), ("c", 2, {"noise": 0.01})]:
-            cluster.run(train_as_a_stock_script, count, path=tmp_path / name, **options)
-    finally:
-        cluster.stop()
+@pytest.fixture(scope="module")
+def own_cluster():
+    """Reproducible mode has no off."""
+    cluster = Cluster()
+    yield cluster
+    cluster.stop()
+
+
+def test_a_stock_script_agrees_between_meshes_unless_an_operator_differs(own_cluster, tmp_path):
+    for name, count, options in [("a", 1, {}), ("b", 4, {"wrapping": "hybrid"}), ("c", 2, {"noise": 0.01})]:
+        own_cluster.run(train_as_a_stock_script, count, path=tmp_path / name, **options)
     same, found = (diverge(tmp_path / "a", tmp_path / name) for name in "bc")
     assert same.ok and same.steps_compared == 3
     assert (*place_of(found), found.cause) == (0, 0, "term", "2.0.bias", "operator")
@@ -257,3 +264,43 @@ def test_a_script_that_knows_nothing_of_it_is_recorded_and_replayed(tmp_path):
     run(1, "3,5", ISOSHARD_REPLAY=str(tmp_path / "b"))
     with pytest.raises(AssertionError, match="first differ in step 3, micro-batch 5"):
         run(1, "3,5", ISOSHARD_REPLAY=str(tmp_path / "a"))
+
+
+def train_in_stages(path, schedule, spoils):
+    switch_on()
+    pipeline = Pipeline(schedule, shard_for_sums, 8, model_options={"dropout": 0.1})
+    optimizers = [torch.optim.AdamW(module.parameters()) for module in pipeline.modules]
+    with isoshard.Ledger(path, pipeline.modules):
+        for step, batches in enumerate(torch.stack(feature_batches(16)).chunk(2)):
+            batches[5] += spoils * step
+            pipeline.step(list(batches))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def shard_for_sums(module, mesh):
+    isoshard.set_gradient_reduce_sum(isoshard.fully_shard(module, mesh=mesh))
+
+
+@pytest.mark.parametrize("schedule", ["1F1B", "InterleavedZeroBubble"])
+def test_a_pipelines_stages_make_one_ledger(own_cluster, tmp_path, schedule):
+    for name, count, spoils in [("a", 2, False), ("b", 4, False), ("c", 4, True)]:
+        own_cluster.run(train_in_stages, count, path=tmp_path / name, schedule=schedule, spoils=spoils)
+    assert len(Reader(tmp_path / "a")[1].by_name("terms_by_parameter")) == 16
+    assert diverge(tmp_path / "a", tmp_path / "b").ok
+    assert place_of(diverge(tmp_path / "a", tmp_path / "c")) == (1, 5, "inputs", None)
+
+
+@pytest.mark.devices("simulated")
+@pytest.mark.ranks(2)
+def test_the_host_waits_for_nothing_but_an_event_of_the_step_before(tmp_path):
+    model = wrap(build())
+    optimizer, batch, waits = isoshard.AdamW(model.parameters()), batch_of(0, 0), []
+    with isoshard.Ledger(tmp_path / "ledger", model):
+        for step in range(4):
+            loss_of(model, batch).backward()
+            optimizer.step()
+            waits.append(simulator.take_report().host_waits)
+            assert rank() or not step or Reader(tmp_path / "ledger").steps == list(range(step))
+    assert max(waits[2:]) <= 1

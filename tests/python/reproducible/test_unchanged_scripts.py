@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from checks import assert_same_bits
 from isoshard.__main__ import main
+from ledgers import diverge
 from places import DATA
 from scripts import having_imported
 from unchanged_scripts import Script
@@ -21,6 +22,14 @@ def output_of():
 
 def test_trainer_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path):
     Script(output_of, "with_trainer", tmp_path, "--bf16").assert_one_result([2, 3, 4], [("checkpoint-3", 3)])
+
+
+@pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
+def test_a_trainers_ledger_is_the_same_on_any_ranks(output_of, tmp_path, name):
+    for ranks in (2, 3):
+        Script(output_of, name, tmp_path, "--ledger", tmp_path / str(ranks)).run(ranks)
+    found = diverge(tmp_path / "2", tmp_path / "3")
+    assert found.ok and found.steps_compared == 4, found.text()
 
 
 @pytest.mark.parametrize("options", [[], ["--sharded-saves"]])

@@ -25,7 +25,10 @@ def options(*flags):
     parser.add_argument("--steps", type=int, default=4)
     for flag in ("--plain", "--ddp", *flags):
         parser.add_argument(flag, action="store_true")
-    return parser.parse_args()
+    parser.add_argument("--ledger")
+    given = parser.parse_args()
+    os.environ.update({"ISOSHARD_LEDGER": given.ledger} if given.ledger else {})
+    return given
 
 
 def allow_fsdp_on_cpu():
