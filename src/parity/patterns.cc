@@ -178,7 +178,9 @@ class Unreduced {
     if (quantile_of(members, 0.2, error) < 2 * noise || quantile_of(members, 0.5, error_left) < 2.5 * noise)
       return false;
     if (!expectation_.is_narrow_norm(evidence_.pairs[members.front()])) return true;
-    // LayerNorm's 16-bit sums are off too, and fall short. One rank's gradient is no smaller than the mean, and its
+    // LayerNorm's 16-bit sums spoil its biases first, so one role is not enough.
+    if (!are_all_norms) return false;
+    // They also fall short. One rank's gradient is no smaller than the mean, and its
     // part of a sum is near its share.
     const double length = quantile_of(members, 0.5, [](const Distance& d) { return std::abs(d.factor()); });
     const double along = quantile_of(members, 0.5, [](const Distance& d) { return std::abs(d.factor()) * d.cosine; });
