@@ -34,7 +34,7 @@ inline void run(const HashElements::Head& /*head*/, const HashElements::Row* row
   } else if (place.thread == 0 && place.phase == 0) {
     halves[0] = halves[1] = 0;
   } else if (place.thread == 0) {
-    atomic_add(row->total, static_cast<Count>(halves[0] + (halves[1] << 16)));
+    atomic_add(row->total, halves[0] + (static_cast<Count>(halves[1]) << 16));
   }
 }
 

@@ -34,8 +34,8 @@ std::string ptx_of(const CompiledKernels& compiled, const std::string& name) {
 
 TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
   const CompiledKernels compiled = compile_kernels(GetParam());
-  EXPECT_EQ(count_of(compiled.ptx, ".entry "), 14);
-  EXPECT_EQ(count_of(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"), 14)
+  EXPECT_EQ(count_of(compiled.ptx, ".entry "), 16);
+  EXPECT_EQ(count_of(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"), 16)
       << compiled.log;
   // The assembler may fuse an operation that names no rounding.
   for (const char* forbidden : {".ftz", ".approx", "div.full", "fma.rn.f32", "mad.rn.f32", "add.f32", "sub.f32",
@@ -44,7 +44,7 @@ TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
   }
   EXPECT_EQ(count_of(ptx_of(compiled, "isoshardNormSmall") + ptx_of(compiled, "isoshardAdamSmall"), "fma."), 0);
   EXPECT_GT(count_of(ptx_of(compiled, "isoshardFoldSmall"), "add.rn.f32"), 0);
-  for (const std::string kernel : {"Copy", "Fold", "Scale", "PowerSum", "Adam"}) {
+  for (const std::string kernel : {"Copy", "Fold", "Scale", "PowerSum", "Adam", "HashElements"}) {
     EXPECT_GT(count_of(ptx_of(compiled, "isoshard" + kernel + "Large"), "ld.global.v4."), 0) << kernel;
   }
 }
