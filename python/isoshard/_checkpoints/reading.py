@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._compat.torch_internals import stored_pieces, untransformed
+from .._compat.torch_internals import stored_pieces, untransformed, view_of_piece
 from .quantized import Draft, dequantized, is_quantized
 from .regions import Regions, narrowed
 from .storage.locations import Location, Remote, once_visible, open_to_read
@@ -153,6 +153,8 @@ class DataFiles:
         place, file = request.place, self._folder / request.place.relative_path
         expected, start = self._checksum_of(place, file)
         shape, dtype = request.shape, request.dtype
+        if expected is None and request.item is not None:  # With nothing to verify, a copy of its bytes is spared.
+            return _decode(view_of_piece(stream, place), request, file)
         stream.seek(place.offset)
         if start and shape is not None and dtype is not None:
             fits = target is not None and type(target) is Tensor and target.is_cpu and target.is_contiguous()
@@ -169,7 +171,7 @@ class DataFiles:
             target, crc, content = None, 0, _read(stream, place.length, file)
         if expected is not None and piece_checksum(zlib.crc32(content, crc), start) != expected:
             raise Damaged.altered(file)
-        return _decode(content, request, file) if target is None else target
+        return _decode(io.BytesIO(content), request, file) if target is None else target
 
     def _checksum_of(self, place: Any, file: Location) -> tuple[int | None, int]:
         checksums = self._listed.get(place.relative_path)
@@ -195,11 +197,13 @@ def _require_length(found: int, expected: int, file: Location) -> None:
         raise Damaged.altered(file)
 
 
-def _decode(content: bytes, request: _Request, file: Location) -> Any:
-    stream = untransformed(io.BytesIO(content), request.place)
+def _decode(content: IO[bytes], request: _Request, file: Location) -> Any:
+    stream = untransformed(content, request.place)
     try:
         # The index is a pickle too, so nothing would be gained by refusing classes here.
         piece = torch.load(stream, None if request.item is None else "cpu", weights_only=False)
+    except FileNotFoundError:
+        raise
     except Exception as error:
         raise RuntimeError(
             f"'{request.key}' in {file} cannot be read ({type(error).__name__}: {error}). Install the packages that it "

@@ -424,7 +424,11 @@ def stored_piece(file: str, offset: int, length: int) -> Any:
     return dcp_filesystem._StorageInfo(file, offset, length)
 
 
-def untransformed(content: io.BytesIO, place: Any) -> io.BytesIO:
+def view_of_piece(file: Any, place: Any) -> Any:
+    return dcp_filesystem._create_file_view(file, place.offset, place.length)
+
+
+def untransformed(content: Any, place: Any) -> Any:
     """Stock PyTorch can compress a checkpoint's pieces."""
     if not (descriptors := getattr(place, "transform_descriptors", None)):
         return content

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -157,7 +158,9 @@ def test_memory_stays_near_two_of_the_largest_tensor(tmp_path):
     for kind in kinds:
         WRITERS[kind](tensors, tmp_path / kind)
     command = [sys.executable, "-c", MEASURE, *(tmp_path / name for name in ["small", *kinds])]
-    peaks = list(map(int, subprocess.check_output(command).split()))
+    # Otherwise glibc keeps some freed tensors, more in one run than in another.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+    peaks = list(map(int, subprocess.check_output(command, env=environment).split()))
     # Torch's checkpoint reader makes copies of its own.
     limits = [count * tensors["layer0.weight"].nbytes for count in (3, 3, 3, 7)]
     assert all(peak < limit for peak, limit in zip(peaks, limits, strict=True)), peaks
