@@ -52,10 +52,23 @@ std::string first_host_in(const std::string& list) {
   return host;
 }
 
+// What the launcher tells every rank alike about the job as a whole.
+struct JobVariables {
+  std::array<const char*, 2> identity;
+  const char* hosts;
+};
+
+// Open MPI starts its daemons with srun, but none on mpirun's own host. So under sbatch only the other hosts are in a
+// Slurm step, and the step's list of hosts lacks the first.
+JobVariables job_variables() {
+  if (text_of("OMPI_COMM_WORLD_SIZE").empty()) return {{"SLURM_JOB_ID", "SLURM_STEP_ID"}, "SLURM_STEP_NODELIST"};
+  return {{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}, "SLURM_JOB_NODELIST"};
+}
+
 // Two jobs on one host must not meet at one port. These lie below those that the kernel hands out.
-std::uint16_t port_for_this_job() {
+std::uint16_t port_for(const JobVariables& job) {
   std::uint32_t hash = 0;
-  for (const char* name : {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+  for (const char* name : job.identity) {
     for (const char symbol : text_of(name) + '/') hash = hash * 31 + static_cast<unsigned char>(symbol);
   }
   return static_cast<std::uint16_t>(20000 + hash % 10000);
@@ -70,14 +83,15 @@ std::optional<Launch> launch_from_environment() {
     if (launch.ranks == 1) return {};
     launch.rank = number_in(launcher.rank, 0, launch.ranks - 1);
     launch.is_on_one_host = text_of(launcher.local_ranks) == text_of(launcher.ranks);
+    const JobVariables job = job_variables();
     launch.address = text_of("MASTER_ADDR");
     if (launch.address.empty()) {
-      launch.address = launch.is_on_one_host ? "127.0.0.1" : first_host_in(text_of("SLURM_STEP_NODELIST"));
+      launch.address = launch.is_on_one_host ? "127.0.0.1" : first_host_in(text_of(job.hosts));
     }
     if (launch.address.empty()) {
       throw Error("", launcher.ranks, " is ", launch.ranks, ", but rank 0's address is unknown. Set MASTER_ADDR.");
     }
-    launch.port = text_of("MASTER_PORT").empty() ? port_for_this_job() : number_in("MASTER_PORT", 1, 65535);
+    launch.port = text_of("MASTER_PORT").empty() ? port_for(job) : number_in("MASTER_PORT", 1, 65535);
     launch.launcher_has_store = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
     launch.attempt = text_of("TORCHELASTIC_RESTART_COUNT");
     return launch;

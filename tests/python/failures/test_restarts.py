@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from hosts import free_port
 from places import ROOT
-from scripts import free_port, output_of
+from scripts import output_of
 
 TRAIN = [str(ROOT / "examples/train.py"), "--steps=24"]
 

@@ -14,9 +14,8 @@ from torch import nn
 
 import isoshard
 from checks import assert_same_bits, gradients_of
-from hosts import ADDRESSES, two_hosts
+from hosts import ADDRESSES, free_port, two_hosts
 from places import BUILD, ROOT
-from scripts import free_port
 
 TEXT = ROOT / "docs/numerics.md"
 LAUNCHERS = {
@@ -55,6 +54,15 @@ def launch(command, ranks, launcher="by hand", transport="auto", hosts=([],)):
 )
 def test_the_front_end(ranks, launcher, transport):
     assert "PASSED" in launch([BUILD / "tests/cpp/isoshard_rank_tests", "--gtest_brief=1"], ranks, launcher, transport)
+
+
+@pytest.mark.parametrize("identity", ["OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE"])
+def test_ranks_meet_under_sbatch_and_mpirun_though_the_first_host_is_in_no_step(identity):
+    allocation = ["env", "MASTER_PORT=", "OMPI_COMM_WORLD_LOCAL_SIZE=1", f"{identity}={os.getpid()}", "SLURM_JOB_ID=7"]
+    allocation += ["SLURM_JOB_NODELIST=127.0.0.[1-2]", "ISOSHARD_TIMEOUT=20"]
+    step = ["SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=1", "SLURM_PROCID=0", "SLURM_STEP_NODELIST=127.0.0.2"]
+    command = [BUILD / "tests/cpp/isoshard_rank_tests", "--gtest_brief=1"]
+    assert "PASSED" in launch(command, 2, "mpirun", hosts=(allocation, allocation + step))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Two hosts on one machine: network namespaces with one link between them, and none to anywhere else."""
 
 import os
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +10,11 @@ import torch.distributed as dist
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LINK = "wire"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def name_hosts(ranks_per_host):

@@ -9,8 +9,8 @@ import time
 import fsspec
 import pytest
 
+from hosts import free_port
 from places import ROOT
-from scripts import free_port
 
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 

@@ -6,7 +6,6 @@ import importlib
 import multiprocessing
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,12 +14,8 @@ from pathlib import Path
 import torch
 
 from cluster import processes
+from hosts import free_port
 from isoshard.__main__ import main
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _run(arguments, environment, output):
