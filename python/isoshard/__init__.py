@@ -1,10 +1,14 @@
 """Sharded data-parallel training whose gradients do not depend on the strategy or the number of ranks."""
 
-from ._build_check import extension_folder as _extension_folder
-
-__path__.append(_extension_folder())
+__version__ = "0.1.0"
 
 # ruff: noqa: E402
+from ._build_check import extension_folder as _extension_folder
+from ._cli.start import start_if_command as _start_if_command
+
+_start_if_command()
+__path__.append(_extension_folder())
+
 from torch.distributed.fsdp import UnshardHandle
 
 from ._api.auto import auto_shard
@@ -29,8 +33,6 @@ from ._training.optim import AdamW, clip_grad_norm_
 from ._training.sampler import MicroBatchSampler, Step
 
 _keep_released_names()
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AdamW",

@@ -38,8 +38,6 @@ void bind_plan(py::module_& module) {
       .def_readonly("job", &Recommendation::job)
       .def_readonly("plan", &Recommendation::plan)
       .def_readonly("fits", &Recommendation::fits);
-  module.attr("MOST_PLANNED_RANKS") = kMostPlannedRanks;
-  module.attr("MOST_PLANNED_MICRO_BATCHES") = kMostPlannedMicroBatches;
   module.def("plan", py::overload_cast<const PlannedModel&, const PlannedJob&>(&plan));
   module.def("recommend", &recommend);
   module.def("warnings_about", &warnings_about);

@@ -118,7 +118,7 @@ def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
         "threads": str(torch.get_num_threads()),
     } | device_checks.settings_that_change_bits(device)
     everyone = ranks.each(lambda: facts)
-    checks = [Check("back end", "ok", f"{dist.get_backend()} on {ranks.count} ranks")]
+    checks = [Check("back end", "ok", f"{_back_end_for(device)} on {ranks.count} rank{'s' * (ranks.count > 1)}")]
     for name, first in everyone[0].items():
         odd = next((rank for rank, theirs in enumerate(everyone) if theirs[name] != first), None)
         if odd is not None:
@@ -129,6 +129,11 @@ def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
         else:
             checks.append(Check(name, "ok", first))
     return checks
+
+
+def _back_end_for(device: torch.device) -> str:
+    """`get_backend` says "undefined" of a group that was left to choose its own."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))[device.type]
 
 
 def _attempt(name: str, probe: Callable[[], str]) -> Check:

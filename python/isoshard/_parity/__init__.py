@@ -4,7 +4,7 @@ from .capture import dump_gradients
 from .comparing import compare
 from .measuring import Parity, assert_parity, parity
 from .page import html_of, page_of, require_room_for_page
-from .report import Report, Verdict, printable
+from .report import Report, Verdict
 from .set_ups import SetUp
 
 __all__ = [
@@ -18,6 +18,5 @@ __all__ = [
     "html_of",
     "page_of",
     "parity",
-    "printable",
     "require_room_for_page",
 ]

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
-from .report import Report, Verdict, printable
+from .._printable import printable
+from .report import Report, Verdict
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 960, 300, 64, 44, 12
 _MOST_TABLES = 4

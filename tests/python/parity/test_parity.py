@@ -178,7 +178,9 @@ def test_assert_parity_passes_healthy_set_ups_and_explains_a_faulty_one(dtype):
 
 def test_doctor_alone_starts_two_ranks_and_finds_nothing_wrong():
     result = subprocess.run([sys.executable, "-m", "isoshard", "doctor", "--json"], capture_output=True, check=True)
-    statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
+    checks = json.loads(result.stdout)["checks"]
+    assert checks[0] == {"name": "back end", "status": "ok", "detail": "gloo on 2 ranks"}
+    statuses = {check["name"]: check["status"] for check in checks}
     assert (
         statuses["SUM in bf16"]
         == statuses["isoshard over shm in fp16"]
