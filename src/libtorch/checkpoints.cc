@@ -177,6 +177,15 @@ std::map<std::vector<std::int64_t>, std::vector<Unit>> take_trees(Archive& archi
   return units;
 }
 
+void warn_if_replaced(const std::vector<Unit>& units, const ReductionTree& saved, const std::filesystem::path& path) {
+  for (const Unit& unit : units) {
+    if (unit.reduction_tree().is_left_fold() || unit.reduction_tree() == saved) continue;
+    TORCH_WARN("isoshard: the reduction tree ", saved.text(), " of ", path.string(), " replaces the model's ",
+               unit.reduction_tree().text(), ". To change a run's tree, call set_reduction_tree after the load.");
+    return;
+  }
+}
+
 }  // namespace
 
 void Job::save(const std::filesystem::path& path, const Module& model, const Optimizer* optimizer,
@@ -233,7 +242,9 @@ c10::IValue Job::load(const std::filesystem::path& path, Module& model, Optimize
   }
   // One tree is also that of the units that have no parameters of their own.
   for (const auto& [fan_in, members] : trees) {
-    Unit::set_reduction_tree(trees.size() == 1 ? units(model) : members, ReductionTree(fan_in));
+    const ReductionTree saved(fan_in);
+    warn_if_replaced(members, saved, path);
+    Unit::set_reduction_tree(trees.size() == 1 ? units(model) : members, saved);
   }
   std::map<std::string, at::Tensor> targets;
   live.folders.erase(kOptimizer);

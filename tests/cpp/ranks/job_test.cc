@@ -218,6 +218,18 @@ TEST_F(Ranks, ACheckpointRestoresTheReductionTree) {
   }
 }
 
+TEST_F(Ranks, ALoadWarnsOnlyIfItReplacesAnotherTree) {
+  const auto warning_of_load_over = [&](const std::vector<std::int64_t>& fan_in) {
+    auto model = job->shard(nn::Linear(2, 3));
+    job->set_reduction_tree(*model, fan_in);
+    testing::internal::CaptureStderr();
+    job->load(std::filesystem::path(ISOSHARD_TEST_DATA) / "checkpoint-v1-tree.pt", *model);
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_NE(warning_of_load_over({4}).find("replaces the model's (4,)"), std::string::npos);
+  EXPECT_EQ(warning_of_load_over({2, 3}) + warning_of_load_over({}), "");
+}
+
 TEST_F(Ranks, WeightsFromTorchSaveLoadIntoShards) {
   const auto plain = make_net(kPlain, 1);
   const auto path = file();
