@@ -1,9 +1,11 @@
 """What is sent, what `stats` and the profiler say of it, and what `isoshard plan` foresees."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import astuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,9 +42,9 @@ CONFIG = {
 }
 
 
-@pytest.mark.ranks(1, 2, 3, 4, transports=["shm"])
-def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
-    (path := tmp_path / f"{rank()}.json").write_text(json.dumps(CONFIG))
+def planned_and_wrapped(config, folder):
+    """Each strategy's plan, with a model that is wrapped by it."""
+    (path := folder / f"{rank()}.json").write_text(json.dumps(config))
     plan = plan_for(model_for(str(path)), ranks(), 2 if ranks() == 4 else None, torch.float32, torch.bfloat16)
     assert len(plan.strategies) == (4 if ranks() > 2 else 3)
     for planned in plan.strategies:
@@ -59,6 +61,35 @@ def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
                 isoshard.replicate(module, **options)
         else:
             isoshard.auto_shard(model, reshard_after_forward=False if planned.strategy == "zero2" else None, **options)
+        yield planned, model
+
+
+def bytes_written():
+    """By this process, as the kernel counts them."""
+    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, 3, 4, transports=["c10d"])
+def test_the_plan_and_stats_are_what_the_kernel_sees_written_to_sockets(tmp_path):
+    """The two share their arithmetic, so neither can vouch for the other."""
+    wide = CONFIG | {"hidden_size": 240, "intermediate_size": 480, "num_hidden_layers": 1}
+    tokens, counts = torch.arange(53).view(1, -1), {}  # Every row of the table, so that all are sent.
+    for planned, model in planned_and_wrapped(wide, tmp_path):
+        for _ in range(2):  # The first step connects, and may guess wrongly what to prefetch.
+            before, written = isoshard.stats(model), bytes_written()
+            model(tokens).logits.sum().backward()
+            after = isoshard.stats(model)
+            torch.distributed.barrier()
+        counted = after.gather_bytes + after.exchange_bytes - before.gather_bytes - before.exchange_bytes
+        counts[planned.strategy] = bytes_written() - written, counted, planned.gather_bytes + planned.exchange_bytes
+    for strategy, (written, counted, foreseen) in counts.items() if rank() == 0 else ():
+        assert foreseen == counted <= written < 1.02 * counted, (strategy, counts)  # Messages have headers.
+
+
+@pytest.mark.ranks(1, 2, 3, 4, transports=["shm"])
+def test_the_plan_is_what_stats_and_the_tensors_then_show(tmp_path):
+    for planned, model in planned_and_wrapped(CONFIG, tmp_path):
         gathered = []
         for block in model.model.layers:
             block.mlp.register_forward_hook(

@@ -59,6 +59,7 @@ def test_isoshard_does_what_fsdp2_does(name, tmp_path):
         expected = _averaged(CASES[name](SimpleNamespace(fully_shard=lambda *_, **__: None)))
     else:
         expected = run(fsdp)
+    assert expected is not None, "the case gives nothing to compare"
     for transport in TRANSPORTS if device() == "cpu" else ["c10d"]:
         os.environ["ISOSHARD_TRANSPORT"] = transport
         _assert_same(run(isoshard), expected)

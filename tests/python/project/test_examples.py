@@ -15,12 +15,10 @@ from scripts import output_of
 EXAMPLES = Path(corpus.__file__).parent
 
 
-def test_the_demo_and_a_run_resumed_on_three_ranks_end_with_one_hash(tmp_path, is_thorough):
+def test_the_demo_and_a_run_resumed_on_three_ranks_end_with_one_hash(tmp_path):
     demo = subprocess.check_output([sys.executable, "-m", "isoshard", "demo", "--steps=10"], cwd=tmp_path, text=True)
     first, last = map(float, re.search(r"Loss: (\S+) -> (\S+),", demo).groups())
     assert last < first - 1 and "identical, bit for bit" in demo
-    if not is_thorough:
-        return
     options = ["--steps=10", f"--checkpoint={tmp_path}"]
     output_of(EXAMPLES / "train.py", *options, "--stop-after=5")
     resumed = output_of(EXAMPLES / "train.py", *options, "--resume", ranks=3)

@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
+import isoshard
 from checks import device, gradients_of, rank, weights_of, whole
 from models import LanguageModel, Layer, next_token_loss, token_batches
 
@@ -194,12 +195,12 @@ def accumulation_without_synchronisation(library, reshard):
 
 @case
 def manual_finalization(library):
+    if library.FSDPModule is not isoshard.FSDPModule and not hasattr(library.FSDPModule, "finalize_backward"):
+        return accumulation_without_synchronisation(library, reshard=True)  # Older FSDP2's way to the same sum.
     model = sharded(library)
-    if not hasattr(torch.distributed.fsdp.FSDPModule, "finalize_backward"):
-        return None
     model.set_manual_backward_finalization(True)
     model.set_requires_gradient_sync(False)
-    for step in range(2):
+    for step in range(3):
         next_token_loss(model, batch(step)).backward()
     model.set_requires_gradient_sync(True)
     model.finalize_backward(async_op=True).wait()
