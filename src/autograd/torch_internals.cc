@@ -77,9 +77,9 @@ class History final : public Node {
 };
 
 // `.data` gives each alias a version counter of its own, which nothing else can read. These aliases share one.
-class Hollow final : public c10::TensorImpl {
+class UnbackedTensor final : public c10::TensorImpl {
  public:
-  explicit Hollow(const at::Tensor& empty)
+  explicit UnbackedTensor(const at::Tensor& empty)
       : TensorImpl(c10::Storage(empty.storage()), empty.key_set(), empty.dtype()) {}
 
   std::int64_t writes() const { return version_counter().current_version() + data_version_.current_version(); }
@@ -364,24 +364,24 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
   }
 }
 
-at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options) {
-  at::Tensor hollow = at::detail::make_tensor<Hollow>(at::empty({0}, options));
+at::Tensor make_unbacked(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options) {
+  at::Tensor unbacked = at::detail::make_tensor<UnbackedTensor>(at::empty({0}, options));
   if (strides.empty()) {
-    hollow.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+    unbacked.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   } else {
-    hollow.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+    unbacked.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
   }
-  return hollow;
+  return unbacked;
 }
 
-std::int64_t count_writes(const at::Tensor& hollow) {
-  return static_cast<const Hollow*>(hollow.unsafeGetTensorImpl())->writes();
+std::int64_t count_writes(const at::Tensor& unbacked) {
+  return static_cast<const UnbackedTensor*>(unbacked.unsafeGetTensorImpl())->writes();
 }
 
 bool is_exported(const at::Tensor& tensor) { return !tensor.storage().resizable(); }
 
-void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory) {
-  c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();
+void attach_memory(const at::Tensor& unbacked, const at::Tensor& memory) {
+  c10::StorageImpl& storage = *unbacked.storage().unsafeGetStorageImpl();
   throws_on_access(storage) = false;
   // The storage itself is held, not the tensor, whose owner could point it elsewhere.
   const auto let_go = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
@@ -389,11 +389,11 @@ void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory) {
   storage.set_nbytes(memory.nbytes());
 }
 
-void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint) {
-  c10::StorageImpl& storage = *hollow.storage().unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(at::DataPtr(nullptr, hollow.device()));
-  storage.set_nbytes(keeps_size ? hollow.nbytes() : 0);
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint);
+void detach_memory(const at::Tensor& unbacked, bool keeps_size, const std::string& error_message) {
+  c10::StorageImpl& storage = *unbacked.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, unbacked.device()));
+  storage.set_nbytes(keeps_size ? unbacked.nbytes() : 0);
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(error_message);
 }
 
 struct QuietScope::Guards {

@@ -120,19 +120,19 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
                       const std::function<at::Tensor(const Node*)>& sink_for);
 
 // A tensor whose storage is empty, and which keeps that storage and its version counter as memory comes and goes.
-at::Tensor make_hollow(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options);
+at::Tensor make_unbacked(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options);
 
-// Counts the in-place operators on a tensor from `make_hollow`, those through its `.data` included.
-std::int64_t count_writes(const at::Tensor& hollow);
+// Counts the in-place operators on a tensor from `make_unbacked`, those through its `.data` included.
+std::int64_t count_writes(const at::Tensor& unbacked);
 
 // NumPy keeps a bare pointer, and says so on the storage.
 bool is_exported(const at::Tensor& tensor);
 
-void fill_hollow(const at::Tensor& hollow, const at::Tensor& memory);
+void attach_memory(const at::Tensor& unbacked, const at::Tensor& memory);
 
-// Reading the tensor, or any view of it, then throws `complaint` where it would have crashed.
+// Reading the tensor, or any view of it, then throws `error_message` where it would have crashed.
 // With `keeps_size`, views can still be made, so that they do not fail first with an error about bounds.
-void empty_hollow(const at::Tensor& hollow, bool keeps_size, const std::string& complaint);
+void detach_memory(const at::Tensor& unbacked, bool keeps_size, const std::string& error_message);
 
 // A tensor's version counter, which can be read after the tensor is gone.
 class Version {

@@ -57,6 +57,14 @@ void bind_engine(py::module_& module) {
       .def_readonly("peak_buffer_bytes", &Traffic::peak_buffer_bytes)
       .def_readonly("control_messages", &Traffic::control_messages)
       .def_readonly("control_bytes", &Traffic::control_bytes);
+  module.def("settings_from_environment", [] {
+    const Settings settings = Settings::from_environment();
+    return py::dict(py::arg("transport") = static_cast<int>(settings.transport), py::arg("timeout") = settings.timeout,
+                    py::arg("native_reduction") = settings.native_reduction, py::arg("host") = py::bytes(settings.host),
+                    py::arg("keep_device_buffers") = settings.keep_device_buffers,
+                    py::arg("poison_released_memory") = settings.poison_released_memory,
+                    py::arg("threshold_divisor") = settings.threshold_divisor);
+  });
   py::class_<Engine>(module, "Engine")
       .def("traffic", &Engine::traffic)
       .def(py::init([] { return Engine(ProcessGroups(), Settings()); }))

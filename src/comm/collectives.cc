@@ -35,7 +35,7 @@ class PackingCommunicator final : public Communicator {
 
  private:
   Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                        const at::Tensor& room) override {
+                        const at::Tensor& destination) override {
     // An all-gather would pad every other rank's parcel to the size of the first's.
     if (ranks() > 1 && layout.parcel_bytes(1) == 0 && layout.whole_bytes() > 0 && !is_embedded()) {
       const at::Tensor whole = pool_->take(layout.whole_bytes(), device);
@@ -50,10 +50,10 @@ class PackingCommunicator final : public Communicator {
     write(layout.pieces_in_parcel(rank()), own);
     const bool is_in_place = layout.parameters() == 1 && layout.in_whole(0).size == parcels.numel() &&
                              layout.whole_bytes() == parcels.numel() && layout.piece_in_whole(0, 0).size == stride;
-    if (is_in_place && !room.defined()) return collectives_->all_gather(parcels, own);
-    return collectives_->all_gather(parcels, own).finished_by([layout, room, pool = pool_](Work& work) {
+    if (is_in_place && !destination.defined()) return collectives_->all_gather(parcels, own);
+    return collectives_->all_gather(parcels, own).finished_by([layout, destination, pool = pool_](Work& work) {
       const at::Tensor arrived = work.wait().bytes;
-      const at::Tensor whole = room.defined() ? room : pool->take(layout.whole_bytes(), arrived.device());
+      const at::Tensor whole = destination.defined() ? destination : pool->take(layout.whole_bytes(), arrived.device());
       unpack(layout.packing({.is_padded = true}).segments, arrived, parameters_in(whole, layout));
       return Arrival{whole};
     });

@@ -27,7 +27,7 @@ class SoloCommunicator final : public Communicator {
 
  private:
   Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                        const at::Tensor& /*room*/) override {
+                        const at::Tensor& /*destination*/) override {
     const at::Tensor whole = allocate_bytes(layout.whole_bytes(), device);
     write(layout.pieces_in_whole(0), whole);
     return Work({whole});
@@ -79,12 +79,12 @@ Work Communicator::counted(const Start& start, const Blank& blank) {
 }
 
 Work Communicator::all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                              const at::Tensor& room) {
+                              const at::Tensor& destination) {
   meter_->traffic.gather_bytes += layout.gather_bytes(rank_);
   const auto write_zeros = [](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
     for (const ByteRange& piece : pieces) view_bytes(buffer, piece).zero_();
   };
-  return counted([&] { return start_all_gather(layout, device, write, room); },
+  return counted([&] { return start_all_gather(layout, device, write, destination); },
                  [&] { return [=, this] { return all_gather(layout, device, write_zeros); }; });
 }
 

@@ -70,8 +70,9 @@ class Communicator {
   int ranks() const { return ranks_; }
 
   // Each rank writes its own pieces. The result is arranged as the layout's whole. What a rank writes to that, no
-  // other rank sees. If `room` is defined, the wait may put the result there.
-  Work all_gather(const Layout& layout, c10::Device device, const PieceWriter& write, const at::Tensor& room = {});
+  // other rank sees. If `destination` is defined, the wait may put the result there.
+  Work all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
+                  const at::Tensor& destination = {});
 
   // The result is read-only.
   Work all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write);
@@ -104,7 +105,7 @@ class Communicator {
   friend class TwoLevelCommunicator;
 
   virtual Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                                const at::Tensor& room) = 0;
+                                const at::Tensor& destination) = 0;
   virtual Work start_all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) = 0;
   virtual Work start_reduce_scatter(const at::Tensor& /*parts*/) { return {}; }
   virtual Work start_all_reduce(const at::Tensor& /*values*/, Reduction /*reduction*/) { return {}; }

@@ -71,8 +71,8 @@ std::unique_ptr<Control> dial_peers(const ProcessGroups& groups, const Settings&
   const int rank = c10d_calls::rank(*groups.data);
   const int ranks = c10d_calls::ranks(*groups.data);
   const tcp::Listener listener(is_on_one_host);
-  const std::vector<tcp::Invitation> invitations = gather_from_all(groups, settings, listener.invitation());
-  auto sockets = listener.connect(rank, butterfly_peers(rank, ranks), invitations, settings);
+  const std::vector<tcp::Endpoint> endpoints = gather_from_all(groups, settings, listener.endpoint());
+  auto sockets = listener.connect(rank, butterfly_peers(rank, ranks), endpoints, settings);
   return make_butterfly(rank, ranks, tcp::make_links(rank, std::move(sockets), settings));
 }
 
@@ -89,23 +89,23 @@ shm::Channels share_memory(const Network::Parts& parts) {
     throw_first_failure(control.share(own).messages);
   };
   Descriptor file;
-  std::optional<shm::Giver> giver;
-  std::optional<shm::Taker> taker;
+  std::optional<shm::DescriptorSender> sender;
+  std::optional<shm::DescriptorReceiver> receiver;
   shm::Channels channels;
   together([&] {
     if (!leads) return;
     file = shm::Segment::create_file();
-    giver.emplace(parts.ranks_per_host);
+    sender.emplace(parts.ranks_per_host);
   });
-  const std::string address = control.share(leads ? giver->address() : "").messages[leader];
+  const std::string address = control.share(leads ? sender->address() : "").messages[leader];
   together([&] {
-    if (!leads) taker.emplace(address);
-  });
-  together([&] {
-    if (leads) giver->give(file);
+    if (!leads) receiver.emplace(address);
   });
   together([&] {
-    const auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : taker->take(), place);
+    if (leads) sender->send(file);
+  });
+  together([&] {
+    const auto segment = std::make_shared<shm::Segment>(leads ? std::move(file) : receiver->receive(), place);
     channels = shm::open_channels(segment, place, parts.ranks_per_host, parts.meter, parts.settings, leader);
   });
   return channels;

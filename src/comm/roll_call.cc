@@ -17,11 +17,11 @@ std::int64_t RollCall::add(const std::string& name, std::int64_t amount) const {
 
 bool RollCall::are_all_at(const std::string& place) const noexcept {
   // The ranks have just left a round together. Peers that did not fail hear of the failure only after this long.
-  constexpr std::chrono::seconds kPatience{3};
+  constexpr std::chrono::seconds kLongestWait{3};
   constexpr std::chrono::milliseconds kPause{20};
   if (ranks_ == 1) return true;
   try {
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
     for (std::int64_t present = sign("stopped/" + place); present < ranks_; present = count("stopped/" + place)) {
       if (std::chrono::steady_clock::now() > deadline) return false;
       std::this_thread::sleep_for(kPause);

@@ -15,9 +15,9 @@ Work TwoLevelCommunicator::share_within_host(const at::Tensor& parcels, std::int
 }
 
 Work TwoLevelCommunicator::start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                                            const at::Tensor& room) {
+                                            const at::Tensor& destination) {
   // One rank has it all, so it is a broadcast.
-  if (layout.parcel_bytes(1) == 0) return flat_.start_all_gather(layout, device, write, room);
+  if (layout.parcel_bytes(1) == 0) return flat_.start_all_gather(layout, device, write, destination);
 
   const std::int64_t stride = layout.parcel_bytes(0);
   const auto write_parcel = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
@@ -36,10 +36,10 @@ Work TwoLevelCommunicator::start_all_gather(const Layout& layout, c10::Device de
     meter()->second_levels.emplace_back(meter()->transfers_begun, std::move(second_level));
   }
 
-  const auto unpack_whole = [this, sharing, layout, room] {
+  const auto unpack_whole = [this, sharing, layout, destination] {
     if (!*sharing) throw CommunicationFailure("a gather between hosts was interrupted");
     const at::Tensor parcels = (*sharing)->wait().bytes;
-    const at::Tensor whole = room.defined() ? room : pool_.take(layout.whole_bytes(), parcels.device());
+    const at::Tensor whole = destination.defined() ? destination : pool_.take(layout.whole_bytes(), parcels.device());
     unpack(layout.packing({.is_padded = true, .ranks_per_host = within_.ranks()}).segments, parcels,
            parameters_in(whole, layout));
     return Arrival{whole};

@@ -24,7 +24,7 @@ class TwoLevelCommunicator final : public Communicator {
 
  private:
   Work start_all_gather(const Layout& layout, c10::Device device, const PieceWriter& write,
-                        const at::Tensor& room) override;
+                        const at::Tensor& destination) override;
   Work start_all_to_all(const SplitsRef& splits, c10::Device device, const ParcelWriter& write) override {
     return flat_.start_all_to_all(splits, device, write);
   }

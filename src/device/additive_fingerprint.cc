@@ -110,8 +110,8 @@ void hash_with_operators(const IndexedRuns& runs, const at::Tensor& total) {
     const at::Tensor indices = places.div(runs.run, "floor").mul_(runs.run_stride - runs.run).add_(places);
     at::Tensor x = indices.add_(runs.first_index).mul_(std::int64_t{kernels::kIndexStep});
     x.bitwise_xor_(values.view(at::kInt)).bitwise_and_(kWord);
-    x.bitwise_xor_(x.bitwise_right_shift(16)).mul_(std::int64_t{kernels::kFirstScrambler}).bitwise_and_(kWord);
-    x.bitwise_xor_(x.bitwise_right_shift(15)).mul_(std::int64_t{kernels::kSecondScrambler}).bitwise_and_(kWord);
+    x.bitwise_xor_(x.bitwise_right_shift(16)).mul_(std::int64_t{kernels::kFirstMultiplier}).bitwise_and_(kWord);
+    x.bitwise_xor_(x.bitwise_right_shift(15)).mul_(std::int64_t{kernels::kSecondMultiplier}).bitwise_and_(kWord);
     total.add_(x.bitwise_xor_(x.bitwise_right_shift(16)).sum());
   }
 }

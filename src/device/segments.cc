@@ -15,8 +15,8 @@ namespace isoshard {
 namespace {
 
 // One side of a segment. `view_bytes` checks that it lies within the tensor.
-struct Rungs {
-  Rungs(const at::Tensor& tensor, const Segment& segment, std::int64_t offset, std::int64_t stride)
+struct StridedBytes {
+  StridedBytes(const at::Tensor& tensor, const Segment& segment, std::int64_t offset, std::int64_t stride)
       : bytes(view_bytes(tensor, {offset, (segment.count - 1) * stride + segment.bytes})), stride(stride) {}
 
   at::Tensor bytes;
@@ -24,15 +24,15 @@ struct Rungs {
 };
 
 // Where it comes from, and where it goes.
-std::pair<Rungs, Rungs> sides_of(const Segment& segment, const std::vector<at::Tensor>& parameters,
-                                 const at::Tensor& packed, bool is_packing) {
-  Rungs loose(parameters[segment.parameter], segment, segment.offset, segment.stride);
-  Rungs in_parcels(packed, segment, segment.packed_offset, segment.packed_stride);
+std::pair<StridedBytes, StridedBytes> sides_of(const Segment& segment, const std::vector<at::Tensor>& parameters,
+                                               const at::Tensor& packed, bool is_packing) {
+  StridedBytes loose(parameters[segment.parameter], segment, segment.offset, segment.stride);
+  StridedBytes in_parcels(packed, segment, segment.packed_offset, segment.packed_stride);
   return is_packing ? std::pair(std::move(loose), std::move(in_parcels))
                     : std::pair(std::move(in_parcels), std::move(loose));
 }
 
-void copy_on_cpu(const Segment& segment, const Rungs& from, const Rungs& to) {
+void copy_on_cpu(const Segment& segment, const StridedBytes& from, const StridedBytes& to) {
   const auto* source = static_cast<const char*>(from.bytes.const_data_ptr());
   auto* target = static_cast<char*>(to.bytes.mutable_data_ptr());
   for (std::int64_t piece = 0; piece < segment.count; ++piece, source += from.stride, target += to.stride) {
@@ -42,15 +42,15 @@ void copy_on_cpu(const Segment& segment, const Rungs& from, const Rungs& to) {
 }
 
 // A strided copy moves one element at a time, so the elements should be wide.
-at::ScalarType widest_word(const Segment& segment, const Rungs& from, const Rungs& to) {
+at::ScalarType widest_word(const Segment& segment, const StridedBytes& from, const StridedBytes& to) {
   const std::int64_t bits =
       segment.bytes | from.stride | to.stride | from.bytes.storage_offset() | to.bytes.storage_offset();
   return bits % 8 == 0 ? at::kLong : bits % 4 == 0 ? at::kInt : bits % 2 == 0 ? at::kShort : at::kByte;
 }
 
-at::Tensor as_matrix(const Segment& segment, const Rungs& rungs, at::ScalarType word) {
+at::Tensor as_matrix(const Segment& segment, const StridedBytes& side, at::ScalarType word) {
   const auto width = static_cast<std::int64_t>(c10::elementSize(word));
-  return view_flat(rungs.bytes, word).as_strided({segment.count, segment.bytes / width}, {rungs.stride / width, 1});
+  return view_flat(side.bytes, word).as_strided({segment.count, segment.bytes / width}, {side.stride / width, 1});
 }
 
 // Segments that lie side by side in the same parcels.

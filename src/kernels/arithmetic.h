@@ -55,15 +55,15 @@ inline Floats updated(Floats parameter, Floats mean, Floats root_of_square, cons
 
 // An element's key is its index in the whole tensor times this.
 inline constexpr unsigned kIndexStep = 0x9e3779b1;
-inline constexpr unsigned kFirstScrambler = 0x85ebca6b;
-inline constexpr unsigned kSecondScrambler = 0xc2b2ae35;
+inline constexpr unsigned kFirstMultiplier = 0x85ebca6b;
+inline constexpr unsigned kSecondMultiplier = 0xc2b2ae35;
 
 // Each step can be undone, so a change of one element always changes a sum of these. Ledgers hold such sums.
 template <typename Words>
 inline Words element_hash(Words word, Words key) {
   Words x = word ^ key;
-  x = (x ^ (x >> 16)) * kFirstScrambler;
-  x = (x ^ (x >> 15)) * kSecondScrambler;
+  x = (x ^ (x >> 16)) * kFirstMultiplier;
+  x = (x ^ (x >> 15)) * kSecondMultiplier;
   return x ^ (x >> 16);
 }
 

@@ -214,20 +214,20 @@ Diagnosis Comparison::diagnose_exactly() const {
 Diagnosis judge_by_reference(Diagnosis pair, const Diagnosis& first, const Diagnosis& second) {
   std::map<std::string, Verdict> verdicts;
   for (Verdict& verdict : pair.verdicts) verdicts.emplace(verdict.name, std::move(verdict));
-  std::map<std::string, const Verdict*> gravest;
+  std::map<std::string, const Verdict*> worst_by_name;
   for (const std::size_t index : {0, 1}) {
     for (const Verdict& against : (index == 0 ? first : second).verdicts) {
       const Verdict unseen{.name = against.name, .position = static_cast<std::int64_t>(verdicts.size())};
       verdicts.try_emplace(against.name, unseen).first->second.errors_against_reference.at(index) =
           against.relative_error;
-      const Verdict*& worst = gravest.try_emplace(against.name, &against).first->second;
+      const Verdict*& worst = worst_by_name.try_emplace(against.name, &against).first->second;
       if (against.cause < worst->cause) worst = &against;
     }
   }
   pair.verdicts.clear();
   for (auto& [name, verdict] : verdicts) {
-    const auto worst = gravest.find(name);
-    if (worst != gravest.end() && (is_finding(worst->second->cause) || is_finding(verdict.cause))) {
+    const auto worst = worst_by_name.find(name);
+    if (worst != worst_by_name.end() && (is_finding(worst->second->cause) || is_finding(verdict.cause))) {
       const Verdict& against = *worst->second;
       std::tie(verdict.cause, verdict.confidence, verdict.explanation, verdict.fix, verdict.factor) =
           std::tie(against.cause, against.confidence, against.explanation, against.fix, against.factor);

@@ -82,7 +82,7 @@ std::string explain_largest(const Verdict& verdict, at::ScalarType dtype) {
              dtype_name(dtype), " numbers are ", number(step), " apart. It is the rounding of a large value.");
 }
 
-void reassure(Diagnosis& diagnosis, Verdicts::const_iterator first) {
+void summarise_normal_differences(Diagnosis& diagnosis, Verdicts::const_iterator first) {
   const auto end = diagnosis.verdicts.cend();
   const bool is_all = first == diagnosis.verdicts.begin();
   const auto count = end - first;
@@ -122,14 +122,14 @@ bool comes_first(Cause cause) { return cause <= Cause::NonFinite || cause == Cau
 void summarise(Diagnosis& diagnosis) {
   std::map<Cause, std::int64_t> counts;
   for (const Verdict& verdict : diagnosis.verdicts) ++counts[verdict.cause];
-  const auto gravity = [&](const Verdict& verdict) {
+  const auto severity = [&](const Verdict& verdict) {
     const double excess = is_finding(verdict.cause) ? 1 : verdict.expected.high;
     const bool goes_by_count = is_finding(verdict.cause) && !comes_first(verdict.cause);
     return std::tuple(!comes_first(verdict.cause), goes_by_count ? -counts[verdict.cause] : 0, verdict.cause,
                       verdict.confidence, -or_zero(verdict.relative_error / excess), verdict.position);
   };
   Verdicts& verdicts = diagnosis.verdicts;
-  std::sort(verdicts.begin(), verdicts.end(), [&](const auto& a, const auto& b) { return gravity(a) < gravity(b); });
+  std::sort(verdicts.begin(), verdicts.end(), [&](const auto& a, const auto& b) { return severity(a) < severity(b); });
   diagnosis.summary.clear();
   auto first = verdicts.cbegin();
   while (first != verdicts.cend() && is_finding(first->cause)) {
@@ -143,7 +143,7 @@ void summarise(Diagnosis& diagnosis) {
     if (first->cause == Cause::Unexplained) diagnosis.summary.push_back(describe_pattern(first, end, verdicts.size()));
     first = end;
   }
-  if (first != verdicts.cend()) reassure(diagnosis, first);
+  if (first != verdicts.cend()) summarise_normal_differences(diagnosis, first);
 }
 
 }  // namespace isoshard::parity

@@ -61,7 +61,8 @@ class Reductions {
                 ? Route{Route::Kind::Staged, turn.team}
                 : route_for({job.ranks, job.ranks_per_host, unit.shards(), !job.tree.is_left_fold(), false,
                              count_bytes(unit, &PlannedParameter::compute_dtype), count_bytes(unit, planned_sum_dtype),
-                             unit.is_replicated() && is_lopsided(unit.layout(&PlannedParameter::compute_dtype))})) {}
+                             unit.is_replicated() && is_cut_unevenly(unit.layout(&PlannedParameter::compute_dtype))})) {
+  }
 
   // Rank 0's part takes the real tables, and so is counted only on request.
   Cost of_exchange(const TreePlace& place, bool counts_own_part) const {

@@ -22,7 +22,7 @@ Arrangement arrangement_of(const ParameterGroup& group, const Network& network) 
     of.term_bytes += elements * static_cast<std::int64_t>(c10::elementSize(term));
     of.sum_bytes += elements * static_cast<std::int64_t>(c10::elementSize(parameter->sum_dtype(term)));
   }
-  of.needs_flat_cut = group.is_replicated() && is_lopsided(group.layout_for(dtypes));
+  of.needs_flat_cut = group.is_replicated() && is_cut_unevenly(group.layout_for(dtypes));
   return of;
 }
 

@@ -24,7 +24,7 @@ struct Arrangement {
 };
 
 // For a replicated group whose gradients have this layout.
-inline bool is_lopsided(const Layout& by_rows) {
+inline bool is_cut_unevenly(const Layout& by_rows) {
   std::int64_t first = 0;
   for (std::size_t index = 0; index < by_rows.parameters(); ++index) first += by_rows.piece_in_whole(index, 0).size;
   return 4 * first * by_rows.ranks() > 5 * by_rows.whole_bytes();

@@ -63,7 +63,7 @@ StagedPlan::StagedPlan(const Cut& cut, const ByRank<ReadyGradients>& ready, cons
   plan_within_team(cut, ready);
   if (teams_ == 1 || !ready.front().place.ends_branch) return;
   std::vector<std::int64_t> received = plan_arrivals(cut, ready, tree, sum_dtypes);
-  between_teams_ = std::make_shared<Splits>(plan_departures(cut), std::move(received));
+  between_teams_ = std::make_shared<Splits>(plan_sends(cut), std::move(received));
 }
 
 // Each parameter's pieces lie end to end, so that they add up as one tensor.
@@ -142,7 +142,7 @@ std::vector<std::int64_t> StagedPlan::plan_arrivals(const Cut& cut, const ByRank
   return received;
 }
 
-std::vector<std::int64_t> StagedPlan::plan_departures(const Cut& cut) {
+std::vector<std::int64_t> StagedPlan::plan_sends(const Cut& cut) {
   const std::size_t parameters = cut.parameters();
   std::vector<std::vector<Segment>> by_source(own_branches_.size() * parameters);
   std::vector<std::int64_t> done(parameters);  // In elements.

@@ -66,7 +66,7 @@ class StagedPlan {
   void plan_within_team(const Cut& cut, const ByRank<ReadyGradients>& ready);
   std::vector<std::int64_t> plan_arrivals(const Cut& cut, const ByRank<ReadyGradients>& ready,
                                           const ReductionTree& tree, const Dtypes& sum_dtypes);
-  std::vector<std::int64_t> plan_departures(const Cut& cut);
+  std::vector<std::int64_t> plan_sends(const Cut& cut);
 
   int rank_;
   int team_;

@@ -12,10 +12,10 @@ namespace isoshard {
 
 BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<ScheduledRef>& groups) {
   const internals::GraphTask::Feeds feeds = progress.task().feeds();
-  std::vector<BackwardProgress::Landmark> landmarks = progress.take_landmarks();
+  std::vector<BackwardProgress::CallBoundary> boundaries = progress.take_boundaries();
   std::unordered_set<const Model*> models;
   std::unordered_set<GroupId> called;
-  for (const auto& landmark : landmarks) called.insert(landmark.group);
+  for (const auto& boundary : boundaries) called.insert(boundary.group);
   for (const ScheduledRef& group : groups) {
     internals::Sequence last_to_run = internals::kUnordered;
     const bool has_gradients = has_gradients_to_exchange(*group);
@@ -34,7 +34,7 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
         add(word);
       }
     }
-    if (last_to_run != internals::kUnordered) landmarks.push_back({last_to_run, group->id(), 2});
+    if (last_to_run != internals::kUnordered) boundaries.push_back({last_to_run, group->id(), 2});
     if (has_gradients || last_to_run != internals::kUnordered || called.contains(group->id()) ||
         group->calls_to_recompute() > 0 || group->behaviour().has_joined) {
       models.insert(&group->model());
@@ -43,8 +43,8 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
   for (const ScheduledRef& group : groups) {
     if (models.contains(&group->model())) add_settings(*group);
   }
-  std::sort(landmarks.begin(), landmarks.end());
-  for (const auto& landmark : landmarks) add(landmark.group * 3 + landmark.kind);
+  std::sort(boundaries.begin(), boundaries.end());
+  for (const auto& boundary : boundaries) add(boundary.group * 3 + boundary.kind);
 }
 
 void BackwardOutlook::add(std::uint64_t word) { signature_ = mix_into(signature_, word); }

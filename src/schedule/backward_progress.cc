@@ -23,8 +23,8 @@ BackwardProgress::BackwardProgress(std::deque<Call>& calls,
     if (first.thread != call.thread || first.sequence < call.begin) return false;
 
     need_until(group, call.begin);
-    landmarks_.push_back({call.begin, group->id(), 0});
-    landmarks_.push_back({std::min(first.sequence, position_), group->id(), 1});
+    boundaries_.push_back({call.begin, group->id(), 0});
+    boundaries_.push_back({std::min(first.sequence, position_), group->id(), 1});
     if (first.sequence < position_) {
       visits_.push_back({first.sequence, group});
       if (first.sequence != call.hooked) hook(*first.node, call);

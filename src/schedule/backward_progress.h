@@ -25,16 +25,16 @@ class BackwardProgress {
   const internals::GraphTask& task() const { return task_; }
 
   // The points at which the backward enters and leaves each call, in no order.
-  struct Landmark {
+  struct CallBoundary {
     internals::Sequence sequence;
     GroupId group;
     int kind;
 
-    bool operator<(const Landmark& other) const {
+    bool operator<(const CallBoundary& other) const {
       return std::tie(sequence, group, kind) < std::tie(other.sequence, other.group, other.kind);
     }
   };
-  std::vector<Landmark> take_landmarks() { return std::exchange(landmarks_, {}); }
+  std::vector<CallBoundary> take_boundaries() { return std::exchange(boundaries_, {}); }
 
   // Notes the node that autograd is running.
   void update();
@@ -63,7 +63,7 @@ class BackwardProgress {
   internals::Sequence position_ = internals::kUnordered;
   std::unordered_map<const ParameterGroup*, internals::Sequence> needed_until_;
   std::vector<Visit> visits_;  // The next is last.
-  std::vector<Landmark> landmarks_;
+  std::vector<CallBoundary> boundaries_;
   std::vector<ScheduledRef> entered_at_start_;
 };
 

@@ -127,7 +127,7 @@ void Coordinator::check(const Envelopes& envelopes, const Requests& requests, co
   if (const std::optional<Requests> parting = left != nullptr ? first_parting(envelopes, *left) : std::nullopt) {
     require_in_step(*parting, name_of);
     require_stale_on_all_or_none(*parting);
-    if (const GroupId id = disputed_group(*parting); id != kNoGroup) explain_mismatch(*group(id), own);
+    if (const GroupId id = mismatched_group(*parting); id != kNoGroup) explain_mismatch(*group(id), own);
     throw Error("ranks are out of step. While ", activity_of(parting->front()), ", rank ", parting->runs().back().first,
                 " and rank 0 had different units gathered or to prefetch. Call unshard, reshard and load alike on ",
                 "every rank, and repeat the forward.");

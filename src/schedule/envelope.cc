@@ -75,7 +75,7 @@ std::optional<Requests> first_parting(const Envelopes& envelopes, const Recordin
   return requests;
 }
 
-GroupId disputed_group(const Requests& requests) {
+GroupId mismatched_group(const Requests& requests) {
   std::map<GroupId, std::uint64_t> signatures;
   for (const auto& run : requests.runs()) {
     std::vector<GatherRequest> named{run.value.needed};

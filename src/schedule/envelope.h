@@ -50,7 +50,7 @@ void require_same_writes(const Envelopes& envelopes, const NameOf& name_of);
 std::optional<Requests> first_parting(const Envelopes& envelopes, const Recording& recording);
 
 // A group whose signature differs between the ranks, or `kNoGroup`.
-GroupId disputed_group(const Requests& requests);
+GroupId mismatched_group(const Requests& requests);
 
 // The error for ranks that left a replayed backward at different places, or nothing if they did not.
 std::string explain_leaving(const Envelopes& envelopes);

@@ -16,23 +16,23 @@ void Forecast::arrive_at(std::uint64_t kind, bool is_pass) {
 
 std::uint64_t Forecast::expected_forward() const {
   if (!place_) return kNoForward;
-  auto sequel = sequels_.find(*place_);
-  if (sequel == sequels_.end()) sequel = sequels_.find({place_->first, kAnyCount});
-  return sequel != sequels_.end() && sequel->second.patience.is_satisfied() ? sequel->second.forward : kNoForward;
+  auto next = next_forwards_.find(*place_);
+  if (next == next_forwards_.end()) next = next_forwards_.find({place_->first, kAnyCount});
+  return next != next_forwards_.end() && next->second.backoff.is_over() ? next->second.forward : kNoForward;
 }
 
 void Forecast::observe(std::uint64_t forward) {
   if (forward != kNoForward) last_forward_ = forward;
   if (!place_) return;
-  if (sequels_.size() >= kMostPlaces) sequels_.clear();
+  if (next_forwards_.size() >= kMostPlaces) next_forwards_.clear();
   for (const Place& place : {*place_, Place{place_->first, kAnyCount}}) {
-    Sequel& sequel = sequels_[place];
-    if (sequel.forward != forward) {
-      const bool was_relied_on = sequel.forward != kNoForward && sequel.patience.is_satisfied();
-      was_relied_on ? sequel.patience.disappoint() : sequel.patience.restart();
+    NextForward& next = next_forwards_[place];
+    if (next.forward != forward) {
+      const bool was_relied_on = next.forward != kNoForward && next.backoff.is_over();
+      was_relied_on ? next.backoff.note_miss() : next.backoff.restart();
     }
-    sequel.forward = forward;
-    sequel.patience.count();
+    next.forward = forward;
+    next.backoff.count();
   }
   lose_place();
 }

@@ -11,13 +11,13 @@
 
 namespace isoshard {
 
-// How many times in a row something must happen before it is relied on. Each disappointment doubles that.
-class Patience {
+// How many times in a row something must happen before it is relied on. Each miss doubles that.
+class Backoff {
  public:
-  bool is_satisfied() const { return streak_ >= needed_; }
-  void count() { streak_ = std::min(streak_ + 1, kMost); }
-  void restart() { streak_ = 0; }
-  void disappoint() {
+  bool is_over() const { return repeats_ >= needed_; }
+  void count() { repeats_ = std::min(repeats_ + 1, kMost); }
+  void restart() { repeats_ = 0; }
+  void note_miss() {
     needed_ = std::min(2 * needed_, kMost);
     restart();
   }
@@ -25,7 +25,7 @@ class Patience {
  private:
   static constexpr int kMost = 16;
 
-  int streak_ = 0;
+  int repeats_ = 0;
   int needed_ = 1;
 };
 
@@ -48,15 +48,15 @@ class Forecast {
   using Place = std::pair<std::uint64_t, int>;
   static constexpr int kAnyCount = -1;
 
-  struct Sequel {
+  struct NextForward {
     std::uint64_t forward = kNoForward;
-    Patience patience;
+    Backoff backoff;
   };
 
   std::optional<Place> place_;
   int passes_ = 0;
   std::uint64_t last_forward_ = kNoForward;
-  std::map<Place, Sequel> sequels_;
+  std::map<Place, NextForward> next_forwards_;
 };
 
 }  // namespace isoshard

@@ -27,18 +27,18 @@ class Recordings {
   // Null unless that pass has repeated often enough.
   RecordingRef find(std::uint64_t key) const {
     const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& e) { return e.key == key; });
-    return entry != entries_.end() && entry->patience.is_satisfied() ? entry->recording : nullptr;
+    return entry != entries_.end() && entry->backoff.is_over() ? entry->recording : nullptr;
   }
 
   void keep(RecordingRef recording) {
     Entry& entry = entry_for(recording->key);
     entry.recording = std::move(recording);
-    entry.patience.count();
+    entry.backoff.count();
   }
 
   // The pass was not one that could be repeated, or a replay of it went another way.
-  void note_irregular(std::uint64_t key) { entry_for(key).patience.restart(); }
-  void note_left(std::uint64_t key) { entry_for(key).patience.disappoint(); }
+  void note_irregular(std::uint64_t key) { entry_for(key).backoff.restart(); }
+  void note_left(std::uint64_t key) { entry_for(key).backoff.note_miss(); }
 
  private:
   // Enough for a pipeline's stages, each with and without synchronisation.
@@ -47,7 +47,7 @@ class Recordings {
   struct Entry {
     std::uint64_t key;
     RecordingRef recording;
-    Patience patience;
+    Backoff backoff;
   };
 
   Entry& entry_for(std::uint64_t key) {

@@ -63,7 +63,7 @@ class ScheduledGroup final : public ParameterGroup {
   // Under HSDP: whether the stored tensors are still those that the replicas last compared.
   bool were_replicas_compared() const { return replicas_compared_at_ == count_replacements(); }
   void note_replicas_compared() { replicas_compared_at_ = count_replacements(); }
-  void doubt_replicas() { replicas_compared_at_.reset(); }
+  void forget_replica_check() { replicas_compared_at_.reset(); }
 
   PrefetchOrder& order() { return order_; }
   PrefetchTrust& trust() { return trust_; }

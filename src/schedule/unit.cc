@@ -323,7 +323,7 @@ void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) co
   });
 }
 
-void Unit::note_loaded() const { for_each_locked(groups_, std::mem_fn(&ScheduledGroup::doubt_replicas)); }
+void Unit::note_loaded() const { for_each_locked(groups_, std::mem_fn(&ScheduledGroup::forget_replica_check)); }
 
 void Unit::let_go_of_shards() const {
   for_each_locked(groups_, [](ScheduledGroup& group) {

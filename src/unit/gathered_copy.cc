@@ -17,7 +17,7 @@ bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
 }  // namespace
 
 GatheredCopy::GatheredCopy(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options)
-    : given_(internals::make_hollow(shape, strides, options)), values_(given_.variable_data()) {}
+    : given_(internals::make_unbacked(shape, strides, options)), values_(given_.variable_data()) {}
 
 std::int64_t GatheredCopy::count_writes() const {
   return internals::count_writes(given_) + (leaf_.is_same(given_) ? 0 : leaf_._version());
@@ -30,16 +30,16 @@ void GatheredCopy::point_at(const at::Tensor& values) {
 }
 
 void GatheredCopy::attach(const at::Tensor& memory) {
-  internals::fill_hollow(values_, memory);
+  internals::attach_memory(values_, memory);
   writes_seen_ = count_writes();
 }
 
-void GatheredCopy::detach(bool keeps_size, const std::string& complaint) {
+void GatheredCopy::detach(bool keeps_size, const std::string& error_message) {
   // An array cannot be told that its memory is gone. It keeps the storage, and the copy goes on with a new one.
   if (internals::is_exported(values_)) {
-    point_at(internals::make_hollow(values_.sizes(), values_.strides(), values_.options()));
+    point_at(internals::make_unbacked(values_.sizes(), values_.strides(), values_.options()));
   }
-  internals::empty_hollow(values_, keeps_size, complaint);
+  internals::detach_memory(values_, keeps_size, error_message);
 }
 
 Write GatheredCopy::take_write(const std::string& name) {

@@ -27,8 +27,8 @@ class GatheredCopy {
   const at::Tensor& values() const { return values_; }
 
   void attach(const at::Tensor& memory);
-  // Reading it then throws `complaint`.
-  void detach(bool keeps_size, const std::string& complaint);
+  // Reading it then throws `error_message`.
+  void detach(bool keeps_size, const std::string& error_message);
 
   // Since the last call, or since `attach`. If its `.data` was replaced, the new values are copied in.
   Write take_write(const std::string& name);

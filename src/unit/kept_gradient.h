@@ -77,7 +77,7 @@ class KeptGradient {
   std::uint64_t foresee_signature(const at::Tensor& grad) const;
 
  private:
-  struct Sighting {
+  struct GradientSnapshot {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::int64_t version;
     bool is_zero;
@@ -87,7 +87,7 @@ class KeptGradient {
   at::Tensor to_show(const at::Tensor& grad) const;
 
   at::Tensor sum_;
-  std::optional<Sighting> noted_;
+  std::optional<GradientSnapshot> noted_;
 
   // While it is shown and `sum_` is undefined, `.grad` is itself the sum.
   bool is_shown_ = false;

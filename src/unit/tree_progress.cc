@@ -23,8 +23,8 @@ std::vector<ParameterSums>& TreeState::begin_fold(const FoldPlace& place, std::s
 }
 
 void TreeState::end_fold(bool is_within_tree, bool watches_values) {
-  sighting_.reset();
-  if (is_within_tree || hides_any()) sighting_ = look(watches_values);
+  snapshot_.reset();
+  if (is_within_tree || hides_any()) snapshot_ = look(watches_values);
 }
 
 bool TreeState::hides_any() const {
@@ -33,7 +33,7 @@ bool TreeState::hides_any() const {
 }
 
 bool TreeState::was_gradient_changed() const {
-  return sighting_ && look(sighting_->has_values).hash != sighting_->hash;
+  return snapshot_ && look(snapshot_->has_values).hash != snapshot_->hash;
 }
 
 void TreeState::follow_user() {
@@ -43,11 +43,11 @@ void TreeState::follow_user() {
 void TreeState::forget() {
   hidden_.clear();
   folded_ = {};
-  sighting_.reset();
+  snapshot_.reset();
 }
 
-TreeState::Sighting TreeState::look(bool at_values) const {
-  Sighting seen{.hash = mix_into(1, store_->count_gradient_writes()), .has_values = at_values};
+TreeState::Snapshot TreeState::look(bool at_values) const {
+  Snapshot seen{.hash = mix_into(1, store_->count_gradient_writes()), .has_values = at_values};
   for (const at::Tensor& gradient : store_->gradients()) {
     const bool is_plain = gradient.defined() && gradient.layout() == at::kStrided && !is_subclass(gradient);
     seen.hash = mix_into(seen.hash, is_plain ? 1 : 0);

@@ -55,18 +55,18 @@ class TreeState {
   void forget();
 
  private:
-  struct Sighting {
+  struct Snapshot {
     std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memory;  // It keeps the addresses from being used again.
     std::uint64_t hash = 0;
     bool has_values = false;
   };
 
-  Sighting look(bool at_values) const;
+  Snapshot look(bool at_values) const;
 
   std::shared_ptr<ParameterStore> store_;
   std::vector<ParameterSums> hidden_;
   FoldPlace folded_;
-  std::optional<Sighting> sighting_;
+  std::optional<Snapshot> snapshot_;
 };
 
 // A model's, on one mesh. It counts the whole model's backwards, so a unit that no rank used in one keeps its place.

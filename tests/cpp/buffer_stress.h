@@ -1,4 +1,4 @@
-// Ranks dawdle at random, keep buffers for different lengths of time, and check that none changes while held.
+// Ranks pause at random, keep buffers for different lengths of time, and check that none changes while held.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -214,7 +214,7 @@ def _copy_whole(entry: Entry, group: Group) -> Tensor:
     whole = whole_of(distribute_like(subclasses.as_plain(local), stored))
     if entry.strides and entry.cut.parallel_mesh is None:
         whole = whole.new_empty_strided(whole.shape, entry.strides).copy_(whole)
-    return subclasses.dress_as(entry.plain_class, whole, stored).requires_grad_(stored.requires_grad)
+    return subclasses.as_parameter_like(entry.plain_class, whole, stored).requires_grad_(stored.requires_grad)
 
 
 def _cast_for_forward(entry: Entry, unit: Unit, visits: list[Visit]) -> None:

@@ -14,8 +14,8 @@ from .._runtime.model import unit_holding
 from .._runtime.ranks import Ranks
 from . import buffers, extra, names, optimizers, reduction_trees, signals
 from .names import Models
-from .quantized import is_quantized
 from .reader import ATTEMPTS, Reader
+from .regions import is_quantized
 from .storage.locations import Location
 from .storage.manifest import Damaged
 

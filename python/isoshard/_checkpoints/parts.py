@@ -88,7 +88,7 @@ def commit(home: AnyHome, staging: str, save_name: str, ranks: Ranks) -> None:
     while (outcome := ranks.first(attempt))[0] is not None:
         lacking, waited = outcome
         problem = f"{home.path} holds '{lacking}', which ranks {ranks.in_job} lack and no other rank has saved"
-        if waited > locks.patience():
+        if waited > locks.timeout_seconds():
             raise RuntimeError(f"isoshard: {problem}. Call save on every rank, or save to another folder.")
         if waited > 30 and not has_warned:
             has_warned = True

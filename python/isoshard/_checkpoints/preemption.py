@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from .storage.locks import patience
+from .storage.locks import timeout_seconds
 
 
 class Preemption:
@@ -36,7 +36,7 @@ class Preemption:
             return False
         if self.received is None:
             self.received = number
-            self._deadline = threading.Timer(patience(), _give_up, [number])
+            self._deadline = threading.Timer(timeout_seconds(), _give_up, [number])
             self._deadline.daemon = True
             self._deadline.start()
         return True
@@ -48,8 +48,8 @@ class Preemption:
 
 def _give_up(number: int) -> None:
     print(
-        f"isoshard: Checkpoints.save was not called within {patience():g} s of {signal.Signals(number).name}, so the "
-        "job ends with no save. Call it after every step, and set the interval with `every`.",
+        f"isoshard: Checkpoints.save was not called within {timeout_seconds():g} s of {signal.Signals(number).name}, "
+        "so the job ends with no save. Call it after every step, and set the interval with `every`.",
         file=sys.stderr,
         flush=True,
     )

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.planner import ReadItem
 
-from .._compat.torch_internals import inner_tensors, is_wrapper, with_inner_tensors
+from .._compat.torch_internals import inner_tensors, with_inner_tensors
 from .._parameters.subclasses import as_plain, plain_parts
-from .regions import narrowed
-
-
-def is_quantized(tensor: Tensor) -> bool:
-    return is_wrapper(tensor) and inner_tensors(tensor) is not None
+from .regions import is_quantized, narrowed
 
 
 def map_parts(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ from .writing import KeyPath
 ATTEMPTS = 20
 
 
-class _Sighting(NamedTuple):
+class _SeenCheckpoint(NamedTuple):
     """What one rank finds."""
 
     checksum: Checksum  # Of the index.
@@ -81,7 +81,7 @@ class Reader:
         self._gives_up = self._has_changed if is_waiting else lambda: True
         seen = ranks.each(lambda: self._once_visible(lambda: self._look_for(first)) if ranks.rank else first)
         # Hosts may each have a copy, whose readers then share its checking.
-        sharers = [rank for rank, sighting in enumerate(seen) if sighting == seen[ranks.rank]]
+        sharers = [rank for rank, theirs in enumerate(seen) if theirs == seen[ranks.rank]]
         ranks.each(lambda: self._parse(checks_sizes=ranks.rank == sharers[0]))
         share = sorted(self._listed.items())[sharers.index(ranks.rank) :: len(sharers)]
         ranks.each(lambda: self._verify_whole_files(dict(share)))
@@ -89,7 +89,7 @@ class Reader:
     def _once_visible(self, look: Callable[[], Any]) -> Any:
         return once_visible(self.path, look, self._gives_up)
 
-    def _look(self) -> _Sighting:
+    def _look(self) -> _SeenCheckpoint:
         self._manifest_file = listing = self._home.manifest_in_force()
         if listing is not None and self._ranks.rank == 0:
             self._held.enter_context(self._home.hold(listing))
@@ -106,9 +106,9 @@ class Reader:
         if self._has_changed():
             raise RuntimeError(f"{self.path} is replaced too often to be opened. Load another checkpoint.")
         inode = 0 if isinstance(file, Remote) else file.stat().st_ino
-        return _Sighting(Checksum.of_bytes(self._index_bytes), listing is not None, full_name(self.path), inode)
+        return _SeenCheckpoint(Checksum.of_bytes(self._index_bytes), listing is not None, full_name(self.path), inode)
 
-    def _look_for(self, first: _Sighting) -> _Sighting:
+    def _look_for(self, first: _SeenCheckpoint) -> _SeenCheckpoint:
         own = self._look()
         if own.checksum != first.checksum or (own.path == first.path and own.has_manifest != first.has_manifest):
             raise RuntimeError(

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from .._compat.torch_internals import stored_pieces, untransformed, view_of_piece
-from .quantized import Draft, dequantized, is_quantized
-from .regions import Regions, narrowed
+from .quantized import Draft, dequantized
+from .regions import Regions, is_quantized, narrowed
 from .storage.locations import Location, Remote, once_visible, open_to_read
 from .storage.manifest import Damaged, Manifest, PieceChecksums, piece_checksum
 

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.metadata import (
 from .._compat.torch_internals import empty_index, stored_piece, stored_pieces
 from .coverage import is_covered
 from .storage.locations import Location, names_in, once_visible, write_whole
-from .storage.locks import patience
+from .storage.locks import timeout_seconds
 from .storage.manifest import Manifest
 from .writing import Receipt
 
@@ -49,7 +49,7 @@ def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> lis
                 raise RuntimeError(receipts[rank])
             last_heard = time.monotonic()
         silence = time.monotonic() - last_heard
-        if not arrived and (silence > patience() or is_abandoned.wait(min(1, 0.005 + silence / 20))):
+        if not arrived and (silence > timeout_seconds() or is_abandoned.wait(min(1, 0.005 + silence / 20))):
             raise RuntimeError(
                 f"rank {awaited[0]} has not written its part in {silence:.0f} s. Look for its error, or raise "
                 "ISOSHARD_TIMEOUT if the storage is that slow."

@@ -38,9 +38,8 @@ class Regions:
         cut = tensor.shape, tensor.device_mesh, tensor.placements
         if cut not in self._known:
             # A quantized tensor lacks operators that torch's planner uses.
-            is_quantized = is_wrapper(local) and inner_tensors(local) is not None
             blank = torch.empty(local.shape, dtype=local.dtype, device="meta")
-            self._known[cut] = _items_of(distribute_like(blank, tensor) if is_quantized else tensor)
+            self._known[cut] = _items_of(distribute_like(blank, tensor) if is_quantized(local) else tensor)
         regions = [_region(item, local) for item in self._known[cut]]
         # Torch works out a DTensor's piece from its placements, and never looks at what the rank holds.
         if any(region.chunk.sizes.numel() != local.numel() for region in regions):
@@ -49,6 +48,16 @@ class Regions:
                 f"this rank's {list(local.shape)}. Give DTensor.from_local the shape and stride of the whole."
             )
         return regions
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return is_wrapper(tensor) and inner_tensors(tensor) is not None
+
+
+def is_later_replica(tensor: DTensor) -> bool:
+    """Whether a rank before this one holds the same elements."""
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return any(placement.is_replicate() and place for placement, place in places)
 
 
 def _items_of(tensor: Tensor) -> list[WriteItem]:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from .._compat.torch_internals import is_wrapper
 from .fingerprints import Fingerprints
 from .quantized import map_parts
-from .regions import Regions
+from .regions import Regions, is_later_replica
 from .storage.locations import Location, flush, open_to_write
 from .storage.manifest import PieceChecksums, piece_checksum
 
@@ -66,7 +66,7 @@ def pieces_of(values: dict[str, Any], paths: dict[str, KeyPath], ranks: int, wit
         for region in regions.of(key, value):
             # Only a DTensor says who else holds its region.
             is_whole = not isinstance(value, DTensor) and region.chunk.sizes == region.whole_shape
-            if (is_whole and not with_plain) or _is_later_replica(value, ranks):
+            if (is_whole and not with_plain) or _is_written_by_another(value, ranks):
                 continue
             local = region.values.detach()
             piece = pieces.setdefault(_identity_of(local) or (key, region.chunk.offsets), Piece(local, []))
@@ -74,11 +74,8 @@ def pieces_of(values: dict[str, Any], paths: dict[str, KeyPath], ranks: int, wit
     return list(pieces.values())
 
 
-def _is_later_replica(tensor: Tensor, ranks: int) -> bool:
-    if not isinstance(tensor, DTensor) or tensor.device_mesh.size() > ranks:
-        return False
-    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
-    return any(placement.is_replicate() and place for placement, place in places)
+def _is_written_by_another(tensor: Tensor, ranks: int) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh.size() <= ranks and is_later_replica(tensor)
 
 
 def _identity_of(tensor: Tensor) -> object:

@@ -278,7 +278,7 @@ def count_micro_batches(schedule: Any) -> int:
 
 
 # A schedule's methods that run a micro-batch to find its shapes.
-STAGE_REHEARSALS = frozenset({"_initialize_stage", "_initialize_stages"})
+SHAPE_FINDING_METHODS = frozenset({"_initialize_stage", "_initialize_stages"})
 
 
 def mark_as_sharded(module: nn.Module) -> None:

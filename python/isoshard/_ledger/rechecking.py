@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from .._runtime.trees import map_tensors, tensors_in
 from .._runtime.unit import Unit
 from .._training import seeds
-from .totals import blame, dissenters, listed
+from .totals import blame, listed, minority_ranks
 from .watching import OnHost, Taken, WatchedModel
 
 _PURPOSE = "the ledger's recheck"
@@ -49,7 +49,7 @@ class Rechecker:
         self._steps = self._turns = 0
         self._has_passed = False
         self._covered: set[int] = set()  # The ranks that fillers have checked since the last turn.
-        self._suspicion: str | None = None
+        self._suspected_fault: str | None = None
         self._is_due = False
         self._root: Unit | None = None
         self._recipe: _Recipe | None = None
@@ -59,7 +59,7 @@ class Rechecker:
         if root.engine.ranks != ranks_in_job or len(root.modules) > 1:
             raise RuntimeError(f"isoshard: only a job that is data-parallel throughout can be rechecked. {_OFF}")
         is_turn, self._steps = self._steps % self._every == 0, self._steps + 1
-        self._is_due = (is_turn and len(self._covered) < ranks_in_job) or self._suspicion is not None
+        self._is_due = (is_turn and len(self._covered) < ranks_in_job) or self._suspected_fault is not None
         self._covered = set() if is_turn else self._covered
         self._root, self._recipe = root, None
 
@@ -97,34 +97,34 @@ class Rechecker:
         by_inputs: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for given, returned, rank in forwards:
             by_inputs[given].append((rank, returned))
-        for opinions in by_inputs.values():
-            if len(by_rank := dict(opinions)) > 1:
+        for outputs in by_inputs.values():
+            if len(by_rank := dict(outputs)) > 1:
                 self._covered |= by_rank.keys()
                 if len(set(by_rank.values())) > 1:
-                    self._suspicion = f"in step {step}, the same inputs gave different outputs. {blame(by_rank)}"
+                    self._suspected_fault = f"in step {step}, the same inputs gave different outputs. {blame(by_rank)}"
 
-    def check(self, model: WatchedModel | None, taken: list[Taken]) -> str | None:
+    def check(self, model: WatchedModel, taken: list[Taken]) -> str | None:
         """Call it after the step's backwards, before the weights change. Returns what is wrong."""
-        if not self._is_due or self._root is None or model is None:
+        if not self._is_due or self._root is None:
             return None
         root, source, recipe = self._root, self._source, self._recipe
         self._is_due, self._recipe, self._turns = False, None, self._turns + 1
         own = [each for each in taken if each.array == "terms" and recipe and each.micro_batch == recipe.micro_batch]
         if (recipe := _from_rank(source, root, recipe if own else None)) is None:
-            self._is_due = self._suspicion is not None
+            self._is_due = self._suspected_fault is not None
             return None
         message = json.dumps([_total_of(own), _total_of(_repeat(root, model, recipe))])
         originals, repeats = zip(*map(json.loads, root.engine.share(_PURPOSE, message.encode())), strict=True)
         verdict = self._judge(originals[source], dict(enumerate(repeats)), source, recipe.micro_batch)
-        suspicion, self._suspicion = self._suspicion, None
-        return verdict or suspicion
+        suspected, self._suspected_fault = self._suspected_fault, None
+        return verdict or suspected
 
     def _judge(self, original: int, repeats: dict[int, int], source: int, micro_batch: int) -> str | None:
         repeated = f"all ranks repeated rank {source}'s micro-batch {micro_batch}"
         if set(repeats.values()) == {original}:
             self._has_passed = True
             return None
-        if faulty := dissenters(repeats):
+        if faulty := minority_ranks(repeats):
             return f"{repeated}, and {listed(faulty)} got other gradients than the majority."
         if len(repeats) == 2 and repeats[1 - source] == original:
             return f"{repeated}, and rank {source} got other gradients than at first, and than rank {1 - source}."

@@ -267,7 +267,7 @@ class _Recorder:
         self._is_summed = False
         self._wave, self._micro_batch = 0, -1
         if self._rechecker is not None:
-            self._rechecker.begin_step(root, _ranks_in_job())
+            self._rechecker.begin_step(root, set_up.ranks_in_job())
 
     def _next_micro_batch(self, root: Unit) -> int:
         """Outside reproducible mode, one ends when its first model runs again after a backward."""
@@ -293,7 +293,7 @@ class _Recorder:
         for model in self._roots.values():
             step.taken += model.take("update")
         root, self._roots = next(iter(self._roots)), {}
-        is_on_all = root.engine.ranks == _ranks_in_job()
+        is_on_all = root.engine.ranks == set_up.ranks_in_job()
         engine = root.engine if is_on_all else engine_for(default_mesh(root.device.type), device=root.device)
         self._add_up_pending()
         self._pending = engine, step, OnHost(step.taken)
@@ -326,10 +326,6 @@ class _Recorder:
         if self._rechecker is not None:
             self._expects_fillers = outcome.has_fillers
             self._rechecker.note_forwards(outcome.forwards, self._step_before_first + self._steps_kept)
-
-
-def _ranks_in_job() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def _is_made(optimizer: Optimizer) -> bool:

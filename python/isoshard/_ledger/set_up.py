@@ -32,7 +32,7 @@ def describe(roots: list[Unit], optimizers: Iterable[Optimizer]) -> dict[str, st
         "deterministic operators": torch.are_deterministic_algorithms_enabled(),
         "fp32 matrix products": torch.backends.cuda.matmul.fp32_precision,
         "reproducible mode": "off" if clock is None else f"seed {clock.run.seed}",
-        "ranks": dist.get_world_size() if dist.is_initialized() else 1,
+        "ranks": ranks_in_job(),
         "transport": roots[0].engine.transport,
         "strategy": _each("replicate" if unit.placing.is_replicated else "shard" for unit in units),
         "reduction tree": _each(map(fan_in_of, units)),
@@ -43,6 +43,10 @@ def describe(roots: list[Unit], optimizers: Iterable[Optimizer]) -> dict[str, st
         "optimizer": _each(map(_optimizer, optimizers)),
     }
     return {name: str(value) for name, value in facts.items()}
+
+
+def ranks_in_job() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def _each(values: Iterable[object]) -> str:

@@ -117,22 +117,22 @@ def _unlike_replicas(engine: _C.Engine, arrays: list[tuple[Taken, np.ndarray]]) 
     for each, values in arrays:
         if each.array == "weights" and each.shards is not None:
             own.update({json.dumps(h): v for h, v in zip(each.shards.holders, values.tolist(), strict=True) if h})
-    opinions: dict[str, dict[int, int]] = defaultdict(dict)
+    by_holder: dict[str, dict[int, int]] = defaultdict(dict)
     for rank, text in enumerate(engine.share(PURPOSE, json.dumps(own).encode())):
         for holder, value in json.loads(text).items():
-            opinions[holder][rank] = value
-    holder, by_rank = next(item for item in opinions.items() if len(set(item[1].values())) > 1)
+            by_holder[holder][rank] = value
+    holder, by_rank = next(item for item in by_holder.items() if len(set(item[1].values())) > 1)
     return f"the replicas of '{json.loads(holder)[0]}' hold different weights. {blame(by_rank)}"
 
 
-def dissenters(by_rank: dict[int, int]) -> list[int] | None:
+def minority_ranks(by_rank: dict[int, int]) -> list[int] | None:
     """The ranks that differ from a majority, if there is one."""
     ((usual, count),) = Counter(by_rank.values()).most_common(1)
     return [rank for rank, value in by_rank.items() if value != usual] if 2 * count > len(by_rank) else None
 
 
 def blame(by_rank: dict[int, int]) -> str:
-    if faulty := dissenters(by_rank):
+    if faulty := minority_ranks(by_rank):
         return f"{listed(faulty).capitalize()} {'differ' if faulty[1:] else 'differs'} from the majority."
     return f"No majority says which of {listed(list(by_rank))} is right."
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._checkpoints.regions import Regions
+from .._checkpoints.regions import Regions, is_later_replica
 from .._compat.torch_internals import is_wrapper, local_of
 from .._parameters.subclasses import plain_parts
 from .._runtime.groups import Group
@@ -126,8 +126,7 @@ def _shards_of(group: Group, name_of: Callable[[Tensor], str]) -> Shards:
         stored, shards = entry.stored, 1 if placing.is_replicated or not entry.stored.ndim else entry.cut.shards
         is_first = rank < shards
         if isinstance(stored, DTensor):
-            places = zip(stored.placements, stored.device_mesh.get_coordinate() or (), strict=True)
-            counts.append(not any(placement.is_replicate() and place for placement, place in places))
+            counts.append(not is_later_replica(stored))
         else:
             counts.append(is_first)
         names.append(name_of(stored))

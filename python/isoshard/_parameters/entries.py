@@ -99,7 +99,7 @@ class Entry:
             shown = self.cut.for_forward(gathered, self.stored.shape)
             is_plain = shown is gathered
             self.set_gathered(
-                subclasses.dress_as(self.plain_class, shown, self.stored) if is_plain else as_parameter(shown)
+                subclasses.as_parameter_like(self.plain_class, shown, self.stored) if is_plain else as_parameter(shown)
             )
 
     def assemble(self) -> None:

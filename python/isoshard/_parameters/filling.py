@@ -35,7 +35,7 @@ _CUTS = (_aten.select.int, _aten.slice.Tensor, _aten.split.Tensor, _aten.split_w
 _COPIES = (_aten.copy_.default, _aten.fill_.Tensor)
 # They take a matrix apart in ways that DTensor cannot follow.
 _WHOLE_INITIALISERS = ("orthogonal_", "eye_", "dirac_", "sparse_", "trunc_normal_")
-_PATIENCE_SECONDS = 2
+_LONGEST_WAIT_SECONDS = 2
 
 _is_exact = False
 _follows_views = False
@@ -223,7 +223,7 @@ def _swap_with_neighbour(mesh: DeviceMesh, dim: int, message: str) -> str | None
     prefix = f"isoshard/fill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix += f"/{store.add(f'{prefix}/checks/{dist.get_rank()}', 1)}"
     store.set(f"{prefix}/{dist.get_rank()}", message)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while not store.check([f"{prefix}/{neighbour}"]):
         if time.monotonic() > deadline:
             return None

@@ -34,14 +34,14 @@ def stored_for(tensor: Tensor) -> Tensor:
 def retire(original: Tensor, stored: Tensor, name: str) -> None:
     """For a parameter that has been sharded, and that the user may still hold."""
 
-    def complain(gradient: Tensor) -> NoReturn:
+    def refuse(gradient: Tensor) -> NoReturn:
         raise RuntimeError(
             f"isoshard: {name} was sharded, but the tensor that it was before is still being trained through "
             "something outside that unit. If the weight is tied, wrap both of its modules in one unit."
         )
 
     if original.requires_grad:
-        Tensor.register_hook(original, complain)
+        Tensor.register_hook(original, refuse)
     mark(original, stored)
     vars(stored)[_SHARD] = True
     for method in _REDIRECTED:

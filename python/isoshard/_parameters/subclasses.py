@@ -59,7 +59,7 @@ def holds_packed_bits(tensor: Tensor) -> bool:
     return getattr(tensor, "quant_state", None) is not None
 
 
-def dress_as(plain_class: type, gathered: Tensor, stored: Tensor) -> Tensor:
+def as_parameter_like(plain_class: type, gathered: Tensor, stored: Tensor) -> Tensor:
     """The gathered tensor as a parameter with the class and the attributes that the module's had."""
     parameter = as_class(plain_class, gathered)
     vars(parameter).update({key: value for key, value in vars(stored).items() if not key.startswith("_")})

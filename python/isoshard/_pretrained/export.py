@@ -107,7 +107,7 @@ class _Export:
         self._done = Exported(skipped=model.skipped)
         # A trainer may have left the model's other files beside its checkpoint.
         self._side_folders = [given] if isinstance(given, Path) else []
-        if not self._origin.adapters and (file := self._side_file(merging.ADAPTER_CONFIG)):
+        if not self._origin.adapters and (file := self._side_file(hub.ADAPTER_CONFIG)):
             self._origin.adapters = {"default": hub.read_json(file)}
         bases = (adapter.get("base_model_name_or_path") for adapter in self._origin.adapters.values())
         self._base = self._origin.source = options.base or self._origin.source or next(bases, None)
@@ -176,7 +176,7 @@ class _Export:
         holds = f"isoshard: {self._path} holds a PEFT model ('{adapted}')"
         if not self._origin.adapters:
             raise RuntimeError(
-                f"{holds}, and not its configuration. Put {merging.ADAPTER_CONFIG} in the folder that you export, as "
+                f"{holds}, and not its configuration. Put {hub.ADAPTER_CONFIG} in the folder that you export, as "
                 "the save_pretrained of your LoraConfig writes it. If the base is not a transformers model, fill it in "
                 "one process with isoshard.load, and call its save_pretrained."
             )

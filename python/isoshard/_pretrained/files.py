@@ -86,7 +86,7 @@ class Files:
 
 
 def _entry_of(folder: Path) -> Path:
-    if (folder / "adapter_config.json").exists() and not any((folder / n).exists() for n in (hub.WEIGHTS, hub.INDEX)):
+    if (folder / hub.ADAPTER_CONFIG).exists() and not any((folder / n).exists() for n in (hub.WEIGHTS, hub.INDEX)):
         raise RuntimeError(f"{folder} holds a PEFT adapter. Give the folder or the name of its base model.")
     for pattern in (hub.WEIGHTS, hub.INDEX, "*.safetensors.index.json", "*.safetensors"):
         # macOS adds a `._` twin to each file that it archives.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 TOKENIZER = (
     *("tokenizer*.json", "*.model", "*.spm", "*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.*", "*processor_config.json"),

@@ -18,8 +18,9 @@ from .._compat.transformers_weights import ties_of
 from . import matching
 from .adapters import Adapters
 from .files import Files, Source
+from .hub import ADAPTER_CONFIG
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
 # What PEFT adds to a model's names.

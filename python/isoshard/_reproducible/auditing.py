@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._compat.torch_internals import is_batch_norm, local_of, step_without_hooks
 from .._parameters.stand_ins import stored_for
@@ -137,7 +138,7 @@ def _drops_out(module: nn.Module) -> bool:
 
 
 def _in_process(units: list[Unit]) -> Iterator[Finding]:
-    if os.environ.get("ISOSHARD_REDUCTION") == "native":
+    if _C.settings_from_environment()["native_reduction"]:
         yield Finding("ISOSHARD_REDUCTION is native, so the back end adds in its own order", "Unset it.")
     if any(unit.placing.mesh.device_type != "cpu" for unit in units):
         if not torch.are_deterministic_algorithms_enabled() or torch.is_deterministic_algorithms_warn_only_enabled():

@@ -64,7 +64,7 @@ class Clock:
         self._random_forwards: int | None = None
         self._penalties = 0
         self._batches = 0  # That loaders have given out since a pipeline last ran.
-        self._objections: dict[tuple[str, str], bool] = {}  # To the loaders that the next micro-batch may come from.
+        self._findings: dict[tuple[str, str], bool] = {}  # To the loaders that the next micro-batch may come from.
         self._buffers: dict[str, tuple[Tensor, Tensor]] = {}  # Each with its values before the first forward.
 
     @property
@@ -110,8 +110,8 @@ class Clock:
         if not torch.is_grad_enabled() and not in_custom_forward():
             if module.training:
                 return self._seed_forward_without_graph()
-            if self._objections and any(parameter.requires_grad for parameter in module.parameters()):
-                self._objections = {}  # They were for an evaluation.
+            if self._findings and any(parameter.requires_grad for parameter in module.parameters()):
+                self._findings = {}  # They were for an evaluation.
             return None
         current = self._current
         if current is None or (current.backwards and unit is current.opener and not current.is_marked):
@@ -174,10 +174,10 @@ class Clock:
 
     # What loaders, trainers and optimizers report.
 
-    def note_batch(self, objections: dict[tuple[str, str], bool]) -> None:
+    def note_batch(self, findings: dict[tuple[str, str], bool]) -> None:
         """A loader has given out a batch, so what is drawn next belongs to the micro-batch that it begins."""
         if torch.is_grad_enabled():
-            self._objections |= objections
+            self._findings |= findings
             self._batches += 1
         if is_beside_training():
             return
@@ -292,8 +292,8 @@ class Clock:
         self._last_seen = seeds.TorchStates() if self.steps_seen == 1 else None
 
     def _note_first_forward(self, unit: Unit) -> None:
-        self.run.observed |= self._objections
-        self._objections = {}
+        self.run.observed |= self._findings
+        self._findings = {}
         filling.follow_views(False)
         if not self.has_trained:
             saved = (pair for module in unit.modules for pair in saved_buffers(module))

@@ -26,7 +26,7 @@ class _Pass:
     seed: int
     is_batched: bool
     is_stream: bool
-    objections: dict[tuple[str, str], bool]
+    findings: dict[tuple[str, str], bool]
 
 
 def watch(clock: Clock) -> None:
@@ -60,7 +60,7 @@ def watch(clock: Clock) -> None:
             clock.forget_batch()
             raise
         if own := vars(iterator).get(_PASS):
-            clock.note_batch(own.objections)
+            clock.note_batch(own.findings)
         return batch
 
 
@@ -72,7 +72,7 @@ def _pass_over(loader: DataLoader[Any], clock: Clock) -> _Pass:
     passes[when] += 1
     seed = mix(clock.run.settled_seed, when, passes[when])
     is_stream = isinstance(loader.dataset, IterableDataset)
-    return _Pass(seed, loader.batch_sampler is not None, is_stream, dict(_objections_to(loader, clock.run.ranks)))
+    return _Pass(seed, loader.batch_sampler is not None, is_stream, dict(_findings_about(loader, clock.run.ranks)))
 
 
 def _samplers_in(loader: DataLoader[Any]) -> list[Any]:
@@ -85,7 +85,7 @@ def _samplers_in(loader: DataLoader[Any]) -> list[Any]:
     return samplers
 
 
-def _objections_to(loader: DataLoader[Any], ranks: int) -> Iterator[tuple[tuple[str, str], bool]]:
+def _findings_about(loader: DataLoader[Any], ranks: int) -> Iterator[tuple[tuple[str, str], bool]]:
     samplers, dataset = _samplers_in(loader), loader.dataset
     batch_size = next(filter(None, (getattr(sampler, "batch_size", None) for sampler in samplers)), 1)
     for sampler in samplers:

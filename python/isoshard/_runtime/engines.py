@@ -14,14 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .. import _C
 from .._compat import torch_internals
 
-_SETTINGS = [
-    f"ISOSHARD_{name}" for name in ("TRANSPORT", "REDUCTION", "TIMEOUT", "KEEP_BUFFERS", "HOST", "POISON", "SHRINK")
-]
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 # Engines last as long as their process group. Left to the garbage collector, they would end at different times on
 # different ranks, and one rank would start a new engine while another went on with the old.
-_engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[str | None, ...]], _C.Engine] = {}
+_engines: dict[tuple[dist.ProcessGroup | None, torch.device, tuple[object, ...]], _C.Engine] = {}
 _world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
 _flat_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
 # The groups of a mesh's dimensions, by the flat group and their places in it.
@@ -102,7 +99,7 @@ def engine_on(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engin
         device = torch.device("cpu")
     elif device.index is None:
         device = torch.device(device.type, torch.accelerator.current_device_index())
-    key = (group, device, tuple(map(os.environ.get, _SETTINGS)))
+    key = (group, device, tuple(_C.settings_from_environment().values()))
     if key not in _engines:
         _forget_destroyed_groups()
         _engines[key] = _connect(group, device)

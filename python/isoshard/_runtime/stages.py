@@ -13,19 +13,19 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
 from .._compat.patching import around, when_imported
-from .._compat.torch_internals import STAGE_REHEARSALS, pipeline_stage_class, splits_backwards, stages_of
+from .._compat.torch_internals import SHAPE_FINDING_METHODS, pipeline_stage_class, splits_backwards, stages_of
 from .._parameters.stand_ins import stored_for
 from .engines import engine_for, engine_on
 from .model import named_units
 from .unit import unit_of
 
 _schedules: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Those that have stepped.
-_is_rehearsing = ContextVar("a pipeline is finding its shapes", default=False)
+_is_finding_shapes = ContextVar("a pipeline is finding its shapes", default=False)
 
 
-def is_rehearsing() -> bool:
+def is_finding_shapes() -> bool:
     """Whether a schedule is running a micro-batch only to find its shapes."""
-    return _is_rehearsing.get()
+    return _is_finding_shapes.get()
 
 
 def engine_for_stages(pp_mesh: DeviceMesh) -> _C.Engine:
@@ -60,8 +60,8 @@ def watch() -> None:
 def _adapt(schedules: Any) -> None:
     for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
         around(kind, "step")(_step)
-        for name in STAGE_REHEARSALS & vars(kind).keys():
-            around(kind, name)(_rehearse)
+        for name in SHAPE_FINDING_METHODS & vars(kind).keys():
+            around(kind, name)(_find_shapes)
     around(pipeline_stage_class(), "backward_maybe_with_nosync")(_backward)
 
 
@@ -73,12 +73,12 @@ def _step(step: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) ->
     return step(schedule, *args, **kwargs)
 
 
-def _rehearse(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    token = _is_rehearsing.set(True)
+def _find_shapes(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _is_finding_shapes.set(True)
     try:
         return initialize(*args, **kwargs)
     finally:
-        _is_rehearsing.reset(token)
+        _is_finding_shapes.reset(token)
 
 
 def _backward(backward: Callable[..., Any], stage: Any, backward_type: str, *args: Any, **kwargs: Any) -> Any:

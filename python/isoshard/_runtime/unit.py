@@ -252,7 +252,7 @@ class Unit:
                     if (held := slot.holder.get(slot.attribute)) is not shown and held is not None:
                         visits.append((slot, held))
                         slot.holder[slot.attribute] = (
-                            shown if held is entry.stored else self._welcome(held, entry, group)
+                            shown if held is entry.stored else self._gather_visitor(held, entry, group)
                         )
 
     _show = torch.compiler.disable(_show_uncompiled)
@@ -265,7 +265,7 @@ class Unit:
                     visits.append((slot, entry.stored))
                     slot.holder[slot.attribute] = copy
 
-    def _welcome(self, visitor: Tensor, entry: Entry, group: Group) -> Tensor:
+    def _gather_visitor(self, visitor: Tensor, entry: Entry, group: Group) -> Tensor:
         divisor = group.core.behaviour().divide_factor or group.engine.ranks
         return visitors.for_forward(visitor, entry, self.compute_dtype_of(entry), divisor)
 

@@ -59,7 +59,7 @@ class StepLoss:
     @torch.compiler.disable
     def of(self, micro_batch: int, losses: Tensor) -> Tensor:
         """What to call backward on: this micro-batch's part of the step's loss. `losses` has one for each weight."""
-        self._core.set_counted(not stages.is_rehearsing())
+        self._core.set_counted(not stages.is_finding_shapes())
         return self._core.of(micro_batch, losses)
 
     def value(self) -> float:
@@ -99,13 +99,13 @@ class ExpertLosses:
         if (clock := running_clock()) is not None:
             cause = "the load-balancing loss shares its statistics between the micro-batches that run at once"
             clock.run.observed[cause, "Compute it from each micro-batch's own tokens."] = True
-        self._core.set_counted(not stages.is_rehearsing())
+        self._core.set_counted(not stages.is_finding_shapes())
         return self._core.load_balancing(micro_batch, _layers(logits), _layers(choices))
 
     @torch.compiler.disable
     def router_z(self, micro_batch: int, logits: Tensor | Sequence[Tensor]) -> Tensor:
         """This micro-batch's part of the mean of logsumexp(logits) squared."""
-        self._core.set_counted(not stages.is_rehearsing())
+        self._core.set_counted(not stages.is_finding_shapes())
         return self._core.router_z(micro_batch, _layers(logits))
 
     def load_balancing_value(self) -> float:

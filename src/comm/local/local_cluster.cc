@@ -59,7 +59,7 @@ class LocalCluster::Hub {
 namespace {
 
 // What one rank's links and collectives share.
-struct Seat {
+struct LocalRank {
   std::shared_ptr<LocalCluster::Hub> hub;
   int rank;
   int ranks_per_host;
@@ -68,26 +68,26 @@ struct Seat {
   std::minstd_rand delays;
   std::map<int, std::int64_t> calls;  // By group.
 
-  void dawdle() {
+  void delay_at_random() {
     if (delays() % 4 == 0) std::this_thread::sleep_for(longest_delay * (delays() % 101) / 100);
   }
 };
 
 class LocalLinks final : public Links {
  public:
-  explicit LocalLinks(std::shared_ptr<Seat> seat) : seat_(std::move(seat)) {}
+  explicit LocalLinks(std::shared_ptr<LocalRank> own) : own_(std::move(own)) {}
 
   void send(int peer, const std::string& message) override {
-    seat_->dawdle();
-    const std::lock_guard lock(seat_->hub->mutex);
-    seat_->hub->mail[{peer, seat_->rank}].push_back(message);
-    seat_->hub->mail_has_come[peer].notify_one();
+    own_->delay_at_random();
+    const std::lock_guard lock(own_->hub->mutex);
+    own_->hub->mail[{peer, own_->rank}].push_back(message);
+    own_->hub->mail_has_come[peer].notify_one();
   }
 
   std::string receive(int peer) override {
     std::string message;
-    seat_->hub->wait(seat_->hub->mail_has_come[seat_->rank], seat_->settings, [&] {
-      std::deque<std::string>& box = seat_->hub->mail[{seat_->rank, peer}];
+    own_->hub->wait(own_->hub->mail_has_come[own_->rank], own_->settings, [&] {
+      std::deque<std::string>& box = own_->hub->mail[{own_->rank, peer}];
       if (box.empty()) return false;
       message = std::move(box.front());
       box.pop_front();
@@ -97,33 +97,33 @@ class LocalLinks final : public Links {
   }
 
   void raise_flag(std::uint64_t flag) override {
-    const std::lock_guard lock(seat_->hub->mutex);
-    seat_->hub->highest_flag = std::max(seat_->hub->highest_flag, flag);
+    const std::lock_guard lock(own_->hub->mutex);
+    own_->hub->highest_flag = std::max(own_->hub->highest_flag, flag);
   }
 
   std::uint64_t highest_flag() override {
-    const std::lock_guard lock(seat_->hub->mutex);
-    return seat_->hub->highest_flag;
+    const std::lock_guard lock(own_->hub->mutex);
+    return own_->hub->highest_flag;
   }
 
   std::string give_up(bool /*is_own_fault*/) noexcept override {
-    seat_->hub->has_failed = true;
+    own_->hub->has_failed = true;
     return {};
   }
 
  private:
-  std::shared_ptr<Seat> seat_;
+  std::shared_ptr<LocalRank> own_;
 };
 
 class LocalCollectives final : public Collectives {
  public:
-  LocalCollectives(std::shared_ptr<Seat> seat, const Members& members)
-      : seat_(std::move(seat)),
+  LocalCollectives(std::shared_ptr<LocalRank> own, const Members& members)
+      : own_(std::move(own)),
         members_(members),
         ranks_(members.size()),
-        place_(std::find(members.begin(), members.end(), seat_->rank) - members.begin()) {
-    const std::lock_guard lock(seat_->hub->mutex);
-    group_ = seat_->hub->group_numbers.try_emplace(members, seat_->hub->group_numbers.size()).first->second;
+        place_(std::find(members.begin(), members.end(), own_->rank) - members.begin()) {
+    const std::lock_guard lock(own_->hub->mutex);
+    group_ = own_->hub->group_numbers.try_emplace(members, own_->hub->group_numbers.size()).first->second;
   }
 
   Work all_gather(const at::Tensor& output, const at::Tensor& input) override {
@@ -134,8 +134,8 @@ class LocalCollectives final : public Collectives {
 
   Work all_to_all(const at::Tensor& output, const at::Tensor& input, const SplitsRef& splits) override {
     for (std::size_t peer = 0; peer < ranks_; ++peer) {
-      const bool is_elsewhere = members_[peer] / seat_->ranks_per_host != seat_->rank / seat_->ranks_per_host;
-      if (is_elsewhere) seat_->hub->bytes_between_hosts += splits->sent[peer];
+      const bool is_elsewhere = members_[peer] / own_->ranks_per_host != own_->rank / own_->ranks_per_host;
+      if (is_elsewhere) own_->hub->bytes_between_hosts += splits->sent[peer];
     }
     return start(output, {input, splits}, [=, place = place_](std::int64_t sender, const LocalCollective::Post& post) {
       const std::int64_t bytes = splits->received[sender];
@@ -168,20 +168,20 @@ class LocalCollectives final : public Collectives {
   }
 
   std::shared_ptr<Collectives> subgroup(const Members& members) override {
-    return std::make_shared<LocalCollectives>(seat_, members);
+    return std::make_shared<LocalCollectives>(own_, members);
   }
 
-  void give_up() noexcept override { seat_->hub->has_failed = true; }
+  void give_up() noexcept override { own_->hub->has_failed = true; }
 
  private:
   using Take = std::function<void(std::int64_t sender, const LocalCollective::Post&)>;
 
   Work start(const at::Tensor& output, LocalCollective::Post post, Take take) {
-    seat_->dawdle();
-    LocalCluster::Hub& hub = *seat_->hub;
+    own_->delay_at_random();
+    LocalCluster::Hub& hub = *own_->hub;
     const std::lock_guard lock(hub.mutex);
     const auto entry =
-        hub.collectives.try_emplace({group_, seat_->calls[group_]++}, std::make_shared<LocalCollective>()).first;
+        hub.collectives.try_emplace({group_, own_->calls[group_]++}, std::make_shared<LocalCollective>()).first;
     const std::shared_ptr<LocalCollective> collective = entry->second;
     collective->posts.resize(ranks_);
     collective->posts[place_] = std::move(post);
@@ -191,18 +191,18 @@ class LocalCollectives final : public Collectives {
       hub.collectives.erase(entry);
       collective->is_full.notify_all();
     }
-    const auto poll = [seat = seat_, is_full] {
-      const std::lock_guard polling(seat->hub->mutex);
+    const auto poll = [own = own_, is_full] {
+      const std::lock_guard polling(own->hub->mutex);
       return is_full();
     };
-    return {poll, [seat = seat_, collective, is_full, output, take = std::move(take)] {
-              seat->hub->wait(collective->is_full, seat->settings, is_full);
+    return {poll, [own = own_, collective, is_full, output, take = std::move(take)] {
+              own->hub->wait(collective->is_full, own->settings, is_full);
               for (std::int64_t sender = 0; const LocalCollective::Post& each : collective->posts) take(sender++, each);
               return Arrival{output};
             }};
   }
 
-  std::shared_ptr<Seat> seat_;
+  std::shared_ptr<LocalRank> own_;
   Members members_;
   std::size_t ranks_;
   std::int64_t place_;
@@ -217,15 +217,15 @@ LocalCluster::LocalCluster(Options options)
 std::unique_ptr<Network> LocalCluster::connect(int rank) const {
   const int ranks = options_.ranks;
   Network::Parts parts = begin_network(Medium::Local, options_.settings, c10::kCPU);
-  const auto seat =
-      std::make_shared<Seat>(Seat{hub_, rank, options_.ranks_per_host, parts.settings, options_.longest_delay,
-                                  std::minstd_rand(options_.seed * ranks + rank + 1)});
+  const auto own =
+      std::make_shared<LocalRank>(LocalRank{hub_, rank, options_.ranks_per_host, parts.settings, options_.longest_delay,
+                                            std::minstd_rand(options_.seed * ranks + rank + 1)});
   Members all(ranks);
   std::iota(all.begin(), all.end(), 0);
   parts.ranks_per_host = ranks <= options_.ranks_per_host ? ranks : std::gcd(ranks, options_.ranks_per_host);
-  parts.control = make_butterfly(rank, ranks, std::make_unique<LocalLinks>(seat));
+  parts.control = make_butterfly(rank, ranks, std::make_unique<LocalLinks>(own));
   parts.world =
-      make_communicator_over(std::make_shared<LocalCollectives>(seat, all), rank, ranks, parts.meter, parts.settings);
+      make_communicator_over(std::make_shared<LocalCollectives>(own, all), rank, ranks, parts.meter, parts.settings);
   const auto add = [hub = hub_](const std::string& key, std::int64_t amount) {
     const std::lock_guard lock(hub->mutex);
     return hub->counters[key] += amount;

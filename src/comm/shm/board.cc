@@ -32,9 +32,9 @@ bool has_reached(Board::Step progress, Board::Step step) { return static_cast<st
 
 }  // namespace
 
-struct Letter {
+struct Packet {
   std::uint64_t message_bytes;
-  std::array<char, Board::kMostLetterBytes> text;
+  std::array<char, Board::kMostPacketBytes> text;
 };
 
 // Fresh shared memory is zero, which is every member's starting value.
@@ -43,8 +43,8 @@ struct alignas(kAlignment) Board::Post {
   std::atomic<std::uint32_t> sleepers;
   std::atomic<bool> gave_up;
   std::atomic<std::uint64_t> flag;
-  // Two are enough: a rank writes letter n + 2 only after all have posted n + 1, and so have read n.
-  std::array<Letter, 2> letters;
+  // Two are enough: a rank writes packet n + 2 only after all have posted n + 1, and so have read n.
+  std::array<Packet, 2> packets;
 };
 
 Board::Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, int ranks, const Settings& settings,
@@ -56,7 +56,7 @@ Board::Board(std::shared_ptr<Segment> segment, std::int64_t offset, int rank, in
       first_rank_(first_rank),
       timeout_(settings.timeout.value_or(kDefaultTimeout)),
       check_interrupt_(settings.check_interrupt),
-      letter_bytes_(std::max<std::size_t>(kAlignment, kMostLetterBytes / settings.threshold_divisor)) {
+      packet_bytes_(std::max<std::size_t>(kAlignment, kMostPacketBytes / settings.threshold_divisor)) {
   segment_->reserve(end());
 }
 
@@ -109,7 +109,7 @@ void Board::await_peer(int peer, Step step) const {
 // The rank that is being waited for may itself be waiting, so this looks for the one that is to blame.
 void Board::throw_if_peer_failed(Step step, bool is_late) const {
   const auto name_of = [&](int peer) { return "rank " + std::to_string(first_rank_ + peer); };
-  int quitter = -1;
+  int failed_peer = -1;
   int slowest = -1;
   for (int peer = 0; peer < ranks_; ++peer) {
     const Post& post = post_of(peer);
@@ -122,10 +122,10 @@ void Board::throw_if_peer_failed(Step step, bool is_late) const {
     const auto is_behind = [&](int other) {
       return other < 0 || !has_reached(progress, post_of(other).progress.load());
     };
-    if (gave_up && is_behind(quitter)) quitter = peer;
+    if (gave_up && is_behind(failed_peer)) failed_peer = peer;
     if (is_behind(slowest)) slowest = peer;
   }
-  if (quitter >= 0) throw CommunicationFailure(name_of(quitter) + " stopped on an error of its own");
+  if (failed_peer >= 0) throw CommunicationFailure(name_of(failed_peer) + " stopped on an error of its own");
   if (is_late && slowest >= 0) {
     throw CommunicationFailure(name_of(slowest) + " did not answer within the timeout of " +
                                std::to_string(timeout_.count()) + " ms");
@@ -137,18 +137,18 @@ std::vector<std::string> Board::share(const std::string& message) {
   std::size_t sent = 0;
   std::size_t longest = 0;
   do {
-    const std::size_t box = letters_++ % 2;
-    Letter& outgoing = post_of(rank_).letters[box];
+    const std::size_t box = packets_++ % 2;
+    Packet& outgoing = post_of(rank_).packets[box];
     outgoing.message_bytes = message.size();
-    if (sent < message.size()) message.copy(outgoing.text.data(), letter_bytes_, sent);
+    if (sent < message.size()) message.copy(outgoing.text.data(), packet_bytes_, sent);
     await(advance());
     for (int peer = 0; peer < ranks_; ++peer) {
-      const Letter& incoming = post_of(peer).letters[box];
+      const Packet& incoming = post_of(peer).packets[box];
       messages[peer].append(incoming.text.data(),
-                            std::min(letter_bytes_, incoming.message_bytes - messages[peer].size()));
+                            std::min(packet_bytes_, incoming.message_bytes - messages[peer].size()));
       longest = std::max(longest, incoming.message_bytes);
     }
-    sent += letter_bytes_;
+    sent += packet_bytes_;
   } while (sent < longest);
   return messages;
 }

@@ -34,8 +34,8 @@ class Board {
   // Throws `CommunicationFailure` if a rank dies, gives up or stalls first.
   void await(Step step) const;
 
-  // A message longer than a letter goes in several.
-  static constexpr std::size_t kMostLetterBytes = 4096;
+  // A message longer than a packet goes in several.
+  static constexpr std::size_t kMostPacketBytes = 4096;
   std::vector<std::string> share(const std::string& message);
 
   void raise_flag(std::uint64_t flag);
@@ -57,9 +57,9 @@ class Board {
   int first_rank_;
   std::chrono::milliseconds timeout_;
   std::function<void()> check_interrupt_;
-  std::size_t letter_bytes_;
+  std::size_t packet_bytes_;
   Step steps_ = 0;
-  std::uint64_t letters_ = 0;
+  std::uint64_t packets_ = 0;
 };
 
 }  // namespace isoshard::shm

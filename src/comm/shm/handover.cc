@@ -59,18 +59,18 @@ class Envelope {
 
 }  // namespace
 
-Giver::Giver(int takers) : address_(random_name()), socket_(open_socket()) {
+DescriptorSender::DescriptorSender(int receivers) : address_(random_name()), socket_(open_socket()) {
   const sockaddr_un address = abstract_address(address_);
   checked(::bind(socket_.number(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), "bind a Unix socket");
-  checked(::listen(socket_.number(), takers), "listen on a Unix socket");
+  checked(::listen(socket_.number(), receivers), "listen on a Unix socket");
 }
 
-void Giver::give(const Descriptor& descriptor) {
+void DescriptorSender::send(const Descriptor& descriptor) {
   while (true) {
-    const Descriptor taker(::accept4(socket_.number(), nullptr, nullptr, SOCK_CLOEXEC));
-    if (taker.number() < 0 && errno == EAGAIN) return;
-    checked(taker.number(), "accept a peer");
-    if (!peer_is_same_user(taker)) continue;
+    const Descriptor receiver(::accept4(socket_.number(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (receiver.number() < 0 && errno == EAGAIN) return;
+    checked(receiver.number(), "accept a peer");
+    if (!peer_is_same_user(receiver)) continue;
 
     Envelope envelope;
     cmsghdr* rights = CMSG_FIRSTHDR(envelope.header());
@@ -79,18 +79,18 @@ void Giver::give(const Descriptor& descriptor) {
     rights->cmsg_len = CMSG_LEN(sizeof(int));
     const int number = descriptor.number();
     std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
-    checked(::sendmsg(taker.number(), envelope.header(), MSG_NOSIGNAL), "send a descriptor");
+    checked(::sendmsg(receiver.number(), envelope.header(), MSG_NOSIGNAL), "send a descriptor");
   }
 }
 
-Taker::Taker(const std::string& address) : socket_(open_socket()) {
+DescriptorReceiver::DescriptorReceiver(const std::string& address) : socket_(open_socket()) {
   const sockaddr_un target = abstract_address(address);
   checked(::connect(socket_.number(), reinterpret_cast<const sockaddr*>(&target), sizeof(target)),
           "reach rank 0, which may be on another host");
   if (!peer_is_same_user(socket_)) throw std::system_error(EACCES, std::generic_category(), "join another user's rank");
 }
 
-Descriptor Taker::take() {
+Descriptor DescriptorReceiver::receive() {
   Envelope envelope;
   checked(::recvmsg(socket_.number(), envelope.header(), MSG_CMSG_CLOEXEC), "receive a descriptor");
   const cmsghdr* rights = CMSG_FIRSTHDR(envelope.header());

@@ -8,26 +8,26 @@
 
 namespace isoshard::shm {
 
-class Giver {
+class DescriptorSender {
  public:
-  explicit Giver(int takers);
+  explicit DescriptorSender(int receivers);
 
   const std::string& address() const { return address_; }
 
-  // Serves takers that have already connected, so it never blocks.
-  void give(const Descriptor& descriptor);
+  // Serves receivers that have already connected, so it never blocks.
+  void send(const Descriptor& descriptor);
 
  private:
   std::string address_;
   Descriptor socket_;
 };
 
-class Taker {
+class DescriptorReceiver {
  public:
-  explicit Taker(const std::string& address);
+  explicit DescriptorReceiver(const std::string& address);
 
-  // Call it once the giver has given, so that it never blocks.
-  Descriptor take();
+  // Call it once the sender has sent, so that it never blocks.
+  Descriptor receive();
 
  private:
   Descriptor socket_;

@@ -76,7 +76,7 @@ at::Tensor SharedHeap::private_view(const at::Tensor& block) const {
   return at::from_blob(segment_->private_data() + offset, {block.numel()}, forget, block.options());
 }
 
-Work SharedHeap::publish(std::function<Arrival()> result) const {
+Work SharedHeap::finish_when_all_have_written(std::function<Arrival()> result) const {
   const Board::Step step = board_->advance();
   return {[board = board_, step] { return board->have_all_reached(step); },
           [board = board_, step, result = std::move(result)] {

@@ -36,7 +36,7 @@ class SharedHeap {
   at::Tensor private_view(const at::Tensor& block) const;
 
   // Says that this rank has written its part. The work is complete when all have.
-  Work publish(std::function<Arrival()> result) const;
+  Work finish_when_all_have_written(std::function<Arrival()> result) const;
 
   std::int64_t peak_bytes() const { return peak_top_; }
   void give_up() const noexcept { board_->give_up(); }

@@ -53,12 +53,13 @@ class SharedMemoryCommunicator final : public Communicator {
 
  private:
   Work start_all_gather(const Layout& layout, c10::Device /*device*/, const PieceWriter& write,
-                        const at::Tensor& /*room*/) override {
+                        const at::Tensor& /*destination*/) override {
     const SharedHeap::Block block = heap_->take(rank() == 0 ? layout.whole_bytes() : 0);
     const ByteRange whole = block.portions[members_->front()];
     write(layout.pieces_in_whole(rank()), view_bytes(block.bytes, whole));
     // A forward may write to its weights.
-    return heap_->publish([result = view_bytes(heap_->private_view(block.bytes), whole)] { return Arrival{result}; });
+    return heap_->finish_when_all_have_written(
+        [result = view_bytes(heap_->private_view(block.bytes), whole)] { return Arrival{result}; });
   }
 
   // A sender's portion holds its parcels, and then where each begins.
@@ -70,7 +71,7 @@ class SharedMemoryCommunicator final : public Communicator {
     auto* const memory = static_cast<char*>(block.bytes.mutable_data_ptr());
     write(view_bytes(block.bytes, {own.offset, parcel_bytes}));
     std::memcpy(memory + own.offset + parcel_bytes, splits->sent_starts.data(), index_bytes);
-    return heap_->publish([block, memory, index_bytes, members = members_, rank = rank()] {
+    return heap_->finish_when_all_have_written([block, memory, index_bytes, members = members_, rank = rank()] {
       const auto starts = std::make_shared<std::vector<std::int64_t>>();
       for (const int sender : *members) {
         std::int64_t start = 0;

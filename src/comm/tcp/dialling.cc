@@ -22,7 +22,7 @@ namespace isoshard::tcp {
 namespace {
 
 // Every rank is listening before any dials, so a longer wait means that something drops the packets.
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kLongestWait{60};
 
 sockaddr* generic(sockaddr_in6& address) { return reinterpret_cast<sockaddr*>(&address); }
 socklen_t size_of(int family) { return family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6); }
@@ -87,9 +87,9 @@ struct Handshake {
   }
 };
 
-void dial(int peer, Invitation invitation, std::list<Handshake>& handshakes) {
-  for (std::size_t index = 0; index < invitation.count; ++index) {
-    sockaddr_in6& address = invitation.addresses.at(index);
+void dial(int peer, Endpoint endpoint, std::list<Handshake>& handshakes) {
+  for (std::size_t index = 0; index < endpoint.count; ++index) {
+    sockaddr_in6& address = endpoint.addresses.at(index);
     Descriptor socket = open_socket(address.sin6_family);
     if (::connect(socket.number(), generic(address), size_of(address.sin6_family)) == 0 || errno == EINPROGRESS) {
       handshakes.push_back({std::move(socket), peer});
@@ -114,23 +114,22 @@ std::uint64_t host_identity() {
 
 Listener::Listener(bool is_on_one_host) {
   std::random_device entropy;
-  for (std::uint64_t& word : invitation_.secret) word = std::uniform_int_distribution<std::uint64_t>()(entropy);
+  for (std::uint64_t& word : endpoint_.secret) word = std::uniform_int_distribution<std::uint64_t>()(entropy);
   for (sockaddr_in6 address : own_addresses(is_on_one_host)) {
     Descriptor socket = open_socket(address.sin6_family);
     socklen_t size = size_of(address.sin6_family);
-    if (sockets_.size() == Invitation::kMostAddresses || ::bind(socket.number(), generic(address), size) != 0 ||
+    if (sockets_.size() == Endpoint::kMostAddresses || ::bind(socket.number(), generic(address), size) != 0 ||
         ::listen(socket.number(), SOMAXCONN) != 0 || ::getsockname(socket.number(), generic(address), &size) != 0) {
       continue;
     }
-    invitation_.addresses.at(invitation_.count++) = address;
+    endpoint_.addresses.at(endpoint_.count++) = address;
     sockets_.push_back(std::move(socket));
   }
 }
 
 // The higher rank of each pair dials.
 std::map<int, Descriptor> Listener::connect(int rank, const std::vector<int>& peers,
-                                            const std::vector<Invitation>& invitations,
-                                            const Settings& settings) const {
+                                            const std::vector<Endpoint>& endpoints, const Settings& settings) const {
   std::map<int, Descriptor> connected;
   const auto is_awaited = [&](std::int64_t peer) {
     return std::count(peers.begin(), peers.end(), peer) > 0 && !connected.contains(static_cast<int>(peer));
@@ -138,7 +137,7 @@ std::map<int, Descriptor> Listener::connect(int rank, const std::vector<int>& pe
   // Returns whether it is over, for better or worse.
   const auto advance = [&](Handshake& handshake) {
     const bool is_ours = handshake.callee >= 0;
-    const Greeting greeting{invitations[is_ours ? handshake.callee : rank].secret, rank};
+    const Greeting greeting{endpoints[is_ours ? handshake.callee : rank].secret, rank};
     if (handshake.must_greet()) return !handshake.greet(greeting);
     if (!handshake.hear()) return true;
     if (handshake.bytes_heard < sizeof(Greeting)) return false;
@@ -153,10 +152,10 @@ std::map<int, Descriptor> Listener::connect(int rank, const std::vector<int>& pe
 
   std::list<Handshake> handshakes;
   for (const int peer : peers) {
-    if (peer < rank) dial(peer, invitations[peer], handshakes);
+    if (peer < rank) dial(peer, endpoints[peer], handshakes);
   }
-  const auto patience = std::min<std::chrono::milliseconds>(kPatience, settings.timeout.value_or(kPatience));
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const auto timeout = std::min<std::chrono::milliseconds>(kLongestWait, settings.timeout.value_or(kLongestWait));
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (connected.size() < peers.size()) {
     for (const int peer : peers) {
       const bool is_ringing = peer > rank || std::any_of(handshakes.begin(), handshakes.end(),

@@ -20,7 +20,7 @@ namespace isoshard::tcp {
 std::uint64_t host_identity();
 
 // Where a rank listens. It travels as bytes, through the process group.
-struct Invitation {
+struct Endpoint {
   static constexpr std::size_t kMostAddresses = 16;
 
   std::array<std::uint64_t, 2> secret{};
@@ -32,14 +32,14 @@ class Listener {
  public:
   explicit Listener(bool is_on_one_host);
 
-  const Invitation& invitation() const { return invitation_; }
+  const Endpoint& endpoint() const { return endpoint_; }
 
-  // `invitations` are by rank. Throws `CommunicationFailure` if a peer cannot be reached.
-  std::map<int, Descriptor> connect(int rank, const std::vector<int>& peers, const std::vector<Invitation>& invitations,
+  // `endpoints` are by rank. Throws `CommunicationFailure` if a peer cannot be reached.
+  std::map<int, Descriptor> connect(int rank, const std::vector<int>& peers, const std::vector<Endpoint>& endpoints,
                                     const Settings& settings) const;
 
  private:
-  Invitation invitation_;
+  Endpoint endpoint_;
   std::vector<Descriptor> sockets_;
 };
 

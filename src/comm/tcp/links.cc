@@ -19,7 +19,7 @@ using Clock = std::chrono::steady_clock;
 // How soon a waiting rank notices Ctrl-C.
 constexpr int kPollMilliseconds = 50;
 // How long a healthy peer may take to return an alarm.
-constexpr std::chrono::seconds kAlarmPatience{2};
+constexpr std::chrono::seconds kAlarmTimeout{2};
 
 enum class Frame : std::uint64_t { Message, Flag, Alarm };  // NOLINT(performance-enum-size): `Header` has no padding.
 
@@ -73,7 +73,7 @@ class SocketLinks final : public Links {
   std::string give_up(bool is_own_fault) noexcept override {
     if (is_own_fault) blame_ = c10::str("rank ", rank_, " stopped on an error of its own, and ");
     raise_alarm();
-    const auto deadline = Clock::now() + kAlarmPatience;
+    const auto deadline = Clock::now() + kAlarmTimeout;
     for (bool is_late = false; blame_.empty() && !is_late;) {
       is_late = Clock::now() > deadline;
       move_bytes();

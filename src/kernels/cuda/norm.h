@@ -81,7 +81,7 @@ inline void note_largest(const ValuesRow& row, Place place) {
 }
 
 // A block adds less than 2^34 to a digit, so the integers hold 2^29 blocks over all ranks.
-inline void hand_in(const PowerSum::Head& head, const Scratch& scratch, int thread) {
+inline void add_to_totals(const PowerSum::Head& head, const Scratch& scratch, int thread) {
   if (head.power == Power::Infinite) {
     const auto bits = __builtin_bit_cast(Count, static_cast<double>(as_float(scratch.largest)));
     if (thread == 0) atomic_max(head.integers, bits & 0x7fffffffffffffff);
@@ -102,7 +102,7 @@ inline void run(const PowerSum::Head& head, const PowerSum::Row* row, Place plac
     if (place.thread < 2 * kDigits) place.scratch->half_digits[place.thread] = 0;
     if (place.thread == 0) place.scratch->largest = 0;
   } else if (place.phase == 2) {
-    hand_in(head, *place.scratch, place.thread);
+    add_to_totals(head, *place.scratch, place.thread);
   } else if (head.power == Power::Infinite) {
     note_largest(*row, place);
   } else {

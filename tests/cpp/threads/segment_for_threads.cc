@@ -1,5 +1,5 @@
 // Takes the place of the real segment at link time. ThreadSanitizer follows addresses, so the ranks must be threads
-// that share one mapping. Every look at the shared memory may also dawdle, by a seed.
+// that share one mapping. Every look at the shared memory may also be delayed, by a seed.
 #include <array>
 #include <random>
 #include <thread>

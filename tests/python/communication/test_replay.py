@@ -296,13 +296,13 @@ def test_a_steady_backward_that_fails_on_one_rank_is_an_error_on_all_and_the_job
 @pytest.mark.devices("cpu")
 @pytest.mark.ranks(3)
 def test_a_slow_rank_is_not_taken_for_one_that_failed():
-    def dawdle(module, inputs, output):
+    def delay(module, inputs, output):
         output.register_hook(lambda _: time.sleep(1))
 
     model = wrap_as_if_large(Perceptron(layers=5), "full")
     step = checked_step(model, Perceptron(layers=5), square_loss, feature_batches(3))
     cost_of(model, step)
-    handles = [model.blocks[index][0].register_forward_hook(dawdle) for index in (2, 3) if rank() == index - 2]
+    handles = [model.blocks[index][0].register_forward_hook(delay) for index in (2, 3) if rank() == index - 2]
     fail_once(model.blocks[1][0], "backward")
     with pytest.raises(ArithmeticError):
         step()

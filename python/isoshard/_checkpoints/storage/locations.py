@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from .locks import patience
+from .locks import timeout_seconds
 
 Result = TypeVar("Result")
 
@@ -144,7 +144,7 @@ def once_visible(folder: Location, look: Callable[[], Result], gives_up: Callabl
             return look()
         except (FileNotFoundError, RuntimeError):
             waited = time.monotonic() - start
-            if isinstance(folder, Remote) or waited > min(_LONGEST_CACHE, patience() / 2) or gives_up():
+            if isinstance(folder, Remote) or waited > min(_LONGEST_CACHE, timeout_seconds() / 2) or gives_up():
                 raise
         # Opening a folder makes the client ask the server whether it has changed.
         for each in (folder.parent.parent, folder.parent, folder):

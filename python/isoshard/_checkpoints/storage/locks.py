@@ -7,15 +7,19 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
 
+from ... import _C
+
+_USUAL_TIMEOUT = timedelta(minutes=10)
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _LONGEST_TURN = 300  # Seconds.
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """How many seconds to wait for other processes that use a folder."""
-    return float(os.environ.get("ISOSHARD_TIMEOUT") or 600)
+    return (_C.settings_from_environment()["timeout"] or _USUAL_TIMEOUT).total_seconds()
 
 
 class Lock:
@@ -79,8 +83,8 @@ def _turn_by_folder(marker: Path) -> Iterator[None]:
 
 
 def pauses(file: object) -> Iterator[None]:
-    deadline = time.monotonic() + patience()
+    deadline = time.monotonic() + timeout_seconds()
     while time.monotonic() < deadline:
         time.sleep(0.01)
         yield
-    raise RuntimeError(f"another job has held {file} for {patience():g} s. End it, or use another folder.")
+    raise RuntimeError(f"another job has held {file} for {timeout_seconds():g} s. End it, or use another folder.")

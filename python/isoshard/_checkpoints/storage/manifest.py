@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -70,7 +70,10 @@ Manifest = dict[str, Checksum | PieceChecksums]
 
 
 def encode(manifest: Manifest) -> bytes:
-    files = {name: vars(checksums) for name, checksums in manifest.items()}
+    files = {
+        name: {field.name: getattr(checksums, field.name) for field in fields(checksums)}
+        for name, checksums in manifest.items()
+    }
     return json.dumps({"format": FORMAT, "version": VERSION, "files": files}, separators=(",", ":")).encode() + b"\n"
 
 

@@ -20,7 +20,7 @@ from .replicas import replicate_if_unwrapped
 
 _SHUFFLE = "Make the training loader with shuffle=True or drop_last=True, and isoshard deals it."
 # Properties of an accelerator that have other values for a while.
-_pretences: dict[str, int] = {}
+_overrides: dict[str, int] = {}
 _is_for_trainer = False
 
 
@@ -48,12 +48,12 @@ def allow_fsdp_anywhere(module: Any) -> None:
 
 @contextmanager
 def pretending(**values: int) -> Iterator[None]:
-    _pretences.update(values)
+    _overrides.update(values)
     try:
         yield
     finally:
         for name in values:
-            _pretences.pop(name, None)
+            _overrides.pop(name, None)
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def adapt(clock: Clock, module: Any) -> None:
 
     for name in ("num_processes", "gradient_accumulation_steps"):
         real = getattr(module.Accelerator, name)
-        getter = lambda self, name=name, real=real: _pretences.get(name) or real.fget(self)  # noqa: E731
+        getter = lambda self, name=name, real=real: _overrides.get(name) or real.fget(self)  # noqa: E731
         setattr(module.Accelerator, name, real.getter(getter))
 
     @around(module.Accelerator, "backward")
@@ -136,7 +136,7 @@ def adapt(clock: Clock, module: Any) -> None:
         has_other_dims = mesh is not None and not set(mesh.mesh_dim_names) <= {"dp_replicate", "dp_shard"}
         if not is_for_training or not dealing.can_deal(loader) or options.get("split_batches") or has_other_dims:
             prepared = prepare(loader, *args, **options)
-            prepared.isoshard_objections = dict.fromkeys(_objections_to(loader, options), True)
+            prepared.isoshard_findings = dict.fromkeys(_findings_about(loader, options), True)
             return prepared
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False, "torch_device_mesh": None}
         prepared = prepare(dealing.as_map_style(loader), *args, **options | alone)
@@ -164,12 +164,12 @@ def _announcing(batches: Iterator[Any], loader: Any, clock: Clock) -> Iterator[A
             if loader.end_of_dataloader and dealer.ends_with_filler:
                 clock.expect_filler(wave)
         wave += 1
-        clock.note_batch(vars(loader).get("isoshard_objections", {}))
+        clock.note_batch(vars(loader).get("isoshard_findings", {}))
         yield batch
     clock.forget_batch()
 
 
-def _objections_to(loader: DataLoader[Any], options: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _findings_about(loader: DataLoader[Any], options: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """If it turns out to be for training."""
     if options.get("split_batches"):
         yield "split_batches cuts each batch by the number of ranks", "Leave it off, and use a smaller batch size."

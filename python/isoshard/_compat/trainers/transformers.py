@@ -28,7 +28,7 @@ _IGNORED_LABEL = -100
 def adapt(clock: Clock, module: Any) -> None:
     @around(module.Trainer, "_inner_training_loop")
     def _(loop: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        clock.run.observed |= dict.fromkeys(_objections_to(trainer, module.Trainer), True)
+        clock.run.observed |= dict.fromkeys(_findings_about(trainer, module.Trainer), True)
 
         # On the instance, since a subclass may have methods of its own.
         def get_train_dataloader(get: Callable[[], Any] = trainer.get_train_dataloader) -> Any:
@@ -106,7 +106,7 @@ def _setting(owner: object, **attributes: object) -> Iterator[None]:
         yield
 
 
-def _objections_to(trainer: Any, base: type) -> Iterator[tuple[str, str]]:
+def _findings_about(trainer: Any, base: type) -> Iterator[tuple[str, str]]:
     options = trainer.args
     counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
     if counts_tokens and not options.average_tokens_across_devices:
