@@ -1,4 +1,4 @@
-"""Runs the code in the manual, and checks its links and its API reference. test_cpp.py has the C++."""
+"""Runs the reference pages' code, and checks the links and the API reference. test_cpp.py has the C++."""
 
 import gc
 import inspect
@@ -18,17 +18,21 @@ from torch.utils.data import DataLoader
 
 import hub_models
 import isoshard
-from checks import assert_same_bits, gradients_of, rank, weights_of, wrap
+from checks import assert_close, gradients_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
 from places import DATA, ROOT
 from scripts import output_of
 
-PAGES = {page.relative_to(ROOT).as_posix(): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+}
+REFERENCE = {page: text for page, text in sorted(PAGES.items()) if "/guides/" not in page}
+OWN_LOSS = "model(**batch).loss"
 
 
 def blocks_in(language):
-    found = {page: re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL) for page, text in sorted(PAGES.items())}
+    found = {page: re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL) for page, text in REFERENCE.items()}
     return {f"{page}:{index}": block for page in found for index, block in enumerate(found[page])}
 
 
@@ -54,6 +58,7 @@ def what_a_reader_has(code):
     [
         pytest.param(name, marks=[pytest.mark.reproducible] * ("reproducible(" in code))
         for name, code in blocks_in("python").items()
+        if OWN_LOSS not in code
     ],
 )
 def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path):
@@ -64,14 +69,24 @@ def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path
         patch.chdir(tmp_path)
         if "dcp.load" in code:
             isoshard.save("run/latest", names["model"], names["optimizer"])
-        if "load_pretrained" in code:
-            hub_models.publish(tmp_path) if rank() == 0 else None
-            torch.distributed.barrier()
-            exec(re.sub('"HuggingFaceTB/.*"', '"."', code), names)
-            return assert_same_bits(weights_of(names["model"]), weights_of(hub_models.build()))
         exec(code, names)
     next_token_loss(names["model"], names["batches"][0]).backward()
     assert all(gradient.isfinite().all() for gradient in gradients_of(names["model"]).values())
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["auto"])
+def test_the_loop_over_a_models_own_losses_gives_the_gradient_of_the_whole_batch():
+    (code,) = [code for code in blocks_in("python").values() if OWN_LOSS in code]
+    tokens = torch.arange(32).view(4, 8)
+    labels = tokens.where(torch.arange(8) < torch.tensor([[8], [2], [5], [3]]), -100)
+    (plain := hub_models.build())(input_ids=tokens, labels=labels).loss.backward()
+
+    dataset = [{"input_ids": row, "labels": own} for row, own in zip(tokens, labels, strict=True)]
+    sampler, model = isoshard.MicroBatchSampler(dataset, 1, 4), wrap(hub_models.build(), dtype=None)
+    for step in sampler.steps(DataLoader(dataset, batch_sampler=sampler)):
+        exec(code, {"isoshard": isoshard, "model": model, "step": step})
+    assert_close(gradients_of(model), gradients_of(plain), 1e-5)
 
 
 def commands():
@@ -114,7 +129,7 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
         prepare_files()
         assert main(words[1:]) == 0
     else:
-        assert words[0].startswith(("pip", "cmake", "accelerate", "first=", "mpirun", "srun", "build/")), "test it here"
+        assert words[0].startswith(("pip", "cmake", "first=", "srun")), "test it here"
         subprocess.run(["bash", "-n", "-c", line], check=True)
 
 
