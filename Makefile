@@ -130,16 +130,10 @@ bench: cpp-tests $(VENV)/.test
 	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
 	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
-	"$(BIN)/python" benchmarks/memory.py > $(RESULTS)/memory
+	for name in optimizer reproducible muon checkpoints pretrained ledger; do \
+	  $(ON_TWO_RANKS) benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
+	for name in memory scale launches between_hosts; do "$(BIN)/python" benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
-	$(ON_TWO_RANKS) benchmarks/reproducible.py
-	$(ON_TWO_RANKS) benchmarks/muon.py
-	$(ON_TWO_RANKS) benchmarks/checkpoints.py
-	$(ON_TWO_RANKS) benchmarks/pretrained.py
-	$(ON_TWO_RANKS) benchmarks/ledger.py
-	"$(BIN)/python" benchmarks/scale.py
-	"$(BIN)/python" benchmarks/launches.py
-	"$(BIN)/python" benchmarks/between_hosts.py
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	clang-format --dry-run --Werror $(CPP_FILES)

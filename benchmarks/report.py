@@ -15,6 +15,11 @@ from workloads import WORKLOADS, summary
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 DTYPES = ("float32", "bfloat16")
+# These print a table each, which goes into the page as it is.
+PRINTED = (
+    *("optimizer", "reproducible", "muon", "checkpoints", "pretrained"),
+    *("ledger", "scale", "launches", "between_hosts"),
+)
 
 Rows = list[dict[str, Any]]
 Table = list[list[str]]
@@ -115,6 +120,11 @@ def plot(steps: Steps) -> None:
     figure.savefig(PAGE.with_name("step-time.png"), dpi=90)
 
 
+def table_in(file: Path) -> Table:
+    lines = [line for line in file.read_text().splitlines() if line.startswith("| ") and "---" not in line]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
 def markdown(tables: Sequence[Table]) -> str:
     lines = [["| " + " | ".join(row) + " |" for row in table] for table in tables]
     return "\n\n".join(
@@ -144,6 +154,7 @@ def main() -> None:
             [["Kernel", "GB a second"], *([name, f"{speed / 1e9:.1f}"] for name, speed in sorted(kernels.items()))]
         ],
     }
+    sections |= {name: [table_in(folder / name)] for name in PRINTED}
     page = PAGE.read_text()
     for name, tables in sections.items():
         page = re.sub(

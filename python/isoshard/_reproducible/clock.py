@@ -64,7 +64,7 @@ class Clock:
         self._random_forwards: int | None = None
         self._penalties = 0
         self._batches = 0  # That loaders have given out since a pipeline last ran.
-        self._findings: dict[tuple[str, str], bool] = {}  # To the loaders that the next micro-batch may come from.
+        self._findings: dict[tuple[str, str], bool] = {}  # About the loaders that the next micro-batch may come from.
         self._buffers: dict[str, tuple[Tensor, Tensor]] = {}  # Each with its values before the first forward.
 
     @property
