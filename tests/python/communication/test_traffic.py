@@ -58,7 +58,7 @@ def planned_and_wrapped(config, folder):
         }
         if planned.strategy == "replicate":
             for module in [*model.model.layers, model]:
-                isoshard.replicate(module, **options)
+                isoshard.replicate(module, broadcast_buffers=False, **options)  # The plan is for parameters.
         else:
             isoshard.auto_shard(model, reshard_after_forward=False if planned.strategy == "zero2" else None, **options)
         yield planned, model
