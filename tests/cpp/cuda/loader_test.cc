@@ -12,11 +12,20 @@
 namespace isoshard::kernels {
 namespace {
 
-class WithNvrtc : public testing::TestWithParam<int> {
+class WithCuda : public testing::TestWithParam<int> {
  protected:
   void SetUp() override {
     if (!std::filesystem::exists(Library("libc10.so").folder() / "libtorch_cuda.so"))
       GTEST_SKIP() << "torch has no CUDA";
+  }
+};
+
+class WithNvrtc : public WithCuda {
+ protected:
+  void SetUp() override {
+    WithCuda::SetUp();
+    if (IsSkipped() || open_torch_library("libtorch_cuda.so").has("nvrtcCompileProgram")) return;
+    if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) GTEST_SKIP() << "this torch needs a driver to load its NVRTC";
   }
 };
 
@@ -87,7 +96,7 @@ TEST_F(Loader, NamesWhatTheDriverOrNvrtcRefused) {
   EXPECT_EQ(count_of(failure_to_load(0), "NVRTC failed for sm_990"), 1);
 }
 
-TEST_F(Loader, TorchHasTheCallThatGivesItsStream) {
+TEST_F(WithCuda, TorchHasTheCallThatGivesItsStream) {
   EXPECT_TRUE(open_torch_library("libtorch_cuda.so").has("aoti_torch_get_current_cuda_stream"));
 }
 
