@@ -1,7 +1,6 @@
 """Opens a checkpoint, ours or stock PyTorch's: checks its index, and finds the model and optimizer in it."""
 
 import os
-import pickle
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
+from .._compat.checkpoint_index import unpickle_index
 from .._compat.torch_internals import data_file_sizes, stored_pieces
 from .._parameters.slots import plain_name
 from .._runtime.ranks import Ranks
@@ -124,7 +124,7 @@ class Reader:
             self._listed, self._manifest_bytes = manifest.decode(self._manifest_bytes, self._manifest_file), b""
             manifest.require_same(file, Checksum.of_bytes(content), self._listed.pop(METADATA))
         try:
-            self._metadata: Metadata = pickle.loads(content)
+            self._metadata: Metadata = unpickle_index(content)
             sizes = data_file_sizes(self._metadata)
         except Exception as error:
             raise RuntimeError(

@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 
 from torch.distributed.checkpoint.metadata import Metadata
 
+from ..._compat.checkpoint_index import unpickle_index
 from ..._compat.torch_internals import data_file_sizes
 from . import manifest
 from .locations import Location, Remote, names_in, write_whole
@@ -71,7 +72,7 @@ def read_index(place: Location) -> Metadata | None:
     except FileNotFoundError:
         return None
     with contextlib.suppress(Exception):
-        index: Metadata = pickle.loads(content)
+        index = unpickle_index(content)
         data_file_sizes(index)
         return index
     return None
