@@ -40,6 +40,12 @@ def loss_of(model, batch):
     return squared_error(model(batch.to(next(model.parameters()).dtype)), batch)
 
 
+class Stage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self):
+        """Torch 2.10 and 2.11 greet the next stage even if it is on the same rank, which Gloo cannot do."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
+
 class Pipeline:
     """Two stages deep, or four on two ranks. `wrap(module, mesh)` wraps each."""
 
@@ -55,8 +61,7 @@ class Pipeline:
             wrap(module, self.mesh["dp"])
         group, on = self.mesh.get_group("pp"), torch.device(device())
         stages = [
-            pipelining.PipelineStage(module, number, count, on, group=group)
-            for module, number in zip(self.modules, numbers, strict=True)
+            Stage(module, number, count, on, group=group) for module, number in zip(self.modules, numbers, strict=True)
         ]
         self._is_first, self.is_last = 0 in numbers, count - 1 in numbers
         kind, chunks = getattr(pipelining, f"Schedule{name}"), micro_batches // self.mesh["dp"].size()
