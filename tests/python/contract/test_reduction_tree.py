@@ -233,11 +233,12 @@ def train_on_hosts(ranks_per_host, **options):
 
 
 def test_a_job_stopped_on_two_hosts_of_four_resumes_on_three_ranks_with_the_saved_tree(cluster, tmp_path):
-    (undisturbed,) = cluster.run(train, 0, until=4, fan_in=(4,))
-    assert undisturbed != cluster.run(train, 0, until=4)[0]
-    cluster.run(train_on_hosts, 8, ranks_per_host=4, until=2, fan_in=(4,), save=tmp_path)
+    # In fp32: a few bf16 gradients often add up exactly, and then no tree can be told from another.
+    (undisturbed,) = cluster.run(train, 0, until=4, fan_in=(4,), dtype=None)
+    assert undisturbed != cluster.run(train, 0, until=4, dtype=None)[0]
+    cluster.run(train_on_hosts, 8, ranks_per_host=4, until=2, fan_in=(4,), save=tmp_path, dtype=None)
     cluster.stop(range(4, 8))
-    assert cluster.run(train, 3, until=4, resume=tmp_path) == [undisturbed] * 3
+    assert cluster.run(train, 3, until=4, resume=tmp_path, dtype=None) == [undisturbed] * 3
 
 
 @pytest.mark.ranks(1)

@@ -35,11 +35,11 @@ def fingerprint(model, optimizer=None):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def train(until, strategy="full", resume=None, save=None, fan_in=None):
+def train(until, strategy="full", resume=None, save=None, fan_in=None, dtype=torch.bfloat16):
     """Returns the fingerprint and the logged losses."""
     samples = [row for batch in token_batches(18) for row in batch]
     sampler = isoshard.MicroBatchSampler(samples, batch_size=2, micro_batches=8, fan_in=fan_in)
-    model = wrap(Trainee(seed=1 if resume else 0), strategy)
+    model = wrap(Trainee(seed=1 if resume else 0), strategy, dtype)
     if fan_in:
         isoshard.set_reduction_tree(model, fan_in)
     optimizer = isoshard.AdamW(model.parameters(), lr=1 if resume else 1e-2)
