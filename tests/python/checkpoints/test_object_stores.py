@@ -19,6 +19,7 @@ import s3
 from checks import assert_same_bits, rank, weights_of, wrap
 from cluster import Cluster, Died
 from isoshard.__main__ import main
+from isoshard._checkpoints.storage.bucket import Bucket
 from models import Perceptron
 from test_checkpoint_folders import save_stages, seed_in
 from test_interrupted_saves import kill
@@ -148,6 +149,31 @@ def test_two_jobs_and_a_reader_always_find_a_whole_checkpoint(run, url):
     run(save_and_load_at_once, 3, url=url)
     save_seed(url, 0)
     assert len(objects_in(url)) == 3
+
+
+def test_a_save_goes_on_if_another_job_replaces_the_index_just_as_it_is_read(url, monkeypatch):
+    save_seed(url, 0)
+    store, replaced = type(fsspec.filesystem("s3")), []
+    call = store._call_s3
+
+    async def replacing(self, method, *args, **kwargs):
+        if method == "get_object" and kwargs["Key"].endswith("/.metadata"):
+            replaced.append(f"index {len(replaced)}".encode())
+            await call(self, "put_object", Bucket=kwargs["Bucket"], Key=kwargs["Key"], Body=replaced[-1])
+        return await call(self, method, *args, **kwargs)
+
+    def disturbed_commit(*args, **kwargs):
+        with monkeypatch.context() as patch:
+            patch.setattr(store, "_call_s3", replacing)
+            return commit(*args, **kwargs)
+
+    # With two manifests, the index tells which is in force.
+    (manifest,) = [name for name in objects_in(url) if name.endswith(".json")]
+    fsspec.filesystem("s3").copy(f"{url}/{manifest}", f"{url}/isoshard-manifest.other.json")
+    commit = Bucket.commit
+    monkeypatch.setattr(Bucket, "commit", disturbed_commit)
+    save_seed(url, 1)
+    assert replaced and seed_in(url) == 1
 
 
 def test_pipeline_stages_make_one_checkpoint(run, url):

@@ -88,7 +88,9 @@ def files_listed_in(file: Location) -> Manifest:
 
 def describes_metadata(file: Location) -> bool:
     try:
-        return bool(listed := files_listed_in(file)) and listed[METADATA] == Checksum.of(file.parent / METADATA)
+        listed = files_listed_in(file)
+        # In one request: a stream from an object store fails if another save replaces the object meanwhile.
+        return bool(listed) and listed[METADATA] == Checksum.of_bytes((file.parent / METADATA).read_bytes())
     except FileNotFoundError:
         return False
 
