@@ -28,7 +28,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 def stored_for(tensor: Tensor) -> Tensor:
     """The parameter that holds the values and gets the gradient."""
-    return vars(tensor).get(_ATTRIBUTE, tensor)
+    return getattr(tensor, _ATTRIBUTE, tensor)
 
 
 def retire(original: Tensor, stored: Tensor, name: str) -> None:
@@ -51,7 +51,7 @@ def retire(original: Tensor, stored: Tensor, name: str) -> None:
 def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
-            if _ATTRIBUTE not in vars(parameter):
+            if not hasattr(parameter, _ATTRIBUTE):  # In a compiled step, torch 2.10 fails on a tensor's `vars`.
                 continue
             if optimizer.state.get(parameter):
                 raise RuntimeError(
