@@ -26,7 +26,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import filesystem as dcp_filesystem
 from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard import _fsdp_state
+from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init, _fsdp_state
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -96,7 +96,10 @@ def joined_mesh(*slices: DeviceMesh) -> DeviceMesh:
 
 def mesh_info_for(mesh: DeviceMesh, dp_mesh_dims: Any) -> Any:
     """What a `shard_placement_fn` gives as `mesh_info`. Its `mesh` is the data-parallel slice, flattened as needed."""
-    return importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_init")._get_mesh_info(mesh, dp_mesh_dims)
+    if dp_mesh_dims is not None:
+        return _fsdp_init._get_mesh_info(mesh, dp_mesh_dims)
+    # Older torch has no such function, or one that takes the mesh alone.
+    return _fsdp_common.FSDPMeshInfo(mesh, 0) if mesh.ndim == 1 else _fsdp_common.HSDPMeshInfo(mesh, 1, 0)
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

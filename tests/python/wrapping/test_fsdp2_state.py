@@ -37,7 +37,9 @@ def readings(library):
             len(state._modules),
             state._comm_ctx is states[0]._comm_ctx,
         ]
-        seen.append([states.index(each) for each in state._state_ctx.all_states])
+        listed = [states.index(each) for each in state._state_ctx.all_states]
+        # Torch 2.10 and 2.11 repeat a list's state for each of its modules.
+        seen.append(list(dict.fromkeys(listed)) if library is fsdp else listed)
         if group := state._fsdp_param_group:
             seen += [group.reshard_after_backward, group.reduce_grads, group.gradient_divide_factor, group.is_unsharded]
             seen += [group.mesh_info.shard_mesh_size, group.mesh_info.shard_mesh_rank]
