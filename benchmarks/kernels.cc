@@ -30,7 +30,7 @@ void add(const char* name, const std::vector<at::ScalarType>& dtypes, void (*bod
 void copy(const Tensors& t) { std::memcpy(t[1].mutable_data_ptr(), t[0].const_data_ptr(), t[0].nbytes()); }
 void cast(const Tensors& t) { cast_into(t[0], t[1]); }
 void cast_in_aten(const Tensors& t) { t[1].copy_(t[0]); }
-void fold(const Tensors& t) { fold_into({t[0], t[1]}, {}, {.divisor = 2}, t[2]); }
+void fold(const Tensors& t) { fold_all({{.terms = {t[0], t[1]}, .previous = {}, .total = t[2]}}, {.divisor = 2}); }
 void fold_in_aten(const Tensors& t) { t[2].copy_(t[0]).add_(t[1]).div_(2); }
 
 }  // namespace

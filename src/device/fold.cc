@@ -272,9 +272,4 @@ void fold_all(const std::vector<FoldJob>& jobs, const FoldRule& rule) {
   jobs.front().total.is_cpu() && !device.is_cpu() ? fold_for_host(jobs, rule, device) : fold_in_place(jobs, rule);
 }
 
-void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
-               const at::Tensor& total) {
-  fold_all({{{terms.begin(), terms.end()}, previous, total}}, rule);
-}
-
 }  // namespace isoshard

@@ -96,7 +96,4 @@ struct FoldJob {
 // A whole unit's.
 void fold_all(const std::vector<FoldJob>& jobs, const FoldRule& rule);
 
-void fold_into(const std::vector<at::Tensor>& terms, const at::Tensor& previous, const FoldRule& rule,
-               const at::Tensor& total);
-
 }  // namespace isoshard

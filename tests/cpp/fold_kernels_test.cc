@@ -152,8 +152,8 @@ TEST(Folding, NeighboursInParcelsFoldTogetherAsTheyWouldApart) {
 }
 
 TEST(Folding, TensorsOfDifferentSizesAreRefused) {
-  EXPECT_THROW(fold_into({at::ones({2})}, {}, {}, at::ones({4})), Error);
-  EXPECT_THROW(fold_into({at::ones({4})}, at::ones({2}), {}, at::ones({4})), Error);
+  EXPECT_THROW(fold_all({{.terms = {at::ones({2})}, .previous = {}, .total = at::ones({4})}}, {}), Error);
+  EXPECT_THROW(fold_all({{.terms = {at::ones({4})}, .previous = at::ones({2}), .total = at::ones({4})}}, {}), Error);
   EXPECT_THROW(cast_into(at::ones({4}), at::ones({2})), Error);
 }
 
