@@ -52,7 +52,7 @@ def test_from_git_into_an_empty_environment(from_git):
     from_git.assert_runs_the_demo()
 
 
-@pytest.mark.parametrize("name", reversed(GUIDES))  # Those that need no other package come first.
+@pytest.mark.parametrize("name", list(reversed(GUIDES)))  # Those that need no other package come first.
 def test_each_guide_works_there(from_git, name, tmp_path):
     follow(name, tmp_path, from_git.variables, installs=True)
 
