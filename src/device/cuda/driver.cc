@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "device/cuda/kernel_cache.h"
 #include "device/cuda/nvrtc.h"
 #include "isoshard/error.h"
 
@@ -56,7 +57,9 @@ class DriverLauncher final : public Launcher {
     read_attribute(&major, kCapabilityMajor, device);
     read_attribute(&minor, kCapabilityMinor, device);
     // Machine code, since a driver that is older than NVRTC refuses its PTX.
-    const std::string cubin = compile_kernels(10 * major + minor).cubin;
+    const int architecture = 10 * major + minor;
+    const std::string cubin =
+        cached_on_disk(describe_compilation(architecture), [&] { return compile_kernels(architecture).cubin; });
 
     DriverCall<CudaHandle*, int>(driver, "cuDevicePrimaryCtxRetain")(&context_, device);
     in_context([&] {

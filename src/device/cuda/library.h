@@ -38,11 +38,11 @@ class Library {
   void* handle_;
 };
 
-// The folder of the library that has this function.
-inline std::filesystem::path folder_of(const void* function) {
+// The library that has this function.
+inline std::filesystem::path file_of(const void* function) {
   Dl_info place{};
   if (dladdr(function, &place) == 0) throw std::runtime_error("a loaded library could not be found");
-  return std::filesystem::path(place.dli_fname).parent_path();
+  return place.dli_fname;
 }
 
 }  // namespace isoshard

@@ -1,6 +1,7 @@
 #include "device/cuda/nvrtc.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
 
 #include <array>
 #include <vector>
@@ -10,6 +11,13 @@
 namespace isoshard {
 namespace {
 
+constexpr std::array kOptions{"--std=c++20", "--device-as-default-execution-space", "--device-int128",
+                              "--ptxas-options=-v",
+                              // Each operation rounds once, as on the CPU, and subnormals are kept.
+                              "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"};
+
+std::string target_option(int architecture) { return "--gpu-architecture=sm_" + std::to_string(architecture); }
+
 // Torch's libraries know where its copy lies. Which of them needs it depends on the release.
 Library open_nvrtc() {
   const Library torch = open_torch_library("libtorch_cuda.so");
@@ -18,7 +26,7 @@ Library open_nvrtc() {
 
 // NVRTC asks for this one by its bare name, and a wheel puts it on no search path.
 void open_builtins_beside(const void* nvrtc_function) {
-  for (const auto& entry : std::filesystem::directory_iterator(folder_of(nvrtc_function))) {
+  for (const auto& entry : std::filesystem::directory_iterator(file_of(nvrtc_function).parent_path())) {
     if (entry.path().filename().string().starts_with("libnvrtc-builtins.so.")) static_cast<void>(Library(entry.path()));
   }
 }
@@ -61,16 +69,27 @@ CompiledKernels compile_kernels(int architecture) {
     return bytes;
   };
 
-  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  const std::array options{target.c_str(), "--std=c++20", "--device-as-default-execution-space", "--device-int128",
-                           "--ptxas-options=-v",
-                           // Each operation rounds once, as on the CPU, and subnormals are kept.
-                           "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"};
-  const int result = compile(program, options.size(), options.data());
+  const std::string target = target_option(architecture);
+  std::vector<const char*> options(kOptions.begin(), kOptions.end());
+  options.push_back(target.c_str());
+  const int result = compile(program, static_cast<int>(options.size()), options.data());
   std::string log = output("ProgramLog");
   std::erase(log, '\0');
   require(result, ": " + log);
   return {output("CUBIN"), output("PTX"), log};
+}
+
+std::string describe_compilation(int architecture) {
+  const auto read_version = open_nvrtc().function<int(int*, int*)>("nvrtcVersion");
+  int major = 0;
+  int minor = 0;
+  read_version(&major, &minor);
+  // The version leaves out the patch, which the library's size shows.
+  const auto size = std::filesystem::file_size(file_of(reinterpret_cast<const void*>(read_version)));
+  std::string text =
+      c10::str("NVRTC ", major, ".", minor, " ", size, " ", target_option(architecture), " ", c10::Join(" ", kOptions));
+  for (const auto& [name, source] : kernels::cuda::source_files()) text += c10::str("\n", name, "\n", source);
+  return text;
 }
 
 }  // namespace isoshard

@@ -19,4 +19,7 @@ struct CompiledKernels {
 // `architecture` is 90 for sm_90. It needs no GPU.
 CompiledKernels compile_kernels(int architecture);
 
+// All that the result depends on: the compiler, its options and the source.
+std::string describe_compilation(int architecture);
+
 }  // namespace isoshard

@@ -1,11 +1,14 @@
 // What NVRTC makes of the kernels, and their way through a stand-in for CUDA's driver.
 #include <c10/util/ScopeExit.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
 #include "../../simulator/timeline.h"
 #include "../kernel_test.h"
 #include "device/cuda/driver.h"
+#include "device/cuda/kernel_cache.h"
 #include "device/cuda/nvrtc.h"
 #include "isoshard/device_kernels.h"
 
@@ -60,7 +63,19 @@ TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
 
 INSTANTIATE_TEST_SUITE_P(Architectures, WithNvrtc, testing::Values(80, 90, 100));
 
-using Loader = WithNvrtc;
+// Each test has an empty cache of its own.
+class Loader : public WithNvrtc {
+ protected:
+  Loader() { setenv("ISOSHARD_CACHE", mkdtemp(folder_.data()), /*replace=*/1); }
+  ~Loader() override { std::filesystem::remove_all(folder_); }
+
+  std::vector<std::filesystem::path> cached_files() const {
+    return {std::filesystem::directory_iterator(folder_), std::filesystem::directory_iterator()};
+  }
+
+ private:
+  std::string folder_ = testing::TempDir() + "isoshard-XXXXXX";
+};
 
 TEST_F(Loader, LaunchesEveryKernelOnTheCallersStreamAndLeavesNoContextBehind) {
   const Library driver(ISOSHARD_STAND_IN_DRIVER);
@@ -94,6 +109,52 @@ TEST_F(Loader, NamesWhatTheDriverOrNvrtcRefused) {
   setenv("STAND_IN_ARCHITECTURE", "990", /*replace=*/1);
   const auto restoring = c10::make_scope_exit([] { unsetenv("STAND_IN_ARCHITECTURE"); });
   EXPECT_EQ(count_of(failure_to_load(0), "NVRTC failed for sm_990"), 1);
+}
+
+TEST_F(Loader, LoadsWhatAnEarlierProcessCompiledForThatArchitectureAlone) {
+  ASSERT_EQ(failure_to_load(0), "");
+  const std::filesystem::path file = cached_files().at(0);
+  const auto long_ago = std::filesystem::last_write_time(file) - std::chrono::hours(1);
+  std::filesystem::last_write_time(file, long_ago);
+  EXPECT_EQ(failure_to_load(0), "");
+  EXPECT_EQ(cached_files(), std::vector{file});
+  EXPECT_EQ(std::filesystem::last_write_time(file), long_ago);
+
+  const std::string key = describe_compilation(90);
+  for (const char* part : {"NVRTC 1", "sm_90", "--fmad=false", "kernels/cuda/fold.h", "__global__"}) {
+    EXPECT_GT(count_of(key, part), 0) << part;
+  }
+}
+
+TEST_F(Loader, TheCacheReplacesADamagedFileAndDoesWithoutAFolder) {
+  int compilations = 0;
+  const auto compile = [&] { return std::string("code\n\0", 6) + std::to_string(++compilations); };
+  const std::string first = cached_on_disk("key", compile);
+  const std::filesystem::path file = cached_files().at(0);
+  EXPECT_EQ(cached_on_disk("key", compile), first);
+  std::filesystem::resize_file(file, std::filesystem::file_size(file) - 1);
+  EXPECT_EQ(cached_on_disk("key", compile).back(), '2');
+  EXPECT_EQ(cached_on_disk("key", compile).back(), '2');
+  EXPECT_EQ(cached_on_disk("another key", compile).back(), '3');
+  setenv("ISOSHARD_CACHE", (file / "below a file").c_str(), /*replace=*/1);
+  EXPECT_EQ(cached_on_disk("key", compile).back(), '4');
+}
+
+TEST_F(Loader, RanksThatRaceForTheCacheAllGetWholeKernelsAndLeaveOneFile) {
+  const std::string code(1 << 18, 'k');
+  std::vector<pid_t> ranks(8);
+  for (pid_t& rank : ranks) {
+    if ((rank = fork()) != 0) continue;
+    bool is_whole = true;
+    for (int key = 0; key < 10; ++key) is_whole &= cached_on_disk(std::to_string(key), [&] { return code; }) == code;
+    _exit(is_whole ? 0 : 1);
+  }
+  for (const pid_t rank : ranks) {
+    int status = -1;
+    waitpid(rank, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  EXPECT_EQ(cached_files().size(), 10);
 }
 
 TEST_F(WithCuda, TorchHasTheCallThatGivesItsStream) {
