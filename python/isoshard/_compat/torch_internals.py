@@ -1,6 +1,7 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
 import functools
+import hashlib
 import importlib
 import io
 import sys
@@ -16,8 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo.decorators import skip
+from torch._dynamo import convert_frame
+from torch._dynamo.decorators import set_stance, skip
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables import builder
 from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
@@ -358,13 +361,17 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | No
 
 
 def new_group_among(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:
-    """Only those ranks call it. Torch names groups by a counter, which must stay equal to that of the other ranks."""
-    world = dist.distributed_c10d._world
-    count, world.group_count = world.group_count, -1
+    """Only those ranks call it, once for each world."""
+    c10d: Any = dist.distributed_c10d
+    world, name = c10d._get_default_group(), f"isoshard-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]}"
+    before = c10d._process_group_name, world.bound_device_id
+    # Torch's name counts the groups that this rank has made or joined, which may differ between the ranks. And a world
+    # that is bound to a device makes a group by splitting itself, for which every rank would have to be here.
+    c10d._process_group_name, world.bound_device_id = lambda *_, **__: name, None
     try:
         return cast(dist.ProcessGroup, dist.new_group(ranks, timeout, use_local_synchronization=True))
     finally:
-        world.group_count = count
+        c10d._process_group_name, world.bound_device_id = before
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
@@ -387,6 +394,30 @@ def never_compiled(function: Function) -> Function:
     """For a function that only C++ calls. As `torch.compiler.disable`, without the time that its wrapper takes."""
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+# The compiler's own functions, each as its owner and its name.
+COMPILE_FRAME = convert_frame, "_compile"
+EXCEEDS_RECOMPILE_LIMIT = convert_frame, "exceeds_recompile_limit"
+HAS_STATIC_SHAPE = builder, "tensor_always_has_static_shape"
+SET_STANCE = set_stance, "__init__"
+
+
+def static_compilation() -> Any:
+    """In this context, the compiler takes every size and Python number for a constant."""
+    return torch._dynamo.config.patch(
+        automatic_dynamic_shapes=False, assume_static_by_default=True, specialize_int=True, specialize_float=True
+    )
+
+
+def pin_inductor() -> None:
+    """No kernel is then chosen by timing it, or by the address of its first input. Defaults hold on every thread."""
+    settings = importlib.import_module("torch._inductor.config")._config
+    settings["deterministic"].default = settings["assume_aligned_inputs"].default = True
+
+
+def compiler_stance() -> str:
+    return torch._dynamo.eval_frame._stance.stance
 
 
 def in_backward() -> bool:

@@ -19,7 +19,7 @@ from .._parameters import filling
 from .._runtime.model import live_units
 from .._runtime.reduction_tree import tree_from
 from .._training import fetching, seeds
-from . import loaders, pipelines, resuming, shard_sums, steps, stock_updates
+from . import compiling, loaders, pipelines, resuming, shard_sums, steps, stock_updates
 from .clock import Clock, running_clock, start_clock
 from .run import Run
 
@@ -48,6 +48,7 @@ def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
 
 def _install(clock: Clock) -> None:
     _pin_operators()
+    compiling.specialize_on_every_input()
     replace_fsdp2_everywhere()
     _refuse_stock_wrappers()
     _watch_seeding(clock)

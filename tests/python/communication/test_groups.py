@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import isoshard
 import reference
 from checks import assert_same_bits, device, rank, ranks, run_backwards, wrap
+from hosts import name_hosts
 from models import Perceptron, feature_batches, square_loss
 
 
@@ -58,6 +59,16 @@ def test_a_group_that_the_engine_makes_on_some_ranks_disturbs_no_later_one():
     assert total.item() == 5
     if rank() < 4:
         dist.barrier(dist.new_group([0, 1, 2, 3], use_local_synchronization=True))
+
+
+@pytest.mark.ranks(4, transports=["c10d"])
+def test_the_engine_makes_its_groups_after_the_user_has_made_one_for_some_ranks():
+    dist.new_group([0, 2])
+    name_hosts(2)
+    model, batches = wrap(Perceptron(), dtype=None), feature_batches(4)
+    isoshard.set_reduction_tree(model, (2,))
+    expected = reference.gradients_on_tree(Perceptron(), square_loss, batches, (2,))
+    assert_same_bits(run_backwards(model, square_loss, batches), expected)
 
 
 def tcp_states():
