@@ -28,21 +28,24 @@ build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
 	cmake --build $(BUILD) -j $(JOBS) --target _C
 
-PIP = "$(BIN)/python" -m pip install --quiet $(if $(filter-out installed,$(TORCH)),'torch==$(TORCH).*')
+PIP_INSTALL = "$(BIN)/python" -m pip install --quiet
+# If that Python has all that is needed, nothing may wait for a network. Otherwise the second try fetches the rest.
+pip = $(if $(filter installed,$(TORCH)),$(PIP_INSTALL) --no-index $(1) 2>/dev/null || )$(PIP_INSTALL) \
+  $(if $(filter-out installed,$(TORCH)),'torch==$(TORCH).*') $(1)
 # The package is installed in place. CMake, not pip, builds the extension, so that rebuilds are incremental.
-INSTALL = $(PIP) --no-build-isolation --config-settings=wheel.cmake=false --editable
+install = $(call pip,--no-build-isolation --config-settings=wheel.cmake=false --editable $(1))
 
 $(VENV)/.core: pyproject.toml
 	@command -v $(PYTHON) >/dev/null || { echo "isoshard needs Python 3.10 or later. Name one with PYTHON=."; exit 1; }
 	@PATH="$(subst $(BIN):,,$(PATH))" $(PYTHON) build_support/environment.py $(VENV) '$(CXX)' \
 	  $(if $(filter installed,$(TORCH)),--reuse-packages)
 	@echo "Installing what is missing into $(VENV). The first time takes a few minutes."
-	$(PIP) cmake ninja 'scikit-build-core>=0.11'
-	$(INSTALL) .
+	$(call pip,cmake ninja 'scikit-build-core>=0.11')
+	$(call install,.)
 	@touch $@
 
 $(VENV)/.test $(VENV)/.test-gpu $(VENV)/.test-stacks $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
-	$(INSTALL) '.[$*]'
+	$(call install,'.[$*]')
 	@touch $@
 
 demo: build
@@ -78,7 +81,7 @@ test-gpu: build $(VENV)/.test-gpu
 
 # The most telling of those tests, and the benchmarks, on one GPU. It ends within nine minutes, the build included.
 STARTED := $(shell date +%s)
-gpu-trial: $(if $(ON_A_GPU),build $(VENV)/.test-gpu,cpp-tests $(VENV)/.test)
+gpu-trial: $(if $(ON_A_GPU),build $(VENV)/.test-gpu,cpp-tests $(VENV)/.test-gpu)
 	"$(BIN)/python" benchmarks/gpu_trial.py --device=$(DEVICE) $(if $(ON_A_GPU),--started=$(STARTED)) $(ARGS)
 
 # The same tests, on the accelerator of tests/simulator/. `make test` runs only those that are about streams there.

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import isoshard
+from devices import SIMULATED
 from workloads import Workload
 
 FLOOR, OURS, OURS_ADAMW, OURS_GLOO = "floor", "isoshard", "isoshard, its AdamW", "isoshard on Gloo"
@@ -29,7 +30,7 @@ _RATE = 1e-5
 class Contender:
     model: nn.Module
     optimizer: Any
-    step: Callable[[], None]
+    step: Callable[[], Tensor]  # It gives the loss.
 
 
 def make(name: str, workload: Workload, dtype: torch.dtype, max_norm: float | None = None) -> Contender:
@@ -52,11 +53,12 @@ def make(name: str, workload: Workload, dtype: torch.dtype, max_norm: float | No
         for block in blocks:
             library.fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=name != FSDP2_KEPT)
         library.fully_shard(model, mesh=mesh, mp_policy=policy)
+    # The simulator would run the CPU's fused kernel, which the switch refuses.
     optimizer: Any = (isoshard.AdamW if name == OURS_ADAMW else torch.optim.AdamW)(
-        shares or model.parameters(), _RATE, fused=True
+        shares or model.parameters(), _RATE, fused=device != SIMULATED
     )
 
-    def step() -> None:
+    def step() -> Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=name == DDP and dtype == torch.bfloat16):
             loss = workload.loss(model)
         loss.backward()
@@ -65,6 +67,7 @@ def make(name: str, workload: Workload, dtype: torch.dtype, max_norm: float | No
         optimizer.step(max_norm=max_norm) if name == OURS_ADAMW else optimizer.step()
         model.zero_grad()
         torch.get_device_module(device).synchronize()
+        return loss.detach()
 
     return Contender(model, optimizer, step)
 
@@ -78,8 +81,9 @@ def _with_deepspeed(model: nn.Module, workload: Workload, dtype: torch.dtype, st
     optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
     engine = importlib.import_module("deepspeed").initialize(model=model, optimizer=optimizer, config=config)[0]
 
-    def step() -> None:
-        engine.backward(workload.loss(engine))
+    def step() -> Tensor:
+        engine.backward(loss := workload.loss(engine))
         engine.step()
+        return loss.detach()
 
     return Contender(engine, optimizer, step)

@@ -22,6 +22,8 @@ def load_simulator() -> ModuleType:
 
 def take(device: str) -> None:
     """Tensors are then made on it. Ranks share GPUs if there are too few."""
+    if device == "cpu":
+        return
     if device == SIMULATED:
         load_simulator()
     torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
@@ -29,10 +31,14 @@ def take(device: str) -> None:
 
 
 def join_launched_ranks(device: str) -> None:
+    """The world is bound to this rank's device, as Lightning binds it."""
+    if device == "cpu":
+        return dist.init_process_group("gloo")
     if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.accelerator.device_count():
         # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    dist.init_process_group("nccl" if device == "cuda" else f"{device}:gloo")
+    own = torch.device(device, torch.accelerator.current_device_index())
+    dist.init_process_group("nccl" if device == "cuda" else f"{device}:gloo", device_id=own)
 
 
 def join_fake_ranks(device: str, ranks: int) -> None:

@@ -27,6 +27,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", simulator.DEVICE], help="what ranks compute on")
     parser.addoption("--backend", help="gloo makes ranks share one GPU")
+    parser.addoption("--rank-seconds", type=float, default=300, help="after which a test's ranks count as hanging")
     parser.addoption("--exhaustive", action="store_true", help="run every case, on both transports, and the slow tests")
     parser.addoption("--soak", action="store_true", help="run the fault, endurance and sequence tests at full length")
 
@@ -40,8 +41,8 @@ def pytest_configure(config):
 
 
 @functools.cache
-def _cluster_on(device, backend, _is_for_reproducible_mode):
-    _started.append(Cluster(device, backend))
+def _cluster_on(device, backend, timeout, _is_for_reproducible_mode):
+    _started.append(Cluster(device, backend, timeout))
     return _started[-1]
 
 
@@ -56,7 +57,7 @@ def _device_for(node):
 
 def _cluster_for(node):
     is_kept = node.get_closest_marker("reproducible") is not None
-    return _cluster_on(_device_for(node), node.config.getoption("backend"), is_kept)
+    return _cluster_on(_device_for(node), *map(node.config.getoption, ("backend", "rank_seconds")), is_kept)
 
 
 def pytest_unconfigure():

@@ -1,10 +1,13 @@
 """Real rank processes, started once and reused. Each job gets a new process group."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import multiprocessing
 import os
+import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -19,6 +22,7 @@ import torch.distributed as dist
 import simulator
 
 TRANSPORTS = ("shm", "c10d")
+SECONDS_TO_START = 60
 OPTIONAL_ON_GPUS = ("torchao", "bitsandbytes")
 
 # Forking from a server that has already imported torch makes a new rank cheap.
@@ -55,6 +59,7 @@ def _take_device(device, rank):
 
 def _serve(pipe, device, backend, place):
     gc.freeze()  # Each collection would go through all that has been imported.
+    faulthandler.register(signal.SIGUSR2, sys.__stderr__)
     torch.set_num_threads(1)
     _take_device(device, place)
     baseline = dict(os.environ)
@@ -88,9 +93,17 @@ def _is_running(process):
     return False
 
 
+def _print_stacks(workers):
+    for rank, (process, _) in enumerate(workers):
+        print(f"The stack of rank {rank}:", file=sys.__stderr__, flush=True)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGUSR2)
+        time.sleep(0.2)
+
+
 class Cluster:
-    def __init__(self, device="cpu", backend=None):
-        self.device = device
+    def __init__(self, device="cpu", backend=None, timeout=300):
+        self.device, self.timeout = device, timeout
         self.backend = backend or {"cpu": "gloo", "cuda": "nccl", simulator.DEVICE: f"{simulator.DEVICE}:gloo"}[device]
         if (device, backend) == ("cuda", "gloo"):
             self.backend = "cpu:gloo,cuda:gloo"  # Given plain "gloo", older torch makes a CUDA mesh use NCCL.
@@ -106,12 +119,13 @@ class Cluster:
             self._workers[rank] = (process, ours)
         return self._workers[rank]
 
-    def run(self, function, ranks, transport="auto", environment=None, may_die=False, timeout=300, **arguments):
+    def run(self, function, ranks, transport="auto", environment=None, may_die=False, timeout=None, **arguments):
         """Calls a module-level function on each rank, and returns the results. With 0 ranks there is no group."""
-        shares_gpus = self.backend == "nccl" and ranks > torch.cuda.device_count()
+        shares_gpus = self.backend == "nccl" and max(ranks, 2) > torch.cuda.device_count()
         if shares_gpus != self._shares_gpus:
             self.stop()  # NCCL reads its host's name once in a process.
             self._shares_gpus = shares_gpus
+        timeout = timeout or self.timeout + SECONDS_TO_START * (not self._workers.keys() >= {*range(max(ranks, 1))})
         workers = [self._worker(rank) for rank in range(max(ranks, 1))]
         settings = {"ISOSHARD_TRANSPORT": transport, "ISOSHARD_POISON": "1", "GLOO_SOCKET_IFNAME": "lo"}
         with tempfile.TemporaryDirectory() as folder:
@@ -141,7 +155,9 @@ class Cluster:
         while pending:
             # A dead rank's pipe stays open in any child that it forked.
             ready = wait(list(pending), 0.2)
-            assert time.monotonic() < deadline, f"ranks {sorted(pending.values())} hang"
+            if time.monotonic() > deadline:
+                _print_stacks(workers)
+                raise AssertionError(f"ranks {sorted(pending.values())} hang")
             for pipe, rank in list(pending.items()):
                 if pipe not in ready and (_is_running(workers[rank][0]) or pipe.poll()):
                     continue
