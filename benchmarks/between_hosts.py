@@ -118,6 +118,7 @@ def planned_bytes(case: Case) -> int:
         "ranks_per_host": ranks // HOSTS,
         "micro_batches": case.turns * ranks,
         "fan_in": fan_in_for(case),
+        "is_on_gpus": False,
     }
     plan = plan_for(WORKLOAD.build()[0], ranks, None, torch.float32, torch.bfloat16, **job)
     return next(row.between_hosts for row in plan.strategies if row.strategy == case.strategy)

@@ -32,6 +32,7 @@ struct PlannedJob {
   int shards = 1;  // Under HSDP.
   ReductionTree tree;
   std::int64_t micro_batches = 1;  // In a step, over all ranks. They are dealt by `deal`.
+  bool is_on_gpus = false;         // Over NCCL.
 };
 
 // In bytes. Memory is for rank 0, whose shards are the largest. Activations are not counted.
@@ -45,6 +46,7 @@ struct Plan {
 
   std::int64_t buffers = 0;      // For the gathers and exchanges that run at once, with a unit's whole gradients.
   std::int64_t hidden_sums = 0;  // Of branches of the tree.
+  std::int64_t connections = 0;  // An estimate of what NCCL takes for all-to-alls, outside torch's allocator.
   // That a host sends in a step, on average: from one of its ranks to another, and to other hosts.
   std::int64_t within_host = 0;
   std::int64_t between_hosts = 0;
@@ -52,7 +54,7 @@ struct Plan {
   std::int64_t ring_between_hosts = 0;
   int hops = 0;  // Transfers, one after another, from a unit's gradients to `.grad`.
 
-  std::int64_t total() const { return stored + gathered + buffers + hidden_sums; }
+  std::int64_t total() const { return stored + gathered + buffers + hidden_sums + connections; }
 };
 
 // HSDP is planned if `shards` divides the ranks into replicas.

@@ -58,7 +58,7 @@ class PlannedParameter:
 
 class PlannedJob:
     def __init__(
-        self, ranks: int, ranks_per_host: int, shards: int, tree: ReductionTree, micro_batches: int, /
+        self, ranks: int, ranks_per_host: int, shards: int, tree: ReductionTree, micro_batches: int, on_gpus: bool, /
     ) -> None: ...
     shards: int
     tree: ReductionTree

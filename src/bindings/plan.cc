@@ -18,7 +18,7 @@ void bind_plan(py::module_& module) {
   py::class_<PlannedParameter>(module, "PlannedParameter")
       .def(py::init<std::vector<std::int64_t>, at::ScalarType, at::ScalarType, bool, bool>());
   py::class_<PlannedJob>(module, "PlannedJob")
-      .def(py::init<int, int, int, ReductionTree, std::int64_t>())
+      .def(py::init<int, int, int, ReductionTree, std::int64_t, bool>())
       .def_readonly("shards", &PlannedJob::shards)
       .def_readonly("tree", &PlannedJob::tree);
   py::class_<Plan>(module, "Plan")
@@ -29,6 +29,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("exchange_bytes", &Plan::exchange_bytes)
       .def_readonly("buffers", &Plan::buffers)
       .def_readonly("hidden_sums", &Plan::hidden_sums)
+      .def_readonly("connections", &Plan::connections)
       .def_readonly("within_host", &Plan::within_host)
       .def_readonly("between_hosts", &Plan::between_hosts)
       .def_readonly("ring_between_hosts", &Plan::ring_between_hosts)

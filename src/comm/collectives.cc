@@ -27,6 +27,12 @@ class PackingCommunicator final : public Communicator {
   std::int64_t peak_buffer_bytes() const override { return pool_->peak_bytes(); }
   void give_up() noexcept override { collectives_->give_up(); }
 
+  void connect_pairs(c10::Device device) override {
+    if (std::exchange(are_pairs_connected_, true)) return;
+    const std::vector<std::int64_t> sizes(ranks(), kAlignment);
+    start_all_to_all(std::make_shared<Splits>(sizes, sizes), device, std::mem_fn(&at::Tensor::zero_)).wait();
+  }
+
   std::unique_ptr<Communicator> split(const Members& members) override {
     const std::shared_ptr<Collectives> subgroup = collectives_->subgroup(members);
     return std::make_unique<PackingCommunicator>(subgroup ? subgroup : collectives_, place_in(members), members.size(),
@@ -50,8 +56,10 @@ class PackingCommunicator final : public Communicator {
     write(layout.pieces_in_parcel(rank()), own);
     const bool is_in_place = layout.parameters() == 1 && layout.in_whole(0).size == parcels.numel() &&
                              layout.whole_bytes() == parcels.numel() && layout.piece_in_whole(0, 0).size == stride;
-    if (is_in_place && !destination.defined()) return collectives_->all_gather(parcels, own);
-    return collectives_->all_gather(parcels, own).finished_by([layout, destination, pool = pool_](Work& work) {
+    Work gathering = collectives_->all_gather(parcels, own);
+    if (collectives_->is_dry_run() && !layout.is_cut_evenly()) parcels.zero_();  // Padding could be read as NaN.
+    if (is_in_place && !destination.defined()) return gathering;
+    return std::move(gathering).finished_by([layout, destination, pool = pool_](Work& work) {
       const at::Tensor arrived = work.wait().bytes;
       const at::Tensor whole = destination.defined() ? destination : pool->take(layout.whole_bytes(), arrived.device());
       unpack(layout.packing({.is_padded = true}).segments, arrived, parameters_in(whole, layout));
@@ -108,6 +116,7 @@ class PackingCommunicator final : public Communicator {
   std::shared_ptr<Collectives> collectives_;
   std::shared_ptr<BufferPool> pool_;
   Embedding embedding_;
+  bool are_pairs_connected_ = false;
 };
 
 }  // namespace

@@ -23,6 +23,9 @@ class Collectives {
   // Null if the back end has no group of these ranks. Their collectives then run among all, with empty parcels.
   virtual std::shared_ptr<Collectives> subgroup(const Members& members) = 0;
 
+  // There are no peers. An all-gather in place repeats this rank's input, and the other results are zeros.
+  virtual bool is_dry_run() const { return false; }
+
   virtual void give_up() noexcept = 0;
 };
 

@@ -84,6 +84,9 @@ class Communicator {
   // In place.
   Work all_reduce(const at::Tensor& values, Reduction reduction);
 
+  // Collective. Makes the back end open now the connections that an all-to-all needs. It counts as no transfer.
+  virtual void connect_pairs(c10::Device /*device*/) {}
+
   // Collective. Every rank is in one subgroup.
   virtual std::unique_ptr<Communicator> split(const Members& members) = 0;
 

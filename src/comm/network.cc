@@ -52,7 +52,8 @@ Communicator& Network::strided(int count, int stride) {
 Communicator& Network::in_two_levels(int count, int stride) {
   Communicator& flat = strided(count, stride);
   const int on_one_host = count_on_one_host(count, stride, ranks_per_host());
-  if (on_one_host == 1 || on_one_host == count) return flat;
+  const bool is_ring_faster = !device().is_cpu() && count < kFewestGpusInTwoLevels / settings().threshold_divisor;
+  if (on_one_host == 1 || on_one_host == count || is_ring_faster) return flat;
   std::unique_ptr<Communicator>& two_levels = two_levels_[{count, stride}];
   if (two_levels) return *two_levels;
   Communicator& within = strided(on_one_host, stride);

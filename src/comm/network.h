@@ -100,6 +100,10 @@ class Network {
 // Of `count` ranks that are `stride` apart, how many lie on one host.
 int count_on_one_host(int count, int stride, int ranks_per_host);
 
+// NCCL's ring crosses each boundary between hosts once too, and keeps the links within and between them busy together.
+// So GPUs gather in one level, until the ring's hops cost more than that gains.
+inline constexpr int kFewestGpusInTwoLevels = 256;
+
 // From each rank's name for its host: the longest runs of neighbours into which every host divides.
 int ranks_per_host_among(const std::vector<std::uint64_t>& hosts);
 

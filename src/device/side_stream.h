@@ -48,6 +48,10 @@ class SideStream {
   bool is_beside(c10::Device device) const { return overlaps_ && !device.is_cpu(); }
 
   [[nodiscard]] Fence run(c10::Device device, Waiter waiter, const std::function<void()>& work);
+  // The host waits for all the work so far.
+  void synchronize(c10::Device device) const {
+    (overlaps_ && stream_ ? *stream_ : current_stream(device)).synchronize();
+  }
 
  private:
   bool overlaps_;

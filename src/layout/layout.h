@@ -1,6 +1,7 @@
 // Which bytes of which parameter belong to which rank. A unit is packed by bytes, so any dtypes can share it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -87,6 +88,9 @@ class Layout {
 
   const std::vector<ByteRange>& pieces_in_whole(int owner) const;
 
+  bool is_cut_evenly() const {
+    return std::all_of(extents_.begin(), extents_.end(), [&](const Extent& each) { return each.rows % ranks_ == 0; });
+  }
   // Rank 0's parcel is never smaller than another's.
   std::int64_t parcel_bytes(int owner) const;
   const std::vector<ByteRange>& pieces_in_parcel(int owner) const;

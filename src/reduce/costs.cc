@@ -206,8 +206,16 @@ Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job) {
   const int on_one_host = count_on_one_host(count, stride, job.ranks_per_host);
   const int hosts = count / on_one_host;
   const std::int64_t padded = layout.parcel_bytes(0) * count;
-  const bool has_two_levels = on_one_host > 1 && hosts > 1;
   const int groups = job.ranks / count;
+  if (job.is_on_gpus && count > 1 && count < kFewestGpusInTwoLevels) {
+    const double crossing = ring_bytes_between_hosts(static_cast<double>(padded), count, stride, job);
+    return {.within_hosts = static_cast<double>(padded) * (count - 1) * groups - crossing,
+            .between_hosts = crossing,
+            .sent = layout.gather_bytes(0),
+            .buffers = padded,
+            .hops = 1};
+  }
+  const bool has_two_levels = on_one_host > 1 && hosts > 1;
   const auto bytes = static_cast<double>(has_two_levels ? padded : layout.whole_bytes()) * groups;
   return {.within_hosts = bytes * hosts * (on_one_host - 1),
           .between_hosts = bytes * (hosts - 1),

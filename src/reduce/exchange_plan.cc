@@ -49,6 +49,13 @@ bool stages_replica_sums(const ParameterGroup& group) {
   return group.behaviour().sync_replicas && group.replicas() > kMostRelayedReplicas;
 }
 
+void connect_route(const ParameterGroup& group, Network& network) {
+  if (network.device().is_cpu() || network.sums_natively() || !group.is_trained()) return;
+  const int team = route_for(arrangement_of(group, network)).team;
+  network.shards(team).connect_pairs(network.device());
+  network.replicas(team).connect_pairs(network.device());
+}
+
 ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready, const Network& network)
     : ready_(std::move(ready)),
       has_replica_sums_(!ready_.all([](const ReadyGradients& each) { return !each.has_replica_sums; })),

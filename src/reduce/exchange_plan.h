@@ -17,6 +17,10 @@ bool can_send_touched_rows(const ParameterGroup& group, const Network& network);
 // Whether what HSDP's replicas have added up by themselves is due, and there are too many of them to relay it.
 bool stages_replica_sums(const ParameterGroup& group);
 
+// Collective. NCCL connects ranks in their first all-to-all, with memory that it takes outside torch's allocator. In a
+// backward, that allocator may hold all there is.
+void connect_route(const ParameterGroup& group, Network& network);
+
 class ExchangePlan {
  public:
   ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready, const Network& network);

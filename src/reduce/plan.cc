@@ -15,6 +15,10 @@ namespace {
 // The parameter, its gradient and two moments.
 constexpr int kCopies = 4;
 
+// From NCCL's issue 1685: 3.3 GB on each of a host's eight H100s. With more peers it gives each fewer channels.
+constexpr std::int64_t kBytesForAPeer = 448 << 20;
+constexpr int kMostPeers = 7;
+
 struct Sharding {
   const char* name;
   int shards;
@@ -73,6 +77,7 @@ class Planner {
     const int hosts = job_.ranks / job_.ranks_per_host;
     plan_.gathered += largest_block_;
     plan_.buffers += gather_buffers_;
+    plan_.connections = job_.is_on_gpus ? kBytesForAPeer * std::min(job_.ranks_per_host - 1, kMostPeers) : 0;
     plan_.within_host = std::llround(within_hosts_ / hosts);
     plan_.between_hosts = std::llround(between_hosts_ / hosts);
     plan_.ring_between_hosts = std::llround(ring_ / hosts);
@@ -183,7 +188,9 @@ Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::
   for (int shards = job.ranks_per_host; shards <= job.ranks; shards += job.ranks_per_host) {
     if (job.ranks % shards != 0) continue;
     for (const bool defers : {false, true}) {
-      const PlannedJob other{job.ranks, job.ranks_per_host, shards, tree_that_fits(job, defers), job.micro_batches};
+      PlannedJob other = job;
+      other.shards = shards;
+      other.tree = tree_that_fits(job, defers);
       if (defers && other.tree == tree_that_fits(job, false)) continue;
       const Plan result = Planner(other, {shards < job.ranks ? "hsdp" : "full", shards}).plan(units);
       choices.push_back({other, result, result.total() <= device_bytes / 4 * 3});

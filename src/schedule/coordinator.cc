@@ -5,6 +5,7 @@
 
 #include "comm/wire.h"
 #include "isoshard/error.h"
+#include "reduce/exchange_plan.h"
 
 namespace isoshard {
 namespace {
@@ -243,7 +244,11 @@ void Coordinator::enrol(const std::vector<ScheduledRef>& groups) {
   }
   description.push_back({c10::str("Unit ", groups.size(), " is"), "absent"});
 
-  agree_on(description, {.purpose = Purpose::Enrol, .subject = groups.front()->name()});
+  const Request request{.purpose = Purpose::Enrol, .subject = groups.front()->name()};
+  agree_on(description, request);
+  carry_out(request, [&] {
+    for (const ScheduledRef& group : groups) connect_route(*group, network_);
+  });
   std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
   for (const ScheduledRef& group : groups) {
     if (group->id() != kNoGroup) continue;

@@ -38,6 +38,7 @@ void ForwardPass::finish() {
   // Without this round, a rank that skipped the last group would leave the others waiting for it.
   try {
     if (opener_) coordinator_.close_forward(pass_, *first, is_repeatable_);
+    check_uploads();
   } catch (...) {
     release_own_copies();
     throw;
@@ -63,8 +64,33 @@ void ForwardPass::release_own_copies() const {
   }
 }
 
+// The host waits for each upload only while it must expect a write to those shards before the pass ends.
+Waiter ForwardPass::note_upload(const ScheduledRef& group) {
+  if (!group->is_offloaded() || !spans_groups_) return group->waiter();
+  const bool stays_unchanged = group->late_writes() == LateWrites::Absent && !group->trust().is_lost();
+  if (!uploads_.contains(group) || !group->was_gathered_in(number_)) {
+    uploads_[group] = {group->count_changes(), stays_unchanged ? Waiter::Stream : Waiter::Host};
+  }
+  return uploads_[group].waiter;
+}
+
+void ForwardPass::check_uploads() const {
+  ScheduledRef spoiled;
+  for (const auto& [group, upload] : uploads_) {
+    const bool has_changed = group->count_changes() != upload.changes;
+    if (group->late_writes() != LateWrites::Present) {
+      group->late_writes() = has_changed ? LateWrites::Present : LateWrites::Absent;
+    }
+    if (has_changed && upload.waiter == Waiter::Stream && group->was_gathered_in(number_)) spoiled = group;
+  }
+  if (!spoiled) return;
+  throw Error("the offloaded shards of unit '", spoiled->name(), "' changed during the model's forward, while the ",
+              "device may still have been reading them. Change them after the forward, or from the first forward on.");
+}
+
 void ForwardPass::end() {
   drop_prefetch();
+  if (!uploads_.empty()) mesh_.wait_on_host_for_gathers();
   first_.reset();
   last_gathered_.reset();
 }
@@ -204,7 +230,7 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
   keeps_team_copy_ = all(&Request::wants_team_copy);
   const auto start = [&](const ScheduledRef& wanted) {
     wanted->drop_team_copy();
-    wanted->start_gather(mesh_.start_all_gather(*wanted));
+    wanted->start_gather(mesh_.start_all_gather(*wanted, note_upload(wanted)));
   };
   coordinator_.carry_out(request, [&] {
     if (!all(&Request::is_on_its_way)) start(group);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -35,6 +36,8 @@ class ForwardPass {
   void note_successor(const ScheduledRef& group);
   bool needs_no_round(const ScheduledRef& group) const;
   bool must_compare_replicas(const ScheduledGroup& group) const;
+  Waiter note_upload(const ScheduledRef& group);
+  void check_uploads() const;
   void drop_prefetch();
   void release_own_copies() const;
   void end();
@@ -52,6 +55,13 @@ class ForwardPass {
   ScheduledRef last_gathered_;
   std::uint64_t path_ = 1;
   std::set<ScheduledRef> prefetched_;
+
+  // The device reads offloaded shards some time after the host has asked it to.
+  struct Upload {
+    std::int64_t changes = 0;  // Of the shards, when it was asked for.
+    Waiter waiter = Waiter::Host;
+  };
+  std::map<ScheduledRef, Upload> uploads_;
 };
 
 }  // namespace isoshard

@@ -46,7 +46,10 @@ class Mesh {
   std::deque<Call>& calls() { return calls_; }
 
   void note_call(const Call& call);
-  Work start_all_gather(ParameterGroup& group) { return group.start_all_gather(*network_, gather_stream_); }
+  Work start_all_gather(ParameterGroup& group, std::optional<Waiter> waiter = {}) {
+    return group.start_all_gather(*network_, gather_stream_, waiter.value_or(group.waiter()));
+  }
+  void wait_on_host_for_gathers() { gather_stream_.synchronize(network_->device()); }
 
   // For exchanges that have outlived their backward. The first lets them run, and the second waits for them.
   void leave_exchanges_running();

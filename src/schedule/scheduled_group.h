@@ -22,6 +22,8 @@ struct Model {
   std::vector<std::shared_ptr<Mesh>> meshes;
 };
 
+enum class LateWrites : std::uint8_t { Unknown, Absent, Present };
+
 class ScheduledGroup final : public ParameterGroup {
  public:
   template <typename... Arguments>
@@ -65,6 +67,9 @@ class ScheduledGroup final : public ParameterGroup {
   void note_replicas_compared() { replicas_compared_at_ = count_replacements(); }
   void forget_replica_check() { replicas_compared_at_.reset(); }
 
+  // Whether its offloaded shards have changed between their gather and the end of an outermost forward.
+  LateWrites& late_writes() { return late_writes_; }
+
   PrefetchOrder& order() { return order_; }
   PrefetchTrust& trust() { return trust_; }
 
@@ -79,6 +84,7 @@ class ScheduledGroup final : public ParameterGroup {
   int calls_to_recompute_ = 0;
   std::uint64_t gathered_in_ = 0;
   std::optional<std::int64_t> replicas_compared_at_;
+  LateWrites late_writes_ = LateWrites::Unknown;
   PrefetchOrder order_;
   PrefetchTrust trust_;
 };

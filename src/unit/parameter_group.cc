@@ -304,14 +304,14 @@ std::uint64_t ParameterGroup::signature() {
   return *signature_;
 }
 
-Work ParameterGroup::start_all_gather(Network& network, SideStream& stream) {
+Work ParameterGroup::start_all_gather(Network& network, SideStream& stream, Waiter waiter) {
   const TraceRange range("gather", name_);
   if (is_replicated() || parameters_.empty()) return all_gather_shards(*alone_);
   ++stats_.gathers;
   meter_ = network.shared_meter();
   const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
   Work work;
-  Fence started = stream.run(device(), waiter(), [&] {
+  Fence started = stream.run(device(), waiter, [&] {
     work = has_team_copy() ? all_gather_team_copy(network.gathering_shards(team_layout_.ranks()))
                            : all_gather_shards(network.gathering_shards(owners()));
   });

@@ -107,6 +107,8 @@ class ParameterGroup {
 
   // Grows when the stored tensors are replaced.
   std::int64_t count_replacements() const;
+  // Grows then too, and with each write to them that moves a version counter.
+  std::int64_t count_changes() const;
   std::vector<std::uint64_t> fingerprint_shards() const;
 
   // Whether the stored values have changed since the gather that is under way or done, or else since `watch_values`.
@@ -118,8 +120,9 @@ class ParameterGroup {
   Description describe() const;
   std::uint64_t signature();
 
-  // Collective unless the unit is replicated. The unit's state does not change.
-  Work start_all_gather(Network& network, SideStream& stream);
+  // Collective unless the unit is replicated. The unit's state does not change. Unless the host is the `waiter`, an
+  // offloaded unit's shards must stay as they are until the host has waited for the stream.
+  Work start_all_gather(Network& network, SideStream& stream, Waiter waiter);
 
   void start_gather(Work work);
   // All ranks must keep a team copy, and drop it, at the same point. In between, `start_all_gather` gathers from it.
@@ -163,7 +166,6 @@ class ParameterGroup {
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   void validate(const Turn& turn) const;
-  std::int64_t count_changes() const;
 
   std::string name_;
   GroupId id_ = kNoGroup;

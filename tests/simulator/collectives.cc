@@ -1,5 +1,6 @@
 // Makes a Gloo group behave as NCCL's does: a collective runs on the group's own stream, after the work that is queued
-// on the caller's, and `wait()` only makes the current stream wait. The bytes really travel, over Gloo.
+// on the caller's, and `wait()` only makes the current stream wait. Without `async_op` it runs on the caller's stream,
+// and there is no `Work`. The bytes really travel, over Gloo.
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -55,8 +56,11 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = stack->end() - std::ssize(schema.arguments());
   c10::IValue& group = arguments[schema.argumentIndexWithName("process_group").value_or(0)];
-  c10::StreamId& stream = streams[group.toCustomClass<c10d::ProcessGroup>().get()];
-  if (stream == 0) stream = timeline().make_stream();
+  const auto asynchronous = schema.argumentIndexWithName("async_op");
+  const bool is_queued = !asynchronous || arguments[*asynchronous].toBool();
+  c10::StreamId& own_stream = streams[group.toCustomClass<c10d::ProcessGroup>().get()];
+  if (own_stream == 0) own_stream = timeline().make_stream();
+  const c10::StreamId stream = is_queued ? own_stream : current_stream();
   timeline().wait(stream, timeline().record(current_stream()));
 
   std::vector<at::Tensor> originals;
@@ -72,8 +76,6 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
   group = cpu_twin_of(*group.toCustomClass<c10d::ProcessGroup>());
-  const auto asynchronous = schema.argumentIndexWithName("async_op");
-  const bool is_queued = !asynchronous || arguments[*asynchronous].toBool();
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 
   for (auto result = stack->end() - std::ssize(schema.returns()); result != stack->end(); ++result) {
@@ -82,8 +84,8 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       // Only now, since a collective that the back end refuses touches nothing.
       for (const at::Tensor& input : inputs) timeline().use(stream, input, /*writes=*/false, schema.name());
       for (const at::Tensor& output : outputs) timeline().use(stream, output, /*writes=*/true, schema.name());
-      const c10::intrusive_ptr<c10d::Work> work = c10::make_intrusive<QueuedWork>(stream, inputs);
-      if (!is_queued) work->wait();
+      c10::intrusive_ptr<c10d::Work> work;
+      if (is_queued) work = c10::make_intrusive<QueuedWork>(stream, inputs);
       *result = work;
     }
     *result = map_tensors(*result, [&](const at::Tensor& alias) {

@@ -1,5 +1,8 @@
 // The simulator's operators. Nearly all copy their arguments to the CPU and back, so only copies touch its memory.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/Reduction.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
@@ -125,10 +128,42 @@ at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, std::op
 
 void record_stream(at::Tensor& tensor, c10::Stream stream) { timeline().lend(tensor.const_data_ptr(), stream.id()); }
 
+// Whether CUDA has no deterministic kernel for this call.
+bool adds_in_any_order(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
+  static const std::set<std::string> kAlways{"aten::_adaptive_avg_pool2d_backward",
+                                             "aten::_adaptive_avg_pool3d_backward",
+                                             "aten::adaptive_max_pool2d_backward",
+                                             "aten::avg_pool3d_backward",
+                                             "aten::fractional_max_pool2d_backward",
+                                             "aten::fractional_max_pool3d_backward",
+                                             "aten::grid_sampler_2d_backward",
+                                             "aten::grid_sampler_3d_backward",
+                                             "aten::max_unpool2d",
+                                             "aten::max_unpool3d",
+                                             "aten::reflection_pad1d_backward",
+                                             "aten::reflection_pad2d_backward",
+                                             "aten::reflection_pad3d_backward",
+                                             "aten::upsample_bicubic2d_backward",
+                                             "aten::upsample_linear1d_backward",
+                                             "aten::upsample_trilinear3d_backward",
+                                             "aten::_ctc_loss_backward"};
+  const auto argument = [&](const char* name) {
+    return stack[stack.size() - schema.arguments().size() + schema.argumentIndexWithName(name).value_or(0)];
+  };
+  const std::string& name = schema.name();
+  if (name == "aten::nll_loss2d_forward") return argument("reduction").toInt() != at::Reduction::None;
+  if (name == "aten::histc") return argument("self").toTensor().is_floating_point();
+  if (name == "aten::bincount") return argument("weights").isTensor() && argument("weights").toTensor().defined();
+  if (name == "aten::put_") return argument("accumulate").toBool();
+  if (name == "aten::scatter_reduce") return argument("reduce").toStringRef() == "prod";
+  return kAlways.contains(name);
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // On a GPU, these make the host wait for a value or a size.
   static const std::set<std::string> kWaiting{"aten::_local_scalar_dense", "aten::equal",    "aten::nonzero",
                                               "aten::masked_select",       "aten::_unique2", "aten::bincount"};
+  if (adds_in_any_order(op.schema(), *stack)) at::globalContext().alertNotDeterministic(op.schema().name());
   const Running scope(op.schema().name());
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
   if (kWaiting.contains(*running)) timeline().wait_on_host(timeline().record(current_stream()));
@@ -162,6 +197,10 @@ bool can_take_data_of(const at::Tensor& tensor, const at::Tensor& other) {
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
 }
+
+// Of autocast's rules, only that for linear layers.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m){KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)}
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());

@@ -215,8 +215,8 @@ def share_comm_ctx(modules: list[fsdp.FSDPModule]) -> None:
 
 
 _REPLACING_THE_SUM = (
-    *("set_custom_all_gather", "set_custom_reduce_scatter", "set_custom_all_reduce", "set_all_reduce_hook"),
-    "set_reduce_scatter_input_fn",
+    *("set_custom_reduce_scatter", "set_custom_all_reduce"),
+    *("set_all_reduce_hook", "set_reduce_scatter_input_fn"),
 )
 _TUNING = (
     *("set_reduce_scatter_max_input_buffers", "set_separate_reduce_scatter_group", "set_symm_mem_for_comm"),
@@ -244,7 +244,9 @@ def _accepting(method: Callable[..., None]) -> Callable[..., None]:
 def _refusal(name: str) -> Callable[..., NoReturn]:
     reason = "it is newer than this isoshard"
     if name in _REPLACING_THE_SUM:
-        reason = "the order of the sum is fixed, so no collective can be replaced or followed by a hook"
+        reason = "the order of the sum is fixed, so no reduction can be replaced or followed by a hook"
+    elif name == "set_custom_all_gather":
+        reason = "the engine gathers from C++, into buffers with a layout of its own, and would never call yours"
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"isoshard: FSDPModule.{name} is not supported: {reason}. Remove the call.")

@@ -30,6 +30,7 @@ class Strategy:
     exchange_bytes: int
     buffers: int
     hidden_sums: int
+    connections: int
     total: int
     within_host: int
     between_hosts: int
@@ -66,7 +67,10 @@ class Plan:
 
     def __str__(self) -> str:
         memory = [
-            (*map(_size, (row.stored, row.gathered, row.buffers, row.hidden_sums, row.total)), self._share(row))
+            (
+                *map(_size, (row.stored, row.gathered, row.buffers, row.hidden_sums, row.connections, row.total)),
+                self._share(row),
+            )
             for row in self.strategies
         ]
         traffic = [
@@ -80,7 +84,16 @@ class Plan:
                 f"A step has {self.micro_batches:,} micro-batches, and the reduction tree is {self.fan_in}.",
                 "\nMemory of the rank with the largest shards, with AdamW, and without activations:",
                 *self._table(
-                    ("Stored", "Gathered", "Buffers", "Hidden sums", "Total", f"Of {_size(self.device_memory)}"), memory
+                    (
+                        "Stored",
+                        "Gathered",
+                        "Buffers",
+                        "Hidden sums",
+                        "NCCL",
+                        "Total",
+                        f"Of {_size(self.device_memory)}",
+                    ),
+                    memory,
                 ),
                 "\nWhat a host sends in a step, and the hops from a gradient to .grad:",
                 *self._table(("Within it", "To others", "Rings would", "Hops"), traffic),
@@ -123,6 +136,7 @@ def plan_for(
     micro_batches: int | None = None,
     fan_in: Sequence[int] = (),
     device_memory: int = 80 << 30,
+    is_on_gpus: bool = True,
 ) -> Plan:
     """As `auto_shard` would wrap the model."""
     tables = {parameter for module in model.modules() if is_table(module) for parameter in module.parameters()}
@@ -132,7 +146,7 @@ def plan_for(
     described = [[_C.PlannedParameter(p.shape, stored, compute, p in tables, True) for p in unit] for unit in units]
     ranks_per_host = min(ranks, ranks_per_host or math.gcd(ranks, 8))
     shards, micro_batches = shards or ranks_per_host, micro_batches or ranks
-    job = _C.PlannedJob(ranks, ranks_per_host, shards, tree_from(fan_in), micro_batches)
+    job = _C.PlannedJob(ranks, ranks_per_host, shards, tree_from(fan_in), micro_batches, is_on_gpus)
     strategies = list(map(Strategy.of, _C.plan(described, job)))
     best = _C.recommend(described, job, device_memory)
     mesh = (ranks,) if best.job.shards == ranks else (ranks // best.job.shards, best.job.shards)

@@ -2,6 +2,7 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/record_function.h>
+#include <c10/core/Event.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
@@ -9,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "device/bytes.h"
+#include "device/side_stream.h"
 
 namespace isoshard::c10d_calls {
 namespace {
@@ -119,6 +121,24 @@ std::vector<int> hang_up(c10d::ProcessGroup& group) noexcept {
   return closed;
 }
 
+// A collective that the back end has queued on the current stream, for which it gives no `Work` of its own.
+class WorkOnStream final : public c10d::Work {
+ public:
+  explicit WorkOnStream(c10::Device device) : device_(device), end_(device.type()) {
+    end_.record(current_stream(device));
+  }
+
+  bool isCompleted() override { return end_.query(); }
+  bool wait(std::chrono::milliseconds /*timeout*/) override {
+    end_.block(current_stream(device_));
+    return true;
+  }
+
+ private:
+  c10::Device device_;
+  c10::Event end_;
+};
+
 // A collective and its tensors, which must outlive it.
 class Running {
  public:
@@ -211,17 +231,21 @@ class GroupCollectives final : public Collectives {
     return group ? std::make_shared<GroupCollectives>(ProcessGroups{std::move(group)}, settings_) : nullptr;
   }
 
+  bool is_dry_run() const override { return is_fake_; }
   void give_up() noexcept override { hang_up(group_); }
 
  private:
   template <typename Options, typename Start>
   Work start(at::Tensor output, at::Tensor input, const Start& call) const {
     auto options = options_with<Options>(settings_);
+    // NCCL's own stream has normal priority, so its kernels would wait behind the computing's. Ours do not.
+    options.asyncOp = output.is_cpu();
+    c10::intrusive_ptr<c10d::Work> work = with_fresh_state([&] { return call(output, input, options); });
+    if (!work) work = c10::make_intrusive<WorkOnStream>(output.device());
     const auto running =
-        std::make_shared<Running>(groups_.data, with_fresh_state([&] { return call(output, input, options); }), output,
-                                  input, settings_.check_interrupt);
+        std::make_shared<Running>(groups_.data, std::move(work), output, input, settings_.check_interrupt);
     // It leaves whatever bytes were there, and those could be NaN.
-    if (is_fake_ && !output.is_same(input)) output.zero_();
+    if (is_fake_ && !output.is_alias_of(input)) output.zero_();
     return {[running] { return running->is_complete(); }, [running] { return running->wait(); }};
   }
 

@@ -3,8 +3,9 @@
 // What they rely on, in NCCL's and Gloo's process groups alike:
 //   - Buffers are flat, contiguous bytes, but for fp32, fp64 and int64 in reductions. Both back ends have those dtypes.
 //   - Split sizes must add up to the buffer's size, and may be zero. Counts and offsets are 64 bits wide.
-//   - A collective starts after the work that is queued on the current stream. NCCL may hold only its inputs.
-//   - NCCL's `wait()` only makes the current stream wait. Given a timeout it would block the host, so it gets none.
+//   - Without `asyncOp`, NCCL queues a collective on the current stream, holds none of its tensors, and gives no
+//   `Work`.
+//   - On an accelerator, `wait()` with a timeout would block the host, so it gets none.
 #pragma once
 
 #include <memory>

@@ -122,6 +122,19 @@ def test_the_command_plans_a_large_model_on_the_most_ranks(tmp_path, capsys):
         assert main(["plan", str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
 
 
+def test_the_plan_for_gpus_counts_nccls_connections_and_gathers_in_a_ring():
+    def full_sharding(ranks, **options):
+        model = nn.Linear(1024, 1024, bias=False, device="meta")
+        return plan_for(model, ranks, None, torch.float32, torch.bfloat16, **options).strategies[2]
+
+    on_gpus, on_cpus = full_sharding(8), full_sharding(8, is_on_gpus=False)
+    assert on_gpus.total - on_cpus.total == on_gpus.connections == pytest.approx(3.28e9, rel=0.01)  # As NCCL reports.
+    assert full_sharding(1).connections == 0
+    # A host sends 15 of the 16 shards round the ring, and half of each rank's gradient to the other host.
+    assert full_sharding(16).between_hosts == (2 << 20) * (15 / 16 + 8 / 2)
+    assert full_sharding(256).between_hosts == full_sharding(256, is_on_gpus=False).between_hosts
+
+
 def test_the_plan_of_stacked_experts_shrinks_with_the_ranks_and_says_when_it_cannot(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "num_hidden_layers": 5}))
 

@@ -172,6 +172,37 @@ def test_offloaded_shards_can_change_right_after_a_forward():
         assert not model(tokens).any()
 
 
+@on_the_simulator
+@pytest.mark.ranks(1, 2)
+def test_the_host_waits_once_in_a_forward_with_offload():
+    model, tokens = shard(deep_model(), OFFLOAD), token_batches(1)[0]
+    with torch.no_grad():
+        model(tokens)
+        assert report_on(lambda: model(tokens)).host_waits == 1
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("first_write", [0, 2])
+def test_a_forward_that_changes_offloaded_shards_after_their_turn_is_right_or_stops(first_write):
+    plain, model, tokens = (
+        LanguageModel(width=8),
+        shard(LanguageModel(width=8), OFFLOAD, dtype=None),
+        token_batches(1)[0],
+    )
+    with torch.no_grad():
+        for _ in range(first_write):
+            model(tokens)
+        for each in (plain, model):
+            each.head.register_forward_pre_hook(lambda *_, each=each: (each.blocks[0].up.weight.mul_(0.5), None)[1])
+        if first_write:
+            plain(tokens)
+            with pytest.raises(RuntimeError, match="shards of unit 'blocks.0' changed during the model's forward"):
+                model(tokens)
+            simulator.take_report() if device() == simulator.DEVICE else None  # It has seen that race too.
+        for _ in range(3):
+            assert torch.equal(model(tokens), plain(tokens))
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("starts_on", [None, "meta"])
 def test_offloaded_shards_and_gradients_are_pinned(starts_on):
@@ -186,10 +217,10 @@ def test_offloaded_shards_and_gradients_are_pinned(starts_on):
 
 @on_the_simulator
 @pytest.mark.ranks(2)
-def test_gathers_exchanges_and_collectives_each_have_a_stream_that_overlaps_the_computing():
+def test_gathers_and_exchanges_each_have_a_stream_that_overlaps_the_computing_and_carries_their_collectives():
     report = report_on(steady_step(shard(large_model(), {}, dtype=None)))
-    assert len(report.operators) == 4
-    assert len(report.overlapped) == 3 and min(report.overlapped.values()) > 100
+    assert len(report.operators) == 3
+    assert len(report.overlapped) == 2 and min(report.overlapped.values()) > 100
 
 
 @on_the_simulator

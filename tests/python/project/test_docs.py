@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import hub_models
 import isoshard
+import simulator
 from checks import assert_close, gradients_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
@@ -51,9 +52,7 @@ def what_a_reader_has(code):
     return names | {"torch": torch, "isoshard": isoshard, "F": F, "dcp": dcp}
 
 
-@pytest.mark.devices("cpu")
-@pytest.mark.ranks(2, transports=["auto"])
-@pytest.mark.parametrize(
+each_block = pytest.mark.parametrize(
     "name",
     [
         pytest.param(name, marks=[pytest.mark.reproducible] * ("reproducible(" in code))
@@ -61,6 +60,23 @@ def what_a_reader_has(code):
         if OWN_LOSS not in code
     ],
 )
+
+
+@pytest.mark.devices(simulator.DEVICE, "cuda")
+@pytest.mark.ranks(2)
+@each_block
+def test_python_in_the_manual_runs_on_an_accelerator_with_deterministic_operators(name, tmp_path):
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path)
+    finally:
+        torch.use_deterministic_algorithms(before or "reproducible(" in blocks_in("python")[name])
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["auto"])
+@each_block
 def test_python_in_the_manual_runs_and_leaves_a_model_that_trains(name, tmp_path):
     code = blocks_in("python")[name].replace("until=1000", "until=2")
     gc.collect()  # The switch comes before any model.

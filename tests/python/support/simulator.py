@@ -5,9 +5,12 @@ import ctypes
 import functools
 import json
 import types
+import weakref
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from places import BUILD
 
@@ -52,12 +55,33 @@ def _device_module():
     return module
 
 
+def _split_a_bound_world():
+    """NCCL makes a group from a world that is bound to a device by a split, which waits for every rank."""
+    c10d, splits = dist.distributed_c10d, weakref.WeakKeyDictionary()
+    make_group = c10d._new_process_group_helper
+
+    def split(*args, **kwargs):
+        if dist.is_initialized() and (world := dist.group.WORLD).bound_device_id:
+            splits[world] = splits.get(world, 0) + 1
+            store, keys = c10d._get_default_store(), [f"split {splits[world]}/{r}" for r in range(world.size())]
+            store.set(keys[world.rank()], "")
+            try:
+                store.wait(keys, timedelta(seconds=20))
+            except RuntimeError as error:
+                raise RuntimeError("only some ranks split the world, so NCCL would hang") from error
+        return make_group(*args, **kwargs)
+
+    c10d._new_process_group_helper = split
+    c10d._get_split_source = lambda *_: None  # Gloo itself makes the group afresh.
+
+
 @functools.cache
 def load():
     library = ctypes.CDLL(str(BUILD / "tests/simulator/libisoshard_simulator.so"), ctypes.RTLD_GLOBAL)
     library.simulator_take_report.restype = ctypes.c_char_p
     torch.utils.rename_privateuse1_backend(DEVICE)
     torch._register_device_module(DEVICE, _device_module())
+    _split_a_bound_world()
     return library
 
 
