@@ -26,7 +26,7 @@ from places import DATA, ROOT
 from scripts import output_of
 
 PAGES = {
-    page.relative_to(ROOT).as_posix(): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    page.relative_to(ROOT).as_posix(): page.read_text() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 }
 REFERENCE = {page: text for page, text in sorted(PAGES.items()) if "/guides/" not in page}
 OWN_LOSS = "model(**batch).loss"
