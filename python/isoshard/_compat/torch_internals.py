@@ -399,7 +399,7 @@ def never_compiled(function: Function) -> Function:
 # The compiler's own functions, each as its owner and its name.
 COMPILE_FRAME = convert_frame, "_compile"
 EXCEEDS_RECOMPILE_LIMIT = convert_frame, "exceeds_recompile_limit"
-HAS_STATIC_SHAPE = builder, "tensor_always_has_static_shape"
+CHOOSE_DYNAMIC_SIZES = builder, "_automatic_dynamic"
 SET_STANCE = set_stance, "__init__"
 
 

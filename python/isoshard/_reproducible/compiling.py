@@ -28,10 +28,10 @@ def specialize_on_every_input() -> None:
         with torch_internals.static_compilation():
             return compile_frame(*args, **kwargs)
 
-    @around(*torch_internals.HAS_STATIC_SHAPE)
-    def _(has_static_shape: Callable[..., tuple[bool, Any]], *args: Any, **kwargs: Any) -> tuple[bool, Any]:
-        """Also where the script has marked a dimension as dynamic."""
-        return True, has_static_shape(*args, **kwargs)[1]
+    @around(*torch_internals.CHOOSE_DYNAMIC_SIZES)
+    def _(choose: Callable[..., Any], tensor: Any, tx: Any, source: Any, _: bool, *args: Any, **kwargs: Any) -> Any:
+        """Sizes are static even if the script marks them. A jagged size cannot be, but those of its values are."""
+        return choose(tensor, tx, source, not tensor.is_nested, *args, **kwargs)
 
     @around(*torch_internals.EXCEEDS_RECOMPILE_LIMIT)
     def _(exceeds_limit: Callable[..., tuple[bool, str]], cache_size: Any, compile_id: Any) -> tuple[bool, str]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 import isoshard
 from checks import as_bytes, rank, ranks, switch_on, weights_of
@@ -62,6 +63,17 @@ def test_many_lengths_give_one_result_on_any_rank_count_and_after_a_resume(clust
 def test_inductor_gives_one_result_on_any_rank_count(cluster):
     first, *others = (cluster.run(train, count, lengths=LENGTHS, timeout=1200)[0] for count in (1, 2, 3))
     assert others == [first, first]
+
+
+@pytest.mark.ranks(1)
+def test_a_jagged_tensor_is_compiled_for_the_size_of_its_values():
+    switch_on()
+    counter = CompileCounter()
+    compiled = torch.compile(lambda x: x.relu(), backend=counter)
+    for lengths in ([2, 3], [2, 5], [3, 2], [9, 9]):
+        x = torch.nested.nested_tensor([torch.randn(length, 4) for length in lengths], layout=torch.jagged)
+        assert torch.equal(compiled(x).values(), x.values().relu())
+    assert counter.frame_count == 3
 
 
 @pytest.mark.ranks(1)
