@@ -71,6 +71,10 @@ class ParameterStore {
   // at any point of either, and `show_stored` must then still put everything back.
   virtual void show_gathered() = 0;
   virtual void show_stored() = 0;
+  // As `show_stored`, when the gathered parameters are losing their memory.
+  virtual void release_copies() { show_stored(); }
+  // Until the next of those calls, makes each gathered parameter show the stored one's `.grad`. False if none has any.
+  virtual bool show_gradients() { return false; }
 
   // Whether a forward that runs outside the unit would still find the gathered copies, and should be told why not.
   virtual bool exposes_released_copies() const { return false; }

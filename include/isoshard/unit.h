@@ -126,6 +126,9 @@ class Unit {
   // The user has loaded other values into the parameters. Under HSDP the next forward compares the replicas again.
   void note_loaded() const;
 
+  // Call it before and after an optimizer's step. Replicas are compared after any change that is not between the two.
+  void note_step(bool has_ended) const;
+
   // Drops the references that autograd's nodes hold to the shards, until the next forward.
   void let_go_of_shards() const;
 
@@ -161,5 +164,11 @@ class Unit {
 
 // Whether a backward from these tensors reaches a unit, or a parameter of one.
 bool reaches_a_unit(const std::vector<at::Tensor>& outputs);
+
+// For a gathered copy or a view of one, an alias that keeps the memory after the unit's release. Otherwise undefined.
+at::Tensor lasting_alias(const at::Tensor& tensor);
+
+// Whether a user has hooked the autograd node that adds to this leaf's `.grad`.
+bool has_accumulator_hooks(const at::Tensor& leaf);
 
 }  // namespace isoshard

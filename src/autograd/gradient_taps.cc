@@ -140,7 +140,21 @@ void GradientTaps::receive(LocalGradient::Source source, const at::Tensor& gradi
   if (is_subclass(plain)) {
     throw Error("the gradient of '", setting_.name, "' is a tensor subclass. Make its backward return a plain tensor.");
   }
+  if (has_post_hooks()) for_post_hooks_ = gradient;
   gradient_.add(source, plain);
+}
+
+bool GradientTaps::has_post_hooks() const {
+  return (copy_.node && internals::has_post_hooks(*copy_.node)) ||
+         (parameter_.node && internals::has_post_hooks(*parameter_.node));
+}
+
+void GradientTaps::announce_gradient() {
+  if (!std::exchange(is_exchanged_, false)) return;
+  const at::Tensor gradient = std::exchange(for_post_hooks_, {});
+  for (const internals::NodeRef& node : {copy_.node, parameter_.node}) {
+    if (node) internals::run_post_hooks(*node, gradient);
+  }
 }
 
 }  // namespace isoshard

@@ -61,6 +61,10 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
   };
   Outlook outlook(const internals::GraphTask& task, const internals::GraphTask::Feeds& feeds) const;
 
+  // Users' hooks on an accumulator wait until the exchange has put the gradient into `.grad`.
+  void note_exchanged() { is_exchanged_ = true; }
+  void announce_gradient();
+
   void receive(LocalGradient::Source source, const at::Tensor& gradient);
   LocalGradient& gradient() { return gradient_; }
 
@@ -74,6 +78,7 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
 
   const Tap& first() const { return copy_.node ? copy_ : parameter_; }
   bool passes_on() const;
+  bool has_post_hooks() const;
   void deliver(LocalGradient::Source source, const at::Tensor& gradient);
   bool take_from_lookups(const at::Tensor& gradient);
   at::Tensor route_from_copy(const at::Tensor& gradient);
@@ -93,6 +98,8 @@ class GradientTaps : public std::enable_shared_from_this<GradientTaps> {
   int copy_passed_in_ = kNever;
 
   LocalGradient gradient_;
+  bool is_exchanged_ = false;
+  at::Tensor for_post_hooks_;  // This rank's latest gradient.
 };
 
 }  // namespace isoshard

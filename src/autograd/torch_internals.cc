@@ -12,6 +12,7 @@
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <deque>
@@ -49,6 +50,69 @@ at::Tensor unshared(const at::Tensor& gradient, std::size_t expected_holders) {
   return is_shared ? gradient.clone() : gradient;
 }
 
+// Takes a hook's place in a node's list for one call, in which it does nothing and gives the place back. The list
+// itself cannot change while autograd goes through it.
+template <typename Base, typename... Rest>
+class Skipped final : public Base {
+ public:
+  using List = std::vector<std::unique_ptr<Base>>;
+
+  static void skip(List& list, std::size_t place) {
+    list[place] = std::make_unique<Skipped>(list, std::move(list[place]));
+  }
+  // A backward that fails may not reach them.
+  static void restore(List& list) {
+    for (std::unique_ptr<Base>& hook : list) {
+      if (auto* const skipped = dynamic_cast<Skipped*>(hook.get())) hook = std::move(skipped->hook_);
+    }
+  }
+
+  Skipped(List& list, std::unique_ptr<Base> hook) : list_(list), hook_(std::move(hook)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients, Rest... /*rest*/) override {
+    std::unique_ptr<Base>& place = *std::ranges::find(list_, this, &std::unique_ptr<Base>::get);
+    const std::unique_ptr<Base> self = std::exchange(place, std::move(hook_));
+    return gradients;
+  }
+
+ private:
+  List& list_;
+  std::unique_ptr<Base> hook_;
+};
+using SkippedPreHook = Skipped<autograd::FunctionPreHook>;
+using SkippedPostHook = Skipped<autograd::FunctionPostHook, const autograd::variable_list&>;
+
+// An accumulator runs the leaf's post-accumulate hooks even when it has nothing to add. This puts them back afterwards.
+class HeldHooks final : public autograd::FunctionPostHook {
+ public:
+  explicit HeldHooks(Node& node) : node_(node) {}
+
+  void hold() { hooks_ = std::move(node_.tensor_post_acc_grad_hooks()); }
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    if (hooks_) node_.tensor_post_acc_grad_hooks() = std::move(hooks_);
+    return outputs;
+  }
+
+ private:
+  Node& node_;
+  std::unique_ptr<autograd::PostAccumulateGradHook> hooks_;
+};
+
+// Stock DDP's hooks are lambdas, which it looks for by their addresses.
+bool is_users_post_hook(const std::unique_ptr<autograd::FunctionPostHook>& hook) {
+  return dynamic_cast<HeldHooks*>(hook.get()) == nullptr &&
+         dynamic_cast<autograd::utils::LambdaPostHook*>(hook.get()) == nullptr;
+}
+
+void skip_post_hooks(Node& node) {
+  SkippedPostHook::restore(node.post_hooks());
+  for (std::size_t place = 0; place < node.post_hooks().size(); ++place) {
+    if (is_users_post_hook(node.post_hooks()[place])) SkippedPostHook::skip(node.post_hooks(), place);
+  }
+}
+
 class RouteGradient final : public autograd::AccumulateGrad {
  public:
   RouteGradient(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route)
@@ -58,6 +122,7 @@ class RouteGradient final : public autograd::AccumulateGrad {
 
   std::string name() const override { return "isoshard::RouteGradient"; }
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    skip_post_hooks(*this);
     return {route_(unshared(gradients.front(), 1))};
   }
 
@@ -113,23 +178,15 @@ class Hook final : public autograd::FunctionPreHook {
   std::function<void(autograd::variable_list&)> body_;
 };
 
-// An accumulator runs the leaf's post-accumulate hooks even when it has nothing to add. This puts them back afterwards.
-class HeldHooks final : public autograd::FunctionPostHook {
- public:
-  explicit HeldHooks(Node& node) : node_(node) {}
+bool is_users_pre_hook(const std::unique_ptr<autograd::FunctionPreHook>& hook) {
+  return dynamic_cast<Hook*>(hook.get()) == nullptr;
+}
 
-  void hold() { hooks_ = std::move(node_.tensor_post_acc_grad_hooks()); }
+bool has_node_hooks(const Node& node) {
+  return has_post_hooks(node) || std::ranges::any_of(node.pre_hooks(), is_users_pre_hook);
+}
 
-  autograd::variable_list operator()(const autograd::variable_list& outputs,
-                                     const autograd::variable_list& /*inputs*/) override {
-    if (hooks_) node_.tensor_post_acc_grad_hooks() = std::move(hooks_);
-    return outputs;
-  }
-
- private:
-  Node& node_;
-  std::unique_ptr<autograd::PostAccumulateGradHook> hooks_;
-};
+void let_go_of_storage(void* owner) { delete static_cast<c10::Storage*>(owner); }
 
 bool is_lookup(const Node& node) { return typeid(node) == typeid(autograd::generated::EmbeddingBackward0); }
 
@@ -280,11 +337,20 @@ bool has_accumulator(const at::Tensor& leaf, const Node& node) {
 }
 
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
-  auto divert = [&node, take = std::move(take),
+  auto divert = [&node, take = std::move(take), own_place = node.pre_hooks().size(),
                  held = static_cast<HeldHooks*>(nullptr)](autograd::variable_list& gradients) mutable {
+    // Hooks that were registered after this one would find the gradient gone.
+    auto& hooks = node.pre_hooks();
+    for (std::size_t place = own_place + 1; place < hooks.size(); ++place) {
+      if (!is_users_pre_hook(hooks[place])) continue;
+      gradients = (*hooks[place])(gradients);
+      SkippedPreHook::skip(hooks, place);
+    }
     // Autograd and this hook each hold it once.
     if (take(unshared(gradients.front(), 2))) gradients.front().reset();
-    if (gradients.front().defined() || !node.tensor_post_acc_grad_hooks()) return;
+    if (gradients.front().defined()) return SkippedPostHook::restore(node.post_hooks());
+    skip_post_hooks(node);
+    if (!node.tensor_post_acc_grad_hooks()) return;
     if (held == nullptr) {
       node.post_hooks().insert(node.post_hooks().begin(), std::make_unique<HeldHooks>(node));
       held = static_cast<HeldHooks*>(node.post_hooks().front().get());
@@ -292,6 +358,23 @@ void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take) {
     held->hold();
   };
   node.add_pre_hook(std::make_unique<Hook>(std::move(divert)));
+}
+
+bool has_post_hooks(const Node& accumulator) {
+  return std::ranges::any_of(accumulator.post_hooks(), is_users_post_hook);
+}
+
+void run_post_hooks(Node& accumulator, const at::Tensor& gradient) {
+  auto& hooks = accumulator.post_hooks();
+  SkippedPostHook::restore(hooks);
+  for (std::size_t place = 0; place < hooks.size(); ++place) {
+    if (is_users_post_hook(hooks[place])) (*hooks[place])({}, {gradient});
+  }
+}
+
+bool has_accumulator_hooks(const at::Tensor& leaf) {
+  const auto node = autograd::impl::try_get_grad_accumulator(leaf);
+  return node && has_node_hooks(*node);
 }
 
 NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route) {
@@ -329,7 +412,7 @@ at::Tensor make_sink(const at::Tensor& leaf, at::ScalarType dtype) {
 Node& node_of(const at::Tensor& sink) { return *sink.grad_fn(); }
 
 bool is_gradient_watched(Node& accumulator) {
-  if (!accumulator.tensor_pre_hooks().empty()) return true;
+  if (!accumulator.tensor_pre_hooks().empty() || has_node_hooks(accumulator)) return true;
   const Plan* plan = autograd::get_current_graph_task_exec_info();
   if (plan == nullptr) return false;
   const auto entry = plan->find(&accumulator);
@@ -374,8 +457,16 @@ at::Tensor make_unbacked(at::IntArrayRef shape, at::IntArrayRef strides, at::Ten
   return unbacked;
 }
 
-std::int64_t count_writes(const at::Tensor& unbacked) {
-  return static_cast<const UnbackedTensor*>(unbacked.unsafeGetTensorImpl())->writes();
+at::Tensor counting_data_writes(const at::Tensor& tensor) {
+  at::Tensor alias = at::detail::make_tensor<UnbackedTensor>(tensor);
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return alias;
+}
+
+std::int64_t count_writes(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return typeid(impl) == typeid(UnbackedTensor) ? static_cast<const UnbackedTensor&>(impl).writes()
+                                                : Version(tensor).now();
 }
 
 bool is_exported(const at::Tensor& tensor) { return !tensor.storage().resizable(); }
@@ -384,9 +475,19 @@ void attach_memory(const at::Tensor& unbacked, const at::Tensor& memory) {
   c10::StorageImpl& storage = *unbacked.storage().unsafeGetStorageImpl();
   throws_on_access(storage) = false;
   // The storage itself is held, not the tensor, whose owner could point it elsewhere.
-  const auto let_go = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-  storage.set_data_ptr(at::DataPtr(memory.data_ptr(), new c10::Storage(memory.storage()), let_go, memory.device()));
+  storage.set_data_ptr(
+      at::DataPtr(memory.data_ptr(), new c10::Storage(memory.storage()), let_go_of_storage, memory.device()));
   storage.set_nbytes(memory.nbytes());
+}
+
+at::Tensor alias_of_attached_memory(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return {};
+  const at::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  const auto* const memory = data.cast_context<c10::Storage>(let_go_of_storage);
+  if (memory == nullptr) return {};
+  const std::ptrdiff_t start = static_cast<const char*>(data.get()) - static_cast<const char*>(memory->data());
+  return at::empty({0}, tensor.options())
+      .set_(*memory, start / tensor.element_size() + tensor.storage_offset(), tensor.sizes(), tensor.strides());
 }
 
 void detach_memory(const at::Tensor& unbacked, bool keeps_size, const std::string& error_message) {

@@ -94,12 +94,17 @@ NodeRef accumulator_of(const at::Tensor& leaf);
 // Some operators, such as `set_`, make a leaf forget it.
 bool has_accumulator(const at::Tensor& leaf, const Node& node);
 
-// Offers the node's incoming gradient, which may be undefined, to `take`. If that returns true, the node gets none,
-// and an accumulator that gets none runs no post-accumulate hook.
+// Offers the node's incoming gradient, which may be undefined, to `take`, after users' hooks have seen it. If that
+// returns true, the node gets none, and an accumulator that gets none runs no hook that follows accumulation.
 void divert_gradient(Node& node, std::function<bool(const at::Tensor&)> take);
 
+// The hooks that users have put on the node, to follow it. They expect to find the gradient in `.grad`.
+bool has_post_hooks(const Node& accumulator);
+void run_post_hooks(Node& accumulator, const at::Tensor& gradient);
+bool has_accumulator_hooks(const at::Tensor& leaf);
+
 // Gives the leaf an accumulator that leaves its `.grad` alone. It hands each gradient to `route`, and passes what that
-// returns on to the accumulator of whichever leaf `pass_on_to` last named.
+// returns on to the accumulator of whichever leaf `pass_on_to` last named. It leaves its hooks to `run_post_hooks`.
 NodeRef replace_accumulator(const at::Tensor& leaf, std::function<at::Tensor(const at::Tensor&)> route);
 void pass_on_to(Node& accumulator, const at::Tensor& leaf);
 
@@ -122,13 +127,18 @@ void redirect_lookups(const std::vector<at::Tensor>& outputs, Sequence since,
 // A tensor whose storage is empty, and which keeps that storage and its version counter as memory comes and goes.
 at::Tensor make_unbacked(at::IntArrayRef shape, at::IntArrayRef strides, at::TensorOptions options);
 
-// Counts the in-place operators on a tensor from `make_unbacked`, those through its `.data` included.
-std::int64_t count_writes(const at::Tensor& unbacked);
+// Another tensor on the same memory.
+at::Tensor counting_data_writes(const at::Tensor& tensor);
+
+// Counts the in-place operators on a tensor. For one from either function above, those through its `.data` count too.
+std::int64_t count_writes(const at::Tensor& tensor);
 
 // NumPy keeps a bare pointer, and says so on the storage.
 bool is_exported(const at::Tensor& tensor);
 
 void attach_memory(const at::Tensor& unbacked, const at::Tensor& memory);
+// For such a tensor or a view of one, an alias that `detach_memory` leaves alone. Otherwise undefined.
+at::Tensor alias_of_attached_memory(const at::Tensor& tensor);
 
 // Reading the tensor, or any view of it, then throws `error_message` where it would have crashed.
 // With `keeps_size`, views can still be made, so that they do not fail first with an error about bounds.

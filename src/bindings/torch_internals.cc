@@ -135,8 +135,10 @@ void share_version(const at::Tensor& alias, const at::Tensor& tensor) {
 py::object local_of(const py::object& tensor) {
   static auto* const name = new py::str("_local_tensor");
   if (!THPVariable_Unpack(tensor.ptr()).key_set().has(c10::DispatchKey::Python)) return {};
-  py::object local = py::getattr(tensor, *name, py::none());
-  return THPVariable_Check(local.ptr()) ? local : py::object();
+  // A released copy would answer with its shard's.
+  auto local = py::reinterpret_steal<py::object>(PyObject_GenericGetAttr(tensor.ptr(), name->ptr()));
+  if (!local) PyErr_Clear();
+  return local && THPVariable_Check(local.ptr()) ? local : py::object();
 }
 
 bool has_own_grad_dtype(const at::Tensor& tensor) {

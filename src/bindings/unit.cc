@@ -1,7 +1,5 @@
 #include "isoshard/unit.h"
 
-#include <torch/csrc/Exceptions.h>
-
 #include "bindings.h"
 #include "snapshot.h"
 
@@ -64,6 +62,16 @@ class PythonStore final : public ParameterStore {
 
   void show_gathered() override { call("show_gathered"); }
   void show_stored() override { call("show_stored"); }
+  void release_copies() override { call("release_copies"); }
+
+  bool show_gradients() override {
+    const py::gil_scoped_acquire gil;
+    const py::object current = store_->attr("snapshot");
+    if (!current.is_none() && !current.cast<const Snapshot&>().has_any_gradient()) return false;
+    store_->attr("show_gradients")();
+    return true;
+  }
+
   void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
   void clear_gradient(std::size_t parameter) override { call("clear_gradient", parameter); }
   void announce_gradients() override { call("announce_gradients"); }
@@ -140,6 +148,8 @@ void bind_unit(py::module_& module) {
       .def_readonly("seconds_waiting_for_exchanges", &UnitStats::seconds_waiting_for_exchanges);
 
   module.def("reaches_a_unit", &reaches_a_unit);
+  module.def("lasting_alias", &lasting_alias);
+  module.def("has_accumulator_hooks", &has_accumulator_hooks);
   py::class_<GroupOptions>(module, "GroupOptions")
       .def(py::init([](const Engine& engine, py::object store, bool replicated, Precision precision, int replicas,
                        c10::Device device) {
@@ -161,11 +171,7 @@ void bind_unit(py::module_& module) {
       .def("reduction_tree", &Unit::reduction_tree)
       .def("has_open_branch", &Unit::has_open_branch, WithoutGil())
       .def("before_forward", &Unit::before_tagged_forward, WithoutGil())
-      // This wrapper also releases the GIL, and turns the engine's warnings into Python's.
-      .def("after_forward",
-           torch::wrap_pybind_function_no_gil([](const Unit& unit, std::vector<at::Tensor> outputs, bool more_follows) {
-             return unit.after_forward(std::move(outputs), more_follows);
-           }))
+      .def("after_forward", &Unit::after_forward, WithoutGil())
       .def("abandon_forward", &Unit::abandon_tagged_forward, WithoutGil())
       .def("gather", &Unit::gather, WithoutGil())
       .def("release", &Unit::release, WithoutGil())
@@ -179,6 +185,7 @@ void bind_unit(py::module_& module) {
       .def("kept_gradients", &Unit::kept_gradients, WithoutGil())
       .def("note_cleared_gradients", &Unit::note_cleared_gradients, WithoutGil())
       .def("note_loaded", &Unit::note_loaded, WithoutGil())
+      .def("note_step", &Unit::note_step, WithoutGil())
       .def("let_go_of_shards", &Unit::let_go_of_shards, WithoutGil())
       .def("widen_lookup", &Unit::widen_lookup, WithoutGil())
       .def("lookup_sink", &Unit::lookup_sink, WithoutGil())

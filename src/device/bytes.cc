@@ -48,6 +48,11 @@ at::Tensor bits_of(const at::Tensor& tensor) {
   return view_flat(tensor.contiguous(), at::kByte).view(shape);
 }
 
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype() &&
+         a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype) {
   const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
   if (shape.empty()) return {1, width};

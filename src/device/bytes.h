@@ -25,6 +25,8 @@ at::Tensor view_flat(const at::Tensor& buffer, at::ScalarType dtype);
 // differ.
 at::Tensor bits_of(const at::Tensor& tensor);
 
+bool is_same_view(const at::Tensor& a, const at::Tensor& b);
+
 // A parameter is cut along its first dimension. A scalar is one row.
 Extent extent_of(at::IntArrayRef shape, at::ScalarType dtype);
 

@@ -169,11 +169,15 @@ void BackwardPass::abandon() {
   end();
   coordinator_.abandon(pass_);
   mesh_->reducer().abandon();
-  for (const ScheduledRef& group : groups_of_reached_models()) {
+  const std::vector<ScheduledRef> groups = groups_of_reached_models();
+  for (const ScheduledRef& group : groups) {
     group->forget_recomputations();
     for (const auto& parameter : group->parameters()) parameter->gradient().discard();
-    if (!group->is_running()) group->release();
     if (TreeProgress* progress = group->tree_progress()) progress->restart();
+  }
+  // Last, since it may throw, and no gradient of this backward must reach the next.
+  for (const ScheduledRef& group : groups) {
+    if (!group->is_running()) group->release();
   }
 }
 

@@ -6,6 +6,7 @@
 #include "comm/wire.h"
 #include "isoshard/error.h"
 #include "reduce/exchange_plan.h"
+#include "schedule/replicas.h"
 
 namespace isoshard {
 namespace {
@@ -98,6 +99,9 @@ Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& openi
     replayer_.leave(/*ran_to_the_end=*/closes && replayer_.rounds_followed() == left->rounds.size());
   }
   own.written_before = std::exchange(written_since_round_, {});
+  // These two rounds are never replayed, and come before any hook could update a parameter.
+  if (own.request.purpose == Purpose::EndForward || (opening && opening->is_backward))
+    own.doubted.assign(doubted_.begin(), doubted_.end());
   own.opens = opening.has_value();
   own.recording = opening ? replayer_.offer(*opening, own.request) : 0;
 
@@ -135,6 +139,26 @@ void Coordinator::check(const Envelopes& envelopes, const Requests& requests, co
   }
   require_in_step(requests, name_of);
   require_same_writes(envelopes, name_of);
+  compare_replicas(envelopes, own);
+}
+
+void Coordinator::compare_replicas(const Envelopes& envelopes, const Request& own) {
+  std::set<GroupId> ids;
+  for (const auto& run : envelopes.runs()) ids.insert(run.value.doubted.begin(), run.value.doubted.end());
+  for (const GroupId id : ids) {
+    doubted_.erase(id);
+    const auto entry = groups_.find(id);
+    const ScheduledRef group = entry == groups_.end() ? nullptr : entry->second.lock();
+    // A rank that has joined takes no more steps.
+    const bool is_compared = group && !group->behaviour().has_joined;
+    const std::vector<std::uint64_t> shards = is_compared ? group->fingerprint_shards() : std::vector<std::uint64_t>();
+    const ShardFingerprints all = decoded<std::vector<std::uint64_t>>(share(own, wire::encode(shards)));
+    if (!group) continue;
+    require_same_replicas(*group, all, "replicas have come apart.",
+                          "Make every change to a parameter on all ranks, with the same values. Load or broadcast "
+                          "the weights to go on.");
+    group->note_replicas_agree();
+  }
 }
 
 // A rank cannot make up its gradients, so it may serve the rest only once the others know that they will be wrong. They

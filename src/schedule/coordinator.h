@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,9 @@ class Coordinator {
   // As `ParameterGroup::store_writes`. The next real round checks that all ranks wrote the same.
   void store_writes(ParameterGroup& group, bool ends_forward = false);
 
+  // The ranks will compare the group's replicas when a forward next ends or a backward begins, if any of them asks.
+  void note_doubt(GroupId id) { doubted_.insert(id); }
+
   // Runs the transfers that a round decided on. If that throws, and not at the same place on every rank, this rank is
   // out of step for good, and says so.
   void carry_out(const Request& request, const std::function<void()>& transfers);
@@ -82,6 +86,7 @@ class Coordinator {
   Round replay(Request& request, const std::optional<Opening>& opening);
   Round hold_round(Envelope& own, const std::optional<Opening>& opening, Tally& tally, bool* is_repeatable = nullptr);
   void check(const Envelopes& envelopes, const Requests& requests, const Recording* left, const Request& own);
+  void compare_replicas(const Envelopes& envelopes, const Request& own);
   void note_place(Envelope& own) const;
   void serve_remaining_transfers(const Request& request);
 
@@ -100,6 +105,7 @@ class Coordinator {
   std::function<void()> deferred_;
   std::vector<GroupId> used_since_round_;
   std::vector<GatherRequest> written_since_round_;
+  std::set<GroupId> doubted_;
   std::map<GroupId, std::weak_ptr<ScheduledGroup>> groups_;
   GroupId next_id_ = 0;
   std::string failure_;

@@ -19,6 +19,7 @@ enum class Standing : std::uint8_t { NotAsked, Leaving, Following, Finished };
 struct Envelope {
   Request request;
   std::vector<GatherRequest> written_before;  // Gathered copies that the user wrote to, each with a fingerprint.
+  std::vector<GroupId> doubted;               // Groups whose replicas may have come apart.
 
   bool opens = false;
   std::int64_t recording = 0;  // That this rank would replay.
@@ -32,8 +33,8 @@ struct Envelope {
 
   bool operator==(const Envelope&) const = default;
   auto fields() {
-    return std::tie(request, written_before, opens, recording, is_repeatable, rounds_followed, transfers_started,
-                    was_abandoned, standing);
+    return std::tie(request, written_before, doubted, opens, recording, is_repeatable, rounds_followed,
+                    transfers_started, was_abandoned, standing);
   }
 };
 

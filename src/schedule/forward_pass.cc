@@ -3,26 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "isoshard/error.h"
 #include "kernels/hash.h"
+#include "schedule/replicas.h"
 
 namespace isoshard {
-namespace {
-
-void require_same_replicas(const ParameterGroup& group, const Requests& requests) {
-  if (requests.runs().size() == 1) return;
-  for (int rank = group.owners(); rank < group.ranks(); ++rank) {
-    const std::vector<std::uint64_t>& first = requests[rank % group.owners()].shards;
-    const std::vector<std::uint64_t>& other = requests[rank].shards;
-    if (first == other || first.size() != other.size()) continue;
-    const auto index = std::mismatch(first.begin(), first.end(), other.begin()).first - first.begin();
-    throw Error("replicas start from different weights. In unit '", group.name(), "', '",
-                group.parameters()[index]->name(), "' differs between rank ", rank % group.owners(), " and rank ", rank,
-                ". Build the model with the same seed on every rank, or load the same weights on all.");
-  }
-}
-
-}  // namespace
 
 ForwardPass::ForwardPass(ScheduledRef first, std::uint64_t number, bool spans_groups) : ForwardPass(*first->mesh()) {
   number_ = number;
@@ -128,8 +112,12 @@ void ForwardPass::start_gather(const ScheduledRef& group, bool records_graph) {
   const bool was_watched = was_prefetched || was_on_trial;
   const bool is_stale = (was_watched || group->residence() == Residence::Gathered) && group->is_stale();
   if (is_stale) group->release();
+  group->check_prefetched_shards();
   if (was_on_trial || is_stale) is_repeatable_ = false;
   if (group == first_) begin_trials();
+  // One rank may evaluate a replicated model alone, with weights of its own.
+  const bool is_collective = first_ && group->id() != kNoGroup && (records_graph || !group->is_replicated());
+  if (is_collective && group->should_compare_replicas()) coordinator_.note_doubt(group->id());
   if (group->residence() == Residence::Gathered) return;
 
   // One rank may evaluate a replicated model that the others have never run.
@@ -150,7 +138,7 @@ void ForwardPass::begin_trials() {
     if (!group->is_related_to(*first_) || group->is_replicated()) continue;
     if (group->residence() != Residence::Sharded || !group->trust().is_untried()) continue;
     group->trust().begin_trial(number_);
-    group->watch_values();
+    group->watch_values(/*may_wait=*/true);
   }
 }
 
@@ -219,7 +207,8 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
       coordinator_.meet(request, opens ? std::optional(Opening{std::uint64_t(group->id()) + 1}) : std::nullopt);
   if (opens) pass_ = coordinator_.current_pass();
   if (!all_need_the_same(*round)) coordinator_.explain_mismatch(*group, request);
-  require_same_replicas(*group, *round);
+  require_same_replicas(*group, round->map(std::mem_fn(&Request::shards)), "replicas start from different weights.",
+                        "Build the model with the same seed on every rank, or load the same weights on all.");
   if (compares_replicas) group->note_replicas_compared();
   if (opens) opener_ = group;
 
@@ -238,7 +227,7 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
       const ScheduledRef next = coordinator_.group(id);
       start(next);
       prefetched_.insert(next);
-      next->watch_values();
+      next->watch_prefetched_shards();
     }
   });
 }

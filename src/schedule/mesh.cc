@@ -43,7 +43,11 @@ void Mesh::announce_gradients() {
   const std::vector<GroupRef> groups = reducer_.take_finished();
   if (groups.empty() || coordinator_.is_backward_spoiled()) return;
   const auto restore = c10::make_scope_exit([this, depth = std::exchange(depth_, 0)] { depth_ = depth; });
-  for (const GroupRef& group : groups) group->store().announce_gradients();
+  for (const GroupRef& group : groups) {
+    group->store().announce_gradients();
+    // A hook may change the list.
+    for (const auto& parameter : std::vector(group->parameters())) parameter->taps().announce_gradient();
+  }
 }
 
 }  // namespace isoshard

@@ -1,7 +1,6 @@
 #include "schedule/scheduler.h"
 
 #include <ATen/core/grad_mode.h>
-#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -35,7 +34,9 @@ void Scheduler::before_forward(const ScheduledRef& group, std::uintptr_t tag) {
   } else {
     try {
       pass_of(*forward, group).gather(group, records_graph);
+      if (records_graph || is_checkpointed) group->require_trainable();
       group->show_gathered();
+      group->watch_copies();
     } catch (...) {
       if (!group->is_in_use()) group->release();
       throw;
@@ -199,6 +200,8 @@ void Scheduler::settle(const Frame& frame, bool must_stay) {
     if (!frame.records_graph && !must_stay) group.release();
   } else if (group.behaviour().reshard_after_forward && !must_stay) {
     group.release();
+  } else {
+    group.show_outside_calls();
   }
 }
 
@@ -229,7 +232,11 @@ void Scheduler::gather(const ScheduledRef& group) {
   ForwardPass alone(*group->mesh());
   (forward ? pass_of(*forward, group) : alone).gather(group, /*records_graph=*/false);
   group->show_gathered();
+  if (!group->is_replicated()) group->watch_values();
   group->hold(true);
+  if (group->is_in_use()) return;
+  group->show_outside_calls();
+  group->watch_copies();
 }
 
 void Scheduler::release(const ScheduledRef& group) {
@@ -318,11 +325,7 @@ Scheduler::BackwardRef Scheduler::begin_backward() {
   const std::weak_ptr<Backward> backward = backwards_.emplace_back(std::make_shared<Backward>());
   // Autograd says nothing when a backward throws, but it does destroy the callback, and with it this guard.
   const auto clean_up = [self = shared_from_this(), backward](void* /*nothing*/) {
-    try {
-      self->abandon_backward(backward.lock());
-    } catch (const std::exception& error) {
-      TORCH_WARN("isoshard could not tidy up after a failed backward: ", error.what());
-    }
+    self->abandon_backward(backward.lock());
   };
   internals::GraphTask::at_end(
       [this, backward, guard = std::shared_ptr<void>(nullptr, clean_up)] { finish_backward(backward.lock()); });
@@ -355,7 +358,12 @@ void Scheduler::abandon_backward(const BackwardRef& backward) {
   for (auto& [number, pass] : backward->passes) {
     const std::shared_ptr<BackwardPass> held = std::move(pass);
     const Mesh::Entry entry(held->mesh());
-    held->abandon();
+    try {
+      held->abandon();
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      abandoning_failure_ = std::current_exception();
+    }
   }
 }
 
@@ -366,6 +374,8 @@ void Scheduler::abandon_own_backwards() {
   own.remove_if([](const BackwardRef& backward) { return backward->threads.front() != std::this_thread::get_id(); });
   lock.unlock();
   for (const BackwardRef& backward : own) abandon_backward(backward);
+  lock.lock();
+  if (abandoning_failure_) std::rethrow_exception(std::exchange(abandoning_failure_, {}));
 }
 
 }  // namespace isoshard

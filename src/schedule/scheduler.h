@@ -4,6 +4,7 @@
 // Threading: its own lock guards only the lists of those, and is never held in a wait. The work is done under a mesh's.
 #pragma once
 
+#include <exception>
 #include <list>
 #include <map>
 #include <memory>
@@ -88,7 +89,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   int meshes_ = 0;
   std::list<ForwardRef> forwards_;
   std::uint64_t forwards_begun_ = 0;
-  std::list<BackwardRef> backwards_;  // On several ranks, at most one for each mesh.
+  std::exception_ptr abandoning_failure_;  // A destructor met it, so the next forward throws it.
+  std::list<BackwardRef> backwards_;       // On several ranks, at most one for each mesh.
 };
 
 }  // namespace isoshard

@@ -190,6 +190,10 @@ bool Unit::finish_gather() const {
     group.mesh()->coordinator().wait_for({.purpose = Purpose::Gather, .subject = name()},
                                          [&] { group.finish_gather(); });
     group.show_gathered();
+    group.watch_values();
+    if (group.is_in_use()) return;
+    group.show_outside_calls();
+    group.watch_copies();
   });
   return is_held;
 }
@@ -325,6 +329,10 @@ void Unit::note_cleared_gradients(const std::vector<std::size_t>& parameters) co
 
 void Unit::note_loaded() const { for_each_locked(groups_, std::mem_fn(&ScheduledGroup::forget_replica_check)); }
 
+void Unit::note_step(bool has_ended) const {
+  for_each_locked(groups_, [&](ScheduledGroup& group) { group.note_changes(/*are_from_step=*/has_ended); });
+}
+
 void Unit::let_go_of_shards() const {
   for_each_locked(groups_, [](ScheduledGroup& group) {
     for (const auto& parameter : group.parameters()) parameter->let_go_of_shard();
@@ -385,5 +393,9 @@ UnitStats Unit::stats() const {
 }
 
 bool reaches_a_unit(const std::vector<at::Tensor>& outputs) { return internals::reaches_our_hooks(outputs); }
+
+at::Tensor lasting_alias(const at::Tensor& tensor) { return internals::alias_of_attached_memory(tensor); }
+
+bool has_accumulator_hooks(const at::Tensor& leaf) { return internals::has_accumulator_hooks(leaf); }
 
 }  // namespace isoshard

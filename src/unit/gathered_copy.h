@@ -3,16 +3,24 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 
 #include "autograd/torch_internals.h"
+#include "autograd/write_mirror.h"
 
 namespace isoshard {
 
-enum class Write : std::uint8_t {
-  None,
-  Possible,  // No counter has moved, but only the values can tell.
-  Certain,   // An in-place operator has run, though it may have changed no value.
+struct Write {
+  enum class Kind : std::uint8_t {
+    None,
+    Hidden,   // No counter has moved, and the values have changed.
+    Counted,  // An in-place operator has run, though it may have changed no value.
+  };
+  Kind kind = Kind::None;
+  // The result in the stored dtype, if a mirror has repeated all that was written. Only this rank's rows count.
+  at::Tensor twin;
 };
 
 class GatheredCopy {
@@ -30,6 +38,10 @@ class GatheredCopy {
   // Reading it then throws `error_message`.
   void detach(bool keeps_size, const std::string& error_message);
 
+  // Until `detach` or `stop_mirroring`.
+  void mirror_writes(std::function<at::Tensor()> make_twin);
+  void stop_mirroring() { mirror_.reset(); }
+
   // Since the last call, or since `attach`. If its `.data` was replaced, the new values are copied in.
   Write take_write(const std::string& name);
 
@@ -44,6 +56,7 @@ class GatheredCopy {
   at::Tensor values_;
   at::Tensor leaf_;
   std::int64_t writes_seen_ = 0;
+  std::optional<WriteMirror> mirror_;
 };
 
 }  // namespace isoshard

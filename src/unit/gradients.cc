@@ -16,8 +16,13 @@ namespace {
 
 at::Tensor new_gradient(const ParameterGroup& unit, const Parameter& parameter, at::ScalarType dtype) {
   const at::Tensor& values = parameter.stored().values;
-  if (!values.is_cpu() && values.is_contiguous()) return allocate(values.sizes(), dtype, values.device());
-  return at::empty_like(values, values.options().dtype(dtype).pinned_memory(unit.is_offloaded() && values.is_pinned()));
+  const at::Tensor gradient =
+      !values.is_cpu() && values.is_contiguous()
+          ? allocate(values.sizes(), dtype, values.device())
+          : at::empty_like(values,
+                           values.options().dtype(dtype).pinned_memory(unit.is_offloaded() && values.is_pinned()));
+  // Each rank adds to its own rows of it for all, and so must know of every write.
+  return unit.is_replicated() && unit.ranks() > 1 ? internals::counting_data_writes(gradient) : gradient;
 }
 
 bool keeps_any(const ParameterGroup& unit) {
@@ -315,6 +320,7 @@ void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dt
     if (graph_stream)
       making_nodes([&] { set_exchanged_history(unit, parameter, total, existing[target.index], history); });
     if (unit.is_replicated()) parameter.kept.note(total);
+    parameter.taps().note_exchanged();
   }
   making_nodes([&] { unit.store().set_gradients(totals); });
 }

@@ -43,7 +43,7 @@ void KeptGradient::forget() {
 
 void KeptGradient::note(const at::Tensor& grad) {
   noted_.reset();
-  if (grad.defined()) noted_ = {grad.storage().getWeakStorageImpl(), internals::Version(grad).now(), false};
+  if (grad.defined()) noted_ = {grad.storage().getWeakStorageImpl(), internals::count_writes(grad), false};
 }
 
 void KeptGradient::note_cleared(const at::Tensor& grad) {
@@ -53,7 +53,7 @@ void KeptGradient::note_cleared(const at::Tensor& grad) {
 
 bool KeptGradient::is_as_noted(const at::Tensor& grad) const {
   return noted_ && grad.defined() && noted_->storage._unsafe_get_target() == grad.storage().unsafeGetStorageImpl() &&
-         noted_->version == internals::Version(grad).now();
+         noted_->version == internals::count_writes(grad);
 }
 
 // A stand-in holds -0, which `zero_` changes and scaling does not.

@@ -1,11 +1,9 @@
 #include "unit/parameter.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/where.h>
-#include <c10/util/Exception.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "device/bytes.h"
@@ -162,9 +160,36 @@ void Parameter::attach(const at::Tensor& bytes, bool keeps_memory) {
     rows.copy_(view_bytes(bytes, all, compute_dtype()).view(rows.sizes()));
   }
   copy_->attach(memory);
-  if (hidden_writes_ != HiddenWrites::Absent && !stored_.is_written && !stored_.is_derived) {
-    last_fingerprint_ = fingerprint_of(copy_->values());
-  }
+  last_fingerprint_ = has_hidden_writes_ ? fingerprint_copy() : std::nullopt;
+  if (!is_rounded() || !must_keep_writes() || (has_run_forward_ && !has_counted_writes_)) return;
+  copy_->mirror_writes([this] {
+    at::Tensor twin = at::zeros_like(copy_->values(), stored_dtype_);
+    const at::Tensor rows = own_rows(twin);
+    rows.copy_(stored_.values.variable_data().reshape(rows.sizes()));
+    return twin;
+  });
+}
+
+bool Parameter::is_rounded() const {
+  return compute_dtype() != stored_dtype_ && c10::elementSize(compute_dtype()) <= c10::elementSize(stored_dtype_);
+}
+
+at::Tensor Parameter::own_rows(const at::Tensor& whole) const {
+  if (setting_.is_replicated || whole.dim() == 0) return whole;
+  const Rows rows = owned_rows(cut_shape_.front(), setting_.owner, setting_.owners);
+  return whole.narrow(stored_.shard_dim, rows.first, rows.count);
+}
+
+// Between them the ranks' own rows cover the copy. On an accelerator, looking at those would make the host wait.
+std::optional<std::uint64_t> Parameter::fingerprint_copy() const {
+  if (!must_keep_writes()) return {};
+  if (!has_run_forward_ || has_hidden_writes_) return fingerprint_of(copy_->values());
+  if (!setting_.compute_device.is_cpu()) return {};
+  return fingerprint_of(own_rows(copy_->values()));
+}
+
+void Parameter::watch_copy() {
+  if (!last_fingerprint_) last_fingerprint_ = fingerprint_copy();
 }
 
 void Parameter::detach(const std::string& unit_name) {
@@ -179,45 +204,42 @@ bool Parameter::shares_memory_with(const at::Tensor& tensor) const {
   return needs_copy_ && tensor.defined() && tensor.has_storage() && tensor.is_alias_of(copy_->values());
 }
 
-Write Parameter::take_write(bool ends_forward) {
-  if (!needs_copy_) return Write::None;
-  const Write write = copy_->take_write(name());
-  if (stored_.is_written) return Write::None;
-  if (write == Write::Certain) return write;
-  if (!ends_forward || stored_.is_derived) return Write::None;
-  if (hidden_writes_ == HiddenWrites::Absent) return write;
-  if (hidden_writes_ == HiddenWrites::Unknown) hidden_writes_ = HiddenWrites::Absent;
-  const std::uint64_t fingerprint = fingerprint_of(copy_->values());
-  return std::exchange(last_fingerprint_, fingerprint) == fingerprint ? Write::None : Write::Possible;
+Write Parameter::take_write(bool ends_forward, bool was_shown) {
+  if (!needs_copy_) return {};
+  Write write = copy_->take_write(name());
+  if (stored_.is_written) return {};
+  if (write.kind == Write::Kind::Counted) {
+    has_counted_writes_ = true;
+  } else if ((ends_forward || was_shown) && last_fingerprint_ && last_fingerprint_ != fingerprint_copy()) {
+    has_hidden_writes_ = true;
+    write.kind = Write::Kind::Hidden;
+  }
+  const bool ends_first_forward = ends_forward && !std::exchange(has_run_forward_, true);
+  if (ends_first_forward && !has_counted_writes_) copy_->stop_mirroring();
+  if (ends_first_forward || write.kind != Write::Kind::None) last_fingerprint_ = fingerprint_copy();
+  return write;
 }
 
-void Parameter::store_write(const std::string& unit_name, Write write) {
-  at::Tensor written = copy_->values();
-  if (!setting_.is_replicated && written.dim() > 0) {
-    const Rows rows = owned_rows(cut_shape_.front(), setting_.owner, setting_.owners);
-    written = written.narrow(stored_.shard_dim, rows.first, rows.count);
+void Parameter::store_write(const std::string& unit_name, const Write& write) {
+  if (is_rounded() && !write.twin.defined()) {
+    throw Error("in unit '", unit_name, "', '", name(), "' was changed in place while it was cast to ",
+                dtype_name(compute_dtype()), ", and the change cannot reach its ", dtype_name(stored_dtype_),
+                " values without loss. Make it outside the forward, after calling reshard(), or keep its dtype with ",
+                "MixedPrecisionPolicy(overrides=...). Operators such as mul_, add_, clamp_ and masked_fill_ also ",
+                "work, if the first forward already writes to it.");
   }
   // This alias moves no version counter. The write has moved the copy's, if it is of a kind that should.
   const at::Tensor values = stored_.values.variable_data();
-  written = written.to(values.device()).reshape(values.sizes());
+  const at::Tensor written =
+      own_rows(is_rounded() ? write.twin : copy_->values()).to(values.device()).reshape(values.sizes());
   const at::Tensor as_gathered = at::empty(values.sizes(), written.options());
   cast_into(values, as_gathered);
   if (bits_of(written).equal(bits_of(as_gathered))) return;
-  const at::Tensor is_changed = bits_of(written).ne(bits_of(as_gathered)).any(-1);
-  if (write == Write::Possible) hidden_writes_ = HiddenWrites::Present;
   if (stored_.is_derived) {
     throw Error("in unit '", unit_name, "', '", name(), "' was changed in place while it was gathered, and the change ",
                 "cannot reach the stored tensor. Change parameters outside the forward, after calling reshard().");
   }
-  values.copy_(at::where(is_changed, written.to(stored_dtype_), values));
-
-  static std::atomic<bool> has_warned = false;
-  const bool is_narrow = c10::promoteTypes(compute_dtype(), stored_dtype_) != compute_dtype();
-  if (is_narrow && !has_warned && is_changed.logical_and(written).any().item<bool>() && !has_warned.exchange(true)) {
-    TORCH_WARN("isoshard: in unit '", unit_name, "', '", name(), "' was changed in place while it was cast to ",
-               dtype_name(compute_dtype()), ", so the changed elements are now stored with that precision. Change it ",
-               "outside the forward, or give it an override that keeps its dtype.");
-  }
+  values.copy_(written);
 }
 
 at::Tensor Parameter::lookup_sink() {

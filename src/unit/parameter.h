@@ -79,10 +79,15 @@ class Parameter {
 
   bool shares_memory_with(const at::Tensor& tensor) const;
 
-  // Only at the end of a forward is it ever `Possible`. Elsewhere the stored values may have changed unseen instead.
-  Write take_write(bool ends_forward);
-  // Gives the stored values those elements of this rank's rows that differ in the copy.
-  void store_write(const std::string& unit_name, Write write);
+  bool must_keep_writes() const { return needs_copy_ && !stored_.is_written && !stored_.is_derived; }
+  at::Tensor own_rows(const at::Tensor& whole) const;
+
+  void watch_copy();
+  // It is `Hidden` only after `watch_copy`: at the end of a forward, or if the copy `was_shown` to a script outside
+  // one.
+  Write take_write(bool ends_forward, bool was_shown);
+  // Takes this rank's rows of it into the stored values. Throws if the copy's dtype may have lost some of it.
+  void store_write(const std::string& unit_name, const Write& write);
   const at::Tensor& gathered_values() const { return copy_->values(); }
 
   bool is_computed_with(const at::Tensor& tensor) const { return leaf_.is_same(tensor); }
@@ -103,6 +108,9 @@ class Parameter {
  private:
   bool has_own_leaf() const { return needs_copy_ || (stored_.is_assembled && !setting_.is_replicated); }
   void tap(bool is_new_parameter);
+  // Whether the copy holds the stored values only to rounding.
+  bool is_rounded() const;
+  std::optional<std::uint64_t> fingerprint_copy() const;
 
   StoredParameter stored_;
   Setting setting_;
@@ -121,11 +129,12 @@ class Parameter {
   std::int64_t replacements_ = 0;
   std::optional<std::int64_t> version_at_last_gather_;
 
-  // Some writes move no counter, as in `weight[0].data.zero_()`. The first forward shows whether the model makes any.
-  enum class HiddenWrites : std::uint8_t { Unknown, Absent, Present };
-  HiddenWrites hidden_writes_ = HiddenWrites::Unknown;
-  // Of the copy, unless they are absent. The stored values cannot tell, since they may be what has changed.
-  std::uint64_t last_fingerprint_ = 0;
+  // Looking closely for writes is slow, so the first forward shows whether the model makes any.
+  bool has_run_forward_ = false;
+  bool has_counted_writes_ = false;
+  bool has_hidden_writes_ = false;  // Which move no counter, as in `weight[0].data.zero_()`.
+  // Of the copy. The stored values cannot tell, since they may be what has changed.
+  std::optional<std::uint64_t> last_fingerprint_;
 };
 
 }  // namespace isoshard

@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <iomanip>
 
@@ -187,14 +188,71 @@ std::vector<std::uint64_t> ParameterGroup::fingerprint_shards() const {
   return fingerprints;
 }
 
-// On an accelerator, looking at values would make the host wait.
-void ParameterGroup::watch_values() {
+void ParameterGroup::watch_values(bool may_wait) {
   if (residence_ == Residence::Sharded) changes_at_gather_ = count_changes();
-  if (device().is_cpu()) watched_values_ = fingerprint_shards();
+  if (may_wait || device().is_cpu() || is_offloaded()) watched_values_ = fingerprint_shards();
+}
+
+void ParameterGroup::watch_prefetched_shards() {
+  watch_values();
+  if (!watched_values_.empty()) return;
+  std::vector<at::Tensor> shards;
+  for (const auto& parameter : parameters_) {
+    if (!parameter->stored().is_assembled && !parameter->stored().is_derived)
+      shards.push_back(parameter->stored().values);
+  }
+  shards_watch_.begin(shards);
+}
+
+void ParameterGroup::check_prefetched_shards() {
+  shards_watch_.end(name_,
+                    "a shard was changed after its prefetch, by a custom kernel or the .data of a view. Write "
+                    "through the parameter or its own .data, or outside the forward.");
+}
+
+void ParameterGroup::watch_copies() {
+  if (residence_ != Residence::Gathered) return;
+  for (const auto& parameter : parameters_) parameter->watch_copy();
+  if (device().is_cpu()) return;
+  std::vector<at::Tensor> rows;
+  for (const auto& parameter : parameters_) {
+    if (parameter->must_keep_writes()) rows.push_back(parameter->own_rows(parameter->gathered_values()));
+  }
+  copies_watch_.begin(rows);
+}
+
+void ParameterGroup::check_copies() {
+  copies_watch_.end(name_,
+                    "a gathered parameter was changed by a custom kernel or the .data of a view, and the change is "
+                    "lost. Write through the parameter or its own .data.");
 }
 
 bool ParameterGroup::is_stale() const {
   return count_changes() != changes_at_gather_ || (!watched_values_.empty() && fingerprint_shards() != watched_values_);
+}
+
+void ParameterGroup::note_changes(bool are_from_step) {
+  if (!has_replicas() || parameters_.empty()) return;
+  const std::int64_t changes = count_changes();
+  // A sharded unit's first gather compares them in any case.
+  const std::int64_t earlier = std::exchange(changes_seen_, changes).value_or(is_replicated() ? -1 : changes);
+  if (earlier != changes && !are_from_step) replicas_may_differ_ = true;
+}
+
+// On an accelerator comparing makes the host wait, so a script that writes in every step is checked ever later.
+bool ParameterGroup::should_compare_replicas() {
+  note_changes(/*are_from_step=*/false);
+  return replicas_may_differ_ && (device().is_cpu() || std::has_single_bit(++forwards_in_doubt_));
+}
+
+void ParameterGroup::require_trainable() const {
+  for (const auto& parameter : parameters_) {
+    if (!parameter->stored().is_written || !parameter->stored().requires_grad) continue;
+    throw Error("in unit '", name_, "', '", parameter->name(), "' is trained and has max_norm. Each rank would ",
+                "renorm only its own copy of the rows that it looks up, and the stored table would grow without ",
+                "limit. Set max_norm=None, and after each step run weight.copy_(weight.renorm(2, 0, max_norm)) ",
+                "under no_grad.");
+  }
 }
 
 void ParameterGroup::validate(const StoredParameter& stored) const {
@@ -362,6 +420,7 @@ void ParameterGroup::start_gather(Work work) {
     changes_at_gather_ = count_changes();
   }
   watched_values_.clear();
+  shards_watch_.cancel();
   arrival_ = std::move(work);
   residence_ = Residence::Gathering;
 }
@@ -415,12 +474,20 @@ void ParameterGroup::finish_gather(bool keeps_team_copy) {
 
 void ParameterGroup::release() {
   store_writes();
+  check_copies();
+  shards_watch_.cancel();
+  is_shown_outside_calls_ = false;
+  const bool is_gathered = residence_ == Residence::Gathered;
   // First, so that the module never shows a copy that has no memory.
-  show_stored();
-  if (residence_ == Residence::Gathered) {
+  if (is_gathered || showing_ != Showing::Stored) {
+    showing_ = Showing::Unknown;
+    store_->release_copies();
+    showing_ = Showing::Stored;
+  }
+  if (is_gathered) {
     for (const auto& parameter : parameters_) parameter->detach(name_);
     // The store can now free what it has assembled.
-    if (has_assembled_parameter()) store_->show_stored();
+    if (has_assembled_parameter()) store_->release_copies();
   }
   arrival_ = {};
   stats_.gathered_bytes = 0;
@@ -445,27 +512,43 @@ void ParameterGroup::show_stored() {
   showing_ = Showing::Stored;
 }
 
+// A pipeline, which turns both settings off, adds to a copy's own `.grad`.
+void ParameterGroup::show_outside_calls() {
+  is_shown_outside_calls_ = true;
+  if (showing_ != Showing::Gathered || !asked_behaviour_.sync_gradients || !behaviour_.reshard_after_backward) return;
+  showing_ = Showing::Unknown;
+  if (!store_->show_gradients()) showing_ = Showing::Gathered;
+}
+
 std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
   if (residence_ != Residence::Gathered) return {};
+  const bool was_shown = is_shown_outside_calls_ && device().is_cpu();
+  if (internals::in_backward()) is_shown_outside_calls_ = false;
   std::vector<std::pair<Parameter*, Write>> writes;
+  DeviceWatch watch = std::exchange(copies_watch_, {});
   for (const auto& parameter : parameters_) {
-    if (const Write write = parameter->take_write(ends_forward); write != Write::None)
-      writes.emplace_back(parameter.get(), write);
+    if (Write write = parameter->take_write(ends_forward, was_shown); write.kind != Write::Kind::None)
+      writes.emplace_back(parameter.get(), std::move(write));
   }
-  if (writes.empty()) return {};
+  if (writes.empty()) {
+    copies_watch_ = std::move(watch);
+    if (ends_forward) check_copies();
+    return {};
+  }
   // Against newer stored values, every element of the copy would look written to.
   const bool is_outdated = is_stale();
   std::optional<std::uint64_t> fingerprint;
   for (const auto& [parameter, write] : writes) {
-    if (is_outdated && write == Write::Certain) {
+    if (is_outdated) {
       throw Error("in unit '", name_, "', '", parameter->name(), "' was changed in place while it was gathered, and ",
                   "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
     }
-    if (is_outdated) continue;
     parameter->store_write(name_, write);
-    if (write != Write::Certain || is_replicated() || ranks_ == 1) continue;
+    if (is_replicated() || write.kind == Write::Kind::Hidden) replicas_may_differ_ = has_replicas();
+    if (write.kind == Write::Kind::Hidden || is_replicated() || ranks_ == 1) continue;
     fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
   }
+  if (!watched_values_.empty()) watched_values_ = fingerprint_shards();
   if (fingerprint) drop_team_copy();
   return fingerprint;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "comm/network.h"
+#include "device/device_watch.h"
 #include "device/fold.h"
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
@@ -112,9 +113,24 @@ class ParameterGroup {
   std::vector<std::uint64_t> fingerprint_shards() const;
 
   // Whether the stored values have changed since the gather that is under way or done, or else since `watch_values`.
-  // It sees what moves a version counter. On the CPU, from `watch_values` until a gather ends, it sees any change.
+  // It sees what moves a version counter. From `watch_values` until a gather ends it sees any change, but on an
+  // accelerator only if the host `may_wait`.
   bool is_stale() const;
-  void watch_values();
+  void watch_values(bool may_wait = false);
+  // For a prefetch. On an accelerator, a change that `is_stale` misses between the two fails on the device.
+  void watch_prefetched_shards();
+  void check_prefetched_shards();
+
+  // Call it when a script gets the copies. On an accelerator, a write that `store_writes` misses then fails on the
+  // device, at the forward's end or at `release`.
+  void watch_copies();
+
+  // Replicas stay alike through an optimizer's step. Any other change to the stored values puts that in doubt, until
+  // the ranks have compared them.
+  bool has_replicas() const { return is_replicated() ? ranks_ > 1 : replicas() > 1; }
+  void note_changes(bool are_from_step);
+  bool should_compare_replicas();
+  void note_replicas_agree() { replicas_may_differ_ = false; }
 
   // As of the last refresh.
   Description describe() const;
@@ -139,6 +155,11 @@ class ParameterGroup {
   // A replicated unit shows its stored parameters between forward and backward, while it stays gathered.
   void show_gathered();
   void show_stored();
+  // For a unit that goes on showing its copies to the script, whose `.grad` must not hide the stored ones'.
+  void show_outside_calls();
+
+  // Throws if a backward through it would train a table that each rank renorms on its own.
+  void require_trainable() const;
 
   // Copies what the user wrote to the gathered parameters into the stored ones. If a sharded unit was written to,
   // returns a fingerprint of the result, which every rank must have alike.
@@ -164,6 +185,7 @@ class ParameterGroup {
   Work all_gather_team_copy(Communicator& team) const;
   at::Tensor wait_for_gather();
   void keep_team_copy(const at::Tensor& whole);
+  void check_copies();
   void validate(const StoredParameter& stored) const;
   void validate(const Turn& turn) const;
 
@@ -203,6 +225,13 @@ class ParameterGroup {
   Layout team_layout_{{}, 1};
   std::int64_t changes_at_gather_ = 0;
   std::vector<std::uint64_t> watched_values_;
+  DeviceWatch shards_watch_;
+  DeviceWatch copies_watch_;
+  bool is_shown_outside_calls_ = false;
+
+  std::optional<std::int64_t> changes_seen_;
+  bool replicas_may_differ_ = false;
+  std::uint64_t forwards_in_doubt_ = 0;
 
   // A signal's handler can interrupt the store as it changes from one to the other.
   enum class Showing : std::uint8_t { Stored, Unknown, Gathered };

@@ -167,6 +167,21 @@ def as_class(tensor_class: type, tensor: Tensor) -> Tensor:
     return tensor if issubclass(tensor_class, nn.Parameter) else as_parameter(tensor)
 
 
+# As assigning to `__class__`, past any `__setattr__`.
+set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
+
+
+def drop_values(tensor: Tensor) -> None:
+    """Lets go of a leaf's memory, which its aliases keep."""
+    tensor.grad = None
+    if isinstance(tensor, DTensor):
+        tensor._local_tensor = torch.empty(0, device="meta")
+    elif is_wrapper(tensor):
+        vars(tensor).clear()
+    elif not is_fake(tensor) and not tensor.is_meta and not tensor.is_inference():
+        tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+
 def take_hooks(source: Tensor) -> tuple[Any, Any]:
     hooks = source._backward_hooks, source._post_accumulate_grad_hooks
     if hooks[0] is not None:
@@ -338,13 +353,8 @@ def is_state_dict(value: object) -> bool:
     return hasattr(value, "_metadata")
 
 
-def has_post_accumulate_hooks(tensor: Tensor | None) -> bool:
-    return tensor is not None and bool(tensor._post_accumulate_grad_hooks)
-
-
-def run_post_accumulate_hooks(owner: Tensor, parameter: Tensor) -> None:
-    for hook in list((owner._post_accumulate_grad_hooks or {}).values()):
-        hook(parameter)
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, Callable[..., None]] | None:
+    return tensor._post_accumulate_grad_hooks
 
 
 def mesh_without_process_group(device_type: str) -> DeviceMesh:
@@ -442,6 +452,20 @@ def keep_our_backwards_on_the_calling_thread(is_ours: Callable[[list[Tensor]], b
             return run_backward(outputs, *args, **kwargs)
 
     # torch.compile's tracing restores the first name from the second.
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore
+
+
+def map_inputs_of_backwards(change: Callable[[Any], Any]) -> None:
+    """Applies it to each of a backward's `inputs`, which no `__torch_function__` is asked about."""
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @functools.wraps(run_backward)
+    def run(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        # They follow the outputs' gradients, `retain_graph` and `create_graph`.
+        if len(args) > 3 and args[3]:
+            args = (*args[:3], tuple(map(change, args[3])), *args[4:])
+        return run_backward(outputs, *args, **kwargs)
+
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore
 
 

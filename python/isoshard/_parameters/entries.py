@@ -10,6 +10,7 @@ from .. import _C
 from .._compat import spmd_types
 from .._compat.torch_internals import as_parameter, give_hooks, is_wrapper, local_of, take_hooks
 from . import stand_ins, subclasses
+from .copies import Copy
 from .placing import Placing
 from .shards import Cut, unusual_strides
 from .slots import Slot
@@ -27,6 +28,8 @@ class Entry:
     assembly: subclasses.Assembly | None = None
     compute_dtype: torch.dtype | None = None
     gathered: Tensor | None = None
+    copy: Copy | None = None  # Of which `gathered` is the tensor.
+    original: Tensor | None = None  # What `stored` was cut from.
 
     # What the engine was last told.
     is_assembled: bool = False
@@ -45,13 +48,19 @@ class Entry:
             stored.requires_grad_(gathered.requires_grad)
         if stored.requires_grad == self.requires_grad:
             return False
-        if gathered is not None and (gathered.is_floating_point() or gathered.is_complex()):
-            gathered.requires_grad_(stored.requires_grad)
+        if self.copy is not None and (self.copy.tensor.is_floating_point() or self.copy.tensor.is_complex()):
+            self.copy.set_requires_grad(stored.requires_grad)
         self.requires_grad = stored.requires_grad
         return True
 
     def describe(self) -> tuple[_C.StoredParameter, list[_C.StoredParameter]]:
         """The parameter, and the frozen parts that a wrapper subclass travels as."""
+        if self.original is not None and _C.has_accumulator_hooks(self.original):
+            raise RuntimeError(
+                f"isoshard: '{self.names[0]}' has a hook on the autograd node that it had before it was sharded, and "
+                "no gradient reaches that node. Take the node after fully_shard, or use "
+                "register_post_accumulate_grad_hook."
+            )
         values = local_of(self.stored)
         self.shape, self.requires_grad = self.stored.shape, self.stored.requires_grad
         self.is_assembled = is_assembled = is_wrapper(values) or self.assembly is not None
@@ -92,7 +101,7 @@ class Entry:
             self.assembly = subclasses.assembly_for(shard, self.part_shape, self.cut, self.slots[0].module, policy)
 
     def adopt(self, gathered: Tensor | None, parts: list[Tensor]) -> None:
-        self.gathered = None
+        earlier, self.gathered, self.copy = self.copy, None, None
         if gathered is not None and self.assembly:
             self.assembly.parts, self.assembly.compute_dtype, self.assembly.leaf = parts, gathered.dtype, None
         elif gathered is not None and not self.is_assembled:
@@ -101,18 +110,25 @@ class Entry:
             self.set_gathered(
                 subclasses.as_parameter_like(self.plain_class, shown, self.stored) if is_plain else as_parameter(shown)
             )
+        if earlier is not None and self.copy is not None:
+            self.copy.succeed(earlier)
 
     def assemble(self) -> None:
         """Call it once the parts are gathered."""
         assert self.assembly is not None
         leaf = self.assembly.assemble(local_of(self.stored))
         if self.gathered is not None and local_of(self.gathered) is leaf:
-            return self.set_gathered(self.gathered)
+            self.gathered.requires_grad_(self.requires_grad)
+            return
         shown = self.cut.for_forward(leaf, self.stored.shape)
         self.set_gathered(leaf if shown is leaf else as_parameter(shown))
 
     def set_gathered(self, gathered: Tensor) -> None:
-        stand_ins.mark(gathered, self.stored)
+        has_own_attributes = self.cut.annotations is not None or (
+            is_wrapper(gathered) and type(gathered) is not DTensor
+        )
+        self.copy = Copy(gathered, self.stored, has_own_attributes=has_own_attributes)
+        self.copy.show()
         self.gathered = gathered.requires_grad_(self.requires_grad)
 
 
@@ -131,8 +147,9 @@ def make_entry(
     entry = Entry(slots, given, cut, given.shape, [] if is_wrapper(given) else unusual_strides(given))
     is_replicated = placing.is_replicated
     if earlier is not None:
-        entry.compute_dtype, entry.gathered = earlier.compute_dtype, earlier.gathered
+        entry.compute_dtype, entry.gathered, entry.copy = earlier.compute_dtype, earlier.gathered, earlier.copy
     if is_replicated:
+        entry.plain_class = type(given) if issubclass(type(given), nn.Parameter) else nn.Parameter
         if not given.is_meta and given.device != cut.device:
             given.data = given.data.to(cut.device)
     elif not cut.made(given):
@@ -148,8 +165,8 @@ def make_entry(
             f"isoshard: '{entry.names[0]}' is a DTensor of {type(local_of(given)).__name__} shards. Quantize the "
             "model before wrapping it."
         )
-    if entry.gathered is not None:
-        stand_ins.mark(entry.gathered, entry.stored)
+    if entry.copy is not None:
+        entry.copy.stand_for(entry.stored)
     return entry
 
 
@@ -173,9 +190,11 @@ def _shard(entry: Entry, given: nn.Parameter, policy: object) -> None:
         local = cut.own_rows(part)
     entry.part_shape = part.shape
     entry.stored = nn.Parameter(cut.distribute(local, whole), given.requires_grad)
-    if not is_wrapper(given):
-        attributes = stand_ins.users_attributes(given)
-        vars(entry.stored).update({key: value for key, value in attributes.items() if key not in spmd_types.ATTRIBUTES})
+    entry.original = given
+    stand_ins.mark_shard(entry.stored, given)
+    # A wrapper's own attributes are those that its shard has too.
+    own = {*spmd_types.ATTRIBUTES, *(vars(local) if is_wrapper(local) else ())}
+    vars(entry.stored).update({k: value for k, value in stand_ins.users_attributes(given).items() if k not in own})
     give_hooks(entry.stored, take_hooks(given))
     if _C.has_own_grad_dtype(given):
         entry.stored.grad_dtype = given.grad_dtype

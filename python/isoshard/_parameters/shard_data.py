@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._compat.torch_internals import give_hooks, is_placed_like, local_of, rebind, take_hooks
+from .._compat.torch_internals import give_hooks, is_placed_like, local_of, parameter_slots, rebind, take_hooks
 from .._runtime.advice import advise
 from .._runtime.model import unit_holding
 from .shards import placed_like
-from .stand_ins import is_shard, stored_for
+from .stand_ins import is_shard, resolved, stored_for
 
 _plain_data = vars(Tensor.__base__)["data"]
 
@@ -33,11 +33,19 @@ def watch() -> None:
         if (unit := unit_holding(t1)) is None:
             return swap_tensors(t1, t2)
         unit.core.let_go_of_shards()
+        if _C.has_accumulator_hooks(t1):
+            raise RuntimeError(
+                "isoshard: converting a sharded parameter would lose the hooks on its autograd node. Call Module.to "
+                "and to_empty before you register them."
+            )
+        attributes = vars(t1)
         hooks, keeps_grad_dtype, grad_dtype = take_hooks(t1), _C.has_own_grad_dtype(t1), t1.grad_dtype
         try:
             swap_tensors(t1, t2)
         finally:
             give_hooks(t1, hooks)
+        attributes.update(vars(t1))
+        t1.__dict__, t2.__dict__ = attributes, vars(t1)
         if keeps_grad_dtype:
             t1.grad_dtype = grad_dtype
 
@@ -50,6 +58,8 @@ def watch() -> None:
             if (stored := stored_for(parameter)) is not parameter and (unit := unit_holding(stored)) is not None:
                 unit.core.release()
                 break
+        slots = parameter_slots(module)
+        slots.update({name: resolved(held) for name, held in slots.items() if held is not None})
         return apply(module, *args, **kwargs)
 
     torch.utils.swap_tensors = swap_shard

@@ -2,21 +2,22 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _C
 from .._compat.torch_internals import (
-    has_post_accumulate_hooks,
     is_wrapper,
     local_of,
     never_compiled,
     parameter_slots,
-    run_post_accumulate_hooks,
+    post_accumulate_hooks,
     version_of,
 )
 from . import stand_ins
+from .copies import Copy
 from .entries import Entry, make_entry
 from .gradients import local_gradient, plain_term, set_local_gradient
 from .placing import Placing
@@ -47,6 +48,8 @@ class ModuleStore:
         self.shows_gathered = False
         self._to_announce: dict[int, Entry] = {}
         self.snapshot: _C.Snapshot | None = None
+        # Runs once, when the engine next looks at the parameters.
+        self._check: Callable[[], None] | None = None
         self._described: list[_C.StoredParameter] = []
 
     @property
@@ -109,6 +112,9 @@ class ModuleStore:
                         self.show_gathered()
                     return
 
+    def check_before_next_pass(self, check: Callable[[], None]) -> None:
+        self._check, self.snapshot = check, None
+
     def pin_shards(self) -> None:
         """Offloaded shards that were made after wrapping, as a meta model's are, start in ordinary memory."""
         for entry in self.entries:
@@ -142,6 +148,7 @@ class ModuleStore:
     @never_compiled
     def describe(self) -> _C.Snapshot:
         self.snapshot = None
+        self._run_check()
         self.notice_replacements()
         self._follow_freezing()
         for entry in self.entries:
@@ -159,6 +166,7 @@ class ModuleStore:
 
     @never_compiled
     def trainable(self) -> list[bool]:
+        self._run_check()
         self._follow_freezing()
         return [entry.requires_grad for entry in self.entries] + [False] * self._part_count()
 
@@ -179,6 +187,8 @@ class ModuleStore:
     def show_gathered(self) -> None:
         self.shows_gathered = True
         for entry in self.entries:
+            if entry.copy is not None:
+                entry.copy.show()
             if entry.assembly:
                 _show_stored(entry)
                 entry.assemble()
@@ -199,14 +209,20 @@ class ModuleStore:
 
     @never_compiled
     def show_stored(self) -> None:
+        self._hide_copies(Copy.rest)
+
+    @never_compiled
+    def release_copies(self) -> None:
+        self._hide_copies(Copy.release)
         for entry in self.entries:
-            if (gathered := entry.gathered) is not None:
-                if gathered.requires_grad != entry.requires_grad:
-                    self._follow_freezing()
-                _show_stored(entry)
             if entry.assembly:
                 entry.assembly.release()
-        self.shows_gathered = False
+
+    @never_compiled
+    def show_gradients(self) -> None:
+        for entry in self.entries:
+            if entry.copy is not None:
+                entry.copy.rest()
 
     @never_compiled
     def gradients(self) -> list[Tensor | None]:
@@ -223,7 +239,7 @@ class ModuleStore:
         for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
             if gradient is not None:
                 set_local_gradient(entry.stored, gradient)
-                if has_post_accumulate_hooks(entry.stored) or has_post_accumulate_hooks(entry.gathered):
+                if post_accumulate_hooks(entry.stored) or (entry.copy and entry.copy.post_accumulate_hooks()):
                     self._to_announce[index] = entry
 
     @never_compiled
@@ -235,9 +251,23 @@ class ModuleStore:
         entries, self._to_announce = self._to_announce, {}
         for entry in entries.values():
             if entry.stored.grad is not None:
-                run_post_accumulate_hooks(entry.stored, entry.stored)
-                if entry.gathered is not None:
-                    run_post_accumulate_hooks(entry.gathered, entry.stored)
+                for hooks in (post_accumulate_hooks(entry.stored), entry.copy and entry.copy.post_accumulate_hooks()):
+                    for hook in list((hooks or {}).values()):
+                        hook(entry.stored)
+
+    def _hide_copies(self, leave: Callable[[Copy], None]) -> None:
+        for entry in self.entries:
+            if (copy := entry.copy) is not None:
+                if copy.tensor.requires_grad != entry.requires_grad:
+                    self._follow_freezing()
+                _show_stored(entry)
+                leave(copy)
+        self.shows_gathered = False
+
+    def _run_check(self) -> None:
+        check, self._check = self._check, None
+        if check is not None:
+            check()
 
     def _take_snapshot(self) -> _C.Snapshot:
         slots = [(s.holder, s.attribute, entry.stored, entry.gathered) for entry in self.entries for s in entry.slots]
@@ -284,7 +314,7 @@ def _group_ties(slots: list[Slot], earlier: dict[SlotKey, Entry]) -> list[tuple[
     """Slots that hold one parameter are tied, and slots that were tied stay so."""
 
     def parameter_in(slot: Slot) -> nn.Parameter:
-        return earlier[slot.key].stored if _is_visited(slot, earlier) else slot.holder[slot.attribute]
+        return earlier[slot.key].stored if _is_visited(slot, earlier) else stand_ins.resolved(slot.held)
 
     # `to_empty` and `load_state_dict(assign=True)` give each slot of a tie a new parameter. The first one wins.
     replacements: dict[int, nn.Parameter] = {}

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from .._compat.torch_internals import in_functional_call
 from .entries import Entry
+from .stand_ins import resolved
 
 
 def is_visitor(held: Tensor | None, entry: Entry) -> bool:
@@ -20,6 +21,7 @@ def is_visitor(held: Tensor | None, entry: Entry) -> bool:
 
 
 def for_forward(visitor: Tensor, entry: Entry, dtype: torch.dtype, divisor: float) -> Tensor:
+    visitor = resolved(visitor)
     if isinstance(visitor, DTensor):
         if entry.cut.parallel_mesh is not None or entry.assembly is not None:
             raise NotImplementedError(

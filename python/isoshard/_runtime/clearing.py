@@ -6,27 +6,24 @@ that clear are wrapped, and do for other parameters exactly what they did.
 """
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._compat.torch_internals import is_same_memory, local_of
-from .._parameters.stand_ins import stored_for, swap_in_stored_parameters
+from .._compat.torch_internals import map_inputs_of_backwards
+from .._parameters.stand_ins import resolved, stored_for, swap_in_stored_parameters
+from . import kept_gradients, replicas
 from .groups import Group
 from .handles import finish_reductions
 from .model import group_holding, live_groups, live_units, unit_holding
 from .reduction_tree import fan_in_of
 from .unit import Unit
 
-# Sharded groups that may be keeping gradients.
-_unsynchronised: "weakref.WeakSet[Group]" = weakref.WeakSet()
 _steps_taken = 0
 
 
@@ -57,24 +54,20 @@ def watch() -> None:
     Optimizer.zero_grad = zero_optimizer  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    map_inputs_of_backwards(resolved)
 
 
 def note_synchronisation(unit: Unit) -> None:
     """Call it after switching it."""
     for group in unit.groups:
-        if not unit.placing.is_replicated and not _synchronises(group):
-            _watch_shard_gradients()
-            _unsynchronised.add(group)
-
-
-def _synchronises(group: Group) -> bool:
-    behaviour = group.core.behaviour()
-    return behaviour.sync_gradients and behaviour.sync_replicas
+        if not unit.placing.is_replicated:
+            kept_gradients.watch(group, can_show_zeros=not unit.is_reproducible and not fan_in_of(unit))
 
 
 def _finish_reductions() -> None:
     if not torch.compiler.is_compiling():
         finish_reductions()
+        kept_gradients.end_idle_watches()
 
 
 def _any_group_hides(set_to_none: bool) -> bool:
@@ -116,41 +109,11 @@ def _clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
             group.core.note_cleared_gradients(places)
 
 
-@functools.cache
-def _watch_shard_gradients() -> None:
-    """For loops that clear `.grad` themselves."""
-
-    def set_grad(tensor: DTensor, gradient: Tensor | None) -> None:
-        Tensor.grad.__set__(tensor, gradient)  # type: ignore[union-attr]
-        if gradient is None and (group := group_holding(tensor)) in _unsynchronised:
-            assert group is not None
-            group.core.note_cleared_gradients([group.store.places[id(tensor)]])
-
-    def zero_(tensor: DTensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            _note_zeroed(tensor)
-        return Tensor.zero_(tensor)
-
-    DTensor.grad = property(Tensor.grad.__get__, set_grad, lambda tensor: set_grad(tensor, None))  # type: ignore
-    DTensor.zero_ = zero_  # type: ignore[method-assign,assignment]
-
-
-def _note_zeroed(tensor: DTensor) -> None:
-    for group in list(_unsynchronised):
-        kept = group.core.kept_gradients()
-        if not kept and _synchronises(group):
-            _unsynchronised.discard(group)
-        for place in kept:
-            gradient = group.store.entries[place].stored.grad
-            if gradient is not None and is_same_memory(local_of(gradient), local_of(tensor)):
-                group.core.note_cleared_gradients([place])
-                return
-
-
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     swap_in_stored_parameters(optimizer)
     _require_not_opened(optimizer)
     _finish_reductions()
+    _note_step(optimizer, has_ended=False)
     if not _any_group_hides(set_to_none=True):
         return
     by_group = _places_by_group(parameters_of(optimizer))
@@ -160,6 +123,14 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
             group.core.release()
     if not has_closure(args, kwargs):
         _require_exchanged(by_group)
+
+
+def _note_step(optimizer: Optimizer, *, has_ended: bool) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if any(group.store.placing.is_replicated or group.store.placing.replicas > 1 for group in live_groups()):
+        for group in _places_by_group(parameters_of(optimizer)):
+            group.core.note_step(has_ended)
 
 
 def _require_not_opened(optimizer: Optimizer) -> None:
@@ -182,6 +153,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if torch.compiler.is_compiling():
         return
     _steps_taken += 1
+    _note_step(optimizer, has_ended=True)
     _end_trees_on_accelerators(optimizer)  # Not before the step, whose closure may hold the tree's last backward.
     # A closure may hold the backward that exchanges.
     if has_closure(args, kwargs):
@@ -207,3 +179,4 @@ def _require_exchanged(by_group: dict[Group, list[int]]) -> None:
                 "assigned to the gathered copy. Turn synchronisation on for the step's last backward, or turn it on "
                 "and call finalize_backward(). To drop the gradient, call zero_grad."
             )
+    replicas.require_same_gradients(by_group)

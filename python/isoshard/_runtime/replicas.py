@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from .. import _C
 from .._compat.torch_internals import in_functional_call
 from .._parameters.subclasses import plain_parts
+from .groups import Group
 from .unit import Unit
 
 
@@ -31,3 +33,19 @@ def keep_in_step(units: Sequence[Unit], *, with_buffers: bool = True, source: in
         if tensors:
             parts = [part for tensor in tensors if not isinstance(tensor, DTensor) for part in plain_parts(tensor)]
             engine.broadcast_from(source, f"the copying of rank {source}'s parameters and buffers", parts)
+
+
+def require_same_gradients(by_group: dict[Group, list[int]]) -> None:
+    """For a step on these places. Gradients from `no_sync` are each rank's own, unless the script has averaged them."""
+    for group, places in by_group.items():
+        if not group.store.placing.is_replicated or group.engine.ranks == 1:
+            continue
+        entries = [group.store.entries[place] for place in sorted({*group.core.kept_gradients()}.intersection(places))]
+        own = [_C.fingerprint(entry.stored.grad) for entry in entries if entry.stored.grad is not None]
+        purpose = "an optimizer's step on gradients from no_sync"
+        if own and len(set(group.engine.share(purpose, str(own).encode()))) > 1:
+            raise RuntimeError(
+                f"isoshard: the gradients of '{group.store.label}' were made with synchronisation off and differ "
+                "between ranks, so a step would leave the replicas different. Run the step's last backward outside "
+                "no_sync. For local SGD, replicate the model on a mesh of the ranks that are to stay alike."
+            )

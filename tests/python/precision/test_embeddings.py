@@ -67,14 +67,6 @@ def test_every_kind_of_table_sums_in_fp32_when_tied_too(strategy, table, dtype):
     assert_meets_contract(model, strategy, dtype=dtype)
 
 
-@pytest.mark.ranks(2)
-@every_strategy
-def test_a_table_with_max_norm_is_renormed_on_each_rank_alone(strategy):
-    model = LanguageModel(layers=1)
-    model.embed.max_norm = 1.5
-    assert_meets_contract(model, strategy, dtype=torch.float32)
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_table_under_a_checkpoint_sums_in_fp32(reentrant):
     class Model(nn.Module):

@@ -183,17 +183,114 @@ def test_a_shard_that_outlives_its_model_still_takes_new_data():
     assert torch.equal(weight.full_tensor(), Perceptron().blocks[1][0].weight / 2)
 
 
-def warnings_of_scaling_a_cast_copy():
-    model = wrap(Perceptron())
-    before(model.blocks[1][0], WRITES["data"])
-    with pytest.warns(UserWarning, match="'blocks.1', '0.weight' .* now stored with that precision"):
-        model(feature_batches(1)[0])
-    return torch.equal(weights_of(model)["blocks.1.0.weight"], Perceptron().blocks[1][0].weight.bfloat16().float() / 2)
+def mask(weight):
+    weight.data *= (torch.arange(6) % 2).to(weight.dtype)
 
 
-def test_a_write_that_rounds_the_stored_weight_warns(cluster):
-    cluster.stop()  # It warns once in a process.
-    assert all(cluster.run(warnings_of_scaling_a_cast_copy, 2))
+def clear_rows(weight):
+    weight.data[torch.tensor([True, False] * 3)] = 0
+    weight[1, 2:] = 0
+
+
+SMALL_WRITES = [
+    lambda weight: weight.mul_(0.999),
+    lambda weight: weight.data.add_(1e-5).clamp_(-0.3, 0.3),
+    lambda weight: weight[1:4].data.lerp_(torch.ones(6, dtype=weight.dtype), 1e-4),
+    lambda weight: weight.T[2].div_(1.001),
+    lambda weight: weight.add_(weight, alpha=-0.001),
+    lambda weight: weight.set_(weight.clone()),  # As an RNN's flatten_parameters does.
+    mask,
+    clear_rows,
+]
+
+
+@pytest.mark.ranks(3, transports=["shm"])
+@every_strategy
+def test_a_write_to_a_cast_copy_is_made_in_the_stored_dtype(strategy):
+    for write in SMALL_WRITES:
+        model, plain = wrap(Perceptron(), strategy), Perceptron()
+        for each in (model, plain):
+            before(each.blocks[1][0], torch.no_grad()(write))
+            for batch in feature_batches(4):
+                each(batch).sum().backward()
+        assert_same_bits(weights_of(model), weights_of(plain))
+
+
+LOSSY_WRITES = [
+    (0, lambda weight: weight.copy_(weight * 0.999)),
+    (0, lambda weight: weight.mul_(0.5).renorm_(2, 0, 0.1)),
+    (0, lambda weight: weight.mul_(0.5)[:].data.sin_()),
+    (0, rebind),
+    (0, lambda weight: weight[:].data.sin_()),
+    (2, lambda weight: weight.mul_(0.999)),
+]
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@every_strategy
+def test_a_write_that_a_cast_copy_would_round_is_refused(strategy):
+    for first_step, write in LOSSY_WRITES:
+        model, batch = wrap(Perceptron(), strategy), feature_batches(1)[0]
+        for _ in range(first_step):
+            model(batch).sum().backward()
+        before(model.blocks[1][0], torch.no_grad()(write))
+        with pytest.raises(RuntimeError, match="^isoshard: .*'0.weight' was changed .* cast to bfloat16.*overrides"):
+            model(batch)
+        assert_same_bits(weights_of(model), weights_of(Perceptron()))
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_write_that_moves_no_counter_lasts_even_if_it_begins_late():
+    def prepare(model, now):
+        before(model.blocks[1][0], lambda weight: now[0] >= 3 and weight[1:5].data.mul_(0.5))
+
+    assert_runs_like_plain(wrap(Perceptron(), dtype=None), Perceptron(), prepare, steps=5)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["shm"])
+def test_such_a_write_lasts_if_it_is_made_between_forwards():
+    model, plain, batch = wrap(Perceptron(), "zero2", None), Perceptron(), feature_batches(1)[0]
+    for each in (model, plain):
+        each(batch)
+        each.blocks[0][0].weight[:].data.mul_(0.5)
+    assert torch.equal(model(batch), plain(batch))
+
+
+@pytest.mark.devices(simulator.DEVICE)
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("target", ["a gathered parameter", "a shard"])
+def test_such_a_write_that_begins_late_fails_on_the_device(target):
+    model, batch = wrap(Perceptron(layers=5), dtype=None), feature_batches(1)[0]
+    for _ in range(3):
+        model(batch).sum().backward()
+    if target == "a shard":
+        model.blocks[0].register_forward_hook(lambda *_: through_the_local_tensor(model.blocks[2][0].weight))
+    else:
+        before(model.blocks[2][0], lambda weight: weight[:].data.mul_(0.5))
+    with pytest.raises(RuntimeError, match=f"^isoshard: in unit 'blocks.2', {target} was changed .* its own .data"):
+        model(batch)
+
+
+@pytest.mark.devices(simulator.DEVICE, "cuda")
+@pytest.mark.ranks(2)
+def test_such_a_write_to_a_shard_is_seen_on_a_device_if_the_first_forward_makes_it():
+    def prepare(model, now):
+        model.blocks[0].register_forward_hook(lambda *_: through_the_local_tensor(model.blocks[2][0].weight))
+
+    assert_runs_like_plain(wrap(Perceptron(layers=5), dtype=None), Perceptron(layers=5), prepare)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["shm"])
+def test_such_a_write_to_a_shard_is_seen_after_unshard():
+    model, plain, batch = wrap(Perceptron(), "zero2", None), Perceptron(), feature_batches(1)[0]
+    shard = model.blocks[1][0].weight
+    model.blocks[1].unshard()
+    for weight in (shard, plain.blocks[1][0].weight):
+        through_the_local_tensor(weight)
+    assert torch.equal(model(batch), plain(batch))
 
 
 @pytest.mark.ranks(2)

@@ -21,6 +21,12 @@ def set_to_none(model, optimizer, folder):
         parameter.grad = None
 
 
+def zero_if_present(model, optimizer, folder):
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter.grad is not None:
+            parameter.grad.zero_()
+
+
 def load(model, optimizer, folder):
     isoshard.load(folder, model)
 
@@ -29,7 +35,7 @@ CLEARINGS = {
     "model": lambda model, optimizer, folder: model.zero_grad(),
     "parent": lambda model, optimizer, folder: nn.Sequential(model).zero_grad(set_to_none=False),
     "optimizer": lambda model, optimizer, folder: optimizer.zero_grad(),
-    **{clear.__name__: clear for clear in (zero_in_place, set_to_none, load)},
+    **{clear.__name__: clear for clear in (zero_in_place, set_to_none, zero_if_present, load)},
 }
 
 
@@ -98,6 +104,29 @@ def test_a_change_that_mixes_a_sum_over_ranks_with_a_local_one_is_refused():
     model.blocks[0][0].weight.grad.mul_(0.5)
     with pytest.raises(RuntimeError, match="can no longer be told apart"):
         run_backwards(model, square_loss, batches)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_change_that_would_miss_a_shards_kept_gradient_is_refused_and_a_look_is_not():
+    model, batches = wrap(Perceptron(), dtype=None), feature_batches(4)
+    shards = list(model.parameters())
+
+    def accumulate(handle):
+        model.zero_grad()
+        model.set_requires_gradient_sync(False)
+        square_loss(model, batches[rank()]).backward()
+        handle()
+        model.set_requires_gradient_sync(True)
+        return run_backwards(model, square_loss, batches[2:])
+
+    for change in (
+        lambda: torch._foreach_zero_([shard.grad for shard in shards]),
+        lambda: nn.utils.clip_grad_value_(shards, 0.1),
+        lambda: setattr(shards[0], "grad", torch.zeros_like(shards[0])),
+    ):
+        with pytest.raises(RuntimeError, match="^isoshard: the .grad of '0.weight' .* synchronisation was off"):
+            accumulate(change)
+    assert_same_bits(accumulate(lambda: [shard.grad.sum() for shard in shards]), accumulate(lambda: None))
 
 
 @pytest.mark.ranks(2)
