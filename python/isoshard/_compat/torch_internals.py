@@ -195,6 +195,16 @@ def give_hooks(target: Tensor, hooks: tuple[Any, Any]) -> None:
         target._backward_hooks = hooks[0]
     if hooks[1] is not None:
         target._post_accumulate_grad_hooks = hooks[1]
+    for nodes, place in multi_grad_nodes(target) if target.requires_grad else ():
+        nodes[place] = torch.autograd.graph.get_gradient_edge(target).node
+
+
+def multi_grad_nodes(tensor: Tensor) -> list[tuple[list[Any], int]]:
+    """For each hook from `register_multi_grad_hook`, the nodes that it waits for, and the place of this tensor's."""
+    hooks = (tensor._backward_hooks or {}).values()
+    multi = (hook for hook in hooks if getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."))
+    closures = (dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True)) for hook in multi)
+    return [(cells["grad_fns"].cell_contents, cells["idx"].cell_contents) for cells in closures if "grad_fns" in cells]
 
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._compat import spmd_types
 from .._compat.patching import around, importers_of
-from .._compat.torch_internals import give_hooks, post_accumulate_hooks, set_class, take_hooks
+from .._compat.torch_internals import give_hooks, multi_grad_nodes, post_accumulate_hooks, set_class, take_hooks
 from . import stand_ins
 
 
@@ -31,12 +31,19 @@ class Copy:
         if self._own is None:
             self.tensor.__dict__ = vars(stored)
 
-    def succeed(self, earlier: "Copy") -> None:
+    def succeed(self, earlier: "Copy", name: str) -> None:
         """Takes over the hooks that forwards have registered."""
         set_class(earlier.tensor, earlier._classes.computing)
-        give_hooks(self.tensor, take_hooks(earlier.tensor))
+        has_node_hooks = _C.has_accumulator_hooks(earlier.tensor) or multi_grad_nodes(earlier.tensor)
+        if not has_node_hooks:
+            give_hooks(self.tensor, take_hooks(earlier.tensor))
         if earlier._own is None:
             earlier.release()
+        if has_node_hooks:
+            raise RuntimeError(
+                f"isoshard: a forward hooked the autograd node of '{name}', and that node is gone, since a parameter "
+                "of its unit has changed in shape, dtype or device. Register the hook outside the forward."
+            )
 
     def show(self) -> None:
         set_class(self.tensor, self._classes.computing)

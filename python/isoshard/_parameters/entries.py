@@ -111,7 +111,7 @@ class Entry:
                 subclasses.as_parameter_like(self.plain_class, shown, self.stored) if is_plain else as_parameter(shown)
             )
         if earlier is not None and self.copy is not None:
-            self.copy.succeed(earlier)
+            self.copy.succeed(earlier, self.names[0])
 
     def assemble(self) -> None:
         """Call it once the parts are gathered."""

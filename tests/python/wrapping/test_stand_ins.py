@@ -234,7 +234,22 @@ def test_every_kind_of_tensor_hook_runs_once_in_each_backward(strategy, dtype, w
         calls.clear()
         run_backwards(model, square_loss, batches)
         assert_close(dict(enumerate(calls)), {0: own["blocks.1.0.bias"], 1: 3 * total["blocks.1.0.weight"]}, 1e-5)
-        layer.bias.grad_dtype = torch.float32  # The unit makes new copies.
+
+
+@two_ranks
+def test_hooks_from_a_forward_outlast_new_copies_or_are_refused():
+    def train_around_a_change(register):
+        model, calls = wrap(Perceptron(), dtype=None), []
+        layer = model.blocks[1][0]
+        with layer.register_forward_pre_hook(lambda *_: register(layer.weight, calls.append) and None):
+            backward(model, 0, False)
+        layer.bias.grad_dtype = torch.float32
+        backward(model, 1, False)
+        return len(calls)
+
+    assert train_around_a_change(torch.Tensor.register_hook) == 2
+    with pytest.raises(RuntimeError, match="^isoshard: a forward hooked the autograd node of '0.weight'"):
+        train_around_a_change(lambda weight, hook: register_multi_grad_hook([weight], hook))
 
 
 @pytest.mark.devices("cpu")
