@@ -250,8 +250,8 @@ void ParameterGroup::require_trainable() const {
     if (!parameter->stored().is_written || !parameter->stored().requires_grad) continue;
     throw Error("in unit '", name_, "', '", parameter->name(), "' is trained and has max_norm. Each rank would ",
                 "renorm only its own copy of the rows that it looks up, and the stored table would grow without ",
-                "limit. Set max_norm=None, and after each step run weight.copy_(weight.renorm(2, 0, max_norm)) ",
-                "under no_grad.");
+                "limit. Set max_norm=None, and after each step run, under no_grad, ",
+                "weight.div_((weight.norm(dim=1, keepdim=True) / max_norm).clamp(min=1)).");
   }
 }
 

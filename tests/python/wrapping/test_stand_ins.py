@@ -203,8 +203,9 @@ def test_hooks_on_a_node_that_is_left_behind_are_refused():
     model = wrap(Perceptron())
     node = node_by_expanding(model.blocks[0][0].weight)
     node.register_hook(lambda *_: None)
-    with pytest.raises(RuntimeError, match="^isoshard: converting a sharded parameter would lose the hooks"):
+    with pytest.raises(RuntimeError, match="Couldn't swap") as raised:
         model.float()
+    assert str(raised.value.__cause__).startswith("isoshard: converting a sharded parameter would lose the hooks")
 
 
 @two_ranks
@@ -277,5 +278,6 @@ def test_a_table_with_max_norm_runs_frozen_and_is_not_trained(strategy):
     model.embed.requires_grad_(False)
     assert torch.equal(model(tokens), plain(tokens))
     with torch.no_grad():  # What the error advises.
-        isoshard.fully_shard(table := copy.deepcopy(plain.embed)).weight.copy_(table.weight.renorm(2, 0, 1.5))
+        table = isoshard.fully_shard(copy.deepcopy(plain.embed))
+        table.weight.div_((table.weight.norm(dim=1, keepdim=True) / 1.5).clamp(min=1))
     assert_close({"": whole(table.weight)}, {"": plain.embed.weight.renorm(2, 0, 1.5)}, 1e-6)
