@@ -87,5 +87,5 @@ def _make_exports_last() -> None:
 
     around(Tensor, "__dlpack__")(export)
     for module, name in list(importers_of(torch.utils.dlpack.to_dlpack)):
-        if module.__name__ != "torch._C":
+        if "._" not in module.__name__:  # Torch's private modules keep the built-in.
             around(module, name)(export)

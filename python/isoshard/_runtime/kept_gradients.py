@@ -3,9 +3,11 @@
 Clearing `.grad` drops those too. Any other change would miss them, and is refused.
 """
 
+import dis
 import functools
 import weakref
 from dataclasses import dataclass, field
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -86,20 +88,32 @@ def _kept_by(group: Group) -> list[int]:
     return kept
 
 
-def _is_script_asking() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame in frames())
-    caller = next((name for name in modules if name not in (__name__, stand_ins.__name__)), "")
-    return caller in _CLIPPING or not caller.startswith(("torch.", "isoshard."))
+def _reader() -> tuple[str, CodeType]:
+    """The module and the function that are reading `.grad`."""
+    callers = ((frame.f_globals.get("__name__", ""), frame.f_code) for frame in frames())
+    outside = ((module, code) for module, code in callers if module not in (__name__, stand_ins.__name__))
+    return next((module, code) for module, code in outside if code.co_name not in ("<listcomp>", "<genexpr>"))
+
+
+@functools.lru_cache(maxsize=64)
+def _clears_gradients(code: CodeType) -> bool:
+    assigned = (each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_ATTR", "DELETE_ATTR"))
+    return not {"zero_", "fill_", "_foreach_zero_"}.isdisjoint(code.co_names) or "grad" in assigned
 
 
 def _show_to_script(shard: DTensor) -> None:
-    """Loops skip a `.grad` that is `None`, so a parameter with a kept gradient gets one."""
-    if in_backward() or not _is_script_asking() or (group := group_holding(shard)) is None:
+    """A loop that clears or clips would skip a `.grad` that is `None`, and so gets zeros. Other readers get `None`."""
+    if in_backward():
+        return
+    module, code = _reader()
+    is_script = module in _CLIPPING or not module.startswith(("torch.", "isoshard."))
+    if not is_script or (group := group_holding(shard)) is None:
         return
     watch, place = _watches.get(group), group.store.places[id(shard)]
-    if watch is None or place in watch.shown or place not in _kept_by(group):
+    is_none = _plain_grad.__get__(shard) is None
+    if watch is None or (place in watch.shown and not is_none) or place not in _kept_by(group):
         return
-    if _plain_grad.__get__(shard) is None and watch.can_show_zeros:
+    if is_none and watch.can_show_zeros and (module in _CLIPPING or _clears_gradients(code)):
         local = local_of(shard)
         dtype = shard.grad_dtype or torch.promote_types(local.dtype, torch.float32)
         with torch.inference_mode(False):

@@ -126,7 +126,7 @@ def test_a_change_that_would_miss_a_shards_kept_gradient_is_refused_and_a_look_i
     ):
         with pytest.raises(RuntimeError, match="^isoshard: the .grad of '0.weight' .* synchronisation was off"):
             accumulate(change)
-    assert_same_bits(accumulate(lambda: [shard.grad.sum() for shard in shards]), accumulate(lambda: None))
+    assert_same_bits(accumulate(lambda: [shard.grad for shard in shards]), accumulate(lambda: None))
 
 
 @pytest.mark.ranks(2)

@@ -196,9 +196,11 @@ def test_the_gather_protocol_with_either_signature_frees_what_it_computes():
     plain, seen = build(rounded_to_half), []
     model = with_weights_of(plain, SentAsHalf if torch.distributed.get_world_size() == 2 else SentPadded)
     wrap(model, dtype=torch.float32, units=list(model))
-    model[0].base.register_forward_pre_hook(lambda layer, _: seen.append(layer.weight))
+    model[0].base.register_forward_pre_hook(
+        lambda layer, _: seen.append((layer.weight, layer.weight.untyped_storage()))
+    )
     assert_same_bits(run_backwards(model, loss_of, inputs()), plain_gradients(plain, inputs()))
-    assert seen[0] is seen[-1] and seen[0].untyped_storage().nbytes() == 0
+    assert seen[0][0] is seen[-1][0] and seen[0][1].nbytes() == 0
 
 
 def send_as_half(shard, mesh):

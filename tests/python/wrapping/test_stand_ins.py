@@ -70,7 +70,9 @@ def average(model, listed, is_plain):
 
 def list_in_a_forward(model):
     listed = []
-    hooks = [block[0].register_forward_hook(lambda layer, *_: listed.extend(layer.parameters())) for block in model.blocks]
+    hooks = [
+        block[0].register_forward_hook(lambda layer, *_: listed.extend(layer.parameters())) for block in model.blocks
+    ]
     with torch.no_grad():
         model(feature_batches(1)[0])
     for handle in hooks:
