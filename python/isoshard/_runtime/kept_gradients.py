@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import distribute_like, frames, in_backward, is_same_memory, local_of, version_of
+from .._compat.torch_internals import (
+    distribute_like,
+    frames,
+    in_backward,
+    is_same_memory,
+    local_of,
+    never_compiled,
+    version_of,
+)
 from .._parameters import stand_ins
 from .groups import Group
 from .model import group_holding
@@ -58,12 +66,14 @@ def _patch_dtensor() -> None:
     DTensor.zero_ = _zero  # type: ignore[method-assign,assignment]
 
 
+@never_compiled  # Dynamo would turn its last line into a call of itself.
 def _get_grad(shard: DTensor) -> Tensor | None:
     if not torch.compiler.is_compiling() and _watches:
         _show_to_script(shard)
     return _plain_grad.__get__(shard)  # type: ignore[no-any-return]
 
 
+@never_compiled
 def _set_grad(shard: DTensor, gradient: Tensor | None) -> None:
     if gradient is not None:
         _get_grad(shard)
