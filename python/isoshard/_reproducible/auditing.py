@@ -1,6 +1,5 @@
 """`audit`."""
 
-import copy
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _C
 from .._api.controls import stock_fsdp_modules
-from .._compat.torch_internals import is_batch_norm, local_of, step_without_hooks
+from .._compat.torch_internals import is_batch_norm, local_of
 from .._parameters.stand_ins import stored_for
 from .._runtime.model import named_units, unit_holding
 from .._runtime.reduction_tree import fan_in_of
@@ -21,6 +20,7 @@ from .._runtime.unit import Unit
 from .._training import sampler, seeds
 from .._training.muon import Muon
 from .clock import running_clock
+from .trials import Trial
 
 _SWITCH_ON = "Call isoshard.reproducible() before building the model."
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -154,12 +154,11 @@ def in_optimizer(optimizer: Optimizer) -> Iterator[Finding]:
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate and Lightning wrap it.
         optimizer = inner
     name = type(optimizer).__name__
-    is_ours = isinstance(optimizer, Muon) or (isinstance(optimizer, torch.optim.Muon) and running_clock() is not None)
-    for group in [] if is_ours else optimizer.param_groups:
-        shards = [p for p in map(stored_for, group["params"]) if isinstance(p, DTensor) and p.requires_grad]
-        for dtype, device in dict.fromkeys((shard.dtype, local_of(shard).device) for shard in shards):
+    for group in [] if _is_ours(optimizer) else optimizer.param_groups:
+        shards = [(p, s) for p in group["params"] if isinstance(s := stored_for(p), DTensor) and s.requires_grad]
+        for (dtype, device), parameter in {(s.dtype, local_of(s).device): p for p, s in shards}.items():
             try:
-                whole, cut = (_try_out(optimizer, group, dtype, device, pieces) for pieces in (1, 16))
+                whole, cut = (_try_out(optimizer, parameter, dtype, device, pieces) for pieces in (1, 16))
             except Exception as error:
                 cause = f"{name} could not be tried on a small matrix ({str(error).partition(chr(10))[0]})"
                 yield Finding(cause, "Make sure that it updates each element by itself.", is_error=False)
@@ -169,28 +168,22 @@ def in_optimizer(optimizer: Optimizer) -> Iterator[Finding]:
                 yield Finding(f"{name} gives other bits when a parameter is cut into shards", fix)
 
 
+def _is_ours(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, Muon) or (isinstance(optimizer, torch.optim.Muon) and running_clock() is not None)
+
+
 def _try_out(
-    optimizer: Optimizer, group: dict[str, object], dtype: torch.dtype, device: torch.device, pieces: int
+    optimizer: Optimizer, shard: Tensor, dtype: torch.dtype, device: torch.device, pieces: int
 ) -> list[Tensor]:
     """A matrix after each of a few steps by a copy of the optimizer, which gets it in pieces of an odd size."""
     generator = torch.Generator().manual_seed(0)
     values, *gradients = torch.randn(4, 48, 87, generator=generator, device="cpu").to(device, dtype)
     parameters = [nn.Parameter(piece * 1e-3) for piece in values.chunk(pieces)]
-    trial = object.__new__(type(optimizer))
-    vars(trial).update(
-        {key: value for key, value in vars(optimizer).items() if key not in ("step", "grad_scale", "found_inf")}
-    )
-    options = {key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
-    rate = torch.full_like(group["lr"], 1e-2) if isinstance(group.get("lr"), Tensor) else 1e-2  # type: ignore[arg-type]
-    trial.param_groups = [options | ({} if group.get("lr") is None else {"lr": rate}) | {"params": parameters}]
-    trial.state = defaultdict(dict)
-    if isinstance(trial, torch.optim.Adagrad):  # It makes its state in its constructor.
-        trial.state = torch.optim.Adagrad(parameters, fused=options.get("fused")).state  # type: ignore[arg-type]
-    results = []
+    trial, results = Trial(optimizer, shard, parameters, _is_ours), []
     with seeds.seeded(0):
         for gradient in gradients:
             for parameter, piece in zip(parameters, gradient.chunk(pieces), strict=True):
                 parameter.grad = piece.clone()
-            step_without_hooks(trial)
+            trial.step()
             results.append(torch.cat([parameter.detach() for parameter in parameters]))
     return results

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import fsdp
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import isoshard
@@ -168,3 +169,41 @@ def test_the_switch_comes_before_the_model():
     with pytest.raises(RuntimeError, match="before building the model"):
         isoshard.reproducible()
     assert isoshard.stats(model).gathers == 0 and fsdp.fully_shard is not isoshard.fully_shard
+
+
+class Around(torch.optim.Optimizer):
+    """Steps another optimizer, as Lookahead does, by whatever way `reach` finds it."""
+
+    def __init__(self, inner, reach):
+        super().__init__(inner.param_groups, {})
+        self.parts, self.reach = {"all": [inner]}, reach
+        self.history, self.generator = [], torch.Generator()
+
+    def step(self):
+        self.history.append(torch.rand((), generator=self.generator))
+        self.reach(self).step()
+
+
+GLOBAL = []
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(2, transports=["shm"])
+def test_audit_leaves_an_inner_optimizer_the_wrappers_state_and_all_hooks_alone():
+    model, calls = wrap(Perceptron(1)), []
+    square_loss(model, feature_batches(1)[0]).backward()
+    before, inner = weights_of(model), torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    GLOBAL[:] = [inner]
+    inner.register_step_pre_hook(lambda *_: calls.append("its own"))
+    ways = {"member": lambda outer: outer.parts["all"][0], "closure": lambda _: inner, "global": lambda _: GLOBAL[0]}
+    with register_optimizer_step_post_hook(lambda *_: calls.append("global")):
+        for way, reach in ways.items():
+            state = (outer := Around(inner, reach)).generator.get_state()
+            findings = isoshard.audit(model, outer)
+            assert [each.severity for each in findings] == ([] if way == "member" else ["note"]), findings
+            assert not outer.history and torch.equal(outer.generator.get_state(), state)
+    GLOBAL.clear()
+    assert not calls and not inner.state
+    assert_same_bits(weights_of(model), before)
+    (finding,) = isoshard.audit(model, Around(RowNorms(model.parameters()), ways["member"]))
+    assert finding.is_error and "gives other bits" in finding.cause
