@@ -1,6 +1,5 @@
 """Puts isoshard in the place of FSDP2, for trainers that call `fully_shard` themselves."""
 
-import warnings
 from types import ModuleType
 
 from torch.distributed import fsdp
@@ -22,25 +21,11 @@ _REPLICATES = {
 def replace_fsdp2() -> None:
     """From now on, `torch.distributed.fsdp.fully_shard` and torch's composable `replicate` are isoshard's.
 
-    Call it before importing the trainer.
+    That holds for modules that have already imported them too. Call it before the model is wrapped.
     """
-    if early := sorted({module.__name__ for module, _ in _users_of(_STOCK[fully_shard])}):
-        warnings.warn(
-            f"isoshard: {', '.join(early)} imported fully_shard before replace_fsdp2, and so still has FSDP2's. Call "
-            "replace_fsdp2 before that import, or start the script with `isoshard run`.",
-            stacklevel=2,
-        )
-    _replace_in_torch()
-
-
-def replace_fsdp2_everywhere() -> None:
     for ours, stock in (_STOCK | _REPLICATES).items():
         for module, name in _users_of(stock):
             setattr(module, name, ours)
-    _replace_in_torch()
-
-
-def _replace_in_torch() -> None:
     for namespace in fsdp2_namespaces():
         for function in _STOCK:
             setattr(namespace, function.__name__, function)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from .._compat import trainers
 from .._compat.patching import replace_everywhere
-from .._compat.switch import replace_fsdp2_everywhere
+from .._compat.switch import replace_fsdp2
 from .._parameters import filling
 from .._runtime.model import live_units
 from .._runtime.reduction_tree import tree_from
@@ -49,7 +49,7 @@ def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
 def _install(clock: Clock) -> None:
     _pin_operators()
     compiling.specialize_on_every_input()
-    replace_fsdp2_everywhere()
+    replace_fsdp2()
     _refuse_stock_wrappers()
     _watch_seeding(clock)
     filling.make_exact(True)

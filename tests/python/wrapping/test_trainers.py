@@ -1,7 +1,5 @@
 """`isoshard run` on a script that was written for FSDP2."""
 
-import re
-
 import pytest
 import torch
 
@@ -38,12 +36,12 @@ def test_a_module_runs_with_its_own_options():
     assert output_of("isoshard", "run", "-m", "calendar", "-m", "1", "2001").split()[:2] == ["2001", "January"]
 
 
-def test_a_script_that_imported_fully_shard_too_early_is_told_so(tmp_path):
+def test_a_script_that_imported_fully_shard_first_gets_ours_too(tmp_path):
     (tmp_path / "early.py").write_text(
-        "import isoshard, sys, warnings\nfrom torch.distributed.fsdp import fully_shard\n"
-        "warnings.showwarning = print\nisoshard.replace_fsdp2()"
+        "import isoshard\nfrom torch.distributed.fsdp import fully_shard\n"
+        "isoshard.replace_fsdp2()\nprint(fully_shard is isoshard.fully_shard)"
     )
-    assert re.search("__main__.* imported fully_shard before replace_fsdp2", output_of(tmp_path / "early.py"))
+    assert output_of(tmp_path / "early.py") == "True\n"
 
 
 def test_the_command_hands_on_its_seed_and_its_tree(tmp_path, capsys):
