@@ -27,7 +27,6 @@ from .._parameters.wholes import whole_of
 from .._runtime.engines import engine_for
 from .._runtime.groups import Group
 from .._runtime.model import group_holding, named_units, unit_holding
-from .._runtime.trees import cast_floats
 from .._runtime.unit import Forward, Unit, Visit, end_visits
 
 
@@ -190,8 +189,9 @@ class _Opened:
             for each in unit.with_hosts():
                 for entry in each.entries:
                     _cast_for_forward(entry, each, visits)
-            args, kwargs = unit.cast_inputs(args, kwargs)
-            return cast_floats(unit.policy.output_dtype, forward(*args, **kwargs))
+            arguments = unit.cast_inputs(args, kwargs)
+            output = forward(*arguments.args, **arguments.kwargs)
+            return arguments.give_back(output, unit.policy.output_dtype, unit.label)
         finally:
             end_visits(visits)
 

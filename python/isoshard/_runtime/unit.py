@@ -18,11 +18,13 @@ from .._parameters.placing import Placing
 from .._parameters.slots import Slot, SlotKey, slots_in, walk
 from .._parameters.stand_ins import stored_for
 from .._parameters.store import store_of
+from .._parameters.unshared import SharedBuffers
 from .._precision import lookups
 from .._precision.policies import precision_of
 from . import fake_tensors, state_dicts, transforms
+from .arguments import Arguments
 from .groups import Group
-from .trees import cast_floats, map_tensors, tensors_in
+from .trees import cast_float, map_tensors, tensors_in
 
 # A slot, and what it held before a forward put that into the form that it computes with.
 Visit = tuple[Slot, Tensor]
@@ -110,7 +112,7 @@ class Unit:
         self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
-        self.buffer_holders: list[nn.Module] = []
+        self.buffer_holders: list[SharedBuffers] = []
 
     def attach(self) -> None:
         self.take_parameters()
@@ -158,10 +160,10 @@ class Unit:
         observer, token, output = Unit.observer, None, None
         try:
             token = observer and observer.before_forward(self, module)
-            args, kwargs = self._enter(args, kwargs, visits)
+            arguments = self._enter(args, kwargs, visits)
             for host in self.with_hosts()[1:] if self.hosts else ():
                 forward = functools.partial(host.lend_to, forward)
-            output = self._leave(module, forward(*args, **kwargs))
+            output = self._leave(module, forward(*arguments.args, **arguments.kwargs), arguments)
             return output
         except BaseException:
             self.core.abandon_forward(id(visits))
@@ -197,12 +199,15 @@ class Unit:
     def compute_dtype_of(self, entry: Entry) -> torch.dtype:
         return entry.compute_dtype or self._precision.compute_dtype(entry.names, entry.stored.dtype)
 
-    def cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self.device.type != "cpu" and self.model.root is self:
-            args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
-        if self.policy.cast_forward_inputs:
-            args, kwargs = cast_floats(self.policy.param_dtype, (args, kwargs))
-        return args, kwargs
+    def cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        dtype = self.policy.param_dtype if self.policy.cast_forward_inputs else None
+        moves = self.device.type != "cpu" and self.model.root is self
+
+        def convert(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(self.device) if moves else tensor
+            return tensor if dtype is None else cast_float(dtype, tensor)
+
+        return Arguments(args, kwargs, convert if moves or dtype or self.policy.output_dtype else None)
 
     def gather(self) -> None:
         self.model.link()
@@ -228,16 +233,14 @@ class Unit:
         self.core.release()
 
     @torch.compiler.disable
-    def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], visits: list[Visit]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        given, (args, kwargs) = (args, kwargs), self.cast_inputs(args, kwargs)
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any], visits: list[Visit]) -> Arguments:
+        arguments = self.cast_inputs(args, kwargs)
         with outside_transforms():
             self.model.prepare_for(self)
         if Unit.recorder is not None and self.model.root is self:
-            Unit.recorder.before_forward(self, given)
+            Unit.recorder.before_forward(self, (args, kwargs))
         self._show_uncompiled(visits)
-        return args, kwargs
+        return arguments
 
     def _show_uncompiled(self, visits: list[Visit]) -> None:
         with outside_transforms():
@@ -270,14 +273,14 @@ class Unit:
         return visitors.for_forward(visitor, entry, self.compute_dtype_of(entry), divisor)
 
     @torch.compiler.disable
-    def _leave(self, module: nn.Module, output: Any) -> Any:
+    def _leave(self, module: nn.Module, output: Any, arguments: Arguments) -> Any:
         # A list stays gathered until each of its modules has run.
         self.still_to_run = (self.still_to_run or set(self.modules)) - {module}
         output = self._end_uncompiled(output, more_follows=bool(self.still_to_run))
         for tensor in tensors_in(output) if self.zeroes_gradients else ():
             if tensor.grad_fn is not None:
                 tensor.register_hook(torch.zeros_like)
-        output = cast_floats(self.policy.output_dtype, output)
+        output = arguments.give_back(output, self.policy.output_dtype, self.label)
         if Unit.recorder is not None and self.model.root is self:
             Unit.recorder.after_forward(output)
         return output
@@ -327,10 +330,11 @@ class Unit:
         guests = dict.fromkeys(filter(None, (slot.module() for slot in self.guests.values())))
         tables = [module for module in owned | guests if lookups.is_table(module)]
         self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.hosts]
-        self.buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
+        holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
+        self.buffer_holders = [*map(SharedBuffers, holders)]
         for table in tables:
             lookups.intercept(table)
-        for module in self.buffer_holders:
+        for module in holders:
             self._move_buffers(module)
         for module in owned | guests:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
