@@ -8,9 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_internals import convert_tensors, local_of, own_reset
-from .._parameters import filling
-from .._parameters.unset import is_unset, unset_value_for
+from .._compat.torch_internals import convert_tensors, own_reset
+from .._parameters import buffers, filling, unset
 from .._runtime.model import named_units
 from .._runtime.ranks import Ranks
 from .._training import seeds
@@ -33,14 +32,14 @@ def initialize(model: Module, init: Callable[..., object] | None = None, *, seed
     if len(given := set(ranks.each(lambda: _checked(model, seed)))) > 1:
         raise RuntimeError(f"isoshard: initialize got the seeds {sorted(given)}. Give every rank the same.")
     device = units[0].placing.cut.device
-    empty_buffers = {name for name, buffer in model.named_buffers() if buffer.is_meta}
+    empty_buffers = {name for name, _ in model.named_buffers() if _is_empty(model, name)}
     convert_tensors(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     for unit in units:
         unit.take_parameters()
 
     with torch.no_grad():
         for tensor in _to_fill(model, empty_buffers).values():
-            local_of(tensor).fill_(unset_value_for(tensor))
+            unset.mark(tensor)
         with seeds.seeded(operator.index(seed)), filling.exactly():
             model.apply(_reset)
             _run(init, model)
@@ -60,9 +59,13 @@ def _checked(model: nn.Module, seed: int) -> int:
     return operator.index(seed)
 
 
+def _is_empty(model: nn.Module, name: str) -> bool:
+    path, _, attribute = name.rpartition(".")
+    return buffers.is_uninitialised(model.get_submodule(path), attribute)
+
+
 def _to_fill(model: nn.Module, empty_buffers: set[str]) -> dict[str, Tensor]:
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in empty_buffers}
-    return dict(model.named_parameters()) | buffers
+    return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if name in empty_buffers}
 
 
 def _reset(module: nn.Module) -> None:
@@ -87,8 +90,8 @@ def _run(init: Callable[..., object] | None, model: nn.Module) -> None:
 
 
 def _require_filled(tensors: dict[str, Tensor]) -> None:
-    if unset := [name for name, tensor in tensors.items() if is_unset(tensor)]:
+    if empty := [name for name, tensor in tensors.items() if unset.is_marked(tensor)]:
         raise RuntimeError(
-            f"nothing has initialised '{unset[0]}'{f' and {len(unset) - 1} more' if len(unset) > 1 else ''}. Give its "
+            f"nothing has initialised '{empty[0]}'{f' and {len(empty) - 1} more' if len(empty) > 1 else ''}. Give its "
             "module a reset_parameters method, or pass an init that fills it."
         )

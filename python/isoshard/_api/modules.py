@@ -17,7 +17,6 @@ from torch.nn.utils import parametrize
 from .. import _C
 from .._compat import fsdp2_state
 from .._compat.torch_internals import not_traced
-from .._parameters import buffers
 from .._runtime import clearing, copying
 from .._runtime.handles import GatherHandle, ReductionHandle, finish_reductions
 from .._runtime.joining import Joining
@@ -53,12 +52,6 @@ class WrappedModule:
         unit.notice_replacements()
         for group in unit.groups:
             group.store.pin_shards()
-        return result
-
-    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
-        module = cast(nn.Module, self)
-        result = self._isoshard_plain_class.to_empty(module, device=device, recurse=recurse)
-        buffers.note_emptied(module.modules() if recurse else [module])
         return result
 
     def set_gradient_divide_factor(self, factor: float) -> None:

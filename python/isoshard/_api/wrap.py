@@ -17,14 +17,14 @@ from .._compat.torch_internals import (
     with_real_tensors,
 )
 from .._ledger import recording
-from .._parameters import filling, shard_data
+from .._parameters import buffers, filling, shard_data, unset, unshared, views
 from .._parameters.placing import Placing
 from .._parameters.shards import Cut
 from .._precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from .._reproducible import wrapping
-from .._runtime import clearing, replicas, stages
+from .._runtime import clearing, emptying, replicas, stages, unsharded
 from .._runtime.engines import default_device_type, default_mesh, device_of, require_supported
-from .._runtime.model import Model
+from .._runtime.model import Model, named_units, note_emptied
 from .._runtime.unit import Unit, is_wrapped
 from .modules import give_methods
 
@@ -32,6 +32,9 @@ Modules = TypeVar("Modules", bound=nn.Module | list[nn.Module])
 
 _AS_STORED = MixedPrecisionPolicy()
 _NO_OFFLOAD = OffloadPolicy()
+
+# On import, since a model may be emptied before it is wrapped.
+emptying.watch(note_emptied)
 
 
 def fully_shard(
@@ -165,21 +168,45 @@ def replicate(
 
     The module changes in place, and keeps its parameters and their names. Each call makes one unit, whose gradients
     are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`. With
-    `broadcast_buffers=False` on a unit or on its root, each rank keeps its own buffers.
+    `broadcast_buffers=False` on a unit or on its root, each rank keeps its own buffers. It also keeps whatever the
+    module tells DDP to ignore.
     """
     modules = _checked(module)
     if mesh is None:
         devices = (p.device.type for module in modules for p in module.parameters() if not p.is_meta)
         mesh = default_mesh(next(devices, None) or default_device_type())
-    cut = _replica_cut_for(mesh, modules, ignored_params or ())
-    unit = _wrap(modules, Placing(cut, is_replicated=True), mp_policy, ignored_params)
+    for member in modules:
+        follow_ddps_ignore_list(member)
+    ignored = [*(ignored_params or ()), *unshared.parameters_in(modules)]
+    cut = _replica_cut_for(mesh, modules, ignored)
+    unit = _wrap(modules, Placing(cut, is_replicated=True), mp_policy, ignored)
     unit.broadcasts_buffers = bool(broadcast_buffers)
-    buffers = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
+    shared = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
     # A model on the meta device has no values yet. Its first forward does this.
-    if not unit.is_fake and not any(tensor.is_meta for tensor in [*buffers, *(entry.stored for entry in unit.entries)]):
+    if not unit.is_fake and not any(tensor.is_meta for tensor in [*shared, *(entry.stored for entry in unit.entries)]):
         _C.Unit.link([(unit.label, unit.core)])
+        unsharded.require_same([unit])
         replicas.keep_in_step([unit])
     return module
+
+
+def follow_ddps_ignore_list(model: nn.Module) -> None:
+    """Call it before replicating the model or any of its blocks."""
+    if not (named := [*unshared.named_for_ddp(model)]):
+        return
+    inner = [unit for unit in named_units(model) if unit.placing.is_replicated]
+    taken = {id(entry.stored) for unit in inner for entry in unit.entries}
+    holders = (holder for unit in inner if unit.broadcasts_buffers for holder in unit.buffer_holders)
+    taken |= {id(buffer) for holder in holders for buffer in holder.buffers(recurse=False)}
+    for name, module, attribute in named:
+        if id(getattr(module, attribute)) in taken:
+            raise RuntimeError(
+                f"isoshard: this {type(model).__name__} tells DDP to ignore '{name}', but an earlier replicate call "
+                "has already given it rank 0's values. Before wrapping the blocks, pass the names to "
+                "DistributedDataParallel._set_params_and_buffers_to_ignore_for_model, which every call sees."
+            )
+    for _, module, attribute in named:
+        unshared.note(module, [attribute])
 
 
 def _checked(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
@@ -206,8 +233,11 @@ def _wrap(
 ) -> Unit:
     ignored = list(ignored_params or ())
     wrapping.start_from_first_rank(modules, placing, ignored)
+    empty = buffers.partly_marked(child for module in modules for child in module.modules())
     unit = Unit(modules, placing, policy, ignored)
     Model(unit)
+    for module, name in empty:
+        unset.mark(module.get_parameter(name))
     for module in modules:
         give_methods(module, placing.is_replicated)
     clearing.watch()
@@ -217,7 +247,8 @@ def _wrap(
         keep_our_backwards_on_the_calling_thread(_C.reaches_a_unit)
     if not placing.is_replicated:
         shard_data.watch()
-        filling.watch_draws()
+        views.watch()
+        filling.watch()
     wrapping.include(unit)
     recording.start_if_asked()
     return unit

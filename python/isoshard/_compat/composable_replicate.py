@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._api.wrap import replicate, replicate_as_dtensors
+from .._parameters import unshared
 
 # They choose DDP's buckets and checks, or say where the model already is.
 _HARMLESS = {
@@ -30,7 +31,10 @@ def replicate_like_ddp(
         raise NotImplementedError(f"isoshard: replicate does not support DDP's option {unknown[0]}. Leave it out.")
     if device_mesh is None and process_group is not None:
         device_mesh = DeviceMesh.from_group(process_group, next(module.parameters()).device.type)
-    ignored = {parameter for child in ignored_modules or () for parameter in child.parameters()}
+    left_out = [inner for child in ignored_modules or () for inner in child.modules()]
+    ignored = {parameter for child in left_out for parameter in child.parameters(recurse=False)}
+    for child in left_out:
+        unshared.note(child, dict(child.named_buffers(recurse=False)))
     if any(isinstance(parameter, DTensor) for parameter in set(module.parameters()) - ignored):
         return replicate_as_dtensors(module, mesh=device_mesh, ignored_params=ignored)
     return replicate(module, mesh=device_mesh, ignored_params=ignored, broadcast_buffers=broadcast_buffers)

@@ -1,30 +1,25 @@
 """Makes initialisation write to shards what it would write to whole parameters.
 
-DTensor fills each CPU rank's shard from that rank's generator, and writes through `weight[0]` to a copy. Here every
-rank draws the whole, as one process would, and keeps its own rows.
+DTensor fills each CPU rank's shard from that rank's generator, so ranks that share a seed get the same rows. Here every
+rank draws the whole, as one process would, and keeps its own rows. An exact fill also uses rank 0's generator.
 """
 
 import functools
-import os
-import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _C
 from .._compat import torch_internals
 from .._compat.patching import replace_everywhere
 from .._compat.torch_internals import dtensor_handlers, local_of, without_handler
 from .._runtime.trees import map_tensors
-from .._runtime.unit import Unit
 from .shards import placed_like
+from .views import Copy
 from .wholes import engine_of, replicated_on, whole_of
 
 _aten = torch.ops.aten
@@ -35,17 +30,21 @@ _CUTS = (_aten.select.int, _aten.slice.Tensor, _aten.split.Tensor, _aten.split_w
 _COPIES = (_aten.copy_.default, _aten.fill_.Tensor)
 # They take a matrix apart in ways that DTensor cannot follow.
 _WHOLE_INITIALISERS = ("orthogonal_", "eye_", "dirac_", "sparse_", "trunc_normal_")
-_LONGEST_WAIT_SECONDS = 2
+# On these devices, DTensor gives each shard its own part of the generator's stream for these draws.
+_DEVICES_WITH_OFFSETS = ("cuda", "xpu")
+_DRAWS_WITH_OFFSETS = (
+    *(_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float, _aten.bernoulli.default),
+    *(_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.default, _aten.randint_like.low_dtype),
+)
 
 _is_exact = False
 _follows_views = False
-_units_checked = 0
 
 
 def make_exact(is_exact: bool) -> None:
     global _is_exact
     _is_exact = is_exact
-    watch_draws()
+    watch()
     _watch_initialisers()
 
 
@@ -74,12 +73,13 @@ def exactly() -> Iterator[None]:
 
 
 @functools.cache
-def watch_draws() -> None:
+def watch() -> None:
     for name in (*_FILLS, *_DRAWS_LIKE, *_DRAWS_FROM):
         packet = getattr(_aten, name)
         for overload in packet.overloads():
             if "out" not in overload:
                 dtensor_handlers().setdefault(getattr(packet, overload), _draw)
+    dtensor_handlers().setdefault(_aten.eye.m_out, _eye)
 
 
 @functools.cache
@@ -98,20 +98,36 @@ def _rows_of(whole: Tensor, shard: DTensor) -> Tensor:
 
 
 def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """It draws from this rank's generator unless it is exact, since a rank may be filling its shard alone."""
     shard = next((argument for argument in args if isinstance(argument, DTensor)), None)
     if shard is None or (engine := engine_of(shard)) is None:
         return without_handler(operator, args, kwargs)
-    generator = kwargs.get("generator")
-    if not _is_exact:
-        _warn_if_shards_repeat(shard, generator)
+    device = local_of(shard).device
+    if _is_exact:
+        _follow_first_rank(engine, kwargs.get("generator"), device)
+    elif not _would_repeat(operator, shard):
         return without_handler(operator, args, kwargs)
-    _follow_first_rank(engine, generator, local_of(shard).device)
     reads_values = operator.overloadpacket.__name__ in _DRAWS_FROM
     first = map_tensors(whole_of, args[0]) if reads_values else _room_for_whole(shard)
     whole = operator(first, *map_tensors(whole_of, args[1:]), **kwargs)
     if not torch_internals.writes_to_first_argument(operator):
         return placed_like(whole, shard)
     local_of(shard).copy_(_rows_of(whole, shard))
+    return shard
+
+
+def _would_repeat(operator: Any, shard: DTensor) -> bool:
+    """Whether DTensor's own draw would give different rows the same numbers."""
+    has_offsets = local_of(shard).device.type in _DEVICES_WITH_OFFSETS and operator in _DRAWS_WITH_OFFSETS
+    is_cut = any(not (each.is_replicate() or each.is_partial()) for each in shard.placements)
+    return is_cut and not has_offsets
+
+
+def _eye(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Torch 2.11 would make each shard an identity matrix of its own."""
+    if engine_of(shard := kwargs["out"]) is None:
+        return without_handler(operator, args, kwargs)
+    local_of(shard).copy_(_rows_of(operator(*args, out=_room_for_whole(shard)), shard))
     return shard
 
 
@@ -138,42 +154,6 @@ def _follow_first_rank(engine: _C.Engine, generator: torch.Generator | None, dev
         put(torch.frombuffer(bytearray(first), dtype=torch.uint8))
 
 
-class _PartOfShard(Tensor):
-    """A view of a gathered parameter. What is written to it also reaches the shard."""
-
-    __torch_function__ = torch_internals.NO_TORCH_FUNCTION
-    whole: Tensor
-    shard: DTensor
-
-    @staticmethod
-    def of(view: Tensor, whole: Tensor, shard: DTensor) -> Tensor:
-        part = torch_internals.with_class(view, _PartOfShard)
-        part.whole, part.shard = whole, shard
-        return part
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
-        def plain(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, _PartOfShard):
-                return tensor
-            return tensor.whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-        result, first = operator(*map_tensors(plain, args), **map_tensors(plain, kwargs or {})), args[0]
-        if not isinstance(first, _PartOfShard):
-            return result
-        if torch_internals.writes_to_first_argument(operator):
-            first.write_back()
-            return first
-        return map_tensors(lambda view: cls.of(view, first.whole, first.shard), result) if operator.is_view else result
-
-    def write_back(self) -> None:
-        """Its own elements alone: the rest of the shard may have changed since the gather."""
-        is_mine = torch.zeros_like(self.whole, dtype=torch.bool)
-        is_mine.as_strided(self.shape, self.stride(), self.storage_offset()).fill_(True)
-        local = local_of(self.shard)
-        local.copy_(torch.where(_rows_of(is_mine, self.shard), _rows_of(self.whole, self.shard), local))
-
-
 def _cut(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     shard = args[0]
     is_plain = type(local_of(shard)) is Tensor or type(local_of(shard)) is nn.Parameter
@@ -183,12 +163,9 @@ def _cut(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dim = (args[place] if len(args) > place else kwargs.get("dim", 0)) % shard.ndim
     if not any(getattr(placement, "dim", None) == dim for placement in shard.placements):
         return without_handler(operator, args, kwargs)
-    whole = whole_of(shard).contiguous()
-
-    def distributed(view: Tensor) -> Tensor:
-        return replicated_on(shard.device_mesh, _PartOfShard.of(view, whole, shard))
-
-    return map_tensors(distributed, operator(whole, *args[1:], **kwargs))
+    copy = Copy(shard, whole_of(shard).contiguous(), (Replicate(),) * shard.device_mesh.ndim)
+    views = map_tensors(copy.follow, operator(copy.values, *args[1:], **kwargs))
+    return map_tensors(functools.partial(replicated_on, shard.device_mesh), views)
 
 
 def _copy(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -197,35 +174,3 @@ def _copy(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return without_handler(operator, args, kwargs)
     local_of(target).copy_(_rows_of(source.expand(target.shape), target))
     return target
-
-
-def _warn_if_shards_repeat(shard: DTensor, generator: torch.Generator | None) -> None:
-    """Once for each model. On an accelerator, DTensor gives each shard its own part of the stream."""
-    global _units_checked
-    cutting = [dim for dim, placement in enumerate(shard.placements) if not placement.is_replicate()]
-    mesh = shard.device_mesh
-    if _units_checked == Unit.count_made or mesh.device_type != "cpu" or not cutting or mesh.size(cutting[0]) == 1:
-        return
-    _units_checked = Unit.count_made
-    state = str(_C.fingerprint((generator or torch.default_generator).get_state()))
-    if _swap_with_neighbour(mesh, cutting[0], state) == state:
-        warnings.warn(
-            "isoshard: the ranks fill their shards of a parameter from the same random numbers, so its rows repeat. "
-            "Call isoshard.initialize(model, seed=...), or isoshard.reproducible() before building the model.",
-            stacklevel=3,
-        )
-
-
-def _swap_with_neighbour(mesh: DeviceMesh, dim: int, message: str) -> str | None:
-    """Through the job's store, and not a collective, since a rank may be filling its shard alone."""
-    ranks, store = dist.get_process_group_ranks(mesh.get_group(dim)), torch_internals.job_store()
-    neighbour = ranks[(ranks.index(dist.get_rank()) + 1) % len(ranks)]
-    prefix = f"isoshard/fill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix += f"/{store.add(f'{prefix}/checks/{dist.get_rank()}', 1)}"
-    store.set(f"{prefix}/{dist.get_rank()}", message)
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while not store.check([f"{prefix}/{neighbour}"]):
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.01)
-    return store.get(f"{prefix}/{neighbour}").decode()

@@ -1,21 +1,20 @@
 """An outermost unit and the units under it: what can only be checked or done for a model as a whole."""
 
-import functools
-import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import _C
-from .._compat.torch_internals import in_backward, in_custom_forward
+from .._compat.torch_internals import in_backward, in_custom_forward, in_functional_call
+from .._parameters import buffers
 from .._parameters.slots import outline_of, plain_name
 from .._parameters.store import store_of
 from .._precision import boundaries
 from .._precision.policies import overrides_of
-from . import replicas, ties
+from . import emptying, means, replicas, ties, unsharded
 from .groups import Group
 from .unit import Forward, Unit, unit_of
 
@@ -61,6 +60,9 @@ class Model:
         self._outline: list[tuple[object, ...]] | None = None
         self._is_introduced = False
         self._was_synchronising = True
+        self._may_be_empty = True
+        self._emptied_with: weakref.ref[nn.Module] | None = None
+        self._unsure_means: list[means.Suspect] = []
 
         changed = ties.settle([root, *named_units(*root.modules)], may_wait=True)
         for unit in reversed(changed):
@@ -81,6 +83,16 @@ class Model:
                 replicas.keep_in_step(self.units, with_buffers=self.take_turn_for_buffers())
         elif not self._is_introduced:
             self._link_for_forward()
+        if self._may_be_empty:
+            self._check_first_values()
+        if self._unsure_means and (torch.is_grad_enabled() or in_custom_forward()):
+            self._unsure_means = means.require_clear(self._unsure_means)
+
+    def note_emptied(self, outer: nn.Module, modules: set[nn.Module]) -> None:
+        """`outer.to_empty` has reached those modules, which may be another model's."""
+        if outer not in self.root.modules and self.root.modules[0] in modules:
+            self._emptied_with = weakref.ref(outer)
+        self._may_be_empty = self._may_be_empty or not modules.isdisjoint(self._modules)
 
     def take_turn_for_buffers(self) -> bool:
         """Whether this forward copies them. As under DDP, it does unless the last ran without synchronisation."""
@@ -95,7 +107,9 @@ class Model:
         self._follow_modules()
         if not self._is_introduced and not self.root.is_fake:
             _C.Unit.link([(unit.label, unit.core) for unit in self.units])
-            self._warn_of_unlike_means()
+            self._unsure_means = means.suspects_in(self.units)
+            if any(root.engine.ranks != self.root.engine.ranks for root in [*_roots]):
+                means.watch_optimizers(group_holding)
         self._is_introduced = True
 
     def settle_ties(self) -> None:
@@ -128,14 +142,19 @@ class Model:
 
         self._modules = [child for module in self.root.modules for child in module.modules()]
         self._outline = outline_of(self._modules)
+        self._may_be_empty = self._may_be_empty or any(map(buffers.was_emptied, self._modules))
         if any(overrides_of(u.policy) or any(entry.compute_dtype for entry in u.entries) for u in self.units):
             boundaries.install(self._modules)
 
-    def _warn_of_unlike_means(self) -> None:
-        for unit in self.units:
-            for group in unit.groups[1:]:
-                if group.engine.ranks != unit.engine.ranks and group.core.behaviour().divide_factor is None:
-                    return _warn_of_expert_mean(group.engine.ranks, unit.engine.ranks)
+    def _check_first_values(self) -> None:
+        if self.root.is_fake or in_backward() or in_functional_call():
+            return
+        # A rank may run a replicated model alone, and it has all of the model to look at.
+        is_alone = all(unit.placing.is_replicated for unit in self.units)
+        emptying.require_filled(self.root, self._emptied_with and self._emptied_with(), is_alone=is_alone)
+        if not is_alone:
+            unsharded.require_same(self.units)
+        self._may_be_empty = False
 
     def _find_units(self) -> None:
         names = named_units(*self.root.modules)
@@ -156,11 +175,7 @@ class Model:
             _C.require_match(pattern, [name for unit in users for entry in unit.entries for name in entry.names])
 
 
-@functools.cache
-def _warn_of_expert_mean(expert_ranks: int, ranks: int) -> None:
-    warnings.warn(
-        f"isoshard: as under FSDP2, the gradients of parameters with a mesh of their own are divided by its "
-        f"{expert_ranks} ranks, and the others by {ranks}. If they are experts that all ranks send tokens to, call "
-        f"set_gradient_divide_factor({ranks}) on their units, or isoshard.set_gradient_reduce_sum(model).",
-        stacklevel=2,
-    )
+def note_emptied(outer: nn.Module, modules: list[nn.Module]) -> None:
+    reached = set(modules)
+    for root in [*_roots]:
+        cast(Model, root.model).note_emptied(outer, reached)

@@ -156,13 +156,56 @@ def test_auxiliary_losses_count_the_tokens_of_all_ranks():
 
 
 @pytest.mark.ranks(4, transports=["shm"])
-def test_the_mean_is_over_each_mesh_as_under_fsdp2_and_says_so():
-    isoshard._runtime.model._warn_of_expert_mean.cache_clear()
+def test_the_default_mean_is_refused_and_the_fix_that_it_names_gives_the_mean():
     model, batches = parallel_model(), feature_batches(4)
-    with pytest.warns(UserWarning, match=r"divided by its 2 ranks, and the others by 4"):
-        gradients = run(model, batches)
-    expected = {name: total / (2 if "experts" in name else 4) for name, total in expected_for(batches).items()}
-    assert_close(gradients, expected, 1e-6)
+    with torch.no_grad():
+        model(batches[rank()])
+    with pytest.raises(RuntimeError, match=r"^isoshard: .*'experts' of '0'.* set_gradient_divide_factor\(4\)"):
+        run(model, batches)
+    for block in model:
+        block.set_gradient_divide_factor(4)
+    assert_close(run(model, batches), {name: total / 4 for name, total in expected_for(batches).items()}, 1e-6)
+
+
+def with_own_experts(has_root=True):
+    """Each rank has one expert, in a unit of its own."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    isoshard.fully_shard(model[1], mesh=init_device_mesh(device(), (1, 2), mesh_dim_names=("edp", "ep"))["edp"])
+    isoshard.fully_shard(model if has_root else model[0])
+    return model
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_experts_in_a_unit_of_their_own_need_a_factor_once_they_are_trained():
+    model, batch = with_own_experts(), feature_batches(1)[0]
+    model[1].requires_grad_(False)
+    square_loss(model, batch).backward()
+    model[1].requires_grad_(True)
+    with pytest.raises(RuntimeError, match="'weight' of '1' would be divided by 1"):
+        model(batch)
+    model[1].set_gradient_divide_factor(1)  # As a trainer that scales them by hand would say.
+    square_loss(model, batch).backward()
+    torch.manual_seed(0)
+    square_loss(plain := nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), batch).backward()
+    assert torch.equal(model[1].weight.grad.to_local(), plain[1].weight.grad)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_with_no_wrapped_root_the_optimizers_first_step_is_refused():
+    model = with_own_experts(has_root=False)
+    square_loss(model, feature_batches(1)[0]).backward()
+    with pytest.raises(RuntimeError, match=r"set_gradient_divide_factor\(2\)"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_ignored_experts_are_refused_under_the_mean_too():
+    block, mesh = Block(), init_device_mesh(device(), (2,))
+    block.experts = nn.Parameter(distribute_tensor(block.experts.data, mesh, [Shard(0)]))
+    isoshard.fully_shard(block, mesh=mesh, ignored_params={block.experts})
+    with pytest.raises(RuntimeError, match="'experts' of 'Block'.* a fully_shard call of their own"):
+        block(feature_batches(1)[0])
 
 
 @pytest.mark.ranks(2, transports=["shm"])

@@ -1,7 +1,6 @@
 """A sharded meta model gets the weights that one plain process would draw."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -163,20 +162,32 @@ def test_under_the_switch_ranks_that_built_other_weights_start_from_rank_0s():
     assert_same_bits(weights_of(wrap(LanguageModel(seed=rank()))), expected)
 
 
-@pytest.mark.devices("cpu")
-@pytest.mark.ranks(2, transports=["shm"])
-def test_without_the_switch_a_fill_that_repeats_shards_warns():
-    model = wrap(on_meta(lambda: nn.Linear(4, 4))).to_empty(device="cpu")
-    torch.manual_seed(0)
-    with pytest.warns(UserWarning, match=r"its rows repeat.*isoshard\.initialize"):
-        reset(model)
-    assert torch.equal(*weights_of(model)["weight"].chunk(2))
+@pytest.mark.devices("cpu", "simulated")
+@pytest.mark.ranks(3, transports=["shm"])
+def test_without_the_switch_ranks_that_share_a_seed_draw_what_one_process_would():
+    def build():
+        return nn.Sequential(nn.Embedding(7, 4, padding_idx=4), nn.Linear(4, 5))
 
-    model = wrap(on_meta(lambda: nn.Linear(4, 4))).to_empty(device="cpu")
-    torch.manual_seed(rank())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "isoshard")
+    def fill(model):
+        torch.manual_seed(0)
         reset(model)
+        nn.init.trunc_normal_(model[1].weight)
+        with torch.no_grad():
+            model[1].bias.exponential_().add_(torch.randn_like(model[1].bias))
+        return weights_of(model)
+
+    assert_same_bits(fill(wrap(on_meta(build)).to_empty(device=device())), fill(build()))
+
+
+@pytest.mark.devices("cpu", "simulated")
+@pytest.mark.ranks(2, transports=["shm"])
+def test_without_the_switch_a_rank_may_fill_its_shard_alone():
+    model = wrap(on_meta(lambda: nn.Linear(4, 4))).to_empty(device=device())
+    for turn in range(2):
+        torch.manual_seed(turn)
+        reset(model) if turn == rank() else None
+        dist.barrier()
+    assert len(weights_of(model)["weight"].cpu().unique()) == 16
 
 
 @pytest.mark.devices("cpu")

@@ -16,6 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 import isoshard
 import reference
 from checks import assert_close, assert_same_bits, gradients_of, rank, ranks, run_backwards, weights_of, wrap
+from isoshard._compat.trainers.replicas import replicate_if_unwrapped
 from models import LanguageModel, Perceptron, feature_batches, next_token_loss, square_loss, token_batches
 
 pytestmark = pytest.mark.devices("cpu")
@@ -205,3 +206,41 @@ def test_the_switch_replaces_both_of_torchs_composable_replicates(kind):
     )
     with pytest.raises((NotImplementedError, TypeError), match="mixed_precision"):
         replicate(Perceptron(), mixed_precision=object())
+
+
+OWN = ["blocks.0.0.bias", "blocks.0.2.running_mean"]
+
+
+def with_own_tensors():
+    model = with_batch_norm()
+    for name in OWN:
+        model.state_dict()[name].add_(rank())
+    return model
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("how", ["one unit", "a copy", "blocks first", "a trainer"])
+def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(how):
+    ours, stock = with_own_tensors(), with_own_tensors()
+    ours._ddp_params_and_buffers_to_ignore = stock._ddp_params_and_buffers_to_ignore = OWN
+    if how == "blocks first":
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ours, OWN)
+        isoshard.replicate(ours.blocks[0])
+    replicate_if_unwrapped(ours) if how == "a trainer" else isoshard.replicate(ours)
+    ours = copy.deepcopy(ours) if how == "a copy" else ours
+    for model in (ours, DistributedDataParallel(stock)):
+        for batch in own_batches(2):
+            model.zero_grad()
+            square_loss(model, batch).backward()
+    assert_same_bits(ours.state_dict(), stock.state_dict())
+    assert_same_bits(gradients_of(ours), gradients_of(stock))
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("name", OWN)
+def test_an_ignore_list_that_comes_after_a_block_was_replicated_is_refused(name):
+    model = with_own_tensors()
+    model._ddp_params_and_buffers_to_ignore = [name]
+    isoshard.replicate(model.blocks[0])
+    with pytest.raises(RuntimeError, match=f"^isoshard: .* ignore '{name}'"):
+        isoshard.replicate(model)

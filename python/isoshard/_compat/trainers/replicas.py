@@ -4,13 +4,14 @@ from torch import nn
 
 from ..._api.auto import units_of
 from ..._api.controls import stock_fsdp_modules
-from ..._api.wrap import replicate
+from ..._api.wrap import follow_ddps_ignore_list, replicate
 from ..._runtime.model import named_units
 
 
 def replicate_if_unwrapped(model: nn.Module) -> bool:
     if named_units(model) or stock_fsdp_modules(model) or not any(p.requires_grad for p in model.parameters()):
         return False
+    follow_ddps_ignore_list(model)
     for blocks in units_of(model):
         replicate(blocks)
     replicate(model)
