@@ -9,6 +9,7 @@ import spmd_types
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torchtitan.distributed import fsdp
 from torchtitan.models.common.attention import attention
 
@@ -64,7 +65,15 @@ def sum_gradients(fan_in, model, stop_dividing=fsdp.disable_fsdp_gradient_divisi
         isoshard.set_reduction_tree(model, fan_in)
 
 
+def draw_whole(shard, name, *args, **kwargs):
+    """On the CPU, stock DTensor gives each shard the same numbers. Both runs must start from the same weights."""
+    whole = getattr(torch.empty(shard.shape, dtype=shard.dtype), name)(*args, **kwargs)
+    return shard.copy_(distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None))
+
+
 def install(fan_in):
+    for name in ("normal_", "uniform_"):
+        setattr(DTensor, name, functools.partialmethod(draw_whole, name))
     for module in [module for name, module in sys.modules.items() if name.startswith("torchtitan.")]:
         vars(module).update({name: value for name, value in _DEVICE.items() if name in vars(module)})
     attention.varlen_attn = masked_attention
