@@ -83,7 +83,7 @@ class _ViewOfCopy(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.plain.clone()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.plain)
 
 

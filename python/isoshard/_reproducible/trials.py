@@ -83,7 +83,7 @@ class Trial:
         if type(value) in (list, tuple, set, frozenset):
             return type(value)(map(self._copy, value))
         if isinstance(value, dict):
-            result = defaultdict(value.default_factory) if isinstance(value, defaultdict) else OrderedDict()
+            result: Any = defaultdict(value.default_factory) if isinstance(value, defaultdict) else OrderedDict()
             result.update((key, self._copy(item)) for key, item in value.items() if not isinstance(key, Tensor))
             return result
         if isinstance(value, types.MethodType):

@@ -73,7 +73,10 @@ class _Loan(NamedTuple):
 
 
 class Arguments:
-    """Of one call of a unit. `args` and `kwargs` are what its forward gets."""
+    """The arguments of one call of a unit. `args` and `kwargs` are what its forward gets."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def __init__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Tensor], Tensor] | None

@@ -6,7 +6,7 @@ gradient comes out too large. Some trainers scale it back by hand, and nothing s
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from .unit import Unit
 class Suspect(NamedTuple):
     """Parameters whose gradients are divided by another number than the rest of the model's."""
 
-    parameters: dict[str, Tensor]
+    parameters: Mapping[str, Tensor]
     ranks: int  # Their divisor under the default mean: 1 for ignored parameters.
     group: Group  # The group that has them, or that ignores them.
     usual: Group  # A group on the model's largest mesh.

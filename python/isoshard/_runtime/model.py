@@ -151,7 +151,8 @@ class Model:
             return
         # A rank may run a replicated model alone, and it has all of the model to look at.
         is_alone = all(unit.placing.is_replicated for unit in self.units)
-        emptying.require_filled(self.root, self._emptied_with and self._emptied_with(), is_alone=is_alone)
+        outer = None if self._emptied_with is None else self._emptied_with()
+        emptying.require_filled(self.root, outer, is_alone=is_alone)
         if not is_alone:
             unsharded.require_same(self.units)
         self._may_be_empty = False

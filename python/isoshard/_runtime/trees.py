@@ -26,7 +26,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, settle: Settle
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     members: Iterable[tuple[Any, Any]]
-    assign: Callable[[Any, Any, Any], None]
+    assign: Any
     if isinstance(value, dict):
         members, assign = value.items(), type(value).__setitem__
     elif isinstance(value, list):

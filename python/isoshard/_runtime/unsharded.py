@@ -6,6 +6,7 @@ Rows from ranks that built different models still make one model. These would gi
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -39,6 +40,7 @@ def require_same(units: Iterable[Unit]) -> None:
 def _parts_of(entry: Entry, is_replicated: bool) -> list[Tensor]:
     if holds_packed_bits(entry.stored):
         state = vars(entry.stored)["quant_state"]
-        return [each.absmax for each in (state, getattr(state, "state2", None)) if hasattr(each, "absmax")]
+        levels: list[Any] = [state, getattr(state, "state2", None)]
+        return [level.absmax for level in levels if hasattr(level, "absmax")]
     # A replicated scalar gets rank 0's value.
     return [] if entry.stored.ndim or is_replicated else plain_parts(local_of(entry.stored))
