@@ -5,8 +5,6 @@ Its DTensors are taken out, and saved in pieces like the model's. The pickle has
 
 import io
 import pickle
-import warnings
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -18,6 +16,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from .._compat.torch_internals import is_placed_like, is_wrapper, local_of
 from .names import Models
 from .reader import Reader
+from .reading import explaining
+from .unpickling import load_archive
 
 PICKLE, SHARDS = "isoshard_extra", "isoshard_shards"
 
@@ -93,18 +93,21 @@ def read(reader: Reader, models: Models) -> Any:
         blanks[key] = blank = _blank(reader, key, models, like, dim)
         return nn.Parameter(blank, requires_grad) if is_parameter else blank.detach().requires_grad_(requires_grad)
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Callable[..., Any]:
-            if name == "DTensor":
-                warnings.warn(
-                    f"isoshard: the extra in {reader.path} has a sharded tensor of which only rank 0's shard was "
-                    "saved. Its values are wrong unless one rank saved it.",
-                    stacklevel=1,
-                )
-            return make_shard if name == saved_shard.__name__ else super().find_class(module, name)
+    names: set[str] = set()
 
-    unpickling = SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
-    extra = torch.load(io.BytesIO(content.numpy().tobytes()), "cpu", unpickling, weights_only=False)
+    def own(module: str, name: str) -> Any:
+        names.add(name)
+        return make_shard if name == saved_shard.__name__ else None
+
+    with explaining(f"the extra in {reader.path}"):
+        extra = load_archive(io.BytesIO(content.numpy().tobytes()), "cpu", reader.weights_only, own)
+    # The first release pickled DTensors as they were.
+    for label, tensor in shards_in(extra).items() if DTensor.__name__ in names else ():
+        if local_of(tensor).shape != tensor.shape:
+            raise RuntimeError(
+                f"only rank 0's shard of {label} was saved in {reader.path}. Read the model and the optimizer with "
+                "torch.distributed.checkpoint.load, and save them again."
+            )
     reader.read(blanks)
     return extra
 

@@ -12,7 +12,7 @@ from .._compat.torch_internals import local_of
 from .._parameters.slots import plain_name
 from .._runtime.model import unit_holding
 from .._runtime.ranks import Ranks
-from . import buffers, extra, names, optimizers, reduction_trees, signals
+from . import buffers, extra, names, optimizers, reduction_trees, runs, signals
 from .names import Models
 from .reader import ATTEMPTS, Reader
 from .regions import is_quantized
@@ -24,21 +24,28 @@ def load(
     path: str | os.PathLike[str],
     model: nn.Module | Sequence[nn.Module],
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    *,
+    weights_only: bool = True,
 ) -> Any:
     """Loads a checkpoint that any number of ranks saved, and returns its `extra`. Call it on every rank.
 
     `model` and `optimizer` may be lists, as they were in `save`. Files, names and shapes are all checked before any
-    weight changes. A checkpoint contains pickles, so load only those that you trust.
+    weight changes. Reading runs no code from the checkpoint. With `weights_only=False` it may hold any object, so
+    pass that only for one that you trust.
     """
     modules, listed = names.modules_in(model), optimizers.listed(optimizer)
-    return load_on(Ranks.holding(nn.ModuleList(modules), "a load"), path, modules, listed)
+    return load_on(Ranks.holding(nn.ModuleList(modules), "a load"), path, modules, listed, weights_only)
 
 
 def load_on(
-    ranks: Ranks, path: str | os.PathLike[str] | Location, modules: list[nn.Module], listed: list[torch.optim.Optimizer]
+    ranks: Ranks,
+    path: str | os.PathLike[str] | Location,
+    modules: list[nn.Module],
+    listed: list[torch.optim.Optimizer],
+    weights_only: bool,
 ) -> Any:
     for attempts_left in reversed(range(ATTEMPTS)):
-        with signals.doing("a load"), Reader(path, ranks) as reader:
+        with signals.doing("a load"), Reader(path, ranks, weights_only) as reader:
             plan = _Plan(reader, modules, listed)
             is_part = len(set(ranks.each(plan.look_at_models))) > 1 or not ranks.are_whole_job
             try:
@@ -49,6 +56,7 @@ def load_on(
                     continue
                 raise
             ranks.each(plan.carry_out)
+            runs.note_load(modules, reader.path, reader.run)
             return plan.extra
 
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._compat.torch_internals import uncompiled
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
+from .regions import require_current_meshes
 from .storage.locations import Location
 
 
@@ -46,6 +47,7 @@ class Models:
             for place, module in enumerate(modules)
             for name, parameter in module.named_parameters()
         }
+        require_current_meshes(self.parameters)
 
     def qualified(self, place: int, name: str) -> str:
         """Unique among all the models."""

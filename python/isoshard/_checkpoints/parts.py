@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from .._compat.torch_internals import data_file_sizes, job_store, stored_pieces
 from .._runtime.ranks import Ranks
-from . import fingerprints
+from . import attempts, fingerprints
 from .storage import locks, manifest
 from .storage.home import MANIFEST, AnyHome, read_index
 from .storage.locations import Remote
@@ -44,15 +44,10 @@ class Label(TypedDict):
 _saves: Counter[tuple[str, str]] = Counter()
 
 
-def _name_of_job() -> str:
-    # torchrun keeps its store across restarts.
-    key = f"isoshard/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return job_store().compare_set(key, "", secrets.token_hex(6)).decode()
-
-
 def name_of_next_save(home: AnyHome) -> str:
     """The same on all ranks of the job that have saved there as often."""
-    job, path = _name_of_job(), str(home.path) if isinstance(home.path, Remote) else os.path.realpath(home.path)
+    job = attempts.current_name()
+    path = str(home.path) if isinstance(home.path, Remote) else os.path.realpath(home.path)
     _saves[job, path] += 1
     return f"{job}.{_saves[job, path]}"
 
@@ -103,7 +98,7 @@ def _label_of(index: Metadata | None) -> Any:
 @contextmanager
 def _turn_in_job(path: Remote) -> Iterator[None]:
     """An object store has no locks, so the slices use the job's own store."""
-    key, mine = f"isoshard/turn/{_name_of_job()}/{path}", secrets.token_hex(6)
+    key, mine = f"isoshard/turn/{attempts.current_name()}/{path}", secrets.token_hex(6)
     pauses = locks.pauses(path)
     while job_store().compare_set(key, "", mine).decode() != mine:
         next(pauses)
@@ -136,7 +131,7 @@ def _try_to_commit(home: AnyHome, staging: str, save_name: str, rank: int) -> st
                 if key.startswith("model") and key not in index.state_dict_metadata:
                     return key.partition(".")[2]
         known = {name: checksums for file in parts for name, checksums in manifest.read(file).items()}
-        home.commit(staging, index, {name: known[name] for name in data_file_sizes(index)})
+        home.commit(staging, index, {name: known[name] for name in data_file_sizes(index)}, run=None)
         return None
 
 

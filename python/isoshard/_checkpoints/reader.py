@@ -1,7 +1,6 @@
 """Opens a checkpoint, ours or stock PyTorch's: checks its index, and finds the model and optimizer in it."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -10,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from .._compat.checkpoint_index import unpickle_index
 from .._compat.torch_internals import data_file_sizes, stored_pieces
 from .._parameters.slots import plain_name
 from .._runtime.ranks import Ranks
 from .coverage import is_covered
 from .reading import DataFiles
 from .storage import home_at, manifest
-from .storage.home import METADATA
-from .storage.locations import Location, Remote, full_name, once_visible, sizes_in
+from .storage.home import METADATA, is_own_data_file, was_saved
+from .storage.locations import Location, Remote, full_name, names_in, once_visible, require_reachable, sizes_in
 from .storage.manifest import Checksum, Damaged, Manifest
+from .unpickling import ForbiddenName, load_index
 from .writing import KeyPath
 
 # How often to start again because a save has switched checkpoints just as this one was being read.
@@ -38,9 +37,9 @@ class _SeenCheckpoint(NamedTuple):
 class Reader:
     """While it is open, no save removes the files of a checkpoint in a folder."""
 
-    def __init__(self, path: str | os.PathLike[str] | Location, ranks: Ranks) -> None:
+    def __init__(self, path: str | os.PathLike[str] | Location, ranks: Ranks, weights_only: bool = True) -> None:
         """Collective. When it returns, the index has been verified, and all data files have their sizes."""
-        self._ranks = ranks
+        self._ranks, self.weights_only = ranks, weights_only
         self._held = ExitStack()
         self._known_whole: set[str] = set()
         for attempts_left in reversed(range(ATTEMPTS)):
@@ -98,8 +97,9 @@ class Reader:
         try:
             self._index_bytes = file.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            if listing is not None:
+            if was_saved(names_in(self.path)):
                 raise Damaged.because(file, "is missing") from None
+            require_reachable(self.path)
             raise RuntimeError(
                 f"there is no checkpoint in {self.path}: it has no {METADATA}. Give the folder."
             ) from None
@@ -120,27 +120,42 @@ class Reader:
     def _parse(self, checks_sizes: bool) -> None:
         content, self._index_bytes, file = self._index_bytes, b"", self.path / METADATA
         self._listed: Manifest = {}
+        self.run: str | None = None
+        checksum = Checksum.of_bytes(content)
         if self._manifest_file is not None:
-            self._listed, self._manifest_bytes = manifest.decode(self._manifest_bytes, self._manifest_file), b""
-            manifest.require_same(file, Checksum.of_bytes(content), self._listed.pop(METADATA))
+            self._listed, self.run = manifest.decode(self._manifest_bytes, self._manifest_file)
+            self._manifest_bytes = b""
+            manifest.require_same(file, checksum, self._listed.pop(METADATA))
         try:
-            self._metadata: Metadata = unpickle_index(content)
+            self._metadata: Metadata = load_index(content, self.weights_only)
             sizes = data_file_sizes(self._metadata)
+        except ForbiddenName as error:
+            raise RuntimeError(f"isoshard: {file} {error}") from None
         except Exception as error:
+            if self._manifest_file is None and any(map(is_own_data_file, names_in(self.path))):
+                raise Damaged.because(file, "cannot be read, and its manifest is lost") from error
             raise RuntimeError(
                 f"{file} is damaged, or is from a newer torch ({error!r}). "
                 "Load it with the torch that saved it, or load another checkpoint."
             ) from error
         if self._manifest_file is not None and (unlisted := sizes.keys() - self._listed.keys()):
             raise Damaged.because(self._manifest_file, f"was altered: it does not list {min(unlisted)}")
-        # Stock PyTorch's names have one dot, and ours two.
-        if self._manifest_file is None and any(name.count(".") > 1 for name in sizes):
-            warnings.warn(f"isoshard: {self.path} has lost its manifest, so it cannot be verified.", stacklevel=1)
+        if self._manifest_file is None and any(map(is_own_data_file, sizes)):
+            self._require_waiver(checksum)
         if checks_sizes:
             self._once_visible(lambda: self._require_sizes(sizes))
-        self._data = DataFiles(self.path, self._metadata, self._listed, self._gives_up)
+        self._data = DataFiles(self.path, self._metadata, self._listed, self._gives_up, self.weights_only)
         nesting = self._metadata.planner_data or {}
         self.paths: dict[str, KeyPath] = {key: nesting.get(key, (key,)) for key in self._metadata.state_dict_metadata}
+
+    def _require_waiver(self, index: Checksum) -> None:
+        """A file serves the commands too. Its name fits one index, so it does nothing for a later save."""
+        waiver = self.path / f"isoshard-unverified-{index.sha256[:12]}"
+        if waiver.name not in names_in(self.path):
+            raise Damaged(
+                f"isoshard: {self.path} has lost its manifest, so it counts as damaged. Restore it from a copy, or "
+                f"load another checkpoint. To load it all the same, create the empty file {waiver}"
+            )
 
     def _require_sizes(self, needed: dict[str, int]) -> None:
         found = sizes_in(self.path)

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -14,11 +15,13 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._compat.torch_internals import stored_pieces, untransformed, view_of_piece
+from .._compat.torch_internals import stored_pieces, untransformed
+from .archives import Window, is_intact
 from .quantized import Draft, dequantized
 from .regions import Regions, is_quantized, narrowed
 from .storage.locations import Location, Remote, once_visible, open_to_read
 from .storage.manifest import Damaged, Manifest, PieceChecksums, piece_checksum
+from .unpickling import ForbiddenName, load_archive
 
 # How much a rank keeps between verifying and using it. The rest is read twice, unless it comes from an object store.
 MOST_HELD_BYTES = 2 << 30
@@ -51,10 +54,12 @@ class _Request:
 
 
 class DataFiles:
-    def __init__(self, folder: Location, index: Metadata, listed: Manifest, gives_up: Callable[[], bool]) -> None:
+    def __init__(
+        self, folder: Location, index: Metadata, listed: Manifest, gives_up: Callable[[], bool], weights_only: bool
+    ) -> None:
         """`gives_up` says when there is no use in waiting for a file to appear."""
         self._folder, self._index, self._listed, self._gives_up = folder, index, listed, gives_up
-        self._regions = Regions()
+        self._regions, self._weights_only = Regions(), weights_only
 
     def read(self, values: dict[str, Any]) -> None:
         """Fills the tensors in place, and replaces the other values. After a failure they hold anything."""
@@ -153,8 +158,8 @@ class DataFiles:
         place, file = request.place, self._folder / request.place.relative_path
         expected, start = self._checksum_of(place, file)
         shape, dtype = request.shape, request.dtype
-        if expected is None and request.item is not None:  # With nothing to verify, a copy of its bytes is spared.
-            return _decode(view_of_piece(stream, place), request, file)
+        if expected is None and not isinstance(file, Remote):  # A copy of its bytes is spared.
+            return self._decode(Window(stream, place.offset, place.length), request, file)  # type: ignore[arg-type]
         stream.seek(place.offset)
         if start and shape is not None and dtype is not None:
             fits = target is not None and type(target) is Tensor and target.is_cpu and target.is_contiguous()
@@ -171,7 +176,14 @@ class DataFiles:
             target, crc, content = None, 0, _read(stream, place.length, file)
         if expected is not None and piece_checksum(zlib.crc32(content, crc), start) != expected:
             raise Damaged.altered(file)
-        return _decode(io.BytesIO(content), request, file) if target is None else target
+        return self._decode(io.BytesIO(content), request, file) if target is None else target
+
+    def _decode(self, content: IO[bytes], request: _Request, file: Location) -> Any:
+        stream = untransformed(content, request.place)
+        if not self._listed and not is_intact(stream):
+            raise Damaged.because(file, f"was altered: '{request.key}' does not match its own checksum")
+        with explaining(f"'{request.key}' in {file}"):
+            return load_archive(stream, None if request.item is None else "cpu", self._weights_only)
 
     def _checksum_of(self, place: Any, file: Location) -> tuple[int | None, int]:
         checksums = self._listed.get(place.relative_path)
@@ -197,16 +209,17 @@ def _require_length(found: int, expected: int, file: Location) -> None:
         raise Damaged.altered(file)
 
 
-def _decode(content: IO[bytes], request: _Request, file: Location) -> Any:
-    stream = untransformed(content, request.place)
+@contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Says what could not be unpickled, and why."""
     try:
-        # The index is a pickle too, so nothing would be gained by refusing classes here.
-        piece = torch.load(stream, None if request.item is None else "cpu", weights_only=False)
+        yield
     except FileNotFoundError:
         raise
+    except ForbiddenName as error:
+        raise RuntimeError(f"isoshard: {what} {error}") from None
     except Exception as error:
         raise RuntimeError(
-            f"'{request.key}' in {file} cannot be read ({type(error).__name__}: {error}). Install the packages that it "
-            "was saved with, or load another checkpoint."
+            f"{what} cannot be read ({type(error).__name__}: {error}). Install the packages that it was saved with, "
+            "or load another checkpoint."
         ) from error
-    return piece

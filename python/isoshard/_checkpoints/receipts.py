@@ -20,10 +20,11 @@ from torch.distributed.checkpoint.metadata import (
 
 from .._compat.torch_internals import empty_index, stored_piece, stored_pieces
 from .coverage import is_covered
-from .storage.locations import Location, names_in, once_visible, write_whole
+from .storage.locations import Location, names_in, read_all, write_whole
 from .storage.locks import timeout_seconds
-from .storage.manifest import Manifest
-from .writing import Receipt
+from .storage.manifest import Manifest, PieceChecksums
+from .unpickling import load_index
+from .writing import Label, Receipt
 
 
 def send(staging: Location, rank: int, receipt: Receipt) -> None:
@@ -43,8 +44,8 @@ def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> lis
     while awaited := [rank for rank in range(1, ranks) if rank not in receipts]:
         names = set(names_in(staging))
         arrived = [rank for rank in awaited if f"receipt-{rank}" in names]
-        for rank in arrived:
-            receipts[rank] = pickle.loads(once_visible(staging, (staging / f"receipt-{rank}").read_bytes))
+        for rank, content in zip(arrived, read_all(staging, [f"receipt-{rank}" for rank in arrived]), strict=True):
+            receipts[rank] = load_index(content, also=(Receipt, Label, PieceChecksums))
             if isinstance(receipts[rank], str):
                 raise RuntimeError(receipts[rank])
             last_heard = time.monotonic()

@@ -1,8 +1,10 @@
 """Which parts of a tensor this rank holds, as PyTorch's distributed checkpoints count them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -24,9 +26,13 @@ class Regions:
 
     def __init__(self) -> None:
         self._known: dict[object, list[WriteItem]] = {}
+        self._current_meshes: dict[int, object] = {}  # By identity, since a stale mesh equals its successor.
 
     def of(self, name: str, tensor: Tensor) -> list[Region]:
         local = local_of(tensor)
+        if isinstance(tensor, DTensor) and id(tensor.device_mesh) not in self._current_meshes:
+            require_current_meshes({name: tensor})
+            self._current_meshes[id(tensor.device_mesh)] = tensor.device_mesh
         if hasattr(local, "__get_tensor_shard__") or hasattr(local, "local_shards") or hasattr(local, "global_shape"):
             return [_region(item, find_tensor_shard(tensor, item.index)) for item in _items_of(tensor)]
         if not isinstance(tensor, DTensor):
@@ -48,6 +54,18 @@ class Regions:
                 f"this rank's {list(local.shape)}. Give DTensor.from_local the shape and stride of the whole."
             )
         return regions
+
+
+def require_current_meshes(tensors: Mapping[str, Tensor]) -> None:
+    """A mesh keeps the coordinate that this process had when it was made, and a shard's offset follows from that."""
+    meshes = {id(t.device_mesh): (name, t.device_mesh) for name, t in tensors.items() if isinstance(t, DTensor)}
+    for name, mesh in meshes.values() if dist.is_initialized() else ():
+        coordinate = mesh.get_coordinate()
+        if mesh.size() > 1 and coordinate is not None and (old := int(mesh.mesh[tuple(coordinate)])) != dist.get_rank():
+            raise RuntimeError(
+                f"isoshard: '{name}' lies on the mesh of an earlier process group, in which rank {dist.get_rank()} was "
+                f"rank {old}. Save before destroy_process_group, and afterwards build the mesh and the model again."
+            )
 
 
 def is_quantized(tensor: Tensor) -> bool:

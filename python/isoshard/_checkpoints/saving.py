@@ -17,6 +17,7 @@ from .._runtime.ranks import Ranks
 from . import buffers, fingerprints, names, optimizers, origin, parts, receipts, reduction_trees, signals, writing
 from . import extra as extras
 from .names import Models
+from .regions import require_current_meshes
 from .storage import home, home_at
 from .storage.locations import Location, full_name, once_visible
 
@@ -59,8 +60,9 @@ class Save:
         modules: list[nn.Module],
         listed: list[torch.optim.Optimizer],
         extra: Any,
+        run: str | None = None,
     ) -> None:
-        self._ranks = ranks
+        self._ranks, self._run = ranks, run
         self._is_whole_job = ranks.are_whole_job  # The process group may be gone before the save ends.
         self._staging: str | None = None
         self.is_abandoned = threading.Event()
@@ -89,6 +91,7 @@ class Save:
         steps = signals.steps_if_in_handler()
         models = Models(modules)
         sections, shards = optimizers.sections_of(models, listed), extras.shards_in(extra)
+        require_current_meshes(shards)
         self._state: dict[str, Any] = models.by_section() | sections
         self._state[buffers.SECTION] = buffers.to_save(models)
         self._state[reduction_trees.SECTION] = reduction_trees.to_save(models)
@@ -145,7 +148,8 @@ class Save:
                 snapshots.take(self._pieces)
             if self._ranks.rank:
                 return None
-            name = "whole" if self._is_whole_job else parts.name_of_next_save(self._home)
+            name = (self._run or "whole") if self._is_whole_job else parts.name_of_next_save(self._home)
+            self._home.require_replaceable()
             self._staging = home.new_staging_name(name)
             self._home.stage(self._staging)
             return name, self._staging
@@ -179,7 +183,7 @@ class Save:
         index, data_files = receipts.index_of(written)
         if self._is_whole_job:
             with self._home.turn():
-                self._home.commit(self._staging, index, data_files)
+                self._home.commit(self._staging, index, data_files, self._run)
         else:
             label = parts.Label(
                 save=self._name, ranks=self._ranks.in_job, groups=self._groups, shards=self._shards, fingerprints=known
@@ -188,7 +192,7 @@ class Save:
             home.describe(staging, index, data_files)
 
     def discard(self) -> None:
-        """Of what is not in force."""
+        """Removes what this save has staged. The committed checkpoint stays."""
         if self._ranks.rank == 0 and self._staging is not None:
             staging, self._staging = self._staging, None
             self._home.discard(staging)

@@ -1,9 +1,9 @@
 """`Checkpoints`."""
 
 import functools
+import itertools
 import operator
 import os
-import re
 import signal
 import sys
 import warnings
@@ -19,29 +19,13 @@ from . import names, optimizers
 from .background import BackgroundSave
 from .loading import load_on
 from .preemption import Preemption
+from .runs import Run, name_of
+from .runs import finished_in as finished_in
 from .saving import Save
 from .signals import doing
-from .storage import home_at
-from .storage.home import MANIFEST, METADATA
-from .storage.locations import Location, Remote, flush, locate, names_in
+from .storage.locations import Remote, locate
 from .storage.manifest import Damaged
 from .writing import Snapshots
-
-
-def _name_of(step: int) -> str:
-    return f"step-{step:08}"
-
-
-def steps_in(folder: Location) -> dict[int, list[str]]:
-    """Each numbered subfolder's files, newest step first."""
-    found = [(int(match[1]), name) for name in names_in(folder) if (match := re.fullmatch(r"step-([0-9]+)", name))]
-    return {step: names_in(folder / name) for step, name in sorted(found, reverse=True) if name == _name_of(step)}
-
-
-def finished_in(folder: Location) -> dict[int, Location]:
-    """The steps whose save has ended, newest first. One with a manifest alone has lost its index since."""
-    steps = [step for step, files in steps_in(folder).items() if METADATA in files or MANIFEST in files]
-    return {step: folder / _name_of(step) for step in steps}
 
 
 class Checkpoints:
@@ -49,6 +33,8 @@ class Checkpoints:
 
     Every rank of the job makes one, and calls its methods together. Call `save` after every step: it saves each
     `every`-th, and also the first after one of `signals`. It then ends the job with `SystemExit`.
+
+    It removes and replaces only the steps of its own run. A load from the folder continues the run that it finds.
     """
 
     def __init__(
@@ -69,7 +55,7 @@ class Checkpoints:
         self._preemption = Preemption(signals)
         self._snapshots = Snapshots()
         self._pending: BackgroundSave | None = None
-        self._damaged: set[int] = set()
+        self._run = Run(self._folder)
         self.step: int | None = None
         """The step that was last saved or loaded."""
 
@@ -109,26 +95,30 @@ class Checkpoints:
         self,
         model: nn.Module | Sequence[nn.Module],
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        *,
+        weights_only: bool = True,
     ) -> Any:
         """Loads the newest whole checkpoint, and returns its `extra`. It returns `None` if there is no checkpoint.
 
-        A damaged one is passed over with a warning, unless all are damaged.
+        A damaged one is passed over with a warning, unless all are damaged. `weights_only` is as in `load`.
         """
         modules, listed = names.modules_in(model), optimizers.listed(optimizer)
         self.wait()
         ranks = _whole_job(modules, "a load")
-        steps = ranks.first(lambda: list(finished_in(self._folder)))
-        for step in steps:
+        steps = ranks.first(self._run.steps_to_resume_from)
+        for step, earlier in itertools.zip_longest(steps, steps[1:]):
             try:
-                extra = load_on(ranks, self._folder / _name_of(step), modules, listed)
+                extra = load_on(ranks, self._folder / name_of(step), modules, listed, weights_only)
             except Damaged as error:
-                if step == steps[-1]:
+                if earlier is None:
                     raise Damaged(f"{error}\nNo checkpoint in {self._folder} is whole.") from error
-                self._damaged.add(step)
+                ranks.first(functools.partial(self._run.pass_over, step, earlier))
                 warnings.warn(f"{error}\nAn earlier step is loaded in its place.", stacklevel=2)
             else:
+                self._run.follow(modules)
                 self.step = step
                 return extra
+        ranks.each(self._run.require_no_steps)
         return None
 
     def _agree(self, ranks: Ranks, step: int, is_due: bool) -> tuple[bool, int | None]:
@@ -169,9 +159,11 @@ class Checkpoints:
         extra: Any,
         background: bool,
     ) -> None:
-        if self.step is None or step < self.step:
-            ranks.first(lambda: self._require_newest(step))
-        save = Save(self._folder / _name_of(step), ranks, modules, listed, extra)
+        if self.step is None:
+            self._run.follow(modules)
+        ranks.first(lambda: self._run.claim(step, may_be_behind=self.step is None or step < self.step))
+        save = Save(self._folder / name_of(step), ranks, modules, listed, extra, self._run.name)
+        rotate = functools.partial(self._run.rotate, step, self._keep)
         if background:
             try:
                 with save.explaining():
@@ -179,38 +171,14 @@ class Checkpoints:
             except BaseException:
                 save.discard()
                 raise
-            self._pending = BackgroundSave(save, ranks, functools.partial(_rotate, *self._rotation(step)))
+            self._pending = BackgroundSave(save, ranks, rotate)
         else:
             save.carry_out()
-            ranks.first(lambda: _rotate(*self._rotation(step)))
+            ranks.first(rotate)
         self.step = step
-
-    def _rotation(self, step: int) -> tuple[Location, int, int, set[int]]:
-        self._damaged.discard(step)
-        return self._folder, step, self._keep, set(self._damaged)
-
-    def _require_newest(self, step: int) -> None:
-        newest = next((saved for saved in finished_in(self._folder) if saved not in self._damaged), step)
-        if newest > step:
-            raise RuntimeError(
-                f"{self._folder} already has step {newest}, which would be loaded in the place of step {step}. Resume "
-                "with load_latest, remove the later steps, or use another folder."
-            )
 
 
 def _whole_job(modules: list[nn.Module], purpose: str) -> Ranks:
     """A pipeline's stages must keep and resume the same steps."""
     ranks = Ranks.holding(nn.ModuleList(modules), purpose)
     return ranks if ranks.are_whole_job else Ranks(dist.group.WORLD)
-
-
-def _rotate(folder: Location, newest: int, keep: int, damaged: set[int]) -> None:
-    """Runs once `newest` is complete. It removes the oldest first, and what killed saves have left."""
-    flush(folder.parent)
-    steps = steps_in(folder)
-    whole = [step for step, files in steps.items() if METADATA in files]
-    kept = [newest, *(step for step in whole if step < newest and step not in damaged)][:keep]
-    for step in reversed(steps):
-        is_unfinished = step not in whole and MANIFEST not in steps[step]
-        if step not in kept and (step < newest or is_unfinished):
-            home_at(folder / _name_of(step)).remove()

@@ -1,10 +1,9 @@
-"""Reads a distributed checkpoint's index, even one that a newer torch wrote."""
+"""The classes in a distributed checkpoint's index, whichever release of torch wrote it."""
 
-import io
-import pickle
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import Metadata, TensorProperties
+from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 
 class _WithoutStrides(TensorProperties):
@@ -15,12 +14,10 @@ class _WithoutStrides(TensorProperties):
         self.__class__ = TensorProperties  # type: ignore[assignment]  # An index may be pickled again.
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return _WithoutStrides if found is TensorProperties and not hasattr(found, "strides") else found
-
-
-def unpickle_index(content: bytes) -> Metadata:
-    index: Metadata = _Unpickler(io.BytesIO(content)).load()
-    return index
+# By their bare names, since some have moved between modules.
+INDEX_CLASSES: dict[str, type] = {
+    **{name: getattr(metadata, name) for name in metadata.__all__},
+    **dict.fromkeys(("MEM_FORMAT_ENCODING", "_MEM_FORMAT_ENCODING"), metadata._MEM_FORMAT_ENCODING),
+    "TensorProperties": TensorProperties if hasattr(TensorProperties, "strides") else _WithoutStrides,
+    "_StorageInfo": filesystem._StorageInfo,
+}

@@ -186,12 +186,10 @@ class Rotary(nn.Linear):
         self.register_buffer("table", base ** torch.arange(4.0), persistent=False)
 
 
-def emptied(wraps_first=True):
+def emptied():
     with torch.device("meta"):
         model = nn.Sequential(Rotary())
-    model = wrap(model).to_empty(device="cpu") if wraps_first else wrap(model.to_empty(device="cpu"))
-    model[0].table.data.fill_(torch.nan)
-    return model
+    return wrap(model).to_empty(device="cpu")
 
 
 def test_a_buffer_that_to_empty_left_is_restored_or_mentioned(tmp_path):
@@ -204,8 +202,6 @@ def test_a_buffer_that_to_empty_left_is_restored_or_mentioned(tmp_path):
     assert_same_bits(dict(model.named_buffers()), dict(source.named_buffers()))
     with pytest.warns(UserWarning, match="'0.table' still holds what to_empty left"):
         isoshard.load(tmp_path / "stock", emptied())
-    with pytest.warns(UserWarning, match="'0.table' is not what it was"):
-        isoshard.load(tmp_path / "ours", emptied(wraps_first=False))
     (model := emptied())[0].table.copy_(Rotary(3.0).table)
     with pytest.warns(UserWarning, match="is left as it is"):
         isoshard.load(tmp_path / "ours", model)

@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import isoshard
 from checks import assert_same_bits, rank, run_backwards, weights_of, whole, wrap
 from faults import before_file_operation
+from isoshard._checkpoints import parts
 from isoshard._checkpoints.coverage import is_covered
 from models import Perceptron, feature_batches, square_loss
 
@@ -71,6 +72,38 @@ def test_a_save_after_the_ranks_have_parted_is_refused_and_so_is_a_load_of_one(c
     if not renumbers:
         with pytest.raises(RuntimeError, match="do not hold each of its elements once"):
             seed_in(tmp_path / "stock0")
+
+
+def save_after_renumbering(folder):
+    def trained():
+        model = wrap(Perceptron(seed=1), dtype=None)
+        optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.5)
+        run_backwards(model, square_loss, feature_batches(2))
+        optimizer.step()
+        return model, optimizer
+
+    isoshard.save(folder / "before", *(old := trained()))
+    place, stale = rank(), next(old[0].parameters()).detach()
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=1 - place, world_size=2)
+    model, optimizer = trained()
+    isoshard.save(folder / "after", model, optimizer)
+    with pytest.raises(RuntimeError, match="mesh of an earlier process group"):
+        isoshard.save(folder / "after", model, extra=[stale])
+    isoshard.load(folder / "before", resumed := wrap(Perceptron(seed=2)))
+    assert_same_bits(weights_of(resumed), weights_of(Perceptron(seed=1)))
+
+
+def test_ranks_that_were_renumbered_save_and_load_each_shard_in_its_place(cluster, tmp_path):
+    cluster.run(save_after_renumbering, 2, folder=tmp_path)
+    plain, model = Perceptron(seed=1), Perceptron(seed=9)
+    for batch in feature_batches(2):
+        square_loss(plain, batch).backward()
+    isoshard.load(tmp_path / "after", model, optimizer := torch.optim.SGD(model.parameters(), momentum=0.5))
+    assert_same_bits(weights_of(model), weights_of(plain))
+    momenta = {name: optimizer.state[p]["momentum_buffer"] for name, p in model.named_parameters()}
+    assert_same_bits(momenta, {name: p.grad for name, p in plain.named_parameters()})
 
 
 def stage_of(seed, wraps=True, renames=True):
@@ -143,6 +176,53 @@ def test_stages_that_use_the_same_names_are_refused(tmp_path):
             isoshard.save(tmp_path, model)
 
 
+class LastingStore(dist.Store):
+    """It keeps isoshard's keys from one attempt to the next. With Gloo's own, ranks would dial the old addresses."""
+
+    def __init__(self, store, attempt):
+        super().__init__()
+        self._store, self._attempt = store, attempt
+
+    def _place_of(self, key):
+        return key if "isoshard/" in key else f"{self._attempt}/{key}"
+
+    def set(self, key, value):
+        self._store.set(self._place_of(key), value)
+
+    def get(self, key):
+        return self._store.get(self._place_of(key))
+
+    def add(self, key, value):
+        return self._store.add(self._place_of(key), value)
+
+    def compare_set(self, key, expected, desired):
+        return self._store.compare_set(self._place_of(key), expected, desired)
+
+    def wait(self, keys, *timeout):
+        self._store.wait(list(map(self._place_of, keys)), *timeout)
+
+
+def save_stages_in_three_attempts(folder):
+    """As under torchrun, the store outlives each attempt, and each host counts the restarts that it has seen."""
+    place = as_a_job_of_its_own()
+    store = dist.FileStore(str(folder / "store"), -1)
+    for attempt in range(3):
+        os.environ.update(TORCHELASTIC_RESTART_COUNT=str(place), ISOSHARD_TIMEOUT="10")
+        parts._saves.clear()  # A restarted process has saved nothing.
+        dist.init_process_group("gloo", store=(lasting := LastingStore(store, attempt)), rank=place, world_size=2)
+        model = stage_of(attempt)[0]
+        isoshard.save(folder / "run", model)
+        dist.barrier()
+        assert seed_in(folder / "run") == attempt
+        dist.barrier()
+        dist.destroy_process_group()
+        del lasting  # Torch does not keep a Python store alive.
+
+
+def test_stages_on_hosts_that_count_restarts_differently_save_together(cluster, tmp_path):
+    cluster.run(save_stages_in_three_attempts, 2, folder=tmp_path)
+
+
 def as_a_job_of_its_own():
     place = rank()
     dist.barrier()
@@ -204,13 +284,21 @@ def test_ranks_may_load_copies_of_one_checkpoint_but_not_different_ones(tmp_path
 
 def test_a_save_removes_the_checkpoint_that_it_replaces_and_nothing_else(tmp_path):
     dcp.save({"model": Perceptron().state_dict()}, checkpoint_id=tmp_path, no_dist=True)
-    own = {"__0_0.backup.distcp", "__0_0.0123456789ab.distcp", "notes.txt"}
+    own = {"__0_0.backup.distcp", "__0_0.0123456789ab.distcp", "notes.txt", "isoshard-manifest.backup.json"}
+    (tmp_path / ".isoshard-staging-notes").mkdir()
     for name in own:
         (tmp_path / name).write_text("mine")
     for seed in (1, 2):
         isoshard.save(tmp_path, Perceptron(seed=seed))
         names = {file.name for file in tmp_path.iterdir()}
-        assert own < names and len(names - own) == 3 and seed_in(tmp_path) == seed
+        assert own < names and len(names - own) == 1 + 3 and seed_in(tmp_path) == seed
+
+
+def test_a_save_keeps_another_programs_metadata(tmp_path):
+    (tmp_path / ".metadata").write_text("mine")
+    with pytest.raises(RuntimeError, match="is not a checkpoint's"):
+        isoshard.save(tmp_path, Perceptron())
+    assert os.listdir(tmp_path) == [".metadata"] and (tmp_path / ".metadata").read_text() == "mine"
 
 
 @pytest.mark.parametrize("failure", [errno.EINVAL, errno.EIO])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import fsspec
@@ -20,6 +21,7 @@ from checks import assert_same_bits, rank, weights_of, wrap
 from cluster import Cluster, Died
 from isoshard.__main__ import main
 from isoshard._checkpoints.storage.bucket import Bucket
+from isoshard._checkpoints.storage.locations import locate, read_all
 from models import Perceptron
 from test_checkpoint_folders import save_stages, seed_in
 from test_interrupted_saves import kill
@@ -169,7 +171,7 @@ def test_a_save_goes_on_if_another_job_replaces_the_index_just_as_it_is_read(url
 
     # With two manifests, the index tells which is in force.
     (manifest,) = [name for name in objects_in(url) if name.endswith(".json")]
-    fsspec.filesystem("s3").copy(f"{url}/{manifest}", f"{url}/isoshard-manifest.other.json")
+    fsspec.filesystem("s3").copy(f"{url}/{manifest}", f"{url}/isoshard-manifest.0123456789ab.json")
     commit = Bucket.commit
     monkeypatch.setattr(Bucket, "commit", disturbed_commit)
     save_seed(url, 1)
@@ -195,6 +197,84 @@ def test_the_last_steps_are_kept_and_the_latest_is_found(run, url):
     model = Perceptron()
     assert isoshard.Checkpoints(url, signals=()).load_latest(model) == 3
     assert_same_bits(weights_of(model), weights_of(Perceptron(seed=3)))
+
+
+def test_a_run_removes_only_its_own_objects_and_never_starts_again_by_accident(url):
+    store, model = fsspec.filesystem("s3", use_listings_cache=False), Perceptron()
+    isoshard.Checkpoints(url, signals=()).save(1, model, background=False)
+    for name in ("step-00000002/samples.txt", "step-00000009/model.safetensors"):
+        store.pipe_file(f"{url}/{name}", b"mine")
+    before, checkpoints = set(objects_in(url)), isoshard.Checkpoints(url, keep=1, signals=())
+    for step in (2, 3):
+        checkpoints.save(step, model, background=False)
+    assert {name for name in objects_in(url) if "00003/" not in name} == before
+
+    for step in (1, 3):
+        store.rm_file(f"{url}/step-{step:08}/.metadata")
+    for place, words in [
+        (url, "No checkpoint in .* is whole"),
+        (f"{url}/step-00000003", "is a checkpoint"),
+        (f"{url}/step-00000002/samples.txt", "is a file"),
+        ("s3://misspelt/run", "bucket of .* was not found"),
+    ]:
+        with pytest.raises(RuntimeError, match=words), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            isoshard.Checkpoints(place, signals=()).load_latest(model)
+
+
+def test_credentials_that_reach_only_the_runs_folder_can_start_a_run(url, monkeypatch):
+    store = type(fsspec.filesystem("s3"))
+    call = store._call_s3
+
+    async def limited(self, method, *args, **kwargs):
+        if not (kwargs.get("Prefix") or kwargs.get("Key")):
+            raise PermissionError("Access Denied")
+        return await call(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(store, "_call_s3", limited)
+    assert isoshard.Checkpoints(url, signals=()).load_latest(Perceptron()) is None
+
+
+def save_step_until_killed(url, step, point):
+    checkpoints, model = isoshard.Checkpoints(url, keep=1, signals=()), Perceptron()
+    checkpoints.load_latest(model)
+    undo = before_change(point, kill)
+    checkpoints.save(step, model, extra=step, background=False)
+    undo()
+
+
+def test_a_run_that_is_killed_at_any_change_resumes_and_tidies_up(run, url, monkeypatch):
+    for point in itertools.count():
+        if run(save_step_until_killed, 0, may_die=True, url=url, step=point, point=point) != [Died]:
+            break
+    monkeypatch.setattr("isoshard._checkpoints.storage.home.LONGEST_SAVE", 0)
+    save_step_until_killed(url, point + 1, None)
+    assert point > 5 and {name.partition("/")[0] for name in objects_in(url)} == {f"step-{point + 1:08}"}
+
+
+def test_receipts_are_asked_for_all_at_once(url, monkeypatch):
+    store, names = fsspec.filesystem("s3"), [f"receipt-{n}" for n in range(1, 9)]
+    store.pipe({f"{url}/{name}": name.encode() for name in names})
+    call, events = type(store)._call_s3, []
+
+    async def watched(self, method, *args, **kwargs):
+        events.append("asks")
+        answer = await call(self, method, *args, **kwargs)
+        events.append("hears")
+        return answer
+
+    monkeypatch.setattr(type(store), "_call_s3", watched)
+    assert list(read_all(locate(url), names)) == [name.encode() for name in names]
+    assert events == ["asks"] * 8 + ["hears"] * 8
+
+
+def test_a_store_that_overwrites_in_place_is_not_asked_to_replace_a_checkpoint(tmp_path, monkeypatch):
+    isoshard.save(url := f"memory://{tmp_path.name}", Perceptron(seed=1))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(fsspec.filesystem("memory")), "protocol", ("memory", "sftp"))
+        with pytest.raises(RuntimeError, match="overwrites a file in place"):
+            isoshard.save(url, Perceptron(seed=2))
+    assert seed_in(url) == 1
 
 
 def test_a_save_that_is_under_way_when_the_script_ends_is_finished(url):

@@ -29,11 +29,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def steps_in(folder):
-    return sorted(int(step.name[5:]) for step in folder.glob("step-*"))
+    """A kill may leave an empty folder, which cannot be told from a user's."""
+    return sorted(int(step.name[5:]) for step in folder.glob("step-*") if os.listdir(step))
 
 
-def save_steps(folder, steps, **options):
+def save_steps(folder, steps, resumes=False, **options):
     checkpoints = isoshard.Checkpoints(folder, signals=(), **options)
+    if resumes:
+        checkpoints.load_latest(model_of(0))
     for step in steps:
         checkpoints.save(step, model_of(step), extra=step)
     checkpoints.wait()
@@ -104,10 +107,10 @@ def test_a_step_that_is_being_read_or_is_linked_from_elsewhere_is_not_destroyed(
     save_steps(tmp_path, [1], keep=1)
     (tmp_path / "step-00000000").symlink_to(tmp_path / "other/step-00000000")
     with Reader(tmp_path / "step-00000001", Ranks()):
-        save_steps(tmp_path, [2], keep=1)
-        assert steps_in(tmp_path) == [1, 2]
-    save_steps(tmp_path, [3], keep=1)
-    assert steps_in(tmp_path) == [3] and version_in(tmp_path / "other/step-00000000") == 0
+        save_steps(tmp_path, [2], resumes=True, keep=1)
+        assert steps_in(tmp_path) == [0, 1, 2]
+    save_steps(tmp_path, [3], resumes=True, keep=1)
+    assert steps_in(tmp_path) == [0, 3] and version_in(tmp_path / "other/step-00000000") == 0
 
 
 @pytest.mark.ranks(2, transports=["shm"])
@@ -161,7 +164,7 @@ def test_a_failure_in_the_background_is_raised_on_every_rank_by_the_next_call(tm
     assert checkpoints.load_latest(model) == 1
     checkpoints.save(4, model)
     checkpoints.wait()
-    assert steps_in(tmp_path) == [4]
+    assert os.listdir(tmp_path) == ["step-00000004"]
 
 
 def test_a_failure_that_no_call_has_raised_fails_the_script(tmp_path):
@@ -185,6 +188,7 @@ def test_pipeline_stages_save_and_resume_one_series(tmp_path):
 def save_until_killed(folder, first, point, victim):
     """Each step that `wait` has reported complete leaves a mark."""
     checkpoints = isoshard.Checkpoints(folder, keep=1 + first % 2, signals=())
+    checkpoints.load_latest(model_of(0))
     strike = before_background_operation(lambda number: kill() if number == point and rank() == victim else None)
     with strike as operations, contextlib.suppress(RuntimeError):
         for step in (first, first + 1):
@@ -212,7 +216,7 @@ def test_seeded_kills_during_saves_and_rotation_lose_no_step_that_was_reported(c
         assert all((weight == step).all() for weight in weights_of(model).values())
         outcomes.add(step - first)
     assert outcomes == {-1, 0, 1}
-    save_steps(tmp_path, [step + 1], keep=1)
+    save_steps(tmp_path, [step + 1], resumes=True, keep=1)
     assert steps_in(tmp_path) == [step + 1]
 
 

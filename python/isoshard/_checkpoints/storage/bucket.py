@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from ..._compat.torch_internals import data_file_sizes
 from . import home
-from .home import LOCK, METADATA, STAGING, Home, describes_metadata, files_listed_in, generation_of
+from .home import LOCK, METADATA, STAGING, Home, describes_metadata, files_listed_in, generation_of, stagings_among
 from .locations import Remote, names_in, write_whole
 from .manifest import Manifest
 
@@ -29,38 +29,58 @@ class Bucket(Home[Remote]):
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def require_replaceable(self) -> None:
+        super().require_replaceable()
+        if self.path.speaks("ftp", "sftp", "smb") and self.stamp() is not None:
+            raise RuntimeError(
+                f"{self.path} overwrites a file in place, so a kill could lose the checkpoint there. Save to a new "
+                "folder each time, as Checkpoints does."
+            )
+
     def stage(self, staging_name: str) -> None:
         write_whole(self.path / staging_name / LOCK, str(time.time()).encode())
 
     def folder_for_data(self, staging_name: str) -> Remote:
         return self.path
 
-    def commit(self, staging_name: str, index: Metadata, data_files: Manifest) -> None:
+    def commit(self, staging_name: str, index: Metadata, data_files: Manifest, run: str | None) -> None:
         stock_index = None if self.manifest_in_force() else home.read_index(self.path)
-        index_bytes, manifest_bytes = home.serialise(index, data_files)
+        index_bytes, manifest_bytes = home.serialise(index, data_files, run)
         write_whole(self.path / f"isoshard-manifest.{generation_of(staging_name)}.json", manifest_bytes)
         write_whole(self.path / METADATA, index_bytes)
         with contextlib.suppress(OSError):
             self._remove_data_files(data_file_sizes(stock_index) if stock_index else (), data_files)
 
     def discard(self, staging_name: str) -> None:
+        self._discard([staging_name])
+
+    def remove(self, run: str) -> None:
+        self._remove_checkpoint()
+        self.sweep(run)
+
+    def sweep(self, run: str) -> None:
+        self._discard([name for name in stagings_among(names_in(self.path)) if name.startswith(f"{STAGING}-{run}-")])
+        with contextlib.suppress(Exception):  # Most stores have no folders to remove.
+            if not names_in(self.path) and self.path.fs.isdir(self.path.key):
+                self.path.fs.rmdir(self.path.key)
+
+    def _discard(self, ended: list[str]) -> None:
         # What a failure leaves here, a later save removes.
         with contextlib.suppress(Exception):
-            stagings = [name for name in names_in(self.path) if name.startswith(STAGING)]
-            for name in {staging_name, *filter(self._is_dead, stagings)}:
-                own = [file for file in names_in(self.path) if file.split(".")[1:2] == [generation_of(name)]]
+            for name in {*ended, *filter(self._is_dead, stagings_among(names_in(self.path)))}:
+                generation = generation_of(name)
+                # Without its staging folder, the manifest of a first save that was killed would look like damage.
+                if self.stamp() is None:
+                    (self.path / f"isoshard-manifest.{generation}.json").unlink(missing_ok=True)
+                own = [file for file in names_in(self.path) if file.split(".")[1:2] == [generation]]
                 self._remove_data_files(own, self._files_listed(but_for=[]))
                 _remove_all(self.path / name)
             self._remove_replaced()
 
-    def remove(self) -> None:
-        (self.path / METADATA).unlink(missing_ok=True)
-        _remove_all(self.path)
-
     def _remove_replaced(self) -> None:
         """The order of these reads matters: a manifest whose save had ended, and is not in force, never will be."""
         manifests = home.manifests_among(names_in(self.path))
-        stagings = [name for name in names_in(self.path) if name.startswith(STAGING)]
+        stagings = stagings_among(names_in(self.path))
         under_way = {generation_of(name) for name in stagings if names_in(self.path / name)}
         ended = [name for name, generation in manifests.items() if generation not in under_way]
         replaced = [name for name in ended if not describes_metadata(self.path / name)]

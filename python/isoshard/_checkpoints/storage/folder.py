@@ -18,12 +18,11 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from ..._compat.torch_internals import data_file_sizes
 from . import home, locks
-from .home import LOCK, MANIFEST, METADATA, STAGING, Home, describes_metadata, files_listed_in
+from .home import LOCK, MANIFEST, METADATA, RETIRED, Home, describes_metadata, files_listed_in, stagings_among
 from .locations import flush, names_in, once_visible
 from .manifest import Manifest
 
 _NEXT_MANIFEST = "isoshard-manifest.next.json"
-_RETIRED = ".isoshard-retired"
 
 
 class Folder(Home[Path]):
@@ -59,16 +58,16 @@ class Folder(Home[Path]):
     def folder_for_data(self, staging_name: str) -> Path:
         return self.path / staging_name
 
-    def commit(self, staging_name: str, index: Metadata, data_files: Manifest) -> None:
+    def commit(self, staging_name: str, index: Metadata, data_files: Manifest, run: str | None) -> None:
         folder, draft = self.path, self.path / staging_name / "next"
         self._tidy()
         draft.mkdir(exist_ok=True)
-        home.describe(draft, index, data_files)
+        home.describe(draft, index, data_files, run)
         stock_index = None if describes_metadata(folder / MANIFEST) else home.read_index(folder)
         # First, so that whatever a kill leaves in the folder is listed.
         os.replace(draft / MANIFEST, folder / _NEXT_MANIFEST)
         present = set(names_in(folder))
-        stagings = {home.generation_of(name): folder / name for name in present if name.startswith(STAGING)}
+        stagings = {home.generation_of(name): folder / name for name in stagings_among(present)}
         for name in data_files.keys() - present:
             staging = stagings[name.split(".")[1]]
             once_visible(staging, functools.partial(os.replace, staging / name, folder / name))
@@ -89,13 +88,19 @@ class Folder(Home[Path]):
             self._staging_lock.release()
         shutil.rmtree(self.path / staging_name, ignore_errors=True)
 
-    def remove(self) -> None:
-        if self.path.is_symlink():
-            self.path.unlink()
-        elif all(map(_is_unused, [self.path / MANIFEST, *self.path.glob(f"{STAGING}*/{LOCK}")])):
-            (self.path / METADATA).unlink(missing_ok=True)
-            flush(self.path)
-            shutil.rmtree(self.path, ignore_errors=True)
+    def remove(self, run: str) -> None:
+        stagings = stagings_among(names_in(self.path))
+        if all(map(_is_unused, [self.path / MANIFEST, *(self.path / name / LOCK for name in stagings)])):
+            with self.turn():
+                self._tidy()
+                self._remove_checkpoint()
+            self.sweep(run)
+
+    def sweep(self, run: str) -> None:
+        with contextlib.suppress(OSError):  # Such as a folder that is not empty.
+            with self.turn():
+                self._tidy()
+            self.path.rmdir()
 
     def _tidy(self) -> None:
         """Finishes or undoes an interrupted switch, and removes what no one needs."""
@@ -104,14 +109,14 @@ class Folder(Home[Path]):
             _retire(folder / MANIFEST)
             os.replace(folder / _NEXT_MANIFEST, folder / MANIFEST)
         _retire(folder / _NEXT_MANIFEST)
-        unused = list(filter(_is_unused, folder.glob(f"{_RETIRED}-*")))
+        unused = list(filter(_is_unused, folder.glob(f"{RETIRED}-{'[0-9a-f]' * 12}.json")))
         in_force = files_listed_in(folder / MANIFEST) if unused else {}
         for retired in unused:
             self._remove_data_files(files_listed_in(retired), in_force)
             retired.unlink()
-        for staging in folder.glob(f"{STAGING}*"):
-            if _is_unused(staging / LOCK, home.LONGEST_SAVE):
-                shutil.rmtree(staging, ignore_errors=True)
+        for name in stagings_among(names_in(folder)):
+            if _is_unused(folder / name / LOCK, home.LONGEST_SAVE):
+                shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _is_unused(file: Path, age_without_locks: float = -math.inf) -> bool:
@@ -124,4 +129,4 @@ def _is_unused(file: Path, age_without_locks: float = -math.inf) -> bool:
 
 def _retire(file: Path) -> None:
     if file.exists():
-        os.replace(file, file.with_name(f"{_RETIRED}-{secrets.token_hex(6)}.json"))
+        os.replace(file, file.with_name(f"{RETIRED}-{secrets.token_hex(6)}.json"))

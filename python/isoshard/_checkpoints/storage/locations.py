@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import glob
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -40,6 +41,10 @@ class Remote:
     @property
     def parent(self) -> "Remote":
         return replace(self, key=self.key.rpartition("/")[0])
+
+    def speaks(self, *protocols: str) -> bool:
+        own = self.fs.protocol
+        return any(name in protocols for name in ([own] if isinstance(own, str) else own))
 
     def read_bytes(self) -> bytes:
         return bytes(self.fs.cat_file(self.key))
@@ -83,6 +88,58 @@ def names_in(folder: Location) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
+
+
+def subfolders_in(folder: Location) -> list[str]:
+    if not isinstance(folder, Remote):
+        return [name for name in names_in(folder) if os.path.isdir(folder / name)]
+    entries = folder.fs.ls(folder.key, detail=True)
+    return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory")
+
+
+def require_reachable(folder: Location) -> None:
+    """A folder may be yet to be made. One that cannot be made may well be there, out of reach."""
+    if isinstance(folder, Remote):
+        if folder.fs.isfile(folder.key):
+            raise RuntimeError(f"{folder} is a file. Give a folder.")
+        if folder.speaks("s3", "gs", "abfs") and _lacks_bucket(folder):
+            raise RuntimeError(f"the bucket of {folder} was not found. Check its name and the store's address.")
+        return
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.exists():
+        raise RuntimeError(f"{nearest} is a link to {os.readlink(nearest)}, which is not there. Mount or create that.")
+    if not nearest.is_dir():
+        raise RuntimeError(f"{nearest} is a file. Give a folder.")
+
+
+def _lacks_bucket(folder: Remote) -> bool:
+    """`exists` also says no to credentials that reach only some of a bucket. A listing tells the two apart."""
+    if not folder.fs.exists(bucket := folder.key.partition("/")[0]):
+        try:
+            folder.fs.ls(bucket)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+    return False
+
+
+def read_all(folder: Location, names: list[str]) -> Iterable[bytes]:
+    """Files that another host has written. An object store gets the requests at once."""
+    if not isinstance(folder, Remote) or not names:
+        return (once_visible(folder, (folder / name).read_bytes) for name in names)
+    contents = folder.fs.cat_ranges([(folder / name).key for name in names], [0] * len(names), [None] * len(names))
+    if failure := next((content for content in contents if isinstance(content, Exception)), None):
+        raise failure
+    return contents  # type: ignore[no-any-return]
+
+
+def remove_all(folder: Location, names: list[str]) -> None:
+    """An object store gets one request, unless fsspec would take a name for a pattern."""
+    if isinstance(folder, Remote) and len(names) > 1 and not glob.has_magic(f"{folder.key}{''.join(names)}"):
+        with contextlib.suppress(FileNotFoundError):
+            folder.fs.rm([(folder / name).key for name in names])
+            return
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def sizes_in(folder: Location) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -11,6 +12,9 @@ from ..._runtime.ranks import KnownFault
 from .locations import Location, open_to_read, size_of
 
 FORMAT, VERSION = "isoshard-manifest", 2
+
+# Manifests once named no run. A run that resumes from such a step takes this name, and so owns the others.
+UNNAMED_RUN = "unnamed"
 
 # Real ones take about 30 bytes for each shard of each tensor.
 _MOST_BYTES = 1 << 30
@@ -69,12 +73,14 @@ def piece_checksum(crc_of_bytes: int, start: int) -> int:
 Manifest = dict[str, Checksum | PieceChecksums]
 
 
-def encode(manifest: Manifest) -> bytes:
+def encode(manifest: Manifest, run: str | None) -> bytes:
+    """`run` names the run of `Checkpoints` that is saving, if one is."""
     files = {
         name: {field.name: getattr(checksums, field.name) for field in fields(checksums)}
         for name, checksums in manifest.items()
     }
-    return json.dumps({"format": FORMAT, "version": VERSION, "files": files}, separators=(",", ":")).encode() + b"\n"
+    content = {"format": FORMAT, "version": VERSION, "run": run, "files": files}
+    return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
 
 def fetch(file: Location) -> bytes:
@@ -83,7 +89,8 @@ def fetch(file: Location) -> bytes:
     return file.read_bytes()
 
 
-def decode(text: bytes, file: Location) -> Manifest:
+def decode(text: bytes, file: Location) -> tuple[Manifest, str | None]:
+    """The files, and the run."""
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:
@@ -100,13 +107,15 @@ def decode(text: bytes, file: Location) -> Manifest:
             raise ValueError("it does not list this folder's files")
         if not all(isinstance(checksums.size, int | float) for checksums in manifest.values()):
             raise ValueError("a size is not a number")
+        if (run := content.get("run", UNNAMED_RUN)) is not None and not re.fullmatch("[0-9a-z]{1,32}", run):
+            raise ValueError("its run has no valid name")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Damaged.because(file, f"is damaged ({type(error).__name__}: {error})") from error
-    return manifest
+    return manifest, run
 
 
 def read(file: Location) -> Manifest:
-    return decode(fetch(file), file)
+    return decode(fetch(file), file)[0]
 
 
 def require_size(file: Location, found: int | None, expected: int) -> None:

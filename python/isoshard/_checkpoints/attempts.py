@@ -1,0 +1,50 @@
+"""Gives each attempt of a job a name that all its ranks know, with no collective.
+
+torchrun keeps its store across restarts, and each of its agents counts them differently. So rank 0 draws a name as the
+process group starts, and leaves it in the store.
+"""
+
+import contextlib
+import secrets
+import time
+
+import torch.distributed as dist
+
+from .._compat.restarts import after_each_start, forget_meshes
+from .._compat.torch_internals import job_store
+from .storage.locks import timeout_seconds
+
+_KEY = "isoshard/attempt"
+
+_own_start = ""  # Tells this rank from the one that had its number before a restart.
+
+
+def current_name() -> str:
+    deadline = time.monotonic() + timeout_seconds()
+    while time.monotonic() < deadline:
+        if name := _join():
+            return name
+        time.sleep(0.05)
+    raise RuntimeError("isoshard: the job has restarted, and rank 0 has not said so. Import isoshard on every rank.")
+
+
+def _join() -> str | None:
+    """`None` if the name in the store is an earlier attempt's. With none there yet, any rank may draw it."""
+    store = job_store()
+    name = store.compare_set(_KEY, "", _own_start).decode()
+    first_to_join = store.compare_set(f"{_KEY}/{name}/{dist.get_rank()}", "", _own_start).decode()
+    return name if first_to_join == _own_start else None
+
+
+def _begin() -> None:
+    global _own_start
+    _own_start = secrets.token_hex(6)
+    forget_meshes()
+    # Some stores, such as MPI's and etcd's, cannot compare and set. Only a save of a pipeline's stages needs that.
+    with contextlib.suppress(RuntimeError):
+        if dist.get_rank() == 0 and dist.get_world_size() > 1 and dist.get_backend() != "fake" and not _join():
+            job_store().set(_KEY, _own_start)
+            _join()
+
+
+after_each_start(_begin)
