@@ -36,7 +36,18 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--resume needs --checkpoint")
     if min(arguments.steps, arguments.save_every) < 1:
         parser.error("--steps and --save-every must be at least 1")
+    if arguments.checkpoint and not arguments.resume and holds_checkpoint(arguments.checkpoint):
+        parser.error(f"{arguments.checkpoint} holds an earlier run. Pass --resume, or give another folder")
     return arguments
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """A damaged one counts, so that the run does not start again over it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:  # Such as a link to a volume that is not mounted.
+        raise SystemExit(f"Checkpoints cannot be kept in {folder}: {error}") from None
+    return any((folder / name).exists() for name in (".metadata", "isoshard-manifest.json"))
 
 
 def build_model(strategy: str, mesh: DeviceMesh) -> Decoder:
@@ -58,7 +69,7 @@ def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
     optimizer = isoshard.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1.05 - n / arguments.steps))
     # A restarted job has the same command line as the first, which had nothing to resume from.
-    if arguments.resume and not (arguments.checkpoint / ".metadata").exists():
+    if arguments.resume and not holds_checkpoint(arguments.checkpoint):
         say(f"There is no checkpoint in {arguments.checkpoint} yet, so this run starts from the beginning.")
     elif arguments.resume:
         extra = isoshard.load(arguments.checkpoint, model, optimizer)

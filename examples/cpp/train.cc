@@ -5,6 +5,7 @@
 // With --checkpoint it saves now and then, and resumes from the file if it is there. It uses a GPU if there is one.
 #include <isoshard/gradient_dump.h>
 
+#include <algorithm>
 #include <fstream>
 #include <iostream>
 #include <map>
@@ -49,6 +50,13 @@ torch::Tensor micro_batch(const torch::Tensor& text, std::int64_t number) {
   return text.take(starts.unsqueeze(1) + torch::arange(kContext + 1)).to(torch::kLong);
 }
 
+// A volume that is not mounted, or that only other hosts have, must not look like a new run.
+bool is_saved(isoshard::Job& job, const std::filesystem::path& checkpoint) {
+  if (job.rank() == 0 && checkpoint.has_parent_path()) create_directories(checkpoint.parent_path());
+  const auto answers = job.engine().share("the start", exists(symlink_status(checkpoint)) ? "yes" : "");
+  return std::ranges::count(answers, "yes") > 0;
+}
+
 void train(std::map<std::string, std::string> options) {
   const torch::Tensor text = read_text(options["text"]);
   const std::string checkpoint = options["--checkpoint"];
@@ -67,8 +75,7 @@ void train(std::map<std::string, std::string> options) {
   job.set_gradient_reduce_sum(*model);
   isoshard::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(3e-3));
 
-  const bool resumes = job.engine().share("the start", std::filesystem::exists(checkpoint) ? "yes" : "")[0] == "yes";
-  std::int64_t step = resumes ? job.load(checkpoint, *model, &optimizer).toInt() : 0;
+  std::int64_t step = is_saved(job, checkpoint) ? job.load(checkpoint, *model, &optimizer).toInt() : 0;
   while (step < steps) {
     std::vector<torch::Tensor> batches;
     std::vector<torch::Tensor> weights;

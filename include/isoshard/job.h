@@ -88,7 +88,7 @@ class Job {
   void save(const std::filesystem::path& path, const torch::nn::Module& model,
             const torch::optim::Optimizer* optimizer = nullptr, const c10::IValue& extra = {}) const;
   // From any number of ranks, or from `torch::save`. It checks everything before it changes anything, and returns
-  // `extra`. An archive can hold code, so load only those that you trust.
+  // `extra`. It runs no code from the file.
   c10::IValue load(const std::filesystem::path& path, torch::nn::Module& model,
                    torch::optim::Optimizer* optimizer = nullptr) const;
 

@@ -18,12 +18,14 @@ struct Archive {
   std::map<std::string, c10::IValue> values;
   std::map<std::string, Archive> folders;
 
-  // As `torch::serialize` has it, which optimizers read and write.
+  // As `torch::serialize` has it, which optimizers read and write. It can hold code, so read only what `to_bytes` or an
+  // optimizer has just written.
   static Archive from_bytes(const std::string& bytes);
   std::string to_bytes() const;
 
   // As `torch::pickle_save` has it, which Python's `torch.load` reads: newer Pythons cannot read the other.
-  // A file from `torch::save` becomes the folder `kModel`. The old file stays until the new one is on disk.
+  // A file from `torch::save` becomes the folder `kModel`. Reading runs no code from the file.
+  // The old file stays until the new one is on disk.
   static Archive from_file(const std::filesystem::path& path);
   void to_file(const std::filesystem::path& path) const;
 

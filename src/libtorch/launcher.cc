@@ -93,7 +93,6 @@ std::optional<Launch> launch_from_environment() {
     }
     launch.port = text_of("MASTER_PORT").empty() ? port_for(job) : number_in("MASTER_PORT", 1, 65535);
     launch.launcher_has_store = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
-    launch.attempt = text_of("TORCHELASTIC_RESTART_COUNT");
     return launch;
   }
   return {};

@@ -14,7 +14,6 @@ struct Launch {
   std::string address;  // Of rank 0.
   std::uint16_t port = 0;
   bool launcher_has_store = false;
-  std::string attempt;  // Tells one restart from another.
 };
 
 // Unset for a process that runs alone.

@@ -41,7 +41,7 @@ def _begin() -> None:
     _own_start = secrets.token_hex(6)
     forget_meshes()
     # Some stores, such as MPI's and etcd's, cannot compare and set. Only a save of a pipeline's stages needs that.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, ValueError):
         if dist.get_rank() == 0 and dist.get_world_size() > 1 and dist.get_backend() != "fake" and not _join():
             job_store().set(_KEY, _own_start)
             _join()

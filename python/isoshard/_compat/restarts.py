@@ -25,7 +25,7 @@ def after_each_start(action: Callable[[], None]) -> None:
 
 def forget_meshes() -> None:
     """Torch takes a new mesh for an equal old one, so its caches would give new tensors this process's old place."""
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()  # type: ignore[attr-defined]
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     _redistribute._gen_transform_infos.cache_clear()
     # Older torch lacks these two.
     getattr(_C, "_clear_DTensor_sharding_propagator_cache", bool)()

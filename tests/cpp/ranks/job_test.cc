@@ -1,6 +1,7 @@
 // The torch::nn front end. Every rank runs these tests in the same order; alone, the program is one rank.
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <torch/csrc/jit/api/module.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/embedding.h>
@@ -237,6 +238,66 @@ TEST_F(Ranks, WeightsFromTorchSaveLoadIntoShards) {
   auto model = make_net(wrapper(Strategy::Shard));
   EXPECT_TRUE(job->load(path, *model).isNone());
   expect_equal(*model, *plain, /*gradients=*/false);
+}
+
+// Loading it with `torch::jit::load` would throw "it ran".
+void save_scripted(const std::filesystem::path& path, const std::string& state_type, const std::string& state) {
+  torch::jit::Module module("Scripted");
+  module.register_parameter("weight", torch::ones({1, 1}), /*is_buffer=*/false);
+  module.define("def __getstate__(self) -> " + state_type + ":\n  return " + state + "\n");
+  module.define("def __setstate__(self, state: " + state_type +
+                ") -> None:\n  self.weight = torch.zeros([1, 1])\n  assert self.weight.dim() == 9, 'it ran'\n");
+  module.save(path.string());
+}
+
+TEST_F(Ranks, ALoadRunsNoTorchScript) {
+  auto layer = job->shard(nn::Linear(nn::LinearOptions(1, 1).bias(false)));
+  const auto path = file();
+  if (job->rank() == 0) save_scripted(path, "Dict[str, Tensor]", "{'weight': self.weight}");
+  expect_error("holds a class with a __setstate__", [&] { job->load(path, *layer); });
+  if (job->rank() == 0) save_scripted(path, "Tensor", "self.weight");
+  expect_error("holds __torch__.Scripted, and loading that could run code", [&] { job->load(path, *layer); });
+}
+
+TEST_F(Ranks, ListsAndDictionariesInAStockArchiveAreNotTakenForCode) {
+  auto layer = job->shard(nn::Linear(nn::LinearOptions(1, 1).bias(false)));
+  const auto path = file();
+  torch::jit::Module module("Scripted");
+  module.register_parameter("weight", torch::full({1, 1}, 3.0F), /*is_buffer=*/false);
+  module.register_attribute("names", c10::ListType::ofStrings(), c10::List<std::string>({"a"}));
+  if (job->rank() == 0) module.save(path.string());
+  job->load(path, *layer);
+  EXPECT_EQ(job->whole(layer->parameters().front()).item<float>(), 3.0F);
+}
+
+TEST_F(Ranks, ASaveReplacesOnlyACheckpointAndFollowsALink) {
+  auto model = job->shard(nn::Linear(2, 2));
+  const std::filesystem::path path = file();
+  const std::filesystem::path link = path.string() + ".link";
+  const std::filesystem::path notes = path.string() + ".partial";
+  if (job->rank() == 0) {
+    create_symlink(path, link);
+    std::ofstream(notes) << "mine";
+  }
+  expect_error("which is not there", [&] { job->save(link, *model); });
+  expect_error("is not a checkpoint", [&] { job->save(notes, *model); });
+  job->save(path, *model, nullptr, 1);
+  job->save(link, *model, nullptr, 2);
+  EXPECT_EQ(job->load(path, *model).toInt(), 2);
+  if (job->rank() != 0) return;
+  EXPECT_TRUE(is_symlink(link) && file_size(notes) == 4);
+  remove(link);
+  remove(notes);
+}
+
+TEST_F(Ranks, ANameInACheckpointCannotBecomeTorchScript) {
+  const auto path = file();
+  c10::impl::GenericDict saved(c10::StringType::get(), c10::AnyType::get());
+  saved.insert("x\"] = int\n  def __setstate__", 1);
+  const std::vector<char> bytes = torch::pickle_save(saved);
+  if (job->rank() == 0) std::ofstream(path, std::ios::binary).write(bytes.data(), std::ssize(bytes));
+  nn::Module empty;
+  expect_error("a name with a quote", [&] { job->load(path, empty); });
 }
 
 TEST_F(Ranks, ACheckpointThatDoesNotFitIsRefusedOnEveryRankAndChangesNothing) {

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -209,16 +208,14 @@ def test_a_run_removes_only_its_own_objects_and_never_starts_again_by_accident(u
         checkpoints.save(step, model, background=False)
     assert {name for name in objects_in(url) if "00003/" not in name} == before
 
-    for step in (1, 3):
-        store.rm_file(f"{url}/step-{step:08}/.metadata")
+    store.rm_file(f"{url}/step-00000003/.metadata")
     for place, words in [
-        (url, "No checkpoint in .* is whole"),
+        (url, "step 3 .* is damaged"),
         (f"{url}/step-00000003", "is a checkpoint"),
         (f"{url}/step-00000002/samples.txt", "is a file"),
         ("s3://misspelt/run", "bucket of .* was not found"),
     ]:
-        with pytest.raises(RuntimeError, match=words), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with pytest.raises(RuntimeError, match=words):
             isoshard.Checkpoints(place, signals=()).load_latest(model)
 
 
@@ -243,6 +240,7 @@ def save_step_until_killed(url, step, point):
     undo()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_any_change_resumes_and_tidies_up(run, url, monkeypatch):
     for point in itertools.count():
         if run(save_step_until_killed, 0, may_die=True, url=url, step=point, point=point) != [Died]:
