@@ -29,11 +29,16 @@ def current_name() -> str:
 
 
 def _join() -> str | None:
-    """`None` if the name in the store is an earlier attempt's. With none there yet, any rank may draw it."""
+    """`None` until rank 0 has replaced an earlier attempt's name. With none there yet, any rank may draw it."""
     store = job_store()
     name = store.compare_set(_KEY, "", _own_start).decode()
     first_to_join = store.compare_set(f"{_KEY}/{name}/{dist.get_rank()}", "", _own_start).decode()
-    return name if first_to_join == _own_start else None
+    if first_to_join == _own_start:
+        return name
+    if dist.get_rank() > 0:
+        return None
+    store.set(_KEY, _own_start)
+    return _join()
 
 
 def _begin() -> None:
@@ -42,8 +47,7 @@ def _begin() -> None:
     forget_meshes()
     # Some stores, such as MPI's and etcd's, cannot compare and set. Only a save of a pipeline's stages needs that.
     with contextlib.suppress(RuntimeError, ValueError):
-        if dist.get_rank() == 0 and dist.get_world_size() > 1 and dist.get_backend() != "fake" and not _join():
-            job_store().set(_KEY, _own_start)
+        if dist.get_rank() == 0 and dist.get_world_size() > 1 and dist.get_backend() != "fake":
             _join()
 
 

@@ -114,12 +114,11 @@ def require_reachable(folder: Location) -> None:
 
 def _lacks_bucket(folder: Remote) -> bool:
     """`exists` also says no to credentials that reach only some of a bucket. A listing tells the two apart."""
-    if not folder.fs.exists(bucket := folder.key.partition("/")[0]):
-        try:
-            folder.fs.ls(bucket)
-        except OSError as error:
-            return isinstance(error, FileNotFoundError)
-    return False
+    bucket = replace(folder, key=folder.key.partition("/")[0])
+    try:
+        return not folder.fs.exists(bucket.key) and not names_in(bucket)
+    except OSError:
+        return False
 
 
 def read_all(folder: Location, names: list[str]) -> Iterable[bytes]:
