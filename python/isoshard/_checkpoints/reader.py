@@ -15,7 +15,7 @@ from .._runtime.ranks import Ranks
 from .coverage import is_covered
 from .reading import DataFiles
 from .storage import home_at, manifest
-from .storage.home import METADATA, is_own_data_file, was_saved
+from .storage.home import METADATA, contents_of, is_own_data_file, was_saved
 from .storage.locations import Location, Remote, full_name, names_in, once_visible, require_reachable, sizes_in
 from .storage.manifest import Checksum, Damaged, Manifest
 from .unpickling import ForbiddenName, load_index
@@ -97,7 +97,7 @@ class Reader:
         try:
             self._index_bytes = file.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            if was_saved(names_in(self.path)):
+            if was_saved(contents_of(self.path)):
                 raise Damaged.because(file, "is missing") from None
             require_reachable(self.path)
             raise RuntimeError(

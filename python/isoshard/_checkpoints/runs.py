@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from .storage import home_at
-from .storage.home import DATA_SUFFIX, LOCK, METADATA, RETIRED, manifests_among, stagings_among, was_saved
+from .storage.home import DATA_SUFFIX, LOCK, METADATA, RETIRED, contents_of, manifests_among, stagings_among, was_saved
 from .storage.locations import Location, Remote, flush, names_in, require_reachable, subfolders_in
 
 _MOST_FOLDERS_SEARCHED = 200
@@ -32,7 +32,7 @@ def steps_in(folder: Location) -> dict[int, Location]:
 def finished_in(folder: Location, after: int = -1) -> dict[int, Location]:
     """The steps whose save has ended, newest first. Some may have been damaged since, or be links to nowhere."""
     later = {step: path for step, path in steps_in(folder).items() if step > after}
-    return {step: path for step, path in later.items() if was_saved(names_in(path)) or _is_broken_link(path)}
+    return {step: path for step, path in later.items() if was_saved(contents_of(path)) or _is_broken_link(path)}
 
 
 def note_load(modules: list[nn.Module], path: Location, run: str | None) -> None:
@@ -101,7 +101,7 @@ class Run:
         path = self._folder / name_of(step)
         # A step with no manifest cannot name its run. A run that has passed over it must be able to go on.
         is_lost = step in self.damaged and home_at(path).has_lost_manifest()
-        if was_saved(names_in(path)) and not self._owns(step) and not is_lost:
+        if was_saved(contents_of(path)) and not self._owns(step) and not is_lost:
             raise RuntimeError(
                 f"{path} holds a checkpoint that this run did not save. Resume with load_latest, remove that step, or "
                 "use another folder."
@@ -115,7 +115,7 @@ class Run:
         self.damaged.discard(newest)
         paths = {step: path for step, path in steps_in(self._folder).items() if step not in self._foreign}
         # A user made a link, and what it points to is theirs.
-        steps = {step: names_in(path) for step, path in paths.items() if not _is_link(path)}
+        steps = {step: contents_of(path) for step, path in paths.items() if not _is_link(path)}
         older = [step for step, files in steps.items() if step < newest and was_saved(files) and self._owns(step)]
         kept = [step for step in older if METADATA in steps[step] and step not in self.damaged][: keep - 1]
         for step, files in reversed(steps.items()):
@@ -161,7 +161,7 @@ def _checkpoint_within(folder: Location) -> Location | None:
     pending = [(folder, 0)]
     for path, depth in pending:
         with contextlib.suppress(*[PermissionError] * bool(depth)):  # Such as a volume's lost+found.
-            names = names_in(path)
+            names = contents_of(path)
             is_trainers = "trainer_state.json" in names and re.fullmatch("checkpoint-[0-9]+", path.name)
             has_parts = manifests_among(names) or any(name.endswith(DATA_SUFFIX) for name in names)
             if is_trainers or (has_parts and was_saved(names)):

@@ -67,6 +67,14 @@ def is_own_data_file(name: str) -> bool:
     return _DATA_FILES.fullmatch(name) is not None
 
 
+def contents_of(place: Location) -> list[str]:
+    """Some stores go on listing an emptied staging folder. Then a lost index would look like an unfinished save."""
+    names = names_in(place)
+    is_in_doubt = isinstance(place, Remote) and METADATA not in names
+    emptied = [name for name in stagings_among(names) if is_in_doubt and not names_in(place / name)]
+    return [name for name in names if name not in emptied]
+
+
 def was_saved(names: Collection[str]) -> bool:
     """Whether a folder with these files has a checkpoint, if only a damaged one. A killed first save leaves none."""
     under_way = {"next", *map(generation_of, stagings_among(names))}
@@ -124,7 +132,7 @@ class Home(ABC, Generic[Place]):
 
     def manifest_in_force(self) -> Place | None:
         """`None` for a checkpoint that stock PyTorch wrote."""
-        names: list[str] = names_in(self.path)
+        names = contents_of(self.path)
         under_way = {"next", *map(generation_of, stagings_among(names))}
         found = manifests_among(names)
         settled = [self.path / name for name, word in found.items() if word not in under_way]
