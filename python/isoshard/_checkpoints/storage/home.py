@@ -132,7 +132,7 @@ class Home(ABC, Generic[Place]):
 
     def manifest_in_force(self) -> Place | None:
         """`None` for a checkpoint that stock PyTorch wrote."""
-        names = contents_of(self.path)
+        names: list[str] = contents_of(self.path)
         under_way = {"next", *map(generation_of, stagings_among(names))}
         found = manifests_among(names)
         settled = [self.path / name for name, word in found.items() if word not in under_way]

@@ -67,7 +67,7 @@ class _CarefulUnpickler(pickle._Unpickler):
         return allowed.find(*modern or (_compat_pickle.IMPORT_MAPPING.get(module, module), name))
 
     def _call(self) -> None:
-        pickle._Unpickler.dispatch[pickle.REDUCE[0]](self)
+        pickle._Unpickler.dispatch[pickle.REDUCE[0]](self)  # type: ignore[arg-type]
         if isinstance(self.stack[-1], np.dtype):
             self._dtype_slots[id(self.stack[-1])] = len(self.memo)
 
@@ -76,7 +76,7 @@ class _CarefulUnpickler(pickle._Unpickler):
         if isinstance(target, type | enum.Enum) or hasattr(type(target), "__get__"):  # The whole process shares it.
             raise ForbiddenName(f"a change to {target!r}")
         if not isinstance(target, np.dtype):
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
             return
         self.stack[-1] = dtype = _dtype_with(target, self.stack.pop())
         if self.memo.get(slot := self._dtype_slots.get(id(target), -1)) is target:
