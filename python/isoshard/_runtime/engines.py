@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .. import _C
 from .._compat import torch_internals
+from .exiting import wait_for_workers_at_exit
 
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -27,6 +28,7 @@ atexit.register(_subgroups.clear)
 atexit.register(_flat_groups.clear)
 atexit.register(_engines.clear)
 atexit.register(_world_meshes.clear)
+wait_for_workers_at_exit()
 
 
 def default_device_type() -> str:

@@ -1,0 +1,44 @@
+"""Holds back Python's shutdown until torch's own threads have let go of their tensors.
+
+Gloo reports a collective as done before its thread drops the tensors, which takes the GIL. If Python has begun to shut
+down by then, it ends that thread inside a C++ destructor, and the process aborts. Destroying the process group does not
+help, since a mesh or a DTensor keeps it and its threads alive. Torch has no call that waits for them, so we ask the
+kernel whether they are asleep.
+"""
+
+import atexit
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+_WORKERS = ("pt_gloo_runloop", "pt_autograd_")
+_LONGEST_WAIT = 10  # Seconds. A script that has failed may leave a collective running.
+
+
+def wait_for_workers_at_exit() -> None:
+    # Any exit handler may run a collective. Python frees their arguments after the last of them, and then shuts down.
+    atexit.register(id, _WaitsWhenFreed())
+
+
+class _WaitsWhenFreed:
+    def __del__(self) -> None:
+        deadline, seen = time.monotonic() + _LONGEST_WAIT, _workers()
+        while seen and time.monotonic() < deadline:
+            # A thread that waits for the GIL sleeps too, but wakes once in each interval.
+            time.sleep(2 * sys.getswitchinterval())
+            before, seen = seen, _workers()
+            if seen == before and all(state.startswith("S") for state, _ in seen.values()):
+                return
+
+
+def _workers() -> dict[Path, tuple[str, str | None]]:
+    """Each thread's state, and how often it has gone to sleep."""
+    found = {}
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # It has ended.
+            lines = (thread / "status").read_text(errors="replace").splitlines()
+            facts = dict(line.partition(":\t")[::2] for line in lines)
+            if facts["Name"].startswith(_WORKERS):
+                found[thread] = facts["State"], facts.get("voluntary_ctxt_switches")
+    return found
