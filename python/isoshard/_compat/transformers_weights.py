@@ -1,12 +1,14 @@
-"""What `from_pretrained` knows of a model's weights, through names that transformers keeps to itself."""
+"""What `from_pretrained` and `save_pretrained` know of a model's weights, through transformers' private names."""
 
+import contextlib
 import copy
 import importlib
 import importlib.util
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -17,6 +19,39 @@ def is_transformer(module: object) -> bool:
 def initialise(owner: Any, module: nn.Module) -> None:
     """`owner` is the innermost transformers model around the module."""
     owner._init_weights(module)
+
+
+def from_config(kind: Any, options: dict[str, Any], dtype: torch.dtype) -> Any:
+    """`options` are as in a `config.json`, which has a form of its own for an infinite number."""
+    decode = getattr(kind.config_class, "_decode_special_floats", dict)
+    return kind._from_config(kind.config_class.from_dict(decode(options)), dtype=dtype)
+
+
+@contextlib.contextmanager
+def refusing_remote_code() -> Iterator[None]:
+    """Transformers would ask at the terminal whether to run the code of a model that a configuration names."""
+    module: Any = importlib.import_module("transformers.dynamic_module_utils")
+    seconds_to_answer, module.TIME_OUT_REMOTE_CODE = module.TIME_OUT_REMOTE_CODE, 0
+    try:
+        yield
+    finally:
+        module.TIME_OUT_REMOTE_CODE = seconds_to_answer
+
+
+def keeps_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether `from_pretrained` leaves that tensor in fp32 when it is asked for `dtype`."""
+    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else {}
+    return _matches((pattern.replace("*", ".*") for pattern in plan), name)
+
+
+def unsaved_names(model: Any) -> list[str]:
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def in_saved_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    if importlib.util.find_spec("transformers.core_model_loading") is None:
+        return state
+    return dict(importlib.import_module("transformers.core_model_loading").revert_weight_conversion(model, state))
 
 
 def ties_of(model: Any) -> dict[str, str]:
@@ -75,6 +110,7 @@ class Conversions:
         transforms = []
         if is_transformer(model) and importlib.util.find_spec("transformers.conversion_mapping"):
             transforms = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        self._transforms = transforms
         self._renamings = [each for each in transforms if not hasattr(each, "operations")]
         self._converters = [each for each in transforms if hasattr(each, "operations")]
 
@@ -84,6 +120,13 @@ class Conversions:
             key = renaming.rename_source_key(key)[0]
         renamed = (converter.rename_source_key(key) for converter in self._converters)
         return next((result for result in renamed if result[1] is not None), (key, None))
+
+    def note_loaded(self, keys: Iterable[str]) -> None:
+        """As after `from_pretrained`, a save then undoes just the conversions that those files needed."""
+        for key in keys:
+            self.rename(key)
+        if all(hasattr(each, "was_used") for each in self._transforms):
+            self._model._weight_conversions = [each for each in self._transforms if each.was_used()]
 
     def fusion(self, name: str, pattern: str) -> Fusion:
         converter = next(each for each in reversed(self._converters) if pattern in each.source_patterns)

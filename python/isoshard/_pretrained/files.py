@@ -28,6 +28,9 @@ class Source:
     def whole(self) -> Tensor:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
+    def to(self, dtype: torch.dtype) -> "Source":
+        return Source(self.shape, dtype, lambda box: self.read(box).to(dtype))
+
     @property
     def bytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
@@ -88,15 +91,8 @@ class Files:
 def _entry_of(folder: Path) -> Path:
     if (folder / hub.ADAPTER_CONFIG).exists() and not any((folder / n).exists() for n in (hub.WEIGHTS, hub.INDEX)):
         raise RuntimeError(f"{folder} holds a PEFT adapter. Give the folder or the name of its base model.")
-    for pattern in (hub.WEIGHTS, hub.INDEX, "*.safetensors.index.json", "*.safetensors"):
-        # macOS adds a `._` twin to each file that it archives.
-        found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("._"))
-        if len(found) > 1:
-            raise RuntimeError(
-                f"{folder} has both {found[0].name} and {found[1].name}. Name one, or the shards' index."
-            )
-        if found:
-            return found[0]
+    if entry := hub.entry_in(folder):
+        return entry
     raise RuntimeError(
         f"{folder} has no safetensors file. Read a distributed checkpoint with isoshard.load, and convert other "
         "weights with from_pretrained and save_pretrained."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import transformers_weights
-from .._compat.torch_internals import child_slots, own_reset, tensor_slots, twin_of
+from .._compat.torch_internals import child_slots, own_reset, tensor_slots, twin_of, unsaved_buffers
 from .._parameters.unset import is_unset, unset_value_for
 from .._training import seeds
 from .adapters import Adapters
@@ -33,17 +33,22 @@ def first_values(twin: nn.Module, name: str, adapters: Adapters | None, seed: in
     for step in path:
         modules.append(child_slots(modules[-1])[step])  # type: ignore[arg-type]
     slots = tensor_slots(modules[-1], attribute)
-    blank = slots[attribute]
+    # One table may be computed from another of its module's.
+    unsaved = unsaved_buffers(modules[-1])
+    blanks = {
+        own: slots[own] for own in (unsaved if attribute in unsaved else [attribute]) if slots.get(own) is not None
+    }
     try:
         for initialise in _initialisers(modules, adapters):
-            values = torch.full(blank.shape, unset_value_for(blank), dtype=blank.dtype, device="cpu")
-            slots[attribute] = nn.Parameter(values, False) if isinstance(blank, nn.Parameter) else values
+            for own, blank in blanks.items():
+                values = torch.full(blank.shape, unset_value_for(blank), dtype=blank.dtype, device="cpu")
+                slots[own] = nn.Parameter(values, False) if isinstance(blank, nn.Parameter) else values
             with seeds.seeded(seed, on_host_only=True), torch.no_grad(), torch.device("cpu"):
                 initialise()
             if not slots[attribute].is_meta and not is_unset(slots[attribute]):
                 return slots[attribute].detach()  # type: ignore[no-any-return]
     finally:
-        slots[attribute] = blank
+        slots.update(blanks)
     return None
 
 

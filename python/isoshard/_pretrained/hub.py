@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 TOKENIZER = (
     *("tokenizer*.json", "*.model", "*.spm", "*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json"),
@@ -52,11 +52,25 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def entry_in(folder: Path, *other_patterns: str) -> Path | None:
+    """The file that has a model's weights, or lists its shards."""
+    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors", *other_patterns):
+        # macOS adds a `._` twin to each file that it archives.
+        found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("._"))
+        if len(found) > 1:
+            raise RuntimeError(
+                f"{folder} has both {found[0].name} and {found[1].name}. Name one, or the shards' index."
+            )
+        if found:
+            return found[0]
+    return None
+
+
 def shards_listed_in(index: Path) -> dict[str, str]:
     """Each tensor's file."""
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise RuntimeError(f"{index} has no weight_map. Download or save it again.")
+        raise RuntimeError(f"{index} has no weight_map. Give the index of a sharded model.")
     return {name: file.replace("\\", "/") for name, file in places.items()}
 
 

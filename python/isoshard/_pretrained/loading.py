@@ -16,7 +16,7 @@ from tqdm import tqdm
 from .._checkpoints import names
 from .._checkpoints.regions import Region, Regions, narrowed
 from .._compat import transformers_weights
-from .._compat.torch_internals import convert_tensors, is_wrapper, local_of, tensor_slots, unsaved_buffers
+from .._compat.torch_internals import child_slots, convert_tensors, is_wrapper, local_of, tensor_slots, unsaved_buffers
 from .._parameters.buffers import is_uninitialised
 from .._parameters.slots import plain_name
 from .._parameters.subclasses import holds_packed_bits
@@ -43,8 +43,9 @@ def load_pretrained(
 ) -> Loaded:
     """Fills a wrapped model from safetensors, in a folder or on the Hugging Face hub. Call it on every rank.
 
-    The model may be on the meta device, and may have PEFT adapters. Each rank reads only its own shards. A weight that
-    the files lack is an error, unless `strict` is false. Tensors with no values are then drawn from `seed`.
+    The model may be on the meta device, and may have PEFT adapters. Each rank reads only its own shards. Unless
+    `strict` is false, a weight that the files lack is an error, and so is one of theirs that the model's layers lack.
+    Tensors with no values are drawn from `seed`.
     """
     model, name = names.unwrapped(model), os.fspath(name_or_folder)
     ranks = Ranks.holding(model, "load_pretrained")
@@ -100,6 +101,7 @@ class _Target:
 
     slots: list[_Slot] = field(default_factory=list)
     source: Source | None = None
+    is_widened: bool = False  # To fp32, from the 16 bits that the model was built with.
     own_values: list[Tensor] | None = None  # For each region, if it has no source.
 
 
@@ -130,6 +132,7 @@ class _Plan:
         missing = []
         for target in self._targets:
             own = in_base[id(target)]
+            target.is_widened = _is_kept_in_fp32(base, own, target.slots[0].tensor)
             is_saved = target.slots[0].attribute not in unsaved_buffers(target.slots[0].module)
             # A pipeline's last stage has only one of two tied names.
             tied = [other for name in own for pair in ties.items() if name in pair for other in pair]
@@ -143,11 +146,16 @@ class _Plan:
                 f"{path} lacks '{missing[0]}'{f' and {len(missing) - 1} more' if len(missing) > 1 else ''}. Build the "
                 "model that it is for. If only a new head is missing, pass strict=False."
             )
+        unused = [] if self._is_part else sorted(sources.keys() - wanted)
+        self.loaded = Loaded(missing, [key for key in unused if not transformers_weights.may_be_unexpected(base, key)])
+        if self._strict and (missed := matching.missed_by(base, {k: sources[k] for k in self.loaded.unexpected_keys})):
+            raise RuntimeError(
+                f"{path} has '{missed[0]}'{f' and {len(missed) - 1} more' if len(missed) > 1 else ''}, which the model "
+                "lacks. Build the model that it is for. To leave them out, pass strict=False."
+            )
         for target in self._targets:
             if target.source is None and is_uninitialised(*target.slots[0][1:]):
                 self._give_first_values(target, in_base[id(target)])
-        unused = [] if self._is_part else sorted(sources.keys() - wanted)
-        self.loaded = Loaded(missing, [key for key in unused if not transformers_weights.may_be_unexpected(base, key)])
 
     def _base_names(self, target: _Target) -> list[str]:
         in_base = (self._adapters.base_name(plain_name(slot.path)) for slot in target.slots)
@@ -236,14 +244,18 @@ class _Plan:
             shard.copy_(plain)
 
     def _materialise(self) -> None:
-        if not any(target.slots[0].tensor.is_meta for target in self._targets):
+        narrow = [target.slots[0].tensor for target in self._targets if target.is_widened]
+        narrow += [tensor.grad for tensor in narrow if tensor.grad is not None]
+        widened = set(map(id, narrow))
+        if not widened and not any(target.slots[0].tensor.is_meta for target in self._targets):
             return
         cut = self._units[0].placing.cut if self._units else None
 
         def give_memory(tensor: Tensor) -> Tensor:
             is_stored = isinstance(tensor, DTensor | nn.Parameter)
             device = torch.get_default_device() if cut is None else cut.device if is_stored else cut.compute_device
-            return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+            dtype = torch.float32 if id(tensor) in widened else tensor.dtype
+            return torch.empty_like(tensor, dtype=dtype, device=device) if tensor.is_meta else tensor.to(dtype)
 
         convert_tensors(self._model, give_memory)
         for first, *others in (target.slots for target in self._targets):
@@ -271,6 +283,17 @@ def _targets_of(model: nn.Module) -> list[_Target]:
                 slot = _Slot(f"{path}.{attribute}".removeprefix("."), module, attribute)
                 targets.setdefault(id(tensor), _Target()).slots.append(slot)
     return list(targets.values())
+
+
+def _is_kept_in_fp32(base: nn.Module, names: list[str], tensor: Tensor) -> bool:
+    """Some weights, such as a router's bias, do not survive 16 bits. The outermost transformers model knows which."""
+    if not names or tensor.dtype not in (torch.float16, torch.bfloat16) or is_wrapper(local_of(tensor)):
+        return False
+    owner: Any = base
+    steps = names[0].split(".")
+    while owner is not None and len(steps) > 1 and not transformers_weights.is_transformer(owner):
+        owner = child_slots(owner).get(steps.pop(0))
+    return transformers_weights.keeps_fp32(owner, ".".join(steps), tensor.dtype)
 
 
 def _kind_of(dtype: torch.dtype) -> object:

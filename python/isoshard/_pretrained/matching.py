@@ -6,9 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._compat.transformers_weights import Conversions, Fusion
+from .._compat.torch_internals import child_slots
+from .._compat.transformers_weights import Conversions, Fusion, is_transformer
 from .._parameters.slots import plain_name
 from .files import Box, Source
 
@@ -26,7 +27,7 @@ def match(stored: dict[str, Source], model: Any, wanted: Collection[str]) -> dic
 
     sources: dict[str, Source] = {}
     fused: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
-    for key in sorted(stored, key=_in_natural_order):
+    for key in sorted(stored, key=in_natural_order):
         name, pattern = conversions.rename(key)
         if fitted(name) not in wanted:
             sources[fitted(key)] = stored[key]
@@ -39,7 +40,43 @@ def match(stored: dict[str, Source], model: Any, wanted: Collection[str]) -> dic
     return sources
 
 
-def _in_natural_order(key: str) -> list[tuple[int, str]]:
+def missed_by(model: Any, unplaced: dict[str, Source]) -> list[str]:
+    """Those of the tensors that it has no place for, and without which it computes something else.
+
+    A transformers model may do without a whole head or tower, but not without a block, a part of one, or a bias.
+    """
+    if not is_transformer(model):
+        return list(unplaced)
+    conversions, prefix = Conversions(model), f"{model.base_model_prefix}."
+    # DeepSeek's files, and others, have layers after the last that only draft tokens for speculative decoding.
+    text = model.config.get_text_config()
+    extra = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", None)
+    drafting = range(text.num_hidden_layers, text.num_hidden_layers + extra) if extra else ()
+
+    def is_missed(key: str, source: Source) -> bool:
+        # Older releases saved positions and causal masks.
+        if not source.dtype.is_floating_point or key.endswith(".masked_bias") or source.shape[:2] == (1, 1):
+            return False
+        if any(f".layers.{number}." in f".{key}" for number in drafting):
+            return False
+        name = conversions.rename(key)[0]
+        return any(_lies_in_a_layer(model, each) for each in (name, prefix + name, name.removeprefix(prefix)))
+
+    return [key for key, source in unplaced.items() if is_missed(key, source)]
+
+
+def _lies_in_a_layer(module: nn.Module, name: str) -> bool:
+    *path, attribute = name.split(".")
+    for step in path:
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            return True
+        if (child := child_slots(module).get(step)) is None:
+            return False
+        module = child
+    return attribute in ("weight", "bias") and not isinstance(module, nn.Identity)
+
+
+def in_natural_order(key: str) -> list[tuple[int, str]]:
     """Expert 10 comes after expert 9."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in key.split(".")]
 

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from .._checkpoints.origin import Origin
 from .._compat.torch_internals import tensor_slots
 from .._compat.transformers_weights import ties_of
-from . import matching
+from . import matching, skeletons
 from .adapters import Adapters
 from .files import Files, Source
-from .hub import ADAPTER_CONFIG
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _PREFIX = "base_model.model."
 # What PEFT adds to a model's names.
-_ADAPTED = re.compile(r"^(base_model\.model|prompt_encoder)\.|\.base_layer\.|\.lora_\w+\.default\b")
+_ADAPTED = re.compile(r"^base_model\.model\.|^prompt_encoder\.\w+\.embedding\.|\.base_layer\.|\.lora_\w+\.default\b")
+# PiSSA and its like would start from the base's weights, which are not there, and a prompt from files that it names.
+_PLAIN_START = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM", "tokenizer_kwargs": None}
 
 
 def adapted_name(names: list[str]) -> str | None:
@@ -34,32 +34,35 @@ def adapted_name(names: list[str]) -> str | None:
 class Rebuilt:
     def __init__(self, tensors: dict[str, Source], config: dict[str, Any], origin: Origin) -> None:
         import peft
-        import transformers
 
-        kind = getattr(transformers, origin.architecture or next(iter(config.get("architectures") or ()), ""), None)
+        kind = skeletons.class_named(origin.architecture) or skeletons.class_for(config)
         if kind is None:
             raise RuntimeError(
                 "the class of the base model is not one of transformers'. Build the PEFT model in one process, fill "
                 "it with isoshard.load, and call its save_pretrained, or merge_and_unload first."
             )
+        if strange := [name for name in origin.adapters if "/" in name]:  # PEFT saves each in a folder of its name.
+            raise RuntimeError(f"an adapter's name is the path {strange[0]!r}. Rename it, and save again.")
         self._origin = origin
+        self._model: Any = skeletons.build(kind, config, tensors=len(tensors))
         # Adapters that were put into a transformers model have no wrapper.
         is_wrapped = any(name.startswith("base_model.") for name in tensors)
         self._prefix = "" if is_wrapped else _PREFIX
         self._tensors = {self._prefix + name: source for name, source in tensors.items()}
-        with torch.device("meta"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self._model: Any = kind(kind.config_class.from_dict(config | {"quantization_config": None}))
+        with skeletons.building():
             for place, (name, saved) in enumerate(origin.adapters.items()):
-                # PiSSA and its like would start from the base's weights, which are not there.
-                start = {"init_lora_weights": True} if "init_lora_weights" in saved else {}
-                own = peft.PeftConfig.from_peft_type(**saved | start | {"inference_mode": False})
+                start = {key: value for key, value in _PLAIN_START.items() if key in saved}
+                own = peft.PeftConfig.from_peft_type(
+                    **skeletons.without_code(saved) | start | {"inference_mode": False}
+                )
                 if place:
                     self._model.add_adapter(name, own, low_cpu_mem_usage=True)
                 else:
                     self._model = peft.get_peft_model(self._model, own, name, low_cpu_mem_usage=True)
                 for key in (*start, "base_model_name_or_path"):
                     setattr(own, key, saved.get(key) or (origin.source if key not in start else saved[key]))
+        positions = getattr(self._model, "prompt_tokens", {})  # A learnt prompt's, which no checkpoint has.
+        positions.update({name: torch.arange(len(blank)) for name, blank in positions.items()})
         self._adapters = Adapters(self._model)
         self._fill_adapters(peft)
 

@@ -85,7 +85,7 @@ def test_the_latest_step_comes_out_with_tied_weights_once_and_all_that_goes_with
     loaded, report = type(expected).from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     assert_same_bits(loaded.state_dict(), expected.state_dict())
-    assert len(load_file(out / "model.safetensors")) == len(list(expected.parameters()))
+    assert load_file(out / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     assert sorted(os.listdir(out)) == sorted(os.listdir(base))
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert kind == "bert" or loaded.generation_config.repetition_penalty == 1.25

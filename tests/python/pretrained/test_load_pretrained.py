@@ -152,6 +152,56 @@ def test_a_new_head_is_an_error_unless_allowed_and_then_is_reported(tmp_path):
     assert not whole(model.classifier.bias).any() and 0.005 < whole(model.classifier.weight).std() < 0.04
 
 
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize(
+    "kind, change, name",
+    [
+        ("llama", {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight"),
+        ("llava", {"multimodal_projector_bias": False}, "multi_modal_projector.linear_1.bias"),
+        ("vit", {"qkv_bias": False}, "vit.encoder.layer.0.attention.attention.key.bias"),
+    ],
+)
+def test_a_weight_that_the_models_layers_lack_is_an_error_unless_allowed(tmp_path, kind, change, name):
+    published(tmp_path, kind)
+    model = isoshard.auto_shard(on_meta(build, kind, **change))
+    with pytest.raises(RuntimeError, match=f"has '{name}' and .* which the model lacks.*strict=False"):
+        isoshard.load_pretrained(model, tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert name in isoshard.load_pretrained(model, tmp_path, strict=False).unexpected_keys
+
+
+def test_a_table_may_be_computed_from_another(tmp_path):
+    class Rotary(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.angles, self.steps = (nn.Buffer(torch.empty(3), persistent=False) for _ in range(2))
+
+        def reset_parameters(self):
+            if hasattr(self, "steps"):
+                self.angles.copy_(2 * self.steps.copy_(torch.arange(3)))
+
+    save_file(nn.Linear(2, 2).state_dict(), tmp_path / "model.safetensors")
+    isoshard.load_pretrained(model := on_meta(Rotary), tmp_path)
+    assert model.angles.tolist() == [0, 2, 4]
+
+
+def test_layers_that_only_draft_tokens_may_be_left_out(tmp_path):
+    model = on_meta(build, "llama", num_hidden_layers=1, num_nextn_predict_layers=1)
+    with pytest.warns(UserWarning, match="has 'model.layers.1.*which the model lacks"):
+        isoshard.load_pretrained(model, publish(tmp_path))
+
+
+def test_only_a_transformers_model_may_leave_out_a_head_or_an_old_mask(tmp_path):
+    resave(publish(tmp_path, "bert"), lambda _: {"bert.encoder.layer.0.attention.bias": torch.ones(1, 1, 4, 4)})
+    model = on_meta(transformers.BertModel, build("bert").config, add_pooling_layer=False)
+    with pytest.warns(UserWarning, match="which the model lacks"):
+        assert "cls.predictions.bias" in isoshard.load_pretrained(model, tmp_path).unexpected_keys
+    save_file(nn.Linear(2, 2).state_dict() | {"norm.weight": torch.ones(2)}, tmp_path / "plain.safetensors")
+    with pytest.raises(RuntimeError, match="has 'norm.weight', which the model lacks"):
+        isoshard.load_pretrained(nn.Linear(2, 2), tmp_path / "plain.safetensors")
+
+
 @pytest.mark.parametrize("form", ["no head", "old names", "prefixes", "other tied name", "windows index", "one file"])
 def test_files_as_people_have_them_give_the_same_weights(tmp_path, form):
     kind, file = "bert" if form == "old names" else "gpt2", tmp_path / "model.safetensors"

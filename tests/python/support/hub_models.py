@@ -1,5 +1,7 @@
 """Tiny models of transformers' own, in folders such as the hub serves."""
 
+import copy
+
 import peft
 import tokenizers
 import torch
@@ -25,11 +27,25 @@ KINDS = {
     "t5": ("T5ForConditionalGeneration", {"vocab_size": 61, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}),
 }
 
+_SMALL_IMAGES = _LAYERS | {"image_size": 8, "patch_size": 4}
+_LATENT = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 4)
+_ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_intermediate_size": 8}
+_BOTH_HALVES = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "d_model": 16}
+
+# Each has files that differ from its `state_dict` in another way.
+OTHER_KINDS = {
+    "deepseek": ("DeepseekV3ForCausalLM", _EXPERTS | _LATENT | _ROUTED),
+    "llava": ("LlavaForConditionalGeneration", {"text_config": _LAYERS, "vision_config": _SMALL_IMAGES}),
+    "marian": ("MarianMTModel", _BOTH_HALVES | {"vocab_size": 61, "pad_token_id": 0, "decoder_start_token_id": 0}),
+    "vit": ("ViTForImageClassification", _SMALL_IMAGES),
+}
+
 
 def build(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    model_class = getattr(transformers, KINDS[kind][0])
-    return model_class(model_class.config_class(**KINDS[kind][1] | changes)).eval()
+    name, options = (KINDS | OTHER_KINDS)[kind]
+    model_class = getattr(transformers, name)
+    return model_class(model_class.config_class(**copy.deepcopy(options) | changes)).eval()
 
 
 def publish(folder, kind="llama", **options):
