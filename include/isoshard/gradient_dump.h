@@ -15,8 +15,9 @@ namespace isoshard {
 
 struct DumpedRun {
   int ranks = 1;
-  std::string wrapper;              // "plain", "ddp", "fsdp2" or "isoshard".
-  std::vector<std::string> layers;  // The classes of all the model's modules.
+  std::string wrapper;                               // "plain", "ddp", "fsdp2" or "isoshard".
+  std::vector<std::string> layers;                   // The classes of all the model's modules.
+  std::map<std::string, std::string> hardware = {};  // What the bits depend on in the device and in NCCL.
 };
 
 struct DumpedParameter {
@@ -30,6 +31,7 @@ struct DumpedParameter {
 std::map<std::string, std::string> weight_hashes(const at::Tensor& weight);
 
 // Describe every parameter, then write every gradient, then finish. Until then, a file at the path stays as it is.
+// It replaces an earlier dump, and refuses any other file.
 class GradientDump {
  public:
   GradientDump(std::filesystem::path path, DumpedRun run);

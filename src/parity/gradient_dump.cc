@@ -37,6 +37,24 @@ std::string dtype_or_null(std::optional<at::ScalarType> dtype) {
   return dtype ? json::text(dtype_name(*dtype)) : "null";
 }
 
+// Whether nothing is there, or an empty file, or an earlier dump.
+bool is_replaceable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!is_regular_file(path, ignored)) return !exists(symlink_status(path, ignored));
+  const std::string mark = R"({"__metadata__":{"isoshard_gradients_version")";
+  std::string start(mark.size(), ' ');
+  std::ifstream file(path, std::ios::binary);
+  file.seekg(sizeof(std::uint64_t)).read(start.data(), std::ssize(start));  // Past the header's length.
+  return start == mark || file_size(path, ignored) == 0;
+}
+
+std::string object_of(const std::map<std::string, std::string>& texts) {
+  std::vector<std::string> members;
+  members.reserve(texts.size());
+  for (const auto& [key, value] : texts) members.push_back(json::member(key, json::text(value)));
+  return json::object(members);
+}
+
 }  // namespace
 
 std::map<std::string, std::string> weight_hashes(const at::Tensor& weight) {
@@ -58,7 +76,9 @@ std::map<std::string, std::string> weight_hashes(const at::Tensor& weight) {
 
 GradientDump::GradientDump(std::filesystem::path path, DumpedRun run) : path_(std::move(path)), run_(std::move(run)) {
   if (is_directory(path_)) throw Error("", path_, " is a folder. Give the name of a file, such as a.safetensors.");
+  if (!is_replaceable(path_)) throw Error("", path_, " exists, and is not a dump of gradients. Give a new file.");
   std::error_code ignored;  // Opening the file then fails, with the reason.
+  if (is_symlink(path_, ignored)) path_ = canonical(path_);
   create_directories(path_.parent_path(), ignored);
   scratch_ = path_.parent_path() / c10::str(".isoshard-", std::hex, std::random_device()(), std::random_device()());
   file_.open(scratch_, std::ios::binary);
@@ -73,24 +93,21 @@ GradientDump::~GradientDump() {
 void GradientDump::describe(const DumpedParameter& parameter, const at::Tensor& weight) {
   using json::member;
   const std::string& name = parameter.names.at(0);
-  std::vector<std::string> hashes;
-  if (weight.defined()) {
-    for (const auto& [dtype, hash] : weight_hashes(weight)) hashes.push_back(member(dtype, json::text(hash)));
-  }
+  const std::string hashes = weight.defined() ? object_of(weight_hashes(weight)) : "{}";
   const std::vector<std::string> facts{
       member("names", json::texts(parameter.names)), member("layer", json::text(parameter.layer)),
       member("stored_dtype", dtype_or_null(weight.defined() ? std::optional(weight.scalar_type()) : std::nullopt)),
-      member("compute_dtype", dtype_or_null(parameter.compute_dtype)), member("weight_hashes", json::object(hashes))};
+      member("compute_dtype", dtype_or_null(parameter.compute_dtype)), member("weight_hashes", hashes)};
   descriptions_.push_back(json::object(facts));
   if (parameter.gradient_dtype) unwritten_[name] = {name, *parameter.gradient_dtype, weight.sizes().vec()};
 }
 
 void GradientDump::write_header() {
   using json::member;
-  const std::string facts =
-      json::object({member("ranks", std::to_string(run_.ranks)), member("wrapper", json::text(run_.wrapper)),
-                    member("torch", json::text(TORCH_VERSION)), member("layers", json::texts(run_.layers)),
-                    member("parameters", '[' + c10::Join(",", descriptions_) + ']')});
+  const std::string facts = json::object(
+      {member("ranks", std::to_string(run_.ranks)), member("wrapper", json::text(run_.wrapper)),
+       member("torch", json::text(TORCH_VERSION)), member("hardware", object_of(run_.hardware)),
+       member("layers", json::texts(run_.layers)), member("parameters", '[' + c10::Join(",", descriptions_) + ']')});
   std::vector<std::string> members{
       member("__metadata__", json::object({member("isoshard_gradients_version", json::text(kFormatVersion)),
                                            member("isoshard_gradients", json::text(facts))}))};

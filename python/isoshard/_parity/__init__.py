@@ -3,7 +3,7 @@
 from .capture import dump_gradients
 from .comparing import compare
 from .measuring import Parity, assert_parity, parity
-from .page import html_of, page_of, require_room_for_page
+from .page import html_of, page_of, require_room_for_page, write_page
 from .report import Report, Verdict
 from .set_ups import SetUp
 
@@ -19,4 +19,5 @@ __all__ = [
     "page_of",
     "parity",
     "require_room_for_page",
+    "write_page",
 ]

@@ -19,6 +19,7 @@ from .._checkpoints.names import unwrapped
 from .._compat.torch_internals import is_wrapper, local_of, stock_fsdp_policy
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
+from .._runtime import hardware
 from .._runtime.model import named_units
 from .._runtime.ranks import Ranks
 
@@ -90,7 +91,10 @@ def run_of(model: nn.Module) -> _C.DumpedRun:
     wrapper = next((name for name, is_used in wrappers.items() if is_used), "plain")
     sizes = [p.device_mesh.size() for p in map(stored_for, model.parameters()) if isinstance(p, DTensor)]
     ranks = max(sizes, default=dist.get_world_size() if dist.is_initialized() and wrapper != "plain" else 1)
-    return _C.DumpedRun(ranks, wrapper, sorted({_layer_of(module) for module in modules}))
+    # Offloaded parameters lie on the host, and their mesh says where they compute.
+    kinds = {p.device_mesh.device_type if isinstance(p, DTensor) else p.device.type for p in model.parameters()}
+    facts = hardware.facts_of(torch.device(min(kinds - {"cpu"}, default="cpu")))
+    return _C.DumpedRun(ranks, wrapper, sorted({_layer_of(module) for module in modules}), facts)
 
 
 @torch.compiler.disable
@@ -98,7 +102,8 @@ def dump_gradients(model: nn.Module, path: str | os.PathLike[str], *, compute_dt
     """Writes the model's whole gradients for `isoshard compare`. Call it after the backward.
 
     For a sharded model, call it on every rank, and the first writes. Any other model needs no other rank, and whoever
-    calls it writes. Autocast leaves no trace on a model: `compute_dtype` records it, and spares `compare` a guess.
+    calls it writes. It replaces an earlier dump, and no other file. Autocast leaves no trace on a model:
+    `compute_dtype` records it, and spares `compare` a guess.
     """
     parameters = parameters_of(model, compute_dtype)
     is_sharded = any(isinstance(parameter.stored, DTensor) for parameter in parameters)

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import torch
 
 from .. import _C
-from .files import open_run
+from .._runtime import hardware
+from .files import follow_file_names, open_run
 from .matching import broken_ties, match_names
 from .report import Report
 from .runs import ParameterFacts, Run, fill_in_ties
@@ -27,7 +27,8 @@ def compare(
     """What `isoshard compare` does: judges the gradients or weights in `second` against those in `first`."""
     if exact and reference is not None:
         raise RuntimeError("isoshard: an exact comparison has no use for a reference. Leave one of them out.")
-    runs = [open_run(Path(path)) for path in (first, second, reference) if path is not None]
+    runs = [open_run(path) for path in (first, second, reference) if path is not None]
+    follow_file_names(runs)
     return compare_runs(runs, dtype, progress, exact)
 
 
@@ -49,7 +50,10 @@ def compare_runs(
             f"isoshard: neither {runs[0].label} nor {runs[1].label} has any value. Save gradients after the backward, "
             "and before zero_grad."
         )
-    return Report.of(diagnosis, [run.label for run in runs], [note for run in runs for note in run.notes])
+    report = Report.of(diagnosis, [run.label for run in runs], [note for run in runs for note in run.notes])
+    if not report.ok:
+        report.summary.extend(hardware.causes_in(runs[0].hardware, runs[1].hardware))
+    return report
 
 
 def diagnose(

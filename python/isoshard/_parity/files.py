@@ -4,8 +4,7 @@ A file's kind is told from its first bytes, not from its name.
 """
 
 import functools
-import gc
-import json
+import os
 import pickle
 import warnings
 import zipfile
@@ -21,23 +20,34 @@ from safetensors import safe_open
 from torch import Tensor
 
 from .._checkpoints.reader import Reader
-from .._checkpoints.storage.home import MANIFEST, METADATA
+from .._checkpoints.storage.locations import Location, Remote, locate
 from .._checkpoints.storage.manifest import Damaged
 from .._compat.torch_internals import is_state_dict, is_wrapper, local_of
+from .._compat.transformers_weights import ties_of, unsaved_names
+from .._pretrained import hub, merging, saved_form
+from .._pretrained.stored import Stored, is_checkpoint, model_within
 from .._runtime.ranks import Ranks
 from .runs import Read, Run
 
 MOST_TENSORS = 1_000_000
 DEEPEST_NESTING = 32
-LARGEST_INDEX = 256 << 20
 # Pages of a mapped file count as memory until it is closed, so it is opened anew after this many bytes.
 _MAPPED_BYTES = 8 << 20
 _SECTIONS = ("gradients", "grads", "model", "model_state_dict", "state_dict")
 
 
-def open_run(path: Path) -> Run:
+def open_run(given: str | os.PathLike[str]) -> Run:
+    path = locate(given)
     with _blaming(path):
-        run = _open_folder(path) if path.is_dir() else _open_file(path, may_be_index=True)
+        found = model_within(path)
+        if isinstance(found, Remote) or is_checkpoint(found):
+            run = _open_checkpoint(found)
+        else:
+            run = _open_folder(found) if found.is_dir() else _open_file(found, may_be_index=True)
+            config = (found if found.is_dir() else found.parent) / hub.CONFIG
+            run.config = config if config.is_file() else None
+        if found != path:
+            run.notes.append(f"{path} is read as {found}.")
         if not run.tensors:
             raise RuntimeError("it holds no tensor. Save a dictionary from names to tensors")
     run.label = str(path)
@@ -45,8 +55,38 @@ def open_run(path: Path) -> Run:
     return run
 
 
+def follow_file_names(runs: list[Run]) -> None:
+    """A checkpoint has the names of the `state_dict`. Beside a model's files it takes theirs, as an export would."""
+    if files := next((run for run in runs if run.holds_weights and run.stored is None), None):
+        for run in runs:
+            if run.stored is not None and not merging.adapted_name(list(run.tensors)):
+                _take_file_names(run, run.stored, files)
+
+
+def _take_file_names(run: Run, stored: Stored, files: Run) -> None:
+    names = files.tensors.keys()
+    # What `save_pretrained` wrote can have another layout under the same names.
+    if files.config is None and names <= stored.tensors.keys():
+        return
+    try:
+        if stored.config is None and files.config is not None:
+            stored.config = hub.read_json(files.config)
+        if (skeleton := saved_form.skeleton_of(stored, limits_memory=False)) is None:
+            return
+        left_out = set(unsaved_names(skeleton)) - names
+        tensors = {name: source for name, source in stored.tensors.items() if name not in left_out}
+        tensors = saved_form.with_file_names(tensors, skeleton, names)
+    except RuntimeError as error:  # Each name that does not match is then a finding.
+        run.notes.append(str(error).removeprefix("isoshard: "))
+        return
+    run.tensors = {name: _guarded(stored.path, source.whole) for name, source in tensors.items()}
+    renamed = {id(source): name for name, source in tensors.items()}
+    ties = run.ties or [[kept, copy] for copy, kept in ties_of(skeleton).items()]
+    run.ties = [[renamed.get(id(stored.tensors.get(name)), name) for name in tie] for tie in ties]
+
+
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: Location) -> Iterator[None]:
     """Each library has its own exceptions for a damaged file."""
     try:
         with warnings.catch_warnings():
@@ -64,7 +104,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise RuntimeError(f"isoshard: cannot read {path}: {reason.rstrip('.')}{fix}.") from error
 
 
-def _guarded(path: Path, read: Callable[..., Tensor | None], *arguments: object) -> Read:
+def _guarded(path: Location, read: Callable[..., Tensor | None], *arguments: object) -> Read:
     def guarded() -> Tensor | None:
         with _blaming(path):
             return read(*arguments)
@@ -73,17 +113,10 @@ def _guarded(path: Path, read: Callable[..., Tensor | None], *arguments: object)
 
 
 def _open_folder(path: Path) -> Run:
-    if (path / METADATA).exists() or (path / MANIFEST).exists():
-        return _open_checkpoint(path)
-    for pattern in ("*.safetensors.index.json", "*.safetensors", "*.index.json", "pytorch_model.bin"):
-        # macOS adds a `._` twin to each file that it archives.
-        files = sorted(file for file in path.glob(pattern) if not file.name.startswith("._"))
-        if len(files) > 1:
-            raise RuntimeError(f"it has both {files[0].name} and {files[1].name}. Name one file, or the shards' index")
-        if files:
-            with _blaming(files[0]):
-                return _open_file(files[0], may_be_index=True)
-    raise RuntimeError("the folder has no safetensors file, index or distributed checkpoint. Name the file itself")
+    if (entry := hub.entry_in(path, "*.index.json", "pytorch_model.bin")) is None:
+        raise RuntimeError("the folder has no safetensors file, index or distributed checkpoint. Name the file itself")
+    with _blaming(entry):
+        return _open_file(entry, may_be_index=True)
 
 
 def _open_file(path: Path, may_be_index: bool) -> Run:
@@ -130,16 +163,11 @@ def _open_safetensors(path: Path) -> Run:
 
 
 def _open_index(path: Path) -> Run:
-    if path.stat().st_size > LARGEST_INDEX:
-        raise RuntimeError(f"an index may have at most {LARGEST_INDEX >> 20} MiB. Name one of its shards")
-    index = json.loads(path.read_bytes())
-    if not isinstance(index.get("weight_map"), dict):
-        raise RuntimeError("it is JSON, but has no weight_map. Name the index of a sharded model")
     shards: dict[str, Run] = {}
     run = Run("", {})
-    for key, name in index["weight_map"].items():
+    for key, name in hub.shards_listed_in(path).items():
         if name not in shards:
-            file = path.parent / name.replace("\\", "/")
+            file = path.parent / name
             with _blaming(file):
                 shards[name] = _open_file(file, may_be_index=False)
             run.ties += shards[name].ties
@@ -272,13 +300,10 @@ def _open_npz(path: Path) -> Run:
     return run
 
 
-def _open_checkpoint(path: Path) -> Run:
+def _open_checkpoint(path: Location) -> Run:
     reader = Reader(path, Ranks())
-    keys = {name: key for name, key in reader.model_keys().items() if reader.tensor_info(key)}
-
-    def read(key: str) -> Tensor:
-        gc.collect(1)  # `torch.load` leaves its copies in reference cycles.
-        return reader.read({key: reader.blank(key)})[key]
-
-    holds_weights = any("model" in reader.paths[key] for key in keys.values())
-    return Run("", {name: _guarded(path, read, key) for name, key in keys.items()}, holds_weights=holds_weights)
+    stored = Stored.in_checkpoint(reader)
+    run = Run("", {name: _guarded(path, source.whole) for name, source in stored.tensors.items()}, stored=stored)
+    run.holds_weights = any("model" in reader.paths[key] for key in reader.model_keys().values())
+    run.ties = [[kept, copy] for copy, kept in (stored.origin.ties or {}).items()]
+    return run

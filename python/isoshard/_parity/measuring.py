@@ -17,7 +17,7 @@ from .._runtime.engines import is_launched
 from .._runtime.trees import cast_floats
 from .capture import parameters_of, run_of, weight_of, whole
 from .comparing import diagnose
-from .page import html_of
+from .page import html_of, write_page
 from .report import Report
 from .runs import ParameterFacts, Run
 from .set_ups import SetUp, device_type_of, healthy_twin, named_set_ups
@@ -37,7 +37,7 @@ class Parity:
         return {name: report.as_json() for name, report in self.reports.items()}
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(html_of(self.reports.values()), encoding="utf-8")
+        write_page(Path(path), html_of(self.reports.values()))
 
     def __str__(self) -> str:
         return "\n\n\n".join(report.text(rows=8) for report in self.reports.values())

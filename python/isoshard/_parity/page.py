@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 from .._printable import printable
+from .outputs import is_replaceable, write_whole
 from .report import Report, Verdict
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 960, 300, 64, 44, 12
@@ -40,11 +41,14 @@ def page_of(body: str) -> str:
 def require_room_for_page(file: Path) -> None:
     """An earlier page may be replaced, and no other file."""
     if not file.parent.is_dir() or file.is_dir():
-        raise RuntimeError(f"cannot write the page to {file}. Give --html a new file in a folder that exists.")
-    if file.is_file():
-        with file.open("rb") as stream:
-            if stream.read(len(start := f"{_OPENING}<title>isoshard".encode())) not in (b"", start):
-                raise RuntimeError(f"{file} exists, and is not a page of isoshard's. Give --html a new file.")
+        raise RuntimeError(f"isoshard: cannot write the page to {file}. Give a new file in a folder that exists.")
+    if not is_replaceable(file, f"{_OPENING}<title>isoshard".encode()):
+        raise RuntimeError(f"isoshard: {file} exists, and is not a page of isoshard's. Give a new file.")
+
+
+def write_page(file: Path, page: str) -> None:
+    require_room_for_page(file)
+    write_whole(file, page)
 
 
 def _text(text: str) -> str:

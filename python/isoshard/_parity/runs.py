@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from .._parameters.slots import plain_name
+from .._pretrained.stored import Stored
 
 _VERSION_KEY, _FACTS_KEY = "isoshard_gradients_version", "isoshard_gradients"
 _VERSION = "1"
@@ -31,10 +33,13 @@ class Run:
     holds_weights: bool = False
     notes: list[str] = field(default_factory=list)
     aliases: set[str] = field(default_factory=set)  # Names that were not saved, and stand for a tied tensor.
+    stored: Stored | None = None  # If it is a checkpoint.
+    config: Path | None = None  # If it is a model's files, with their configuration.
     # From `dump_gradients`.
     ranks: int = 0
     layers: list[str] = field(default_factory=list)
     parameters: dict[str, ParameterFacts] = field(default_factory=dict)
+    hardware: dict[str, str] = field(default_factory=dict)
 
     def keep(self, name: str, tensor: Tensor | None) -> None:
         self.tensors[name] = lambda: tensor
@@ -52,6 +57,7 @@ class Run:
         self.ranks, self.layers = int(facts["ranks"]), list(map(str, facts["layers"]))
         if not 0 < self.ranks < 2**31:
             raise ValueError(f"it records {self.ranks} ranks")
+        self.hardware = {name: str(value) for name, value in facts.get("hardware", {}).items()}
         for entry in facts["parameters"]:
             stored, compute = (_dtype_named(entry[kind]) for kind in ("stored_dtype", "compute_dtype"))
             known = ParameterFacts(

@@ -197,3 +197,20 @@ def test_names_that_differ_by_a_wrapper_are_matched(tmp_path, prefixes):
     torch.save(adapted, tmp_path / "b")
     report = isoshard.compare(tmp_path / "a", tmp_path / "b")
     assert report.ok and len(report.parameters) == len(gradients()) and "are read as" in report.assumptions[-1]
+
+
+def test_a_dump_and_a_page_replace_only_their_own_kind(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+    save_model(model, weights := tmp_path / "model.safetensors")
+    before = weights.read_bytes()
+    (tmp_path / "link").symlink_to(weights)
+    for file in (weights, tmp_path / "link"):
+        with pytest.raises(RuntimeError, match="exists, and is not a dump"):
+            isoshard.dump_gradients(model, file)
+        with pytest.raises(RuntimeError, match="exists, and is not a page"):
+            isoshard.Parity({}).write_html(file)
+    assert weights.read_bytes() == before
+    shutil.copy(DATA / "gradients-v1.safetensors", dump := tmp_path / "dump")
+    isoshard.dump_gradients(model, dump)
+    assert {verdict.name for verdict in isoshard.compare(dump, dump).parameters} == {"weight", "bias"}

@@ -21,6 +21,7 @@ from checks import assert_same_bits, device, rank, ranks, relative_error, run_ba
 from decoder import Decoder
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
+from places import DATA
 from test_compare import causes
 
 
@@ -61,14 +62,14 @@ def test_a_dump_holds_whole_gradients_under_plain_names(tmp_path, wrapper):
 @pytest.mark.ranks(2, transports=["shm"])
 def test_a_dump_that_fails_is_an_error_on_every_rank_and_keeps_the_old_file(tmp_path):
     model = wrap(LanguageModel(layers=1))
-    (tmp_path / "old").write_text("old")
+    (tmp_path / "old").write_bytes(old := (DATA / "gradients-v1.safetensors").read_bytes())
     dist.barrier()
     with pytest.raises(RuntimeError, match="no parameter has a gradient"):
         isoshard.dump_gradients(model, tmp_path / "old")
     run_backwards(model, batches=token_batches(2))
     with pytest.raises(RuntimeError, match="could not write"):
         isoshard.dump_gradients(model, tmp_path / "old" / "dump")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def decoder():
