@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._printable import printable
+from .._runtime import hardware
 from .file import Reader, Record
 from .set_up import HARMLESS
 
@@ -85,7 +86,7 @@ def _shift_of(resumed: Reader, whole: Reader) -> int:
     weights = start.by_name("weights")
     if start.header.is_reproducible or (start.step in whole and whole[start.step].by_name("weights") == weights):
         return 0
-    step = whole.step_starting_from(weights)
+    step = next(whole.steps_starting_from(weights), None)
     return 0 if step is None else step - start.step
 
 
@@ -119,7 +120,10 @@ def difference_in(a: Record, b: Record, follows_agreement: bool) -> Divergence |
         where = f"step {a.step}" + ("" if k is None else f", micro-batch {k}")
         which = "" if name is None else f", in '{name}'" + (f" and {len(names) - 1} more" if names[1:] else "")
         summary = f"The runs first differ in {where}, at the stage '{stage}'{which}."
-        return Divergence(summary, a.step, k, stage, name, *meaning, names, _set_up_differences(a, b))
+        cause, explanation = meaning
+        if cause in ("starting_weights", "operator", "summation"):
+            explanation = " ".join([explanation, *hardware.causes_in(a.header.set_up, b.header.set_up)])
+        return Divergence(summary, a.step, k, stage, name, cause, explanation, names, _set_up_differences(a, b))
 
     if names := _parameters_unlike(a, b, "weights"):
         return found("weights", None, names, _of_weights(a, b, follows_agreement))

@@ -92,13 +92,20 @@ class Reader:
         except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise RuntimeError(f"step {step} of {self.path} is damaged ({error!r}). Copy the file again.") from error
 
-    def step_starting_from(self, weights: dict[str, int]) -> int | None:
-        """The first that does. It may be the one after the last."""
+    def starts_from(self, step: int, weights: dict[str, int]) -> bool:
+        """The step may be the one after the last."""
+        return (step in self and self[step].by_name("weights") == weights) or (
+            step - 1 in self and self[step - 1].by_name("update") == weights
+        )
+
+    def steps_starting_from(self, weights: dict[str, int]) -> Iterator[int]:
+        """The last may be the one after the ledger's last."""
         record = None
         for step in self._places:
             if (record := self[step]).by_name("weights") == weights:
-                return step
-        return record.step + 1 if record is not None and record.by_name("update") == weights else None
+                yield step
+        if record is not None and record.by_name("update") == weights:
+            yield record.step + 1
 
     def _fields_at(self, offset: int) -> Any:
         with self.path.open("rb") as stream:
@@ -108,15 +115,15 @@ class Reader:
     def _whole_lines(self) -> Iterator[tuple[int, bytes]]:
         """A kill can cut a line short. Only the end of the file, or a new run's header, comes after that."""
         with self.path.open("rb") as stream:
-            offset, torn = 0, None
+            offset, torn, is_first = 0, None, True
             while raw := stream.readline(_LONGEST_LINE):
                 line = raw.removeprefix(codecs.BOM_UTF8).strip()
-                if len(raw) == _LONGEST_LINE or (offset == 0 and line and not _may_begin_header(line)):
+                if len(raw) == _LONGEST_LINE or (is_first and line and not _may_begin_header(line)):
                     raise self._no_ledger()
                 if line and torn is not None and not _may_begin_header(line):
                     raise RuntimeError(f"{self.path} is damaged at byte {torn}. Copy the file again.")
                 if line:
-                    torn = None if line.endswith(b"]}") else offset
+                    torn, is_first = None if line.endswith(b"]}") else offset, False
                     if torn is None:
                         yield offset, line
                 offset += len(raw)
@@ -148,20 +155,24 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
         self._stream: IO[bytes] = path.open("ab")
         self._last: Record | None = None
+
+    def lock(self) -> None:
+        """Call it first, and after each reading of the file: a process loses its lock when it closes that file."""
         try:
             fcntl.lockf(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             self._stream.close()
-            raise RuntimeError(f"another job is writing to {path}. Give each a ledger of its own.") from None
+            raise RuntimeError(f"another job is writing to {self._path}. Give each a ledger of its own.") from None
         except OSError:  # The file system has no locks.
             pass
-        if self._stream.tell():
-            self._stream.write(b"\n")  # The last line may have been cut short.
 
     def append(self, record: Record) -> None:
         last, self._last = self._last, record
+        if last is None and self._stream.tell():
+            self._stream.write(b"\n")  # The last line may have been cut short.
         lines = []
         arrays = dict(record.arrays)
         if last is None or last.header is not record.header:

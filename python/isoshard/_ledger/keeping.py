@@ -8,24 +8,65 @@ from .file import Reader, Record, Writer
 
 
 class Appender:
-    """On rank 0."""
+    """On rank 0. It adds to a ledger only if this run goes on from it, and never hides the whole of another run."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._writer: Writer | None = None
+        self._earlier: Reader | None = None  # Until this run has a step that the file lacks.
+        self._is_resumed = False
         self._next = 0
+        self._failure: OSError | RuntimeError | None = None
 
-    def take(self, record: Record) -> None:
-        """It numbers the record, if reproducible mode has not."""
-        if self._writer is None:
-            if self._path.exists():
-                earlier = Reader(self._path)  # It refuses to write to any other kind of file.
-                if not record.header.is_reproducible:
-                    self._next = earlier.step_starting_from(record.by_name("weights")) or 0
-            self._writer = Writer(self._path)
+    def take(self, record: Record, steps_before: int | None) -> None:
+        """It numbers the record, if reproducible mode has not. `steps_before` is the optimizer's count, if any."""
+        if self._failure is not None:  # The script has caught it, and gone on.
+            raise self._failure
+        try:
+            self._take(record, steps_before)
+        except (OSError, RuntimeError) as error:
+            self._failure = error
+            raise
+
+    def _take(self, record: Record, steps_before: int | None) -> None:
+        # In reproducible mode, a script can go back to an earlier step, or begin another run.
+        if self._writer is None or (record.header.is_reproducible and record.step < self._next - 1):
+            # The reader refuses any other kind of file.
+            if self._path.exists() and (earlier := Reader(self._path)).steps:
+                self._next = self._first_step_in(earlier, record, steps_before)
+                self._earlier, self._is_resumed = earlier, self._next > earlier.steps[0]
+            self._writer = self._writer or Writer(self._path)
+            self._writer.lock()
         record.step = record.step if record.header.is_reproducible else self._next
         self._next = record.step + 1
+        if self._earlier is not None and record.step in self._earlier:
+            difference = difference_in(self._earlier[record.step], record, follows_agreement=False)
+            self._writer.lock()
+            if difference is None:
+                return
+            if not self._is_resumed:
+                raise self._of_another_run(difference.summary)
+        self._earlier = None
         self._writer.append(record)
+
+    def _first_step_in(self, earlier: Reader, record: Record, steps_before: int | None) -> int:
+        weights, last = record.by_name("weights"), earlier[earlier.steps[-1]]
+        counted = record.step if record.header.is_reproducible else steps_before
+        if counted is not None and counted >= earlier.steps[0] and earlier.starts_from(counted, weights):
+            return counted
+        if not record.header.is_reproducible and (steps := list(earlier.steps_starting_from(weights))):
+            # At a learning rate of 0, several steps start from the same weights.
+            same = (step for step in steps if step in earlier and not difference_in(earlier[step], record, False))
+            return next(same, steps[0])
+        # A kill can leave a checkpoint that is ahead of the ledger.
+        if counted is not None and counted > last.step and weights.keys() == last.by_name("weights").keys():
+            return counted
+        raise self._of_another_run("This one does not go on from any of its steps.")
+
+    def _of_another_run(self, evidence: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self._path} is the ledger of another run. {evidence} Give this run a new file, or remove that one."
+        )
 
     def close(self) -> None:
         if self._writer is not None:
@@ -40,10 +81,11 @@ class Replayer:
         self._reader: Reader | None = None
         self._last: int | None = None
 
-    def take(self, record: Record) -> None:
+    def take(self, record: Record, steps_before: int | None) -> None:
         reader = self._reader = self._reader or Reader(self._path)
         if self._last is None and not record.header.is_reproducible:
-            record.step = reader.step_starting_from(record.by_name("weights")) or 0
+            steps = list(reader.steps_starting_from(record.by_name("weights")))
+            record.step = steps_before if steps_before in steps else next(iter(steps), 0)
         elif not record.header.is_reproducible:
             record.step = (self._last or 0) + 1
         if record.step not in reader and self._last is None:

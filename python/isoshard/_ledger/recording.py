@@ -15,7 +15,7 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,6 @@ from .. import _C
 from .._checkpoints.names import modules_in
 from .._compat.patching import around, replace_everywhere
 from .._compat.torch_internals import in_backward, in_custom_forward, in_transform
-from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
 from .._reproducible.clock import running_clock
 from .._runtime.clearing import has_closure, parameters_of
@@ -43,7 +42,7 @@ from . import set_up
 from .keeping import Appender, Replayer
 from .rechecking import Rechecker
 from .totals import PURPOSE, OwnStep, Totals
-from .watching import OnHost, Taken, WatchedModel, data_in, fingerprints_of_all
+from .watching import Naming, OnHost, Taken, WatchedModel, data_in, fingerprints_of_all
 
 
 class Ledger:
@@ -108,6 +107,8 @@ class _Recorder:
         self._totals = Totals(lambda: self._set_up)
         self._set_up: dict[str, str] = {}
         self._models: weakref.WeakKeyDictionary[Unit, WatchedModel] = weakref.WeakKeyDictionary()
+        self._followed: weakref.WeakSet[Unit] = weakref.WeakSet()
+        self._followed_as_of: int | None = None  # A value of `Unit.count_made`.
         self._trained: set[int] | None = None  # The parameters that some optimizer has, by `id`.
         self._step: OwnStep | None = None
         self._pending: tuple[_C.Engine, OwnStep, OnHost] | None = None
@@ -138,6 +139,8 @@ class _Recorder:
         assert step is not None
         if root not in self._roots:
             self._roots[root] = self._watched(root)
+            self._watched_ids.update(map(id, self._roots[root].parameters))
+            self._awaited = None
             step.taken += self._roots[root].take("weights")
         k, is_filler = self._next_micro_batch(root), root.core.behaviour().runs_filler
         self._is_summed = False
@@ -174,7 +177,7 @@ class _Recorder:
         if self._step is None or self._is_summed or self._updated or in_backward():
             return
         finish_reductions()
-        self._take_terms()
+        self._take_terms(self._roots)
         self._is_summed = True
         # Another micro-batch may have come since the last clipping.
         self._step.taken = [each for each in self._step.taken if each.array != "sum"]
@@ -186,9 +189,11 @@ class _Recorder:
     def after_update(self, optimizer: Optimizer) -> None:
         if self._step is None or in_backward():
             return
-        watched = {id(parameter) for model in self._roots.values() for parameter in model.parameters}
+        watched = self._watched_ids
         if not (own := watched.intersection(map(id, parameters_of(optimizer)))):
             return
+        if not self._steps_kept and not self._updated:
+            self._step.steps_before = _steps_before_last(optimizer)
         self._updated |= own
         rates = (group.get("lr") for group in optimizer.param_groups[:1])
         self._step.rates += [rate for rate in rates if isinstance(rate, float)]
@@ -200,7 +205,10 @@ class _Recorder:
             }
             self._trained = set().union(*lists.values())
             self._set_up = set_up.describe(list(self._roots), (each for each in lists if lists[each] & watched))
-        if self._trained & watched <= self._updated:
+        if self._awaited is None:
+            self._awaited = (self._trained & watched) - self._updated
+        self._awaited -= own
+        if not self._awaited:
             self._end_step()
 
     def close(self, is_in_step: bool = True) -> None:
@@ -235,27 +243,23 @@ class _Recorder:
         if not self._steps_kept and not hasattr(sys, "last_value"):
             print(f"isoshard: no optimizer stepped after a backward, so {self._path} was not used.", file=sys.stderr)
 
+    def _given_modules(self) -> list[nn.Module]:
+        return [module for each in self._modules or () if (module := each()) is not None]
+
     def _follows(self, root: Unit) -> bool:
-        modules = (
-            None if self._modules is None else [module for each in self._modules if (module := each()) is not None]
-        )
-        return root in self._models or modules is None or root in named_units(*modules)
+        if self._modules is None or root in self._models:
+            return True
+        if self._followed_as_of != Unit.count_made:
+            self._followed, self._followed_as_of = weakref.WeakSet(named_units(*self._given_modules())), Unit.count_made
+        return root in self._followed
 
     def _watched(self, root: Unit) -> WatchedModel:
-        if root in self._models and self._models[root].is_as(root):
-            return self._models[root]
-        modules = root.modules if self._modules is None else [m for each in self._modules if (m := each()) is not None]
-        taken = {name for other, model in self._models.items() if other is not root for name in model.shards.names}
-        names = {stored_for(p): plain_name(name) for module in modules for name, p in module.named_parameters()}
-
-        def name_of(parameter: Tensor) -> str:
-            """Models that are wrapped apart may use the same names."""
-            name, copies = names.get(parameter, "unnamed"), 1
-            while (unique := name if copies == 1 else f"{name} ({copies})") in taken:
-                copies += 1
-            taken.add(unique)
-            return unique
-
+        former = self._models.get(root)
+        if former is not None and former.is_as(root):
+            return former
+        self._naming = self._naming or Naming(name for model in self._models.values() for name in model.shards.names)
+        modules = root.modules if self._modules is None else self._given_modules()
+        name_of = self._naming.for_model(root, modules, [] if former is None else former.shards.names)
         self._models[root], self._trained = WatchedModel(root, name_of), None
         return self._models[root]
 
@@ -263,26 +267,33 @@ class _Recorder:
         clock = running_clock()
         self._step = OwnStep(None if clock is None else clock.run.step)
         self._roots: dict[Unit, WatchedModel] = {}
+        self._naming: Naming | None = None
+        # Parameters, by `id`: the step's, those that an optimizer has updated, and those that one has yet to.
+        self._watched_ids: set[int] = set()
         self._updated: set[int] = set()
+        self._awaited: set[int] | None = None
         self._is_summed = False
-        self._wave, self._micro_batch = 0, -1
+        self._wave = 0
+        self._micro_batches: dict[Unit, int] = {}  # Of each model's last forward.
         if self._rechecker is not None:
             self._rechecker.begin_step(root, set_up.ranks_in_job())
 
     def _next_micro_batch(self, root: Unit) -> int:
         """Outside reproducible mode, one ends when its first model runs again after a backward."""
         clock, behaviour = running_clock(), root.core.behaviour()
-        if self._take_terms() and root is next(iter(self._roots)):
+        # Each block may be a model, so only the first looks at them all.
+        is_first = root is next(iter(self._roots))
+        if self._take_terms(self._roots if is_first else [root]) and is_first:
             self._wave += 1
         waves = (behaviour.set_aside_wave, None if clock is None else clock.wave, self._wave)
         k = next(wave for wave in waves if wave is not None) * root.engine.ranks + root.engine.rank
-        self._micro_batch = k if behaviour.turn is None else behaviour.turn.micro_batch
-        return self._micro_batch
+        self._micro_batches[root] = k if behaviour.turn is None else behaviour.turn.micro_batch
+        return self._micro_batches[root]
 
-    def _take_terms(self) -> bool:
+    def _take_terms(self, roots: Iterable[Unit]) -> bool:
         """Returns whether there were any."""
         assert self._step is not None
-        terms = [each for model in self._roots.values() for each in model.take_terms(self._micro_batch)]
+        terms = [each for root in roots for each in self._roots[root].take_terms(self._micro_batches.get(root, -1))]
         terms = [each for each in terms if each.micro_batch in self._step.ranks]
         self._step.taken += terms
         return bool(terms)
@@ -292,7 +303,8 @@ class _Recorder:
         assert step is not None
         for model in self._roots.values():
             step.taken += model.take("update")
-        root, self._roots = next(iter(self._roots)), {}
+        root, self._roots, self._micro_batches = next(iter(self._roots)), {}, {}
+        self._naming = self._followed_as_of = None
         is_on_all = root.engine.ranks == set_up.ranks_in_job()
         engine = root.engine if is_on_all else engine_for(default_mesh(root.device.type), device=root.device)
         self._add_up_pending()
@@ -308,11 +320,9 @@ class _Recorder:
         outcome = self._totals.add_up(engine, step, on_host, failure)
         try:
             if engine.rank == 0:
-                self._keeper.take(outcome.record)
+                self._keeper.take(outcome.record, step.steps_before)
         except (OSError, RuntimeError) as error:
-            self._failure = (
-                f"isoshard: {error}" if isinstance(error, RuntimeError) else f"isoshard: the ledger failed: {error}"
-            )
+            self._failure = f"isoshard: {error}" if isinstance(error, RuntimeError) else _unwritten(self._path, error)
         self._steps_kept += 1
         # Otherwise the others hear of a failure in the next step, which spares a round.
         if self._steps_kept == 1 or self._replays or outcome.corruption:
@@ -331,6 +341,17 @@ class _Recorder:
 def _is_made(optimizer: Optimizer) -> bool:
     """Trainers have wrappers that only look like one."""
     return "param_groups" in vars(optimizer) and "defaults" in vars(optimizer)
+
+
+def _steps_before_last(optimizer: Optimizer) -> int | None:
+    """Adam and its like count their steps, and a checkpoint keeps that count."""
+    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict)]
+    counts = [state["step"] for state in states if isinstance(state.get("step"), int | float | Tensor)]
+    return int(max(float(torch.as_tensor(count).max()) for count in counts)) - 1 if counts else None
+
+
+def _unwritten(path: Path, error: OSError) -> str:
+    return f"isoshard: cannot keep the ledger {path}: {error.strerror or error}. Give a place that has room."
 
 
 def _corruption(finding: str) -> str:

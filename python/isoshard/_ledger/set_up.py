@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from .._reproducible.clock import running_clock
+from .._runtime import hardware
 from .._runtime.reduction_tree import fan_in_of
 from .._runtime.unit import Unit
 
@@ -25,8 +26,8 @@ def describe(roots: list[Unit], optimizers: Iterable[Optimizer]) -> dict[str, st
     facts: dict[str, object] = {"torch": torch.__version__, "Python": platform.python_version()}
     facts |= {name: getattr(sys.modules[name], "__version__", "?") for name in _PACKAGES if name in sys.modules}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    facts |= hardware.facts_of(device)
     facts |= {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "CPU instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "deterministic operators": torch.are_deterministic_algorithms_enabled(),

@@ -25,6 +25,7 @@ class OwnStep:
     )  # By micro-batch: this rank's number among those that share them.
     rates: list[float] = field(default_factory=list)
     has_filler: bool = False
+    steps_before: int | None = None  # By the optimizer's count. It is read only in a ledger's first step.
 
 
 @dataclass

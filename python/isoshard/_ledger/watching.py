@@ -1,17 +1,20 @@
 """Takes the fingerprints of one rank's shards, inputs and terms, and leaves them on their devices."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _C
 from .._checkpoints.regions import Regions, is_later_replica
 from .._compat.torch_internals import is_wrapper, local_of
+from .._parameters.slots import plain_name
+from .._parameters.stand_ins import stored_for
 from .._parameters.subclasses import plain_parts
 from .._runtime.groups import Group
 from .._runtime.trees import tensors_in
@@ -68,6 +71,33 @@ def fingerprints_of_all(tensors: Sequence[Tensor]) -> list[Tensor]:
 def data_in(arguments: Any) -> list[Tensor]:
     """What needs a gradient is another model's output, or another stage's."""
     return [tensor for tensor in tensors_in(arguments) if not tensor.requires_grad]
+
+
+class Naming:
+    """Gives parameters their names in the ledger. Models that are wrapped apart may use the same ones."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._copies: dict[str, int] = {}
+        self._in_modules: dict[Tensor, str] = {}
+
+    def for_model(self, root: Unit, modules: list[nn.Module], former: list[str]) -> Callable[[Tensor], str]:
+        """`former` are the names that it had before its parameters were replaced."""
+        if not all(parameter in self._in_modules for parameter in _parameters_of(root)):
+            self._in_modules |= {stored_for(p): plain_name(n) for each in modules for n, p in each.named_parameters()}
+        freed = {re.sub(r" \(\d+\)$", "", name): name for name in former}
+
+        def name_of(parameter: Tensor) -> str:
+            unique = name = self._in_modules.get(parameter, "unnamed")
+            if name in freed:
+                return freed.pop(name)
+            while unique in self._taken:
+                self._copies[name] = self._copies.get(name, 1) + 1
+                unique = f"{name} ({self._copies[name]})"
+            self._taken.add(unique)
+            return unique
+
+        return name_of
 
 
 class WatchedModel:
