@@ -24,7 +24,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="isoshard",
         **_help(
             "Sharded data-parallel training for PyTorch, with the same weights on any number of ranks. A command "
-            "exits 0 if all is well, 1 for a finding, and 2 for bad input.",
+            "exits 0 if all is well, 1 for a finding, and 2 for bad input or a full disk.",
             "isoshard demo",
             "isoshard compare --help",
         ),
@@ -111,14 +111,14 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
             "Compares two runs' gradients or weights, tensor by tensor, and says whether rounding explains the "
             "difference. If not, it names the likely cause and exits 1. Write the gradients of any PyTorch model "
             "with isoshard.dump_gradients(model, path). It also reads safetensors files and their index, torch.save "
-            "dictionaries, .npz files and distributed checkpoints.",
+            "dictionaries, .npz files, and any checkpoint that export reads.",
             "isoshard compare ddp.safetensors fsdp2.safetensors --html report.html",
         ),
     )
     add = command.add_argument
-    add("first", type=Path, metavar="A", help="the run that you trust")
-    add("second", type=Path, metavar="B", help="the run to judge")
-    add("--reference", type=Path, metavar="R", help="a more precise run, which tells which of the two is off")
+    add("first", metavar="A", help="the run that you trust")
+    add("second", metavar="B", help="the run to judge")
+    add("--reference", metavar="R", help="a more precise run, which tells which of the two is off")
     add("--dtype", type=_dtype, help=f"the narrowest dtype that the runs computed in: {_DTYPE_NAMES}")
     add("--html", type=Path, metavar="FILE", help="also write a page with plots")
     add("--exact", action="store_true", help="count any differing bit as a finding")

@@ -31,6 +31,7 @@ from .checks import Check, worst
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TIMEOUT = timedelta(seconds=60)
 _OLDEST_TORCH = "2.10"
+_ROOM = 1 << 20  # Bytes, for the local ranks' store and report.
 _ROWS = 8  # For each rank.
 _PREMULSUM_FIX = (
     " FSDP2 uses it after set_gradient_divide_factor: call isoshard.set_gradient_reduce_sum(model) in its place."
@@ -64,6 +65,9 @@ def _examine_local_ranks(backend: str | None) -> list[Check]:
     """One for each accelerator. On the CPU it starts two, since one rank sends nothing."""
     count = 2 if default_device_type() == "cpu" or backend == "gloo" else torch.accelerator.device_count()
     with tempfile.TemporaryDirectory() as folder:
+        # The ranks would report a full disk as a fault of the back end.
+        Path(folder, "room").write_bytes(bytes(_ROOM))
+        Path(folder, "room").unlink()
         context = multiprocessing.get_context("spawn")
         ranks = [context.Process(target=_local_rank, args=(backend, rank, count, folder)) for rank in range(count)]
         for process in ranks:

@@ -1,9 +1,11 @@
-"""The `isoshard` command. It exits 0 if all is well, 1 for a finding, and 2 for bad input."""
+"""The `isoshard` command. It exits 0 if all is well, 1 for a finding, and 2 for bad input or a full disk."""
 
 import argparse
+import errno
 import json
+import logging
 import os
-import subprocess
+import runpy
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +17,7 @@ import torch
 
 from .._ledger.diverging import Pairing
 from .._ledger.timeline import timeline_of
-from .._parity import compare, html_of, require_room_for_page
+from .._parity import compare, html_of, require_room_for_page, write_page
 from .._pretrained.export import Options, export
 from .._runtime.reduction_tree import tree_from
 from .arguments import parse
@@ -32,7 +34,8 @@ def _dtype(name: str | None) -> torch.dtype | None:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    options = Options(_dtype(arguments.dtype), int(arguments.max_shard_gb * 1e9), arguments.merge, arguments.base)
+    shard_bytes = int(min(arguments.max_shard_gb, 1e9) * 1e9)
+    options = Options(_dtype(arguments.dtype), shard_bytes, arguments.merge, arguments.base)
     done = export(arguments.checkpoint, arguments.output, options, lambda line: print(line, file=sys.stderr))
     if arguments.json:
         print(json.dumps(asdict(done)))
@@ -71,7 +74,7 @@ def _compare(arguments: argparse.Namespace) -> int:
         exact=arguments.exact,
     )
     if page is not None:
-        page.write_text(html_of([report]), encoding="utf-8")
+        write_page(page, html_of([report]))
     print(json.dumps(report.as_json()) if arguments.json else report.text(None if arguments.all else 20))
     return 0 if report.ok else FINDING
 
@@ -82,7 +85,7 @@ def _diverge(arguments: argparse.Namespace) -> int:
     pairing = Pairing(arguments.first, arguments.second)
     divergence = pairing.first_difference()
     if arguments.html is not None:
-        arguments.html.write_text(timeline_of(pairing, divergence), encoding="utf-8")
+        write_page(arguments.html, timeline_of(pairing, divergence))
     print(json.dumps(divergence.as_json()) if arguments.json else divergence.text())
     return 0 if divergence.ok else FINDING
 
@@ -135,12 +138,21 @@ def _demo(arguments: argparse.Namespace) -> int:
     # A wheel carries the examples. A checkout has them beside python/.
     examples = package / "examples" if (package / "examples").is_dir() else package.parents[1] / "examples"
     options = [f"--{name}={value}" for name in ("text", "steps") if (value := getattr(arguments, name)) is not None]
-    return subprocess.run([sys.executable, examples / "demo.py", *options]).returncode
+    sys.argv, sys.path = ["demo.py", *options], [str(examples), *sys.path]
+    runpy.run_path(str(examples / "demo.py"), run_name="__main__")
+    return 0
 
 
 def _run(arguments: argparse.Namespace) -> int:
     script = str(arguments.script) if arguments.is_module else arguments.script
-    run_script(script, arguments.arguments, arguments.reproducible, arguments.seed or 0, arguments.fan_in or ())
+    try:
+        run_script(script, arguments.arguments, arguments.reproducible, arguments.seed or 0, arguments.fan_in or ())
+    except RuntimeError as error:
+        # Ranks tell each other of a failure as text.
+        is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+        if not (is_full and str(error).startswith("isoshard: ")):
+            raise
+        return refuse(error, as_json=False)
     return 0
 
 
@@ -162,7 +174,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return refuse(error, arguments.json)
     if arguments.command == "run":
         return _run(arguments)  # A script's errors keep their tracebacks.
+    # Libraries log remarks as they are imported and build a model, which would bury a refusal's one line.
+    logging.disable(logging.NOTSET if arguments.command == "doctor" else logging.WARNING)
     try:
-        return _COMMANDS[arguments.command](arguments)
+        status = _COMMANDS[arguments.command](arguments)
+        sys.stdout.flush()  # It may be a file on a full disk.
+        return status
     except (OSError, RuntimeError) as error:
         return refuse(error, arguments.json)
+    finally:
+        logging.disable(logging.NOTSET)

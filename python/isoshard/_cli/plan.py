@@ -13,9 +13,10 @@ from torch import nn
 from .. import _C
 from .._api.auto import units_of
 from .._precision.lookups import is_table
+from .._pretrained import skeletons
 from .._runtime.reduction_tree import tree_from
 
-MOST_LAYERS = 4096
+MOST_PARAMETERS = 1 << 48  # The engine counts bytes in 63 bits.
 LARGEST_CONFIGURATION = 16 << 20
 
 
@@ -185,15 +186,13 @@ def model_for(source: str) -> nn.Module:
         raise RuntimeError(f"there is no file {path}. Give a config.json, its folder, or a model's name on the hub.")
     try:
         options = _read(path) if path.is_file() else transformers.PretrainedConfig.get_config_dict(source)[0]
-        _require_modest(options)
+        skeletons.require_modest(options)  # Before the seconds that importing the model's class takes.
         if "model_type" not in options:
             raise ValueError("it has no model_type")
-        config = transformers.AutoConfig.for_model(**options)
-        named = (getattr(transformers, name, None) for name in config.architectures or ())
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        with torch.device("meta"):
-            model_class: Any = next(filter(None, named), None) or causal.get(type(config), None)
-            return model_class(config) if model_class else transformers.AutoModel.from_config(config)
+        model: nn.Module = skeletons.build(skeletons.class_for(options) or _usual_class(options["model_type"]), options)
+        if (count := sum(parameter.numel() for parameter in model.parameters())) > MOST_PARAMETERS:
+            raise ValueError(f"it has {count:,} parameters, and the limit is {MOST_PARAMETERS:,}")
+        return model
     except Exception as error:  # Each model checks its configuration in its own way.
         reason = (str(error).strip() or repr(error)).splitlines()[0][:300].rstrip(".")
         raise RuntimeError(f"cannot build a model from {source}: {reason}. Give a Hugging Face config.json.") from error
@@ -205,9 +204,13 @@ def _read(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes()))
 
 
-def _require_modest(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if isinstance(value, dict):
-            _require_modest(value)
-        elif name.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MOST_LAYERS:
-            raise ValueError(f"{name} is {value}, and the limit is {MOST_LAYERS}")
+def _usual_class(model_type: str) -> Any:
+    import transformers
+
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers has no model_type {model_type!r}")
+    config = transformers.CONFIG_MAPPING[model_type]
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config, None) or transformers.MODEL_MAPPING.get(config, None)
+    if kind is None:
+        raise ValueError("it names no architecture that transformers has")
+    return kind[0] if isinstance(kind, tuple) else kind

@@ -1,8 +1,11 @@
 """What the command does before torch is imported. Python imports the package ahead of any entry point."""
 
 import json
+import os
 import sys
+import tempfile
 from pathlib import Path
+from typing import TextIO
 
 from .._build_check import extension_folder
 from .._printable import printable
@@ -20,14 +23,26 @@ def start_if_command() -> None:
         extension_folder()
     except ImportError as error:
         sys.exit(refuse(error, arguments.json))
+    try:
+        tempfile.gettempdir()  # Torch cannot be imported without it.
+    except OSError:
+        error_text = "no temporary folder can be written to. Free some disk, or set TMPDIR to a folder that has room."
+        sys.exit(refuse(OSError(error_text), arguments.json))
 
 
 def refuse(error: Exception, as_json: bool) -> int:
     message = f"isoshard: {str(error).removeprefix('isoshard: ')}"
-    if as_json:
-        print(json.dumps({"error": message}))
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    _write(sys.stdout, f"{json.dumps({'error': message})}\n" * as_json)
+    _write(sys.stderr, "".join(f"{printable(line)}\n" for line in message.split("\n")))
     return BAD_INPUT
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:  # Python would try again as it exits, and change the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _is_command() -> bool:

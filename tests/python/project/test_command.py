@@ -1,8 +1,10 @@
 """What all commands share: their help, their dtypes, and how they start."""
 
+import contextlib
 import json
 import os
 import re
+import resource
 import shlex
 import shutil
 import subprocess
@@ -11,11 +13,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import isoshard
 from isoshard.__main__ import main
 from isoshard._cli.arguments import parse
+from isoshard._pretrained import skeletons
+from ledgers import train
 from places import ROOT
 
 COMMANDS = ["compare", "demo", "diverge", "doctor", "export", "plan", "run"]
@@ -84,6 +89,99 @@ def test_a_number_past_the_engines_limit_gets_one_line_with_the_limit(option, li
     assert main(["plan", str(tmp_path), option]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(rf"\b{limit}\b", line)
+
+
+@pytest.mark.parametrize(
+    "config, cause",
+    [
+        ({"model_type": "switch_transformers", "num_experts": 10**7}, "num_experts is 10000000"),
+        ({"model_type": "resnet", "depths": [10**7] * 4}, "depths is 10000000"),
+        ({"model_type": "bert", "num_labels": 10**9}, "num_labels is"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**5}}, "num_hidden_layers is"),
+        ({"model_type": "gpt2", "vocab_size": 10**14}, "parameters, and the limit"),
+        ({"model_type": "gpt_neo", "attention_types": [[["global"], 10**12]]}, "a count in it is so large"),
+        ({"model_type": "albert", "num_hidden_groups": 10**7}, "modules and parameters"),
+    ],
+)
+def test_an_absurd_count_under_any_name_gets_one_line(config, cause, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(skeletons, "_MOST_MEMORY", 200 << 20)
+    monkeypatch.setattr(skeletons, "MOST_PARTS", 2000)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    assert main(["plan", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and resource.getrlimit(resource.RLIMIT_DATA) == limits
+
+
+def test_a_loop_that_makes_nothing_is_ended(monkeypatch):
+    class Spinning(transformers.GPT2Model):
+        def __init__(self, config):
+            while config.n_embd:
+                pass
+
+    monkeypatch.setattr(skeletons, "_LONGEST_STALL", 0)
+    with pytest.raises(ValueError, match="one module takes over"):
+        skeletons.build(Spinning, {})
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file can grow past 1000 bytes. Python ignores the signal that comes with the error."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "export run new/folder",
+        "export run new.safetensors",
+        "compare run run --html page",
+        "diverge ledger ledger --html page",
+        "doctor",
+    ],
+)
+def test_a_full_disk_is_one_line_and_leaves_all_as_it_was(words, tmp_path, capsys, monkeypatch):
+    def contents():
+        return {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
+
+    monkeypatch.chdir(tmp_path)
+    isoshard.save("run", torch.nn.Linear(32, 32))
+    train("ledger", steps=range(1))
+    assert main(["compare", "run", "run", "--html", "page"]) == 0
+    before = contents()
+    with full_disk():
+        status = main(words.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert status == 2 and "File too large" in line and contents() == before
+
+
+@pytest.mark.parametrize("words", ["diverge ledger ledger --json", pytest.param("demo", marks=pytest.mark.slow)])
+def test_a_report_that_is_sent_to_a_full_disk_is_one_line(tmp_path, words):
+    train(tmp_path / "ledger", steps=range(1))
+    with open("/dev/full", "w") as full:
+        command = [*STARTS["module"], *words.split()]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "No space left" in line
+
+
+SAVING = """
+import resource, sys, torch, isoshard
+model = isoshard.fully_shard(torch.nn.Linear(32, 32))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+isoshard.save("run", model)
+"""
+
+
+def test_a_scripts_save_on_a_full_disk_is_one_line(tmp_path):
+    (tmp_path / "train.py").write_text(SAVING)
+    result = run(*STARTS["module"], "run", "train.py", cwd=tmp_path, PYTHONDONTWRITEBYTECODE="1")
+    assert result.returncode == 2 and "File too large" in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.fixture
