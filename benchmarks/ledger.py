@@ -39,7 +39,7 @@ def measure(workload: Workload, folder: Path) -> dict[bool, list[float]]:
     times: dict[bool, list[float]] = {False: [], True: []}
     for number in range(ROUNDS):
         times[False].append(time_steps())
-        with isoshard.Ledger(folder / f"{id(model)}-{number}", model):
+        with isoshard.Ledger(folder / str(number), model):
             times[True].append(time_steps())
     return times
 
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     print_row("Workload", "Without", "With", "Median ratio")
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("compute-bound", "small layers"):
-            without, with_one = measure(WORKLOADS[name], Path(scratch)).values()
+            without, with_one = measure(WORKLOADS[name], Path(scratch, name)).values()
             ratio = statistics.median(b / a for a, b in zip(without, with_one, strict=True))
             print_row(name, summary(without), summary(with_one), f"{ratio:.3f}")
     dist.destroy_process_group()
