@@ -110,6 +110,8 @@ class _Recorder:
         self._followed: weakref.WeakSet[Unit] = weakref.WeakSet()
         self._followed_as_of: int | None = None  # A value of `Unit.count_made`.
         self._trained: set[int] | None = None  # The parameters that some optimizer has, by `id`.
+        self._awaited: set[int] | None = None
+        self._naming: Naming | None = None
         self._step: OwnStep | None = None
         self._pending: tuple[_C.Engine, OwnStep, OnHost] | None = None
         self._failure: str | None = None
@@ -267,11 +269,11 @@ class _Recorder:
         clock = running_clock()
         self._step = OwnStep(None if clock is None else clock.run.step)
         self._roots: dict[Unit, WatchedModel] = {}
-        self._naming: Naming | None = None
+        self._naming = None
         # Parameters, by `id`: the step's, those that an optimizer has updated, and those that one has yet to.
         self._watched_ids: set[int] = set()
         self._updated: set[int] = set()
-        self._awaited: set[int] | None = None
+        self._awaited = None
         self._is_summed = False
         self._wave = 0
         self._micro_batches: dict[Unit, int] = {}  # Of each model's last forward.
