@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -64,7 +64,7 @@ DISTILGPT2 = Workload(width=768, layers=6, tokens=64, vocabulary=50257, pretrain
 
 
 def time_in_turns(
-    steps: dict[str, Callable[[], object]], rounds: int, prepare: Callable[[str], object] = lambda _: None
+    steps: Mapping[str, Callable[[], object]], rounds: int, prepare: Callable[[str], object] = lambda _: None
 ) -> dict[str, list[float]]:
     """Milliseconds for each round after two of warm-up. Contenders take turns, so that noise hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}

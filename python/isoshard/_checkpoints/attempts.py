@@ -7,11 +7,12 @@ process group starts, and leaves it in the store.
 import contextlib
 import secrets
 import time
+from collections.abc import Callable
 
 import torch.distributed as dist
 
-from .._compat.restarts import after_each_start, forget_meshes
-from .._compat.torch_internals import job_store
+from .._compat.patching import around
+from .._compat.torch_internals import SET_DEFAULT_GROUP, forget_meshes, job_store
 from .storage.locks import timeout_seconds
 
 _KEY = "isoshard/attempt"
@@ -51,4 +52,13 @@ def _begin() -> None:
             _join()
 
 
-after_each_start(_begin)
+@around(*SET_DEFAULT_GROUP)
+def _(set_group: Callable[[dist.ProcessGroup | None], None], pg: dist.ProcessGroup | None) -> None:
+    """A job may destroy its process group, and start another with its ranks renumbered."""
+    set_group(pg)
+    if pg is not None:
+        _begin()
+
+
+if dist.is_initialized():
+    _begin()

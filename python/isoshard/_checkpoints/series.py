@@ -20,7 +20,6 @@ from .background import BackgroundSave
 from .loading import load_on
 from .preemption import Preemption
 from .runs import Run, name_of
-from .runs import finished_in as finished_in
 from .saving import Save
 from .signals import doing
 from .storage.locations import Remote, locate

@@ -4,18 +4,19 @@ import functools
 import hashlib
 import importlib
 import io
+import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from types import FrameType, ModuleType
-from typing import Any, TypeVar, cast
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import IO, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor, _weights_only_unpickler, nn, serialization
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.decorators import set_stance, skip
@@ -30,7 +31,7 @@ from torch.distributed.checkpoint import filesystem as dcp_filesystem
 from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init, _fsdp_state
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.utils import stateless
@@ -205,6 +206,14 @@ def multi_grad_nodes(tensor: Tensor) -> list[tuple[list[Any], int]]:
     multi = (hook for hook in hooks if getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."))
     closures = (dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True)) for hook in multi)
     return [(cells["grad_fns"].cell_contents, cells["idx"].cell_contents) for cells in closures if "grad_fns" in cells]
+
+
+def names_that_ddp_ignores(model: nn.Module) -> set[str]:
+    return {name.removeprefix(".") for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def is_ignored_by_ddp(tensor: Tensor) -> bool:
+    return getattr(tensor, "_ddp_ignored", False)
 
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -522,6 +531,40 @@ def stored_pieces(checkpoint_metadata: Any) -> dict[Any, Any]:
     return checkpoint_metadata.storage_data
 
 
+def torch_globals() -> dict[str, Any]:
+    """What `torch.load` lets any pickle name: tensors, dtypes, and the functions that rebuild them."""
+    return _weights_only_unpickler._get_allowed_globals()
+
+
+def registered_globals() -> dict[str, Any]:
+    """What `torch.serialization.add_safe_globals` has been given."""
+    return _weights_only_unpickler._get_user_allowed_globals()
+
+
+def unpickle_archive(stream: IO[bytes], device: str | None, unpickler: type) -> Any:
+    """Reads what `torch.save` wrote, with that unpickler and no other.
+
+    `torch.load` would hand a TorchScript archive to the compiler, which runs its code.
+    """
+    if not serialization._is_zipfile(stream):
+        raise pickle.UnpicklingError("it is not an archive that torch.save wrote")
+    with serialization._open_zipfile_reader(stream) as archive:
+        # Newer torch then checks sparse tensors. Older torch passes the keyword on to the unpickler.
+        return serialization._load(archive, device, SimpleNamespace(Unpickler=unpickler), weights_only=True)
+
+
+SET_DEFAULT_GROUP = dist.distributed_c10d, "_update_default_pg"
+
+
+def forget_meshes() -> None:
+    """Torch takes a new mesh for an equal old one, so its caches would give new tensors this process's old place."""
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    _redistribute._gen_transform_infos.cache_clear()
+    # Older torch lacks these two.
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()
+    getattr(_redistribute, "clear_redistribute_planner_cache", bool)()
+
+
 def job_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
@@ -557,6 +600,18 @@ def without_handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def writes_to_first_argument(operator: Any) -> bool:
     first = operator._schema.arguments[0].alias_info
     return first is not None and first.is_write
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+# DTensor calls this only for an operator that it has to redistribute for, or a random one.
+RUN_REDISTRIBUTED = type(DTensor._op_dispatcher), "_dispatch_get_local_results_slow_path"
 
 
 def with_class(tensor: Tensor, tensor_class: type[Tensor]) -> Any:
@@ -598,6 +653,23 @@ def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:
     """For "adam", "sgd" or "adagrad": where its step looks up the fused update, and the plain one."""
     module = importlib.import_module(f"torch.optim.{name}")
     return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
+
+
+@contextmanager
+def only_optimizer_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """The process's own hooks must not count a trial as a step. Torch may be going through them, so they stay whole."""
+    names = vars(importlib.import_module("torch.optim.optimizer"))
+    trials = {"_global_optimizer_pre_hooks": {0: hook}, "_global_optimizer_post_hooks": {}}
+    before = {name: names[name] for name in trials}
+    names.update(trials)
+    try:
+        yield
+    finally:
+        names.update(before)
+
+
+def holds_optimizer_hooks(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:

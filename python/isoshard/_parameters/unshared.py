@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from .._compat.torch_internals import is_ignored_by_ddp, names_that_ddp_ignores
+
 _ATTRIBUTE = "_isoshard_unshared"
 
 
@@ -20,11 +22,11 @@ class SharedBuffers(NamedTuple):
 
 def named_for_ddp(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Each one's full name, its module, and its name there. As under DDP, a name that fits nothing is passed over."""
-    listed = {name.removeprefix(".") for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+    listed = names_that_ddp_ignores(model)
     for prefix, module in model.named_modules(remove_duplicate=False):
         for named in (module.named_parameters, module.named_buffers):
             for name, tensor in named(prefix, recurse=False, remove_duplicate=False):
-                if name in listed or getattr(tensor, "_ddp_ignored", False):
+                if name in listed or is_ignored_by_ddp(tensor):
                     yield name, module, name.rpartition(".")[2]
 
 

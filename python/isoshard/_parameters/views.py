@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement
 
 from .._compat.patching import around
-from .._compat.torch_internals import NO_TORCH_FUNCTION, completed, local_of, make_dtensor, with_class
+from .._compat.torch_internals import (
+    NO_TORCH_FUNCTION,
+    RUN_REDISTRIBUTED,
+    completed,
+    local_of,
+    make_dtensor,
+    with_class,
+    written_by,
+)
 from .._runtime.trees import map_tensors, tensors_in
 from .wholes import engine_of
 
@@ -55,7 +63,7 @@ class _ViewOfCopy(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         kwargs = kwargs or {}
-        views = [tensor for tensor in tensors_in(_written_by(operator, args, kwargs)) if isinstance(tensor, cls)]
+        views = [tensor for tensor in tensors_in(written_by(operator, args, kwargs)) if isinstance(tensor, cls)]
         copies = {id(view.copy): view.copy for view in views}.values()
         for copy in copies:
             copy.refresh()
@@ -91,18 +99,9 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.plain if isinstance(tensor, _ViewOfCopy) else tensor
 
 
-def _written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    return [
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-
-
 @functools.cache
 def watch() -> None:
-    # DTensor calls this only for an operator that it has to redistribute for, or a random one.
-    @around(type(DTensor._op_dispatcher), "_dispatch_get_local_results_slow_path")
+    @around(*RUN_REDISTRIBUTED)
     def _(run: Callable[..., Any], dispatcher: object, operator: Any, args: tuple[Any, ...], call: Any) -> Any:
         results = run(dispatcher, operator, args, call)
         if not operator.is_view or not _is_shard(args[0]) or (values := call.local_args[0]) is local_of(args[0]):

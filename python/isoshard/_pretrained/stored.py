@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._checkpoints import origin as origins
 from .._checkpoints.reader import Reader
-from .._checkpoints.series import finished_in
+from .._checkpoints.runs import finished_in
 from .._checkpoints.storage.home import MANIFEST, METADATA
 from .._checkpoints.storage.locations import Location, names_in
 from . import hub

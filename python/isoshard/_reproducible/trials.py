@@ -2,19 +2,17 @@
 
 import enum
 import functools
-import importlib
 import numbers
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._compat.torch_internals import step_without_hooks
+from .._compat.torch_internals import holds_optimizer_hooks, only_optimizer_hook, step_without_hooks
 
 _CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, type)
 _LEFT_OUT = ("step", "grad_scale", "found_inf")  # What a scheduler or a scaler puts on an optimizer.
@@ -50,7 +48,7 @@ class Trial:
         self._optimizer = self._copy(optimizer)
 
     def step(self) -> None:
-        with _only_hook(self._require_own):
+        with only_optimizer_hook(self._require_own):
             step_without_hooks(self._optimizer)
 
     def _require_own(self, optimizer: Optimizer, *_: object) -> None:
@@ -115,7 +113,7 @@ class Trial:
             if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state in its constructor.
                 self._copies[id(state)] = torch.optim.Adagrad(self._parameters, fused=optimizer.defaults["fused"]).state
         for name, member in members.items():
-            if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            if holds_optimizer_hooks(name):
                 vars(trial)[name] = OrderedDict()
             elif name not in _LEFT_OUT:
                 vars(trial)[name] = self._copy(member)
@@ -134,16 +132,3 @@ def _is_bound(value: object) -> bool:
     """As `history.append` is."""
     owner = getattr(value, "__self__", None) if isinstance(value, types.BuiltinFunctionType) else None
     return owner is not None and not isinstance(owner, types.ModuleType)
-
-
-@contextmanager
-def _only_hook(hook: Callable[..., None]) -> Iterator[None]:
-    """The process's own hooks must not count a trial as a step. Torch may be going through them, so they stay whole."""
-    names = vars(importlib.import_module("torch.optim.optimizer"))
-    trials = {"_global_optimizer_pre_hooks": {0: hook}, "_global_optimizer_post_hooks": {}}
-    before = {name: names[name] for name in trials}
-    names.update(trials)
-    try:
-        yield
-    finally:
-        names.update(before)

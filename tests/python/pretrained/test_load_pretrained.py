@@ -58,8 +58,6 @@ def test_the_model_may_be_in_any_state_and_another_dtype_and_then_trains(tmp_pat
     def make():
         return transformers.AutoModelForCausalLM.from_config(build().config, dtype=torch.bfloat16)
 
-    if (strategy, start) == ("blocks alone", "emptied"):
-        pytest.skip("only a wrapped model's to_empty is seen")
     published(tmp_path)
     model = make() if start == "used" else on_meta(make)
     if strategy == "blocks alone":

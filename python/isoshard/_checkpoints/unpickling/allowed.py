@@ -16,7 +16,7 @@ import torch
 from torch.distributed.fsdp import OffloadPolicy
 from torch.utils.data import Sampler
 
-from ..._compat.torch_archives import registered_globals, torch_globals
+from ..._compat.torch_internals import registered_globals, torch_globals
 
 _NUMPY_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..._compat.checkpoint_index import INDEX_CLASSES
-from ..._compat.torch_archives import torch_globals, unpickle_archive
+from ..._compat.torch_internals import torch_globals, unpickle_archive
 from . import allowed
 from .allowed import ForbiddenName
 
