@@ -68,7 +68,7 @@ def healthy_twin(model: nn.Module, dtype: torch.dtype, autocast: bool, jitter: t
         if not parameter.is_floating_point():
             continue
         if jitter is not None and parameter.itemsize >= dtype.itemsize:
-            noise = torch.rand(parameter.shape, generator=jitter, dtype=torch.float64) - 0.5
+            noise = torch.rand(parameter.shape, generator=jitter, dtype=torch.float64, device="cpu") - 0.5
             moved = parameter.detach().cpu().double() * (1 + torch.finfo(dtype).eps / 2 * noise)
             parameter.data = moved.to(parameter)
         if not autocast:

@@ -50,16 +50,19 @@ def test_only_the_running_unit_is_gathered(frozen):
     wrap(model, dtype=None, units=list(model))
     gathered, readings = {}, []
 
+    def gathered_bytes():
+        return sum(storage.nbytes() for storage in gathered.values())
+
     def watch(layer, inputs):
-        gathered[layer] = layer.weight
-        readings.append(bytes_in(gathered.values()))
-        inputs[0].register_hook(lambda _: readings.append(bytes_in(gathered.values())))
+        gathered[layer] = layer.weight.untyped_storage()  # Once released, the weight itself stands for its shard.
+        readings.append(gathered_bytes())
+        inputs[0].register_hook(lambda _: readings.append(gathered_bytes()))
 
     for layer in model:
         layer.register_forward_pre_hook(watch)
     model(torch.ones(1, WIDTH, requires_grad=True)).sum().backward()
     assert len(readings) == 2 * LAYERS and max(readings) == UNIT_BYTES
-    assert bytes_in(gathered.values()) == 0
+    assert gathered_bytes() == 0
 
 
 @pytest.mark.devices("cpu")

@@ -49,8 +49,8 @@ def planned_and_wrapped(config, folder):
     assert len(plan.strategies) == (4 if ranks() > 2 else 3)
     for planned in plan.strategies:
         model = model_for(str(path)).to_empty(device=device())
-        for parameter in model.parameters():
-            nn.init.zeros_(parameter)
+        for tensor in [*model.parameters(), *model.buffers()]:
+            nn.init.zeros_(tensor)
         shape = (ranks() // plan.shards, plan.shards) if planned.strategy == "hsdp" else (ranks(),)
         options = {
             "mesh": init_device_mesh(device(), shape),

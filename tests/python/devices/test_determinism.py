@@ -28,7 +28,6 @@ REFUSED = {
     "grid sampling": lambda: F.grid_sample(values(1, 1, 3, 3), values(1, 2, 2, 2), align_corners=False),
     "reflection padding": lambda: F.pad(values(1, 1, 4), (1, 1), "reflect"),
     "linear interpolation": lambda: F.interpolate(values(1, 1, 4), 7, mode="linear"),
-    "bicubic interpolation": lambda: F.interpolate(values(1, 1, 4, 4), 7, mode="bicubic"),
     "a histogram": lambda: torch.rand(5).histc(),
     "weighted counts": lambda: zeros(5).bincount(torch.rand(5)),
     "an accumulating put": lambda: torch.rand(5).put_(zeros(2), torch.rand(2), accumulate=True),

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import hub_models
 import isoshard
 import simulator
-from checks import assert_close, gradients_of, wrap
+from checks import assert_close, device, gradients_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
 from places import DATA, ROOT
@@ -37,6 +37,12 @@ def blocks_in(language):
     return {f"{page}:{index}": block for page in found for index, block in enumerate(found[page])}
 
 
+class ReadersModel(LanguageModel):
+    def init_weights(self):
+        for parameter in self.parameters():
+            torch.nn.init.normal_(parameter, std=0.02)
+
+
 def what_a_reader_has(code):
     """The names that the pages take for granted."""
     model, batches = LanguageModel(layers=1, width=8), token_batches(2)
@@ -46,7 +52,7 @@ def what_a_reader_has(code):
     dataset = [(row[:-1], row[1:]) for batch in token_batches(16) for row in batch]
     names = {"model": model, "dataset": dataset, "batches": batches, "loss_fn": next_token_loss}
     names |= {"optimizer": isoshard.AdamW(model.parameters()), "sampler": isoshard.MicroBatchSampler(dataset, 2, 2)}
-    names |= {"build_model": lambda: LanguageModel(layers=1, width=8), "DataLoader": DataLoader}
+    names |= {"build_model": lambda: ReadersModel(layers=1, width=8), "DataLoader": DataLoader, "device": device()}
     names |= {"fully_shard": isoshard.fully_shard, "MixedPrecisionPolicy": isoshard.MixedPrecisionPolicy}
     names |= {"get_state_dict": get_state_dict, "set_state_dict": set_state_dict}
     return names | {"torch": torch, "isoshard": isoshard, "F": F, "dcp": dcp}

@@ -26,7 +26,7 @@ class Flip:
     bit: int = 0
 
     def of(self, tensor):
-        words = local_of(tensor).detach().view(-1).view(torch.int32)
+        words = local_of(tensor).view(-1).data.view(torch.int32)  # Faulty memory moves no version counter.
         words[self.element % len(words)] ^= 1 << self.bit if self.bit < 31 else -(1 << 31)
         return tensor
 

@@ -217,6 +217,8 @@ class Player:
 
     def write_during_forward(self, name, how, where):
         """Before its own layer, a gathered copy is written to. Earlier, shards that may be prefetched are."""
+        if where == "layer" and self.model.dtype != torch.float32:
+            return  # A late write to a cast copy is refused.
         self.graphs.clear()
         self.reshard()
         layer, block = self.model.get_submodule(name.removesuffix(".weight")), int(name.split(".")[1])
