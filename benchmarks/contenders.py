@@ -54,8 +54,9 @@ def make(name: str, workload: Workload, dtype: torch.dtype, max_norm: float | No
             library.fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=name != FSDP2_KEPT)
         library.fully_shard(model, mesh=mesh, mp_policy=policy)
     # The simulator would run the CPU's fused kernel, which the switch refuses.
+    is_fused = device != SIMULATED or not torch.are_deterministic_algorithms_enabled()
     optimizer: Any = (isoshard.AdamW if name == OURS_ADAMW else torch.optim.AdamW)(
-        shares or model.parameters(), _RATE, fused=device != SIMULATED
+        shares or model.parameters(), _RATE, fused=is_fused
     )
 
     def step() -> Tensor:
