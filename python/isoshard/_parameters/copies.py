@@ -1,6 +1,7 @@
 """Makes a gathered copy and its stored parameter one thing to a script: in attributes, hooks and `.grad`."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,9 @@ class Copy:
         self._own = {*vars(tensor), *spmd_types.ATTRIBUTES} if has_own_attributes else None
         self._lent: dict[str, object] = {}
         self._hooks: dict[int, Callable[..., None]] | None = None
+        # What `.data` and `detach` have given out, by `id`, and whether they have since it was last shown.
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.was_read = False
         self.stand_for(stored)
         _make_exports_last()
 
@@ -47,6 +51,7 @@ class Copy:
 
     def show(self) -> None:
         set_class(self.tensor, self._classes.computing)
+        self.was_read = False
         if self._own is not None:
             attributes = stand_ins.users_attributes(self._stored)
             self._lent = {key: value for key, value in attributes.items() if key not in self._own}

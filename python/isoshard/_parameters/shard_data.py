@@ -15,16 +15,17 @@ from .. import _C
 from .._compat.torch_internals import give_hooks, is_placed_like, local_of, parameter_slots, rebind, take_hooks
 from .._runtime.advice import advise
 from .._runtime.model import unit_holding
+from . import copy_data
+from .copy_data import plain_data
 from .shards import placed_like
 from .stand_ins import is_shard, resolved, stored_for
-
-_plain_data = vars(Tensor.__base__)["data"]
 
 
 @functools.cache
 def watch() -> None:
     _C.watch_dtensor_operators(DTensor, advise)
     DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
+    copy_data.watch()
     swap_tensors = torch.utils.swap_tensors
 
     @functools.wraps(swap_tensors)
@@ -67,29 +68,33 @@ def watch() -> None:
 
 
 def _get_data(tensor: DTensor) -> Tensor:
-    alias: Tensor = _plain_data.__get__(tensor)
+    alias: Tensor = plain_data.__get__(tensor)
     if unit_holding(stored_for(tensor)) is not None:
         _C.share_version(alias, local_of(tensor))
-    return alias
+    return copy_data.note_alias(tensor, alias)
 
 
 def _set_data(tensor: DTensor, value: Tensor) -> None:
     stored = stored_for(tensor)
     unit = unit_holding(stored)
     if not isinstance(value, Tensor) or (unit is None and isinstance(tensor, nn.Parameter) and not is_shard(tensor)):
-        _plain_data.__set__(tensor, value)  # Stock FSDP2 keeps an alias of its shards, and must not lose it.
+        plain_data.__set__(tensor, value)  # Stock FSDP2 keeps an alias of its shards, and must not lose it.
         return
+    value = resolved(value)
     if unit is not None and value.shape != tensor.shape:
         raise RuntimeError(
             f"isoshard: a sharded parameter of shape {list(tensor.shape)} was given .data of shape "
             f"{list(value.shape)}. Give it a whole tensor or a DTensor of its shape, or assign a new nn.Parameter."
         )
+    if copy_data.assign_to_stored(tensor, value):
+        return
     if value.shape == tensor.shape and not is_placed_like(value, tensor):
         value = placed_like(value, tensor)
     if stored is not tensor:  # A gathered copy, under tensor parallelism.
         tensor.data.copy_(value)
         return
     value = value.detach()
-    _plain_data.__set__(tensor, value)
+    copy_data.keep_backups(tensor, value)
+    plain_data.__set__(tensor, value)
     if isinstance(value, DTensor):
         rebind(tensor, value)
