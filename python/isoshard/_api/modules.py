@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 from .. import _C
 from .._compat import fsdp2_state
-from .._compat.torch_internals import not_traced
+from .._compat.torch_internals import follow_new_class, not_traced
 from .._runtime import clearing, copying
 from .._runtime.handles import GatherHandle, ReductionHandle, finish_reductions
 from .._runtime.joining import Joining
@@ -262,6 +262,7 @@ def give_methods(module: nn.Module, is_replicated: bool) -> None:
         # Removing a parametrization expects its own class to be the module's, and goes back to that class's base.
         wrapped = type(type(module).__name__, (wrapped,), dict(vars(type(module))))
     module.__class__ = wrapped
+    follow_new_class(module)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Every private torch name that the package uses, so that a new torch release breaks one file."""
 
 import functools
+import gc
 import hashlib
 import importlib
 import io
@@ -20,6 +21,7 @@ from torch import Tensor, _weights_only_unpickler, nn, serialization
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.decorators import set_stance, skip
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder
 from torch._functorch import pyfunctorch
@@ -491,6 +493,29 @@ def map_inputs_of_backwards(change: Callable[[Any], Any]) -> None:
 def uncompiled(module: nn.Module) -> nn.Module:
     inner = child_slots(module).get("_orig_mod")
     return module if inner is None else inner
+
+
+def follow_new_class(module: nn.Module) -> None:
+    """What `torch.compile(module)` returned holds the `__call__` of the class that the module had then."""
+    for compiled in list(_compiled_modules()):
+        # A forward that something else has put there stays.
+        is_torchs = getattr(vars(compiled).get("forward"), "__globals__", {}).get("OptimizedModule") is OptimizedModule
+        if is_torchs and uncompiled(compiled) is module:
+            compiled._initialize()
+
+
+@functools.cache
+def _compiled_modules() -> "weakref.WeakSet[Any]":
+    """A search of the heap is slow, so only the first call makes one."""
+    found = weakref.WeakSet(each for each in gc.get_referrers(OptimizedModule) if type(each) is OptimizedModule)
+    initialize = OptimizedModule._initialize
+
+    def note(compiled: Any) -> None:
+        initialize(compiled)
+        found.add(compiled)
+
+    OptimizedModule._initialize = note  # type: ignore[assignment,method-assign]
+    return found
 
 
 def empty_index() -> Any:

@@ -7,7 +7,7 @@ from torch import nn
 import isoshard
 import reference
 from checks import STRATEGIES, assert_same_bits, device, rank, run_backwards, weights_of, wrap
-from models import VOCABULARY, LanguageModel, next_token_loss, token_batches
+from models import VOCABULARY, LanguageModel, Perceptron, feature_batches, next_token_loss, token_batches
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -171,3 +171,12 @@ def test_ignored_parameters_are_left_alone():
     for each in (model, plain):
         next_token_loss(each, token_batches()[rank()]).backward()
     assert torch.equal(model.head.weight.grad, plain.head.weight.grad)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("strategy", ["full", "replicate"])
+def test_a_model_that_was_compiled_before_wrapping_is_gathered_and_cast(strategy):
+    model, batch = Perceptron(), feature_batches(1)[0]
+    compiled = torch.compile(model, backend="eager")
+    wrap(model, strategy, units=[])
+    assert_same_bits({"output": compiled(batch)}, {"output": Perceptron().bfloat16()(batch.bfloat16())})
