@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import drop_values, set_class
+from .._compat.torch_internals import drop_values, set_class, with_real_tensors
 from .._runtime.trees import map_tensors
 
 _STORED = "_isoshard_stored"
@@ -164,9 +164,35 @@ def _hash(tensor: Tensor) -> int:
     return inherited if owner == id(tensor) else id(tensor)
 
 
+class _SameParameter(Tensor):
+    """What `==` gives for two stand-ins. A dictionary only asks if it is true, so any other use compares the values."""
+
+    parameter: Any = None
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.elements, name)  # Such as a DTensor's `full_tensor`.
+
+    @functools.cached_property
+    def elements(self) -> Tensor:
+        return Tensor.__eq__(self.parameter, self.parameter)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = map_tensors(lambda each: each.elements if isinstance(each, cls) else each, (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
 def _equal(tensor: Tensor, other: Any) -> Any:
-    if tensor is not other and isinstance(other, Tensor) and hash(tensor) == hash(other):
-        return stored_for(tensor) is stored_for(other)
+    is_stand_in = tensor is not other and isinstance(other, Tensor) and hash(tensor) == hash(other)
+    if is_stand_in and stored_for(tensor) is stored_for(other):
+        result = with_real_tensors(_SameParameter)()
+        result.parameter = other if isinstance(resolved(tensor), DTensor) else tensor
+        return result
     return Tensor.__eq__(tensor, other)
 
 

@@ -157,6 +157,20 @@ def test_attributes_and_keys_are_those_of_one_parameter(strategy, dtype):
     assert torch.load(io.BytesIO(file.getvalue())) not in table
 
 
+@two_ranks
+def test_stand_ins_compare_element_by_element():
+    model, plain = Perceptron(), Perceptron()
+    for each in (model, plain):
+        each.blocks[0][0].weight.data[4, 1] = torch.nan
+    early, expected = model.blocks[0][0].weight, plain.blocks[0][0].weight == plain.blocks[0][0].weight
+    stored = wrap(model, dtype=None, units=[]).blocks[0][0].weight
+    assert torch.equal((early == stored).full_tensor(), expected) and stored in {early} and [early] == [stored]
+    model.unshard()
+    gathered = model.blocks[0][0].weight
+    for same in (early == gathered, gathered == stored):
+        assert torch.equal(same, expected) and not same.all() and same.shape == (6, 6) and (~same).sum() == 1
+
+
 def node_by_expanding(parameter):
     return parameter.expand_as(parameter).grad_fn.next_functions[0][0]
 
