@@ -34,10 +34,12 @@ def advise(raw: bytes) -> str | None:
         return None
     # A recomputed forward runs with gradients on.
     if in_backward() and not torch.is_grad_enabled():
+        # A hook fails where the two gradients are added.
+        hook = " If you did, and the shard has a hook, give the penalty a backward of its own." * ("aten.add" in cause)
         return (
-            "a backward mixed a DTensor with a plain tensor. That happens when a shard that has a hook is also used "
-            "directly, as by a penalty: the hook needs the whole gradient, and the penalty gives a shard of it. Remove "
-            f"the hook, or give the penalty a backward of its own. DTensor says: {cause}"
+            "a backward mixed a DTensor with a plain tensor. A penalty on shards is a DTensor, and adding it to a "
+            "plain loss makes that one too. Call reshard() on the model before you compute the penalty, and add "
+            f"penalty.full_tensor() to the loss.{hook} DTensor says: {cause}"
         )
     return (
         "an operator got both a DTensor and a plain tensor. A parameter under fully_shard is a DTensor shard, except "

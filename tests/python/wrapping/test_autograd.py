@@ -220,6 +220,24 @@ def test_a_penalty_on_a_shard_adds_to_its_gradient(statistic):
     assert_close(gradients_of(model), gradients_of(plain), 1e-6)
 
 
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_penalty_that_is_left_a_dtensor_gets_advice_that_works():
+    plain, batches = Perceptron(), feature_batches(2)
+    model = wrap(Perceptron(), "zero2", None, units=[], mean=True)
+
+    def penalty(model):
+        return sum(parameter.pow(2).sum() for parameter in model.parameters())
+
+    with pytest.raises(RuntimeError, match=r"Call reshard\(\) .* penalty.full_tensor\(\) to the loss. DTensor says"):
+        (penalty(model) + square_loss(model, batches[rank()])).backward()
+    model.zero_grad()
+    loss = square_loss(model, batches[rank()])
+    model.reshard()
+    (loss + penalty(model).full_tensor()).backward()
+    (sum(square_loss(plain, batch) for batch in batches) / 2 + penalty(plain)).backward()
+    assert_close(gradients_of(model), gradients_of(plain), 1e-6)
+
+
 @pytest.mark.ranks(2)
 def test_a_penalty_on_a_shard_that_has_a_hook_needs_its_own_backward():
     plain, batches = Perceptron(), feature_batches(2)
