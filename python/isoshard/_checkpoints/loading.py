@@ -56,7 +56,8 @@ def load_on(
                     continue
                 raise
             ranks.each(plan.carry_out)
-            runs.note_load(modules, reader.path, reader.run)
+            leaves_optimizer = not listed and bool(reader.optimizer_sections())
+            runs.note_load(modules, reader.path, reader.run, leaves_optimizer)
             return plan.extra
 
 

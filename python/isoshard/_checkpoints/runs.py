@@ -6,6 +6,7 @@ import re
 import secrets
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import nn
 
@@ -15,8 +16,18 @@ from .storage.locations import Location, Remote, flush, names_in, require_reacha
 
 _MOST_FOLDERS_SEARCHED = 200
 
-# For each model, the run that its last load came from, and that run's folder.
-_loaded: "weakref.WeakKeyDictionary[nn.Module, tuple[str, str | None]]" = weakref.WeakKeyDictionary()
+
+class _Load(NamedTuple):
+    """Where a model's last load came from."""
+
+    folder: str = ""
+    run: str | None = None
+    step: str = ""  # The subfolder's name.
+    leaves_optimizer: bool = False
+    is_resume: bool = False  # Once that is settled, later steps do not change it.
+
+
+_loaded: "weakref.WeakKeyDictionary[nn.Module, _Load]" = weakref.WeakKeyDictionary()
 
 
 def name_of(step: int) -> str:
@@ -35,12 +46,12 @@ def finished_in(folder: Location, after: int = -1) -> dict[int, Location]:
     return {step: path for step, path in later.items() if was_saved(contents_of(path)) or _is_broken_link(path)}
 
 
-def note_load(modules: list[nn.Module], path: Location, run: str | None) -> None:
+def note_load(modules: list[nn.Module], path: Location, run: str | None, leaves_optimizer: bool) -> None:
     """A script may also resume by giving `load` a step, or a link to one."""
     is_step = re.fullmatch(r"step-[0-9]+", path.name) or isinstance(path, Remote)
     step = path if is_step else Path(os.path.realpath(str(path)))
     for module in modules:
-        _loaded[module] = _identity_of(step.parent), run
+        _loaded[module] = _Load(_identity_of(step.parent), run, step.name, leaves_optimizer)
 
 
 class Run:
@@ -54,11 +65,20 @@ class Run:
         self._foreign: set[int] = set()  # Steps with nothing to remove, which may be too many to list at each save.
         self._owners: dict[int, tuple[object, str | None]] = {}
 
-    def follow(self, modules: list[nn.Module]) -> None:
-        """If the model was loaded from this folder, this is the run that saved it."""
-        (folder, name), *others = {_loaded.get(module, ("", None)) for module in modules}
-        if name is not None and not others and folder == _identity_of(self._folder):
+    def follow(self, modules: list[nn.Module], is_resume: bool = False) -> None:
+        """If the model was resumed from this folder, this is the run that saved it."""
+        loads = {module: _loaded.get(module, _Load()) for module in modules}
+        (folder, name), *others = {(load.folder, load.run) for load in loads.values()}
+        if name is None or others or folder != _identity_of(self._folder):
+            return
+        if is_resume or all(load.is_resume or self._is_plainly_resume(load) for load in loads.values()):
             self.name, self._foreign = name, set()
+            _loaded.update({module: load._replace(is_resume=True) for module, load in loads.items()})
+
+    def _is_plainly_resume(self, load: _Load) -> bool:
+        """A new job may start from an older step, or from the weights alone."""
+        newest = next(iter(finished_in(self._folder).values()), None)
+        return not load.leaves_optimizer and newest is not None and newest.name == load.step
 
     def steps_to_resume_from(self) -> list[int]:
         """Newest first. It is empty only if nothing suggests that the run has been saved."""

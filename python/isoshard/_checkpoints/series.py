@@ -33,7 +33,7 @@ class Checkpoints:
     Every rank of the job makes one, and calls its methods together. Call `save` after every step: it saves each
     `every`-th, and also the first after one of `signals`. It then ends the job with `SystemExit`.
 
-    It removes and replaces only the steps of its own run. A load from the folder continues the run that it finds.
+    It removes and replaces only the steps of its own run. `load_latest` continues the run that it finds.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Checkpoints:
                 ranks.first(functools.partial(self._run.pass_over, step, earlier))
                 warnings.warn(f"{error}\nAn earlier step is loaded in its place.", stacklevel=2)
             else:
-                self._run.follow(modules)
+                self._run.follow(modules, is_resume=True)
                 self.step = step
                 return extra
         ranks.each(self._run.require_no_steps)
@@ -159,7 +159,7 @@ class Checkpoints:
         background: bool,
     ) -> None:
         if self.step is None:
-            self._run.follow(modules)
+            ranks.first(lambda: self._run.follow(modules))
         ranks.first(lambda: self._run.claim(step, may_be_behind=self.step is None or step < self.step))
         save = Save(self._folder / name_of(step), ranks, modules, listed, extra, self._run.name)
         rotate = functools.partial(self._run.rotate, step, self._keep)

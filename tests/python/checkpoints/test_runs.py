@@ -73,6 +73,29 @@ def test_a_run_also_goes_on_from_a_step_of_its_folder_that_load_was_given(tmp_pa
     assert steps_in(run) == left
 
 
+@pytest.mark.parametrize("step, with_optimizer", [(1, False), (1, True), (2, False), (2, True)])
+def test_load_continues_a_run_only_from_its_newest_step_with_the_optimizer(tmp_path, step, with_optimizer):
+    optimizer, old = isoshard.AdamW((model := model_of(0)).parameters()), isoshard.Checkpoints(tmp_path, signals=())
+    for each in (1, 2):
+        old.save(each, model, optimizer, background=False)
+    isoshard.load(tmp_path / f"step-{step:08}", model, optimizer if with_optimizer else None)
+    for each in (8, 9):
+        isoshard.Checkpoints(tmp_path, keep=1, signals=()).save(each, model, optimizer, background=False)
+    assert steps_in(tmp_path) == ([9] if step == 2 and with_optimizer else [1, 2, 8, 9])
+
+
+def test_a_rollback_goes_on_once_the_later_steps_are_removed(tmp_path):
+    save_steps(tmp_path, [1, 2, 3])
+    isoshard.load(tmp_path / "step-00000001", model := model_of(0))
+    checkpoints = isoshard.Checkpoints(tmp_path, keep=1, signals=())
+    with pytest.raises(RuntimeError, match="remove the later steps"):
+        checkpoints.save(2, model)
+    for step in (2, 3):
+        shutil.rmtree(tmp_path / f"step-{step:08}")
+    checkpoints.save(2, model, background=False)
+    assert steps_in(tmp_path) == [2]
+
+
 def test_another_runs_step_does_not_stand_in_for_a_damaged_one(tmp_path):
     save_steps(tmp_path, [1])
     save_steps(tmp_path, [2])
