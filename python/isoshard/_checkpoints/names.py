@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.torch_internals import uncompiled
+from .._parameters.buffers import is_uninitialised, own_tensors, was_emptied
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
 from .regions import require_current_meshes
@@ -58,6 +59,19 @@ class Models:
         for section, state in zip(self.sections, self.states, strict=True):
             sections.setdefault(section, {}).update({plain_name(name): value for name, value in state.items()})
         return sections
+
+    def require_filled(self) -> None:
+        """It reads only this rank's values, and none once a wrapped model's first forward has checked them."""
+        for root, state in zip(self.modules, self.states, strict=True):
+            emptied = [(path, module) for path, module in root.named_modules() if was_emptied(module)]
+            saved = set(map(plain_name, state)) if emptied else set()
+            for path, module in emptied:
+                for name, _ in own_tensors(module):
+                    if (key := plain_name(f"{path}.{name}")) in saved and is_uninitialised(module, name):
+                        raise RuntimeError(
+                            f"isoshard: '{key}' still holds what to_empty left in it. Fill all of it before the save: "
+                            "in its module's reset_parameters, or from a checkpoint that has it."
+                        )
 
     def names_by_group(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Tensor]]:
         """Each of the optimizer's groups, with its parameters by name."""

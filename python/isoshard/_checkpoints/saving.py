@@ -90,6 +90,7 @@ class Save:
         self._home = home_at(path)
         steps = signals.steps_if_in_handler()
         models = Models(modules)
+        models.require_filled()
         sections, shards = optimizers.sections_of(models, listed), extras.shards_in(extra)
         require_current_meshes(shards)
         self._state: dict[str, Any] = models.by_section() | sections

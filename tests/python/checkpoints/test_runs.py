@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.utils.data import DataLoader
@@ -221,3 +222,24 @@ def test_altered_values_in_a_stock_checkpoint_are_found_before_any_weight_change
     assert not any(parameter.any() for parameter in model.parameters())
     with pytest.warns(UserWarning, match="was altered"):
         assert latest_in(tmp_path) == {"step": 1}
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_tensor_that_any_rank_has_not_filled_is_not_saved(tmp_path):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        model.register_buffer("cache", torch.empty(4), persistent=False)
+    isoshard.fully_shard(model).to_empty(device="cpu")
+    nn.init.ones_(model[1].weight)
+    nn.init.ones_(model[1].bias)
+    with pytest.raises(RuntimeError, match="'0.weight' still holds what to_empty left"):
+        isoshard.save(tmp_path / "one", model)
+    model[0].reset_parameters()
+    if rank() == 0:
+        model[1].reset_running_stats()
+    with pytest.raises(RuntimeError, match="'1.running_mean' still holds.*rank 1"):
+        isoshard.Checkpoints(tmp_path, signals=()).save(1, model)
+    assert not files_in(tmp_path)
+    dist.barrier()
+    model[1].reset_running_stats()
+    isoshard.save(tmp_path / "one", model)
