@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._checkpoints.storage.locations import local_path
 from .._printable import printable
 from .._runtime import hardware
 from .file import Reader, Record
@@ -52,7 +53,7 @@ class Pairing:
     """Two ledgers' common steps, by the first one's numbers."""
 
     def __init__(self, first: Path, second: Path) -> None:
-        self._readers = a, b = Reader(first), Reader(second)
+        self._readers = a, b = Reader(local_path(first)), Reader(local_path(second))
         for reader in self._readers:
             if not reader.steps:
                 raise RuntimeError(f"{reader.path} has no step yet. Let the run finish an optimizer step.")

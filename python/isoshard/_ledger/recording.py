@@ -27,6 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import _C
 from .._checkpoints.names import modules_in
+from .._checkpoints.storage.locations import local_path
 from .._compat.patching import around, replace_everywhere
 from .._compat.torch_internals import in_backward, in_custom_forward, in_transform
 from .._parameters.stand_ins import stored_for
@@ -100,7 +101,7 @@ class _Recorder:
             raise ValueError(f"isoshard: the ledger is to recheck every {recheck_every} steps. Give at least 1.")
         if "://" in os.fspath(path):
             raise ValueError(f"isoshard: {path} is a URL, and a ledger is appended to. Give a file.")
-        self._path = Path(path).absolute()
+        self._path = local_path(path).absolute()
         self._modules = None if modules is None else [weakref.ref(module) for module in modules]
         self._replays, self._keeper = replays, (Replayer if replays else Appender)(self._path)
         self._rechecker = None if recheck_every is None else Rechecker(recheck_every)

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _C
 from .._api.controls import stock_fsdp_modules
 from .._checkpoints.names import unwrapped
+from .._checkpoints.storage.locations import local_path
 from .._compat.torch_internals import is_wrapper, local_of, stock_fsdp_policy
 from .._parameters.slots import plain_name
 from .._parameters.stand_ins import stored_for
@@ -114,7 +115,7 @@ def dump_gradients(model: nn.Module, path: str | os.PathLike[str], *, compute_dt
                 f"isoshard: only some ranks have a gradient for '{min(other ^ having[0])}', so it has no whole. "
                 "Use it in every rank's forward."
             )
-    writer = _Writer(ranks.rank == 0, os.fspath(path), run_of(model))
+    writer = _Writer(ranks.rank == 0, ranks.first(lambda: str(local_path(path))), run_of(model))
     for parameter in parameters:
         gradient = parameter.stored.grad
         dtypes = (parameter.compute_dtype, None if gradient is None else gradient.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
+from .._checkpoints.storage.locations import local_path
 from .._printable import printable
 from .outputs import is_replaceable, write_whole
 from .report import Report, Verdict
@@ -40,6 +41,7 @@ def page_of(body: str) -> str:
 
 def require_room_for_page(file: Path) -> None:
     """An earlier page may be replaced, and no other file."""
+    file = local_path(file)
     if not file.parent.is_dir() or file.is_dir():
         raise RuntimeError(f"isoshard: cannot write the page to {file}. Give a new file in a folder that exists.")
     if not is_replaceable(file, f"{_OPENING}<title>isoshard".encode()):
@@ -48,7 +50,7 @@ def require_room_for_page(file: Path) -> None:
 
 def write_page(file: Path, page: str) -> None:
     require_room_for_page(file)
-    write_whole(file, page)
+    write_whole(local_path(file), page)
 
 
 def _text(text: str) -> str:

@@ -243,3 +243,24 @@ def test_a_tensor_that_any_rank_has_not_filled_is_not_saved(tmp_path):
     dist.barrier()
     model[1].reset_running_stats()
     isoshard.save(tmp_path / "one", model)
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_that_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_steps("~/run", [1])
+    isoshard.save("~/one", model := model_of(2))
+    assert latest_in("~/run") == 1 and version_in("~/one") == 2
+    assert main(["export", "~/one", "~/one.safetensors"]) == 0
+    optimizer = isoshard.AdamW(model.parameters())
+    with isoshard.Ledger("~/ledger", model):
+        model(torch.ones(16)).sum().backward()
+        optimizer.step()
+    isoshard.dump_gradients(model, "~/dump.safetensors")
+    assert main(["diverge", "~/ledger", "~/ledger", "--html=~/page"]) == 0
+    assert len(list((tmp_path / "home").iterdir())) == 6 and not (tmp_path / "~").exists()
+
+    isoshard.save("./~/old/step-00000003", model_of(3), extra=3)
+    with pytest.raises(RuntimeError, match="~/old exists, and may hold an earlier run"):
+        latest_in("~/old")
+    assert latest_in(tmp_path / "~/old") == 3

@@ -63,7 +63,7 @@ def locate(path: str | os.PathLike[str]) -> Location:
         raise RuntimeError(f"isoshard: {text} is a chain of URLs, whose cache could hide a save. Give the last alone.")
     # `Path` turns two slashes into one.
     if not (url := re.fullmatch(r"([A-Za-z][\w+.-]+):/(/?)(.*)", text, re.DOTALL)):
-        return Path(text)
+        return local_path(text)
     scheme, slash, rest = url.groups()
     try:
         # Other processes write there too, so no listing may be remembered.
@@ -75,6 +75,20 @@ def locate(path: str | os.PathLike[str]) -> Location:
             f"isoshard: fsspec cannot open {text}: {error}. Install its package, or give a folder."
         ) from error
     return Path(key) if isinstance(fs, LocalFileSystem) else Remote(fs, key.rstrip("/"))
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~`, unless a run may lie in a folder that really has that name."""
+    literal, expanded = Path(path), Path(os.path.expanduser(path))
+    if expanded == literal:
+        # `Path` drops the dot of `./~`, which must not be expanded later.
+        return literal.absolute() if str(literal).startswith("~") else literal
+    if literal.is_file() or names_in(literal):
+        raise RuntimeError(
+            f"isoshard: {literal} means {expanded}, but {literal.absolute()} exists, and may hold an earlier run. "
+            "Move it there, or give the full path of the one that you mean."
+        )
+    return expanded
 
 
 def full_name(location: Location) -> str:
