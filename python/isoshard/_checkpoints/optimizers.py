@@ -46,6 +46,12 @@ def sections_of(models: Models, optimizers: list[Optimizer]) -> dict[str, dict[s
     for place, (optimizer, by_group) in enumerate(zip(optimizers, groups_of_each, strict=True)):
         name = names.numbered("optimizer", place if are_apart else 0)
         section, packed = sections.setdefault(name, {"state": {}, "param_groups": []}), optimizer.state_dict()
+        if not {"state", "param_groups"} <= packed.keys():
+            raise RuntimeError(
+                f"isoshard: the state_dict of {type(optimizer).__name__} has the keys {list(packed)}, and not torch's "
+                "'state' and 'param_groups'. Leave out the optimizer, and save extra=optimizer.state_dict(). To "
+                "resume, give the extra that the load returns to optimizer.load_state_dict."
+            )
         for group, parameters in zip(packed["param_groups"], by_group, strict=True):
             section["param_groups"].append(group | {"params": list(parameters), _KIND: _kind_of(optimizer)})
             for index, (name, parameter) in zip(group["params"], parameters.items(), strict=True):

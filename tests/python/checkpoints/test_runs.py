@@ -264,3 +264,23 @@ def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_that_name(tmp_path, 
     with pytest.raises(RuntimeError, match="~/old exists, and may hold an earlier run"):
         latest_in("~/old")
     assert latest_in(tmp_path / "~/old") == 3
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_an_optimizer_with_a_layout_of_its_own_is_refused_and_resumes_from_extra(tmp_path):
+    class Nested(torch.optim.Adam):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state["inner"])
+
+    saved = Nested((model := model_of(1)).parameters())
+    model(torch.arange(16.0)).square().sum().backward()
+    saved.step()
+    with pytest.raises(RuntimeError, match=r"Nested has the keys \['inner'\].*extra=optimizer.state_dict"):
+        isoshard.save(tmp_path, model, saved)
+    isoshard.save(tmp_path, model, extra=saved.state_dict())
+    loaded = Nested((other := model_of(0)).parameters())
+    loaded.load_state_dict(isoshard.load(tmp_path, other))
+    assert torch.equal(whole(loaded.state[other[0].weight]["exp_avg"]), whole(saved.state[model[0].weight]["exp_avg"]))
