@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -21,6 +22,9 @@ from .._runtime.ranks import Ranks
 from . import hub, matching, merging, saved_form
 from .files import Files
 from .stored import TRAINERS_MODEL, WEIGHT_FILES, Stored, is_checkpoint, model_within
+
+# Loaders also take these for a folder's model: other formats, and variants such as `model.fp16.safetensors`.
+_OTHER_WEIGHT_FILES = re.compile(r"((pytorch|adapter|tf|flax)_)?model([.-].+)?\.(bin|h5|msgpack|safetensors)(\.index.*)?")
 
 
 @dataclass
@@ -109,7 +113,8 @@ class _Export:
     def _require_free(self) -> None:
         """`transformers` would prefer an old `model.safetensors` to a new index, and an adapter to both."""
         for name in names_in(self._folder):
-            if name == self._one_file or (not self._one_file and WEIGHT_FILES.fullmatch(name)):
+            has_weights = WEIGHT_FILES.fullmatch(name) or _OTHER_WEIGHT_FILES.fullmatch(name)
+            if name == self._one_file or (has_weights and not self._one_file):
                 raise RuntimeError(
                     f"isoshard: {self._folder / name} already exists. Remove it, or export to another place."
                 )

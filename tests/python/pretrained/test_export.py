@@ -57,6 +57,15 @@ def test_the_installed_command_writes_one_file_and_never_overwrites(checkpoint, 
     assert "already exists" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "name", ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin", "model.fp16.safetensors"]
+)
+def test_a_folder_with_weights_in_another_format_is_refused(checkpoint, tmp_path, capsys, name):
+    (tmp_path / name).touch()
+    assert main(["export", checkpoint, str(tmp_path)]) == 2
+    assert f"{name} already exists" in capsys.readouterr().err and os.listdir(tmp_path) == [name]
+
+
 def test_a_folder_that_is_no_checkpoint_is_bad_input(tmp_path, capsys):
     assert main(["export", str(tmp_path), str(tmp_path / "out"), "--json"]) == 2
     assert "there is no checkpoint" in json.loads(capsys.readouterr().out)["error"]
