@@ -24,7 +24,9 @@ from .files import Files
 from .stored import TRAINERS_MODEL, WEIGHT_FILES, Stored, is_checkpoint, model_within
 
 # Loaders also take these for a folder's model: other formats, and variants such as `model.fp16.safetensors`.
-_OTHER_WEIGHT_FILES = re.compile(r"((pytorch|adapter|tf|flax)_)?model([.-].+)?\.(bin|h5|msgpack|safetensors)(\.index.*)?")
+_OTHER_WEIGHT_FILES = re.compile(
+    r"((pytorch|adapter|tf|flax)_)?model([.-].+)?\.(bin|h5|msgpack|safetensors)(\.index.*)?"
+)
 
 
 @dataclass

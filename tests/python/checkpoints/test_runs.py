@@ -249,8 +249,8 @@ def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_that_name(tmp_path, 
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     save_steps("~/run", [1])
-    isoshard.save("~/one", model := model_of(2))
-    assert latest_in("~/run") == 1 and version_in("~/one") == 2
+    isoshard.save("~/one", model := model_of(2), extra=2)
+    assert latest_in("~/run") == 1 and isoshard.load("~/one", model) == 2
     assert main(["export", "~/one", "~/one.safetensors"]) == 0
     optimizer = isoshard.AdamW(model.parameters())
     with isoshard.Ledger("~/ledger", model):
