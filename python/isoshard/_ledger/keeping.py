@@ -60,6 +60,9 @@ class Appender:
             return next(same, steps[0])
         # A kill can leave a checkpoint that is ahead of the ledger.
         if counted is not None and counted > last.step and weights.keys() == last.by_name("weights").keys():
+            seeds = [each.header.set_up.get("reproducible mode") for each in (last, record)]
+            if last.header.is_reproducible and record.header.is_reproducible and seeds[0] != seeds[1]:
+                raise self._of_another_run(f"It has {seeds[0]}, and this one has {seeds[1]}.")
             return counted
         raise self._of_another_run("This one does not go on from any of its steps.")
 

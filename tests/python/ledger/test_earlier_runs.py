@@ -1,6 +1,7 @@
 """A run adds to a ledger only if it goes on from it."""
 
 import base64
+import contextlib
 import json
 
 import pytest
@@ -98,6 +99,25 @@ def test_under_the_switch_a_second_run_in_one_process_does_not_hide_the_first(tm
         run(1, 2)
     recorder.close(is_in_step=False)
     assert Reader(tmp_path / "ledger").steps == [0, 1, 2]
+
+
+@pytest.mark.reproducible
+@pytest.mark.ranks(2, transports=["shm"])
+def test_under_the_switch_a_run_with_another_seed_is_no_resume_though_it_is_ahead(tmp_path):
+    def run(seed, unrecorded):
+        switch_on(seed)
+        optimizer = isoshard.AdamW((model := wrap(build(seed), mean=True)).parameters())
+        for step in range(unrecorded + 1):
+            with isoshard.Ledger(tmp_path / "ledger", model) if step == unrecorded else contextlib.nullcontext():
+                loss_of(model, batch_of(step, rank())).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    run(0, 0)
+    run(0, 2)
+    with pytest.raises(RuntimeError, match="another run. It has seed 0, and this one has seed 7"):
+        run(7, 4)
+    assert rank() or Reader(tmp_path / "ledger").steps == [0, 2]
 
 
 def test_a_resumed_ledger_of_the_last_release_opens_whole():
