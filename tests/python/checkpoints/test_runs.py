@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.utils.data import DataLoader
@@ -71,6 +72,29 @@ def test_a_run_also_goes_on_from_a_step_of_its_folder_that_load_was_given(tmp_pa
     isoshard.load(tmp_path / source, model := model_of(0))
     isoshard.Checkpoints(run, keep=1, signals=()).save(3, model, background=False)
     assert steps_in(run) == left
+
+
+@pytest.mark.parametrize("step, with_optimizer", [(1, False), (1, True), (2, False), (2, True)])
+def test_load_continues_a_run_only_from_its_newest_step_with_the_optimizer(tmp_path, step, with_optimizer):
+    optimizer, old = isoshard.AdamW((model := model_of(0)).parameters()), isoshard.Checkpoints(tmp_path, signals=())
+    for each in (1, 2):
+        old.save(each, model, optimizer, background=False)
+    isoshard.load(tmp_path / f"step-{step:08}", model, optimizer if with_optimizer else None)
+    for each in (8, 9):
+        isoshard.Checkpoints(tmp_path, keep=1, signals=()).save(each, model, optimizer, background=False)
+    assert steps_in(tmp_path) == ([9] if step == 2 and with_optimizer else [1, 2, 8, 9])
+
+
+def test_a_rollback_goes_on_once_the_later_steps_are_removed(tmp_path):
+    save_steps(tmp_path, [1, 2, 3])
+    isoshard.load(tmp_path / "step-00000001", model := model_of(0))
+    checkpoints = isoshard.Checkpoints(tmp_path, keep=1, signals=())
+    with pytest.raises(RuntimeError, match="remove the later steps"):
+        checkpoints.save(2, model)
+    for step in (2, 3):
+        shutil.rmtree(tmp_path / f"step-{step:08}")
+    checkpoints.save(2, model, background=False)
+    assert steps_in(tmp_path) == [2]
 
 
 def test_another_runs_step_does_not_stand_in_for_a_damaged_one(tmp_path):
@@ -198,3 +222,65 @@ def test_altered_values_in_a_stock_checkpoint_are_found_before_any_weight_change
     assert not any(parameter.any() for parameter in model.parameters())
     with pytest.warns(UserWarning, match="was altered"):
         assert latest_in(tmp_path) == {"step": 1}
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_tensor_that_any_rank_has_not_filled_is_not_saved(tmp_path):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        model.register_buffer("cache", torch.empty(4), persistent=False)
+    isoshard.fully_shard(model).to_empty(device="cpu")
+    nn.init.ones_(model[1].weight)
+    nn.init.ones_(model[1].bias)
+    with pytest.raises(RuntimeError, match="'0.weight' still holds what to_empty left"):
+        isoshard.save(tmp_path / "one", model)
+    model[0].reset_parameters()
+    if rank() == 0:
+        model[1].reset_running_stats()
+    with pytest.raises(RuntimeError, match="'1.running_mean' still holds.*rank 1"):
+        isoshard.Checkpoints(tmp_path, signals=()).save(1, model)
+    assert not files_in(tmp_path)
+    dist.barrier()
+    model[1].reset_running_stats()
+    isoshard.save(tmp_path / "one", model)
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_lies_under_that_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_steps("~/run", [1])
+    isoshard.save("~/one", model := model_of(2), extra=2)
+    assert latest_in("~/run") == 1 and isoshard.load("~/one", model) == 2
+    assert main(["export", "~/one", "~/one.safetensors"]) == 0
+    optimizer = isoshard.AdamW(model.parameters())
+    with isoshard.Ledger("~/ledger", model):
+        model(torch.ones(16)).sum().backward()
+        optimizer.step()
+    isoshard.dump_gradients(model, "~/dump.safetensors")
+    assert main(["diverge", "~/ledger", "~/ledger", "--html=~/page"]) == 0
+    assert len(list((tmp_path / "home").iterdir())) == 6 and not (tmp_path / "~").exists()
+
+    isoshard.save("./~/old/step-00000003", model_of(3), extra=3)
+    with pytest.raises(RuntimeError, match="~/old exists, and may hold an earlier run"):
+        latest_in("~/old")
+    assert latest_in(tmp_path / "~/old") == 3
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_an_optimizer_with_a_layout_of_its_own_is_refused_and_resumes_from_extra(tmp_path):
+    class Nested(torch.optim.Adam):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state["inner"])
+
+    saved = Nested((model := model_of(1)).parameters())
+    model(torch.arange(16.0)).square().sum().backward()
+    saved.step()
+    with pytest.raises(RuntimeError, match=r"Nested has the keys \['inner'\].*extra=optimizer.state_dict"):
+        isoshard.save(tmp_path, model, saved)
+    isoshard.save(tmp_path, model, extra=saved.state_dict())
+    loaded = Nested((other := model_of(0)).parameters())
+    loaded.load_state_dict(isoshard.load(tmp_path, other))
+    assert torch.equal(whole(loaded.state[other[0].weight]["exp_avg"]), whole(saved.state[model[0].weight]["exp_avg"]))
