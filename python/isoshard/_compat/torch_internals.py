@@ -204,7 +204,7 @@ def give_hooks(target: Tensor, hooks: tuple[Any, Any]) -> None:
 
 def multi_grad_nodes(tensor: Tensor) -> list[tuple[list[Any], int]]:
     """For each hook from `register_multi_grad_hook`, the nodes that it waits for, and the place of this tensor's."""
-    hooks = (tensor._backward_hooks or {}).values()
+    hooks: Iterable[Any] = (tensor._backward_hooks or {}).values()
     multi = (hook for hook in hooks if getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."))
     closures = (dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True)) for hook in multi)
     return [(cells["grad_fns"].cell_contents, cells["idx"].cell_contents) for cells in closures if "grad_fns" in cells]

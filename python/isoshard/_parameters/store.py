@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -314,7 +314,8 @@ def _group_ties(slots: list[Slot], earlier: dict[SlotKey, Entry]) -> list[tuple[
     """Slots that hold one parameter are tied, and slots that were tied stay so."""
 
     def parameter_in(slot: Slot) -> nn.Parameter:
-        return earlier[slot.key].stored if _is_visited(slot, earlier) else stand_ins.resolved(slot.held)
+        held: Any = slot.held
+        return earlier[slot.key].stored if _is_visited(slot, earlier) else cast(nn.Parameter, stand_ins.resolved(held))
 
     # `to_empty` and `load_state_dict(assign=True)` give each slot of a tie a new parameter. The first one wins.
     replacements: dict[int, nn.Parameter] = {}
