@@ -146,7 +146,8 @@ TEST_F(Loader, RanksThatRaceForTheCacheAllGetWholeKernelsAndLeaveOneFile) {
   for (pid_t& rank : ranks) {
     if ((rank = fork()) != 0) continue;
     bool is_whole = true;
-    for (int key = 0; key < 10; ++key) is_whole &= cached_on_disk(std::to_string(key), [&] { return code; }) == code;
+    for (int key = 0; key < 10; ++key)
+      is_whole &= cached_on_disk(std::to_string(key), [&] { return std::string(code); }) == code;
     _exit(is_whole ? 0 : 1);
   }
   for (const pid_t rank : ranks) {
