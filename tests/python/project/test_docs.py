@@ -72,6 +72,8 @@ each_block = pytest.mark.parametrize(
 @pytest.mark.ranks(2)
 @each_block
 def test_python_in_the_manual_runs_on_an_accelerator_with_deterministic_operators(name, tmp_path):
+    if "isoshard.parity(" in blocks_in("python")[name] and device() == simulator.DEVICE:
+        pytest.skip("it runs stock DDP, which the simulator cannot")
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
