@@ -30,6 +30,7 @@ def test_a_guide_works_when_it_is_followed_to_the_letter(name, tmp_path, quick_s
     follow(name, tmp_path, os.environ | variables, installs=False)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "argument"), [("switching", "run"), ("several-hosts", "run"), ("finetuning", 1)])
 def test_a_guides_script_runs_on_an_accelerator_with_deterministic_operators(name, argument, tmp_path):
     hub_models.publish(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
