@@ -237,6 +237,7 @@ def save_and_load_at_once(folder):
         seed_in(folder)
 
 
+@pytest.mark.slow
 def test_two_jobs_and_a_reader_always_find_a_whole_checkpoint(cluster, tmp_path):
     isoshard.save(tmp_path, Perceptron())
     cluster.run(save_and_load_at_once, 3, folder=tmp_path)

@@ -117,6 +117,7 @@ def save_until_killed(url, seed, point):
     undo()
 
 
+@pytest.mark.slow
 def test_a_save_killed_at_any_change_loses_nothing_and_is_tidied_a_day_later(run, url, monkeypatch):
     save_seed(url, current := 0)
     took_new = set()
@@ -145,6 +146,7 @@ def save_and_load_at_once(url):
         seed_in(url)
 
 
+@pytest.mark.slow
 def test_two_jobs_and_a_reader_always_find_a_whole_checkpoint(run, url):
     save_seed(url, 0)
     run(save_and_load_at_once, 3, url=url)
@@ -275,6 +277,7 @@ def test_a_store_that_overwrites_in_place_is_not_asked_to_replace_a_checkpoint(t
     assert seed_in(url) == 1
 
 
+@pytest.mark.slow
 def test_a_save_that_is_under_way_when_the_script_ends_is_finished(url):
     script = f"import isoshard, torch\nisoshard.Checkpoints({url!r}).save(5, torch.nn.Linear(2000, 2000), extra=5)"
     subprocess.run([sys.executable, "-c", script], check=True)

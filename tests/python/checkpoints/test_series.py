@@ -198,6 +198,7 @@ def save_until_killed(folder, first, point, victim):
     return next(operations)
 
 
+@pytest.mark.slow
 def test_seeded_kills_during_saves_and_rotation_lose_no_step_that_was_reported(cluster, tmp_path, is_thorough):
     """Each run starts from what the last one left."""
     draw, step, kills, outcomes = random.Random(0), 0, 0, set()

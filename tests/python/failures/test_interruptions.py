@@ -104,6 +104,7 @@ def interrupt_at_every_line(strategy):
 
 @every_strategy
 @pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_leaves_a_model_that_trains(cluster, strategy):
     cluster.run(interrupt_at_every_line, 0, strategy=strategy)
 

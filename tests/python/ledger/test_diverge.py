@@ -253,6 +253,7 @@ for step in range(5):
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_knows_nothing_of_it_is_recorded_and_replayed(tmp_path):
     def run(count, spoilt, **environment):
         (tmp_path / "train.py").write_text(f"import os\nos.environ.update({environment})\n{SCRIPT}")

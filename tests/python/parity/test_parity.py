@@ -177,6 +177,7 @@ def test_assert_parity_passes_healthy_set_ups_and_explains_a_faulty_one(dtype):
         isoshard.parity(small_cnn, loss, batches, setups=["zero3"])
 
 
+@pytest.mark.slow
 def test_doctor_alone_starts_two_ranks_and_finds_nothing_wrong():
     result = subprocess.run([sys.executable, "-m", "isoshard", "doctor", "--json"], capture_output=True, check=True)
     checks = json.loads(result.stdout)["checks"]

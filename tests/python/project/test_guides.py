@@ -22,6 +22,7 @@ def quick_start(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", GUIDES)
+@pytest.mark.sampled(2)
 def test_a_guide_works_when_it_is_followed_to_the_letter(name, tmp_path, quick_start):
     # A folder of that name comes before the hub.
     hub_models.publish(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
