@@ -5,7 +5,7 @@ OMP_NUM_THREADS=1 python benchmarks/launches.py
 It runs on the tests' simulated accelerator, which `make cpp-tests` builds. Real ranks are processes over Gloo. With
 fake ones, one process is rank 0 of torch's fake back end. A launch is one of isoshard's kernels, a collective, or an
 outermost ATen operator that touches the device's memory. A `foreach` operator counts once, however many kernels CUDA
-would need for it.
+would need for it. It exits 1 if a target is missed.
 """
 
 import argparse
@@ -27,6 +27,7 @@ import devices
 import isoshard
 from workloads import Workload, print_row
 
+MOST_FOR_A_UNIT, MOST_TO_UPDATE = 12, 6
 SHALLOW, DEEP = (Workload(width=256, layers=layers, tokens=8, vocabulary=512) for layers in (4, 8))
 WARM_UP = 3
 
@@ -104,7 +105,7 @@ def measure(name: str, computing: float, counter: nn.Module) -> Counts:
     return Counts(for_a_unit, in_one, in_two_calls, peak_bytes)
 
 
-def print_counts(kind: str) -> None:
+def meets_targets(kind: str) -> bool:
     counter = isoshard.fully_shard(nn.Linear(1, 1))
     computing = launches_for_a_layer(contenders.FLOOR, counter)
     ours, stock = (measure(name, computing, counter) for name in (contenders.OURS_ADAMW, contenders.FSDP2))
@@ -115,6 +116,8 @@ def print_counts(kind: str) -> None:
         f"{ours.peak_bytes / stock.peak_bytes:.2f}",
     )
     dist.destroy_process_group()
+    is_few = ours.for_a_unit <= MOST_FOR_A_UNIT and max(ours.to_update, ours.to_update_in_two_calls) <= MOST_TO_UPDATE
+    return is_few and ours.peak_bytes <= stock.peak_bytes
 
 
 def run_real_rank(rank: int, ranks: int, folder: str) -> None:
@@ -122,7 +125,8 @@ def run_real_rank(rank: int, ranks: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     where = Path(folder, "store").as_uri()
     dist.init_process_group(f"{devices.SIMULATED}:gloo", init_method=where, rank=rank, world_size=ranks)
-    print_counts("real")
+    if not meets_targets("real"):
+        raise SystemExit("A target is missed.")
 
 
 def main() -> None:
@@ -138,9 +142,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.start_processes(run_real_rank, (ranks, folder), ranks, start_method="fork")
     devices.take(devices.SIMULATED)
+    verdicts = []
     for ranks in arguments.fake:
         devices.join_fake_ranks(devices.SIMULATED, ranks)
-        print_counts("fake")
+        verdicts.append(meets_targets("fake"))
+    if not all(verdicts):
+        raise SystemExit("A target is missed.")
 
 
 if __name__ == "__main__":

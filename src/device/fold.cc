@@ -245,6 +245,23 @@ void cast_all(const std::vector<Cast>& casts) {
   if (!targets.empty()) at::_foreach_copy_(targets, sources);
 }
 
+void compare_casts(const std::vector<Cast>& casts, const at::Tensor& is_equal) {
+  const c10::Device device = is_equal.device();
+  Launches<cuda::CompareCast> launches(device, {static_cast<unsigned char*>(is_equal.mutable_data_ptr())});
+  for (const auto& [from, to] : casts) {
+    require_same_count(from.numel(), to);
+    if (launches && suits_kernels_on(device, from) && suits_kernels_on(device, to)) {
+      launches.add(cuda::CompareCast::Row{input_from(from, 0), input_from(to, 0), to.numel()},
+                   cuda::blocks_for(to.numel()));
+    } else {
+      const at::Tensor cast = allocate(to.sizes(), to.scalar_type(), device);
+      cast_all({{from.variable_data(), cast}});
+      is_equal.logical_and_(bits_of(cast).eq(bits_of(to)).all());
+    }
+  }
+  launches.launch();
+}
+
 at::ScalarType widened(at::ScalarType dtype) { return c10::promoteTypes(dtype, at::kFloat); }
 
 at::Tensor TermRun::term(int index) const { return view_bytes(memory_, range_of(index), dtype_); }

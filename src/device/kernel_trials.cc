@@ -56,6 +56,18 @@ TrialRun casting(MadeUp made) {
   };
 }
 
+TrialRun comparing(MadeUp made) {
+  const at::Tensor from = made.values(at::kFloat);
+  const at::Tensor cast = from.to(at::kBFloat16);
+  const at::Tensor other = cast.narrow(0, 0, 999).clone();
+  other.narrow(0, 998, 1).fill_(1e6);
+  return [=, flags = Results{made.scalar(1, at::kBool), made.scalar(1, at::kBool)}] {
+    compare_casts({{from, cast}}, flags[0]);
+    compare_casts({{from.narrow(0, 0, 999), other}}, flags[1]);
+    return flags;
+  };
+}
+
 TrialRun unpacking(MadeUp made) {
   const at::Tensor parcels = made.values(at::kBFloat16, 2);
   // A matrix that the ranks divide evenly, and a vector whose pieces are not aligned.
@@ -124,13 +136,10 @@ std::vector<KernelTrial> kernel_trials(c10::Device device, std::int64_t elements
                          return (*run)();
                        }};
   };
-  return {trial("cast", 6, casting),
-          trial("unpack", 4, unpacking),
-          trial("fold", 2 * kTrialRanks + 8, folding),
-          trial("norm", 4, measuring),
-          trial("scale", 8, scaling),
-          trial("AdamW", 28, updating),
-          trial("fingerprint", 2, fingerprinting)};
+  return {trial("cast", 6, casting),     trial("compare", 6, comparing),
+          trial("unpack", 4, unpacking), trial("fold", 2 * kTrialRanks + 8, folding),
+          trial("norm", 4, measuring),   trial("scale", 8, scaling),
+          trial("AdamW", 28, updating),  trial("fingerprint", 2, fingerprinting)};
 }
 
 }  // namespace isoshard

@@ -112,7 +112,6 @@ void ForwardPass::start_gather(const ScheduledRef& group, bool records_graph) {
   const bool was_watched = was_prefetched || was_on_trial;
   const bool is_stale = (was_watched || group->residence() == Residence::Gathered) && group->is_stale();
   if (is_stale) group->release();
-  group->check_prefetched_shards();
   if (was_on_trial || is_stale) is_repeatable_ = false;
   if (group == first_) begin_trials();
   // One rank may evaluate a replicated model alone, with weights of its own.
@@ -227,7 +226,7 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
       const ScheduledRef next = coordinator_.group(id);
       start(next);
       prefetched_.insert(next);
-      next->watch_prefetched_shards();
+      next->watch_values();
     }
   });
 }

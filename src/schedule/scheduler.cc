@@ -36,7 +36,7 @@ void Scheduler::before_forward(const ScheduledRef& group, std::uintptr_t tag) {
       pass_of(*forward, group).gather(group, records_graph);
       if (records_graph || is_checkpointed) group->require_trainable();
       group->show_gathered();
-      group->watch_copies();
+      group->watch_copies(/*for_forward=*/true);
     } catch (...) {
       if (!group->is_in_use()) group->release();
       throw;

@@ -160,6 +160,7 @@ void Parameter::attach(const at::Tensor& bytes, bool keeps_memory) {
     rows.copy_(view_bytes(bytes, all, compute_dtype()).view(rows.sizes()));
   }
   copy_->attach(memory);
+  was_written_ = false;
   last_fingerprint_ = has_hidden_writes_ ? fingerprint_copy() : std::nullopt;
   if (!is_rounded() || !must_keep_writes() || (has_run_forward_ && !has_counted_writes_)) return;
   copy_->mirror_writes([this] {
@@ -214,6 +215,7 @@ Write Parameter::take_write(bool ends_forward, bool was_shown) {
     has_hidden_writes_ = true;
     write.kind = Write::Kind::Hidden;
   }
+  was_written_ = was_written_ || write.kind != Write::Kind::None;
   const bool ends_first_forward = ends_forward && !std::exchange(has_run_forward_, true);
   if (ends_first_forward && !has_counted_writes_) copy_->stop_mirroring();
   if (ends_first_forward || write.kind != Write::Kind::None) last_fingerprint_ = fingerprint_copy();

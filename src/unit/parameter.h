@@ -86,6 +86,8 @@ class Parameter {
   // It is `Hidden` only after `watch_copy`: at the end of a forward, or if the copy `was_shown` to a script outside
   // one.
   Write take_write(bool ends_forward, bool was_shown);
+  // Whether `take_write` has found one since `attach`.
+  bool was_written() const { return was_written_; }
   // Takes this rank's rows of it into the stored values. Throws if the copy's dtype may have lost some of it.
   void store_write(const std::string& unit_name, const Write& write);
   const at::Tensor& gathered_values() const { return copy_->values(); }
@@ -133,6 +135,7 @@ class Parameter {
   bool has_run_forward_ = false;
   bool has_counted_writes_ = false;
   bool has_hidden_writes_ = false;  // Which move no counter, as in `weight[0].data.zero_()`.
+  bool was_written_ = false;
   // Of the copy. The stored values cannot tell, since they may be what has changed.
   std::optional<std::uint64_t> last_fingerprint_;
 };

@@ -1,5 +1,6 @@
 #include "unit/parameter_group.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -193,38 +194,10 @@ void ParameterGroup::watch_values(bool may_wait) {
   if (may_wait || device().is_cpu() || is_offloaded()) watched_values_ = fingerprint_shards();
 }
 
-void ParameterGroup::watch_prefetched_shards() {
-  watch_values();
-  if (!watched_values_.empty()) return;
-  std::vector<at::Tensor> shards;
-  for (const auto& parameter : parameters_) {
-    if (!parameter->stored().is_assembled && !parameter->stored().is_derived)
-      shards.push_back(parameter->stored().values);
-  }
-  shards_watch_.begin(shards);
-}
-
-void ParameterGroup::check_prefetched_shards() {
-  shards_watch_.end(name_,
-                    "a shard was changed after its prefetch, by a custom kernel or the .data of a view. Write "
-                    "through the parameter or its own .data, or outside the forward.");
-}
-
-void ParameterGroup::watch_copies() {
+void ParameterGroup::watch_copies(bool for_forward) {
   if (residence_ != Residence::Gathered) return;
   for (const auto& parameter : parameters_) parameter->watch_copy();
-  if (device().is_cpu()) return;
-  std::vector<at::Tensor> rows;
-  for (const auto& parameter : parameters_) {
-    if (parameter->must_keep_writes()) rows.push_back(parameter->own_rows(parameter->gathered_values()));
-  }
-  copies_watch_.begin(rows);
-}
-
-void ParameterGroup::check_copies() {
-  copies_watch_.end(name_,
-                    "a gathered parameter was changed by a custom kernel or the .data of a view, and the change is "
-                    "lost. Write through the parameter or its own .data.");
+  if (!device().is_cpu()) copy_check_.begin(parameters_, for_forward);
 }
 
 bool ParameterGroup::is_stale() const {
@@ -321,6 +294,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   }
   layout_ = team_layout_ =
       Layout(std::move(extents), is_replicated() ? 1 : owners(), device().is_cpu() ? kAlignment : kDeviceAlignment);
+  copy_check_ = CopyCheck(/*may_compare=*/!device().is_cpu() && !is_offloaded() && !is_replicated());
   kept_whole_.reset();
   gradient_layouts_.clear();
   if (tree_state_) tree_state_->forget();
@@ -420,7 +394,6 @@ void ParameterGroup::start_gather(Work work) {
     changes_at_gather_ = count_changes();
   }
   watched_values_.clear();
-  shards_watch_.cancel();
   arrival_ = std::move(work);
   residence_ = Residence::Gathering;
 }
@@ -474,8 +447,7 @@ void ParameterGroup::finish_gather(bool keeps_team_copy) {
 
 void ParameterGroup::release() {
   store_writes();
-  check_copies();
-  shards_watch_.cancel();
+  copy_check_.end(name_);
   is_shown_outside_calls_ = false;
   const bool is_gathered = residence_ == Residence::Gathered;
   // First, so that the module never shows a copy that has no memory.
@@ -525,14 +497,17 @@ std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
   const bool was_shown = is_shown_outside_calls_ && device().is_cpu();
   if (internals::in_backward()) is_shown_outside_calls_ = false;
   std::vector<std::pair<Parameter*, Write>> writes;
-  DeviceWatch watch = std::exchange(copies_watch_, {});
+  auto cancelling = c10::make_scope_exit([&] { copy_check_.cancel(); });
   for (const auto& parameter : parameters_) {
     if (Write write = parameter->take_write(ends_forward, was_shown); write.kind != Write::Kind::None)
       writes.emplace_back(parameter.get(), std::move(write));
   }
+  if (ends_forward && !device().is_cpu() && !internals::in_backward() && count_changes() == changes_at_gather_) {
+    copy_check_.compare_with_shards(parameters_, name_);
+  }
   if (writes.empty()) {
-    copies_watch_ = std::move(watch);
-    if (ends_forward) check_copies();
+    cancelling.release();
+    if (ends_forward) copy_check_.end(name_);
     return {};
   }
   // Against newer stored values, every element of the copy would look written to.

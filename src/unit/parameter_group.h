@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "comm/network.h"
-#include "device/device_watch.h"
 #include "device/fold.h"
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
 #include "isoshard/unit_options.h"
 #include "layout/cut.h"
 #include "unit/charge.h"
+#include "unit/copy_check.h"
 #include "unit/description.h"
 #include "unit/parameter.h"
 #include "unit/tree_progress.h"
@@ -117,13 +117,10 @@ class ParameterGroup {
   // accelerator only if the host `may_wait`.
   bool is_stale() const;
   void watch_values(bool may_wait = false);
-  // For a prefetch. On an accelerator, a change that `is_stale` misses between the two fails on the device.
-  void watch_prefetched_shards();
-  void check_prefetched_shards();
 
   // Call it when a script gets the copies. On an accelerator, a write that `store_writes` misses then fails on the
   // device, at the forward's end or at `release`.
-  void watch_copies();
+  void watch_copies(bool for_forward = false);
 
   // Replicas stay alike through an optimizer's step. Any other change to the stored values puts that in doubt, until
   // the ranks have compared them.
@@ -185,7 +182,6 @@ class ParameterGroup {
   Work all_gather_team_copy(Communicator& team) const;
   at::Tensor wait_for_gather();
   void keep_team_copy(const at::Tensor& whole);
-  void check_copies();
   void validate(const StoredParameter& stored) const;
   void validate(const Turn& turn) const;
 
@@ -225,8 +221,7 @@ class ParameterGroup {
   Layout team_layout_{{}, 1};
   std::int64_t changes_at_gather_ = 0;
   std::vector<std::uint64_t> watched_values_;
-  DeviceWatch shards_watch_;
-  DeviceWatch copies_watch_;
+  CopyCheck copy_check_;
   bool is_shown_outside_calls_ = false;
 
   std::optional<std::int64_t> changes_seen_;

@@ -1,4 +1,4 @@
-// Casting, packing and unpacking, and scaling in place.
+// Casting, checking a cast, packing and unpacking, and scaling in place.
 #pragma once
 
 #include "kernels/cuda/packs.h"
@@ -45,6 +45,21 @@ inline void run(const Copy::Head& /*head*/, const Copy::Row* row, Place place) {
                    : addresses % 2 == 0 ? copy_words<unsigned short>(from, to, bytes, place.thread)
                                         : 0;
   copy_words<unsigned char>(from + done, to + done, bytes - done, place.thread);
+}
+
+inline void run(const CompareCast::Head& head, const CompareCast::Row* row, Place place) {
+  const Input from = row->from;
+  const Input to = row->to;
+  bool differs = false;
+  for_each_span(row->count, kBlockElements, place, address_bits(from.data, to.data), [&](auto span) {
+    const auto source = fetch(from.data, from.format, span);
+    const auto found = widen(fetch(to.data, to.format, span));
+    rounded_to(widen(source), to.format).for_each([&](float x, int lane) {
+      const float y = found.lanes[lane];
+      differs |= x != y && (x == x || y == y);
+    });
+  });
+  if (differs) write<unsigned char>(head.is_equal, 0);
 }
 
 inline void run(const Scale::Head& head, const Scale::Row* row, Place place) {

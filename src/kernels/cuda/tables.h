@@ -53,6 +53,19 @@ struct Copy : OnePhase {
   };
 };
 
+// Clears a flag if casting `from` would not give `to`. Any NaN stands for any other.
+struct CompareCast : OnePhase {
+  struct Head {
+    unsigned char* is_equal;
+  };
+  struct Row {
+    Input from;
+    Input to;
+    Count count;
+    unsigned end_block = 0;
+  };
+};
+
 // As the CPU's `Fold`. A row has one run of terms that lie at even steps, and the rows after it have any further runs.
 struct Fold : OnePhase {
   struct Head {
@@ -189,8 +202,9 @@ struct HashElements {
   };
 };
 
-#define ISOSHARD_FOR_EACH_KERNEL(apply) \
-  apply(Copy) apply(Fold) apply(Scale) apply(PowerSum) apply(Norm) apply(CountStep) apply(Adam) apply(HashElements)
+#define ISOSHARD_FOR_EACH_KERNEL(apply)                                                                            \
+  apply(Copy) apply(CompareCast) apply(Fold) apply(Scale) apply(PowerSum) apply(Norm) apply(CountStep) apply(Adam) \
+      apply(HashElements)
 
 // The names that the compiled program exports.
 template <typename Kernel>

@@ -56,7 +56,7 @@ TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
   }
   EXPECT_EQ(count_of(ptx_of(compiled, "isoshardNormSmall") + ptx_of(compiled, "isoshardAdamSmall"), "fma."), 0);
   EXPECT_GT(count_of(ptx_of(compiled, "isoshardFoldSmall"), "add.rn.f32"), 0);
-  for (const std::string kernel : {"Copy", "Fold", "Scale", "PowerSum", "Adam", "HashElements"}) {
+  for (const std::string kernel : {"Copy", "CompareCast", "Fold", "Scale", "PowerSum", "Adam", "HashElements"}) {
     EXPECT_GT(count_of(ptx_of(compiled, "isoshard" + kernel + "Large"), "ld.global.v4."), 0) << kernel;
   }
 }

@@ -260,17 +260,33 @@ def test_such_a_write_lasts_if_it_is_made_between_forwards():
 
 @pytest.mark.devices(simulator.DEVICE)
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("target", ["a gathered parameter", "a shard"])
-def test_such_a_write_that_begins_late_fails_on_the_device(target):
-    model, batch = wrap(Perceptron(layers=5), dtype=None), feature_batches(1)[0]
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("target", ["a copy", "a prefetched shard", "an unsharded shard", "a copy between forwards"])
+def test_such_a_write_that_begins_late_fails_on_the_device(target, dtype):
+    model, batch = wrap(Perceptron(layers=5), dtype=dtype), feature_batches(1)[0]
+    shard = model.blocks[2][0].weight
     for _ in range(3):
         model(batch).sum().backward()
-    if target == "a shard":
-        model.blocks[0].register_forward_hook(lambda *_: through_the_local_tensor(model.blocks[2][0].weight))
-    else:
+    if target == "a copy":
         before(model.blocks[2][0], lambda weight: weight[:].data.mul_(0.5))
-    with pytest.raises(RuntimeError, match=f"^isoshard: in unit 'blocks.2', {target} was changed .* its own .data"):
+    elif target == "a prefetched shard":
+        model.blocks[0].register_forward_hook(lambda *_: through_the_local_tensor(shard))
+    else:
+        model.blocks[2].unshard()
+        through_the_local_tensor(shard if target == "an unsharded shard" else model.blocks[2][0].weight[:])
+    with pytest.raises(RuntimeError, match=r"^isoshard: in unit 'blocks.2', a custom kernel .* its own .data"):
         model(batch)
+
+
+@pytest.mark.devices(simulator.DEVICE, "cuda")
+@pytest.mark.ranks(2)
+def test_a_unit_that_always_ends_its_forward_with_such_a_write_to_its_shard_trains_on_a_device():
+    model, plain, batch = wrap(Perceptron(layers=5), dtype=None), Perceptron(layers=5), feature_batches(1)[0]
+    for layer in (model.blocks[2][0], plain.blocks[2][0]):
+        layer.register_forward_hook(lambda *_, shard=layer.weight: through_the_local_tensor(shard))
+    with torch.no_grad():
+        for _ in range(4):
+            assert torch.equal(model(batch), plain(batch))
 
 
 @pytest.mark.devices(simulator.DEVICE, "cuda")
