@@ -612,6 +612,11 @@ def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
     return DTensor._op_dispatcher._custom_op_handlers
 
 
+def scalar_reader() -> Any:
+    """The operator behind `item`, `float` and `bool`."""
+    return torch.ops.aten._local_scalar_dense.default
+
+
 def without_handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For one of those handlers, to do as DTensor would have."""
     handler = dtensor_handlers().pop(operator, None)  # Another thread may have taken it.

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _C
+from .._compat.patching import replace_everywhere
 from .._compat.torch_internals import in_transform, is_fake, is_wrapper, local_of, parameter_slots
 from .slots import plain_name
 from .store import store_of
 
-_METHODS = ("normal_", "uniform_")  # What `nn.init` draws with.
+_METHODS = ("normal_", "uniform_", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "random_")
 _SAMPLE = 16  # The elements of a shard that are compared.
 
 # For each emptied shard, by the address of its memory: its module and its name.
@@ -40,6 +41,14 @@ def watch(modules: Iterable[nn.Module]) -> None:
     for name in _METHODS if _watched else ():
         if name not in vars(Tensor):
             setattr(Tensor, name, _noting(getattr(Tensor, name)))
+    if _watched:
+        _watch_orthogonal()
+
+
+@functools.cache
+def _watch_orthogonal() -> None:
+    """It is the one initialiser that draws into another tensor, and then copies."""
+    replace_everywhere(nn.init.orthogonal_, _noting(nn.init.orthogonal_))
 
 
 def forget(modules: Mapping[nn.Module, str]) -> None:

@@ -15,7 +15,7 @@ from .. import _C
 from .._compat.torch_internals import give_hooks, is_placed_like, local_of, parameter_slots, rebind, take_hooks
 from .._runtime.advice import advise
 from .._runtime.model import unit_holding
-from . import copy_data
+from . import copy_data, wholes
 from .copy_data import plain_data
 from .shards import placed_like
 from .stand_ins import is_shard, resolved, stored_for
@@ -26,6 +26,7 @@ def watch() -> None:
     _C.watch_dtensor_operators(DTensor, advise)
     DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
     copy_data.watch()
+    wholes.read_whole_numbers()
     swap_tensors = torch.utils.swap_tensors
 
     @functools.wraps(swap_tensors)
@@ -88,6 +89,13 @@ def _set_data(tensor: DTensor, value: Tensor) -> None:
         )
     if copy_data.assign_to_stored(tensor, value):
         return
+    changes_dtype = stored is tensor and not isinstance(value, DTensor) and value.dtype != tensor.dtype
+    if unit is not None and changes_dtype and unit.cast_parameters().get(stored) == value.dtype:
+        raise RuntimeError(
+            f"isoshard: a {tensor.dtype} shard of '{unit.label}' was given a whole {value.dtype} tensor as its .data. "
+            f"If that is a backup of the cast copy, the {tensor.dtype} values would be lost. Call reshard() before "
+            "you take a backup, or convert the tensor first."
+        )
     if value.shape == tensor.shape and not is_placed_like(value, tensor):
         value = placed_like(value, tensor)
     if stored is not tensor:  # A gathered copy, under tensor parallelism.

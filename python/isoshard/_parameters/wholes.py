@@ -1,11 +1,13 @@
 """For operators that must see all of a sharded tensor, as one process would."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _C
-from .._compat.torch_internals import completed, is_fake, local_of, make_dtensor
+from .._compat.torch_internals import completed, dtensor_handlers, is_fake, local_of, make_dtensor, scalar_reader
 from .._runtime.model import live_groups
 
 
@@ -35,3 +37,18 @@ def whole_of(tensor: Tensor) -> Tensor:
 def replicated_on(mesh: DeviceMesh, whole: Tensor) -> Tensor:
     """For a tensor that every rank already has."""
     return make_dtensor(whole, mesh, (Replicate(),) * mesh.ndim, whole.shape)
+
+
+def read_whole_numbers() -> None:
+    """DTensor's `item`, `float` and `bool` give this rank's part of a sum over shards, such as a gradient's norm."""
+
+    def read(operator: Any, args: tuple[DTensor], _: object) -> Any:
+        (number,) = args
+        is_part = not all(placement.is_replicate() for placement in number.placements)
+        if not is_part or (engine := engine_of(number)) is None:
+            return operator(local_of(number))
+        # A rank that reads alone gets an error from this round, where the sum would hang.
+        engine.share("item() of a sum over shards, which every rank must call", b"")
+        return operator(whole_of(number))
+
+    dtensor_handlers()[scalar_reader()] = read

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._compat import transformers_weights
 from .._compat.torch_internals import child_slots, own_reset, tensor_slots, twin_of, unsaved_buffers
-from .._parameters.unset import is_unset, unset_value_for
+from .._parameters.unset import is_marked, mark
 from .._training import seeds
 from .adapters import Adapters
 
@@ -41,11 +41,11 @@ def first_values(twin: nn.Module, name: str, adapters: Adapters | None, seed: in
     try:
         for initialise in _initialisers(modules, adapters):
             for own, blank in blanks.items():
-                values = torch.full(blank.shape, unset_value_for(blank), dtype=blank.dtype, device="cpu")
+                mark(values := torch.empty(blank.shape, dtype=blank.dtype, device="cpu"))
                 slots[own] = nn.Parameter(values, False) if isinstance(blank, nn.Parameter) else values
             with seeds.seeded(seed, on_host_only=True), torch.no_grad(), torch.device("cpu"):
                 initialise()
-            if not slots[attribute].is_meta and not is_unset(slots[attribute]):
+            if not slots[attribute].is_meta and not is_marked(slots[attribute], was_converted=True):
                 return slots[attribute].detach()  # type: ignore[no-any-return]
     finally:
         slots.update(blanks)

@@ -165,12 +165,16 @@ def test_rank_0_may_fill_a_replicated_model_for_all_and_evaluate_it_alone():
 @on_both
 @pytest.mark.ranks(2, transports=["shm"])
 def test_local_shards_that_were_drawn_from_one_seed_are_refused():
-    def drawn(seed):
-        model = isoshard.fully_shard(nn.Linear(4, 5, False, "meta")).to_empty(device=device())
+    def drawn(seed, fill=nn.init.normal_, rows=5):
+        model = isoshard.fully_shard(nn.Linear(4, rows, False, "meta")).to_empty(device=device())
         torch.manual_seed(seed)
-        nn.init.normal_(model.weight.to_local())
+        with torch.no_grad():
+            fill(model.weight.to_local())
         return model
 
+    for fill in (lambda local: nn.init.orthogonal_(local), lambda local: local.exponential_()):
+        with pytest.raises(RuntimeError, match="with the same random numbers"):
+            drawn(0, fill, rows=6)(torch.ones(1, 4))
     x, model = torch.ones(1, 4), drawn(0)
     with pytest.raises(RuntimeError, match="shards of 'weight' of 'Linear' with the same random numbers"):
         model(x)

@@ -32,14 +32,16 @@ def swap(model, take, when):
 @two_ranks
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
 def test_an_average_is_swapped_in_and_out(dtype):
-    takes = [lambda p: p.data, lambda p: p.detach(), lambda p: p.data.clone()]
+    takes = [lambda p: p.data, lambda p: p.detach(), lambda p: p.data.clone(), lambda p: torch.clone(p).detach()]
     for take, when in itertools.product(takes, ["resharded", "gathered", "resharded after the backup"]):
         model, plain = wrap(Perceptron(), "zero2", dtype, units=[]), Perceptron()
-        if dtype and take is takes[2] and when != "resharded":
-            if when != "gathered":
-                continue  # To a shard, a rounded clone is like any other tensor.
-            with pytest.raises(RuntimeError, match="^isoshard: .* values would be lost. Call reshard"):
+        if dtype and take in takes[2:] and when != "resharded":
+            with pytest.raises(
+                RuntimeError, match="^isoshard: .*float32 values (would be lost|without loss).* reshard"
+            ):
                 swap(model, take, when)
+            if (take, when) != (takes[2], "gathered"):
+                continue  # The error came only as the backup was put back.
         else:
             plain.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
             assert_same_bits(swap(model, take, when), swap(plain.to(dtype), take, when))
