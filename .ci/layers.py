@@ -29,6 +29,13 @@ FORBIDDEN = {
     "bindings": {"libtorch"},
 }
 WITHOUT_TORCH = {"kernels", "layout"}
+# The folders of python/isoshard/. Each may import those before it.
+PYTHON_LAYERS = [
+    "_torch",
+    *(f"_wrap/{part}" for part in ("parameters", "precision", "runtime", "shards", "api")),
+    *("_training", "_checkpoints", "_switch", "_tools/hardware.py"),
+    *(f"_tools/{part}" for part in ("pretrained", "parity", "ledger", "cli")),
+]
 HEADER_LAYERS = {f"{name}.h": layer for layer, names in LAYERS.items() for name in names.split()}
 
 
@@ -56,18 +63,35 @@ def cpp_faults(root: Path) -> Iterator[str]:
                     yield f"{name} includes {included}, which is not public."
 
 
+def python_layer_of(path: Path) -> int | None:
+    layers = (index for index, name in enumerate(PYTHON_LAYERS) if path.is_relative_to(f"python/isoshard/{name}"))
+    return next(layers, None)
+
+
 def python_faults(root: Path) -> Iterator[str]:
     uses: dict[Path, set[Path]] = {}
     for file in sorted((root / "python").rglob("*.py")):
         text, name = file.read_text(), file.relative_to(root)
-        if file.name != "torch_internals.py" and (private := re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*", text)):
-            yield f"{name} uses {private[0]}. Private torch names belong in torch_internals.py."
+        if file.parts[-2:] != ("_torch", "internals.py") and (
+            private := re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*", text)
+        ):
+            yield f"{name} uses {private[0]}. Private torch names belong in _torch/internals.py."
         uses[name] = set()
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = name.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-                for module in [base] if node.module else [base / alias.name for alias in node.names]:
+                named = [base / alias.name for alias in node.names]
+                inner = [each for each in named if (root / each).is_dir() or (root / each).with_suffix(".py").exists()]
+                for module in inner or [base] * bool(node.module):
                     uses[name].add(module / "__init__.py" if (root / module).is_dir() else module.with_suffix(".py"))
+        if name.parts[1] != "isoshard" or name.parent.name == "isoshard":
+            continue
+        if (layer := python_layer_of(name)) is None:
+            yield from [f"{name} is in no layer. Give it one in .ci/layers.py."] if uses[name] else []
+            continue
+        for used in sorted(uses[name]):
+            if (python_layer_of(used) or 0) > layer:
+                yield f"{name} imports {used}, which {PYTHON_LAYERS[layer]} must not use."
     try:
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError as cycle:

@@ -24,7 +24,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import isoshard
-from isoshard._cli.plan import plan_for
+from isoshard._tools.cli.plan import plan_for
 from workloads import Workload, print_row, summary, time_in_turns
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))

@@ -16,8 +16,8 @@ import torch
 
 import isoshard
 from architectures import SETS, Architecture
-from isoshard._parity.comparing import compare_runs
-from isoshard._parity.runs import Run
+from isoshard._tools.parity.comparing import compare_runs
+from isoshard._tools.parity.runs import Run
 from planted_faults import Case, Fault
 
 OUTCOMES = ("named", "described", "wrongly named", "missed", "within noise")

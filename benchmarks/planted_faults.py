@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from architectures import Architecture, Batch, loss_of
 from isoshard import _C
-from isoshard._parity.capture import parameters_of, run_of
-from isoshard._parity.runs import ParameterFacts, Run
+from isoshard._tools.parity.capture import parameters_of, run_of
+from isoshard._tools.parity.runs import ParameterFacts, Run
 
 Gradients = dict[str, Tensor]
 

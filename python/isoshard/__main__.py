@@ -2,7 +2,7 @@
 
 import sys
 
-from ._cli.main import main
+from ._tools.cli.main import main
 
 __all__ = ["main"]
 

@@ -33,7 +33,7 @@ void bind_causes(py::module_& module) {
       .value("unknown", Confidence::Unknown);
 }
 
-// The fields of `isoshard._parity.report.Verdict`.
+// The fields of `isoshard.Verdict`.
 py::dict fields_of(const Verdict& verdict) {
   using namespace py::literals;
   py::list rows;

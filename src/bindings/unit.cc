@@ -6,7 +6,7 @@
 namespace isoshard::bindings {
 namespace {
 
-// Forwards to `isoshard._parameters.store.ModuleStore`.
+// Forwards to `isoshard._wrap.parameters.store.ModuleStore`.
 class PythonStore final : public ParameterStore {
  public:
   explicit PythonStore(py::object store) : store_(share(std::move(store))) {}

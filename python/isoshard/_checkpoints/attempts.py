@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from .._compat.patching import around
-from .._compat.torch_internals import SET_DEFAULT_GROUP, forget_meshes, job_store
+from .._torch.internals import SET_DEFAULT_GROUP, forget_meshes, job_store
+from .._torch.patching import around
 from .storage.locks import timeout_seconds
 
 _KEY = "isoshard/attempt"

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 
 from .. import _C
-from .._compat.torch_internals import before_threads_end
-from .._runtime.ranks import Ranks, Task
+from .._torch.internals import before_threads_end
+from .._wrap.runtime.ranks import Ranks, Task
 from .saving import Save
 
 _unfinished: list["BackgroundSave"] = []

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._compat.torch_internals import is_wrapper, unsaved_buffers
-from .._parameters.buffers import is_uninitialised
+from .._torch.internals import is_wrapper, unsaved_buffers
+from .._wrap.parameters.buffers import is_uninitialised
 from .names import Models
 from .reader import Reader
 

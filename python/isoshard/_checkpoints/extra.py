@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .._compat.torch_internals import is_placed_like, is_wrapper, local_of
+from .._torch.internals import is_placed_like, is_wrapper, local_of
 from .names import Models
 from .reader import Reader
 from .reading import explaining

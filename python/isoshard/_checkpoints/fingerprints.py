@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import _C
-from .._compat.torch_internals import is_wrapper, local_of
+from .._torch.internals import is_wrapper, local_of
 
 # The placements and coordinates that cut a piece. Two ranks with the same hold the same elements.
 Place = tuple[tuple[str, int, int], ...]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_internals import local_of
-from .._parameters.slots import plain_name
-from .._runtime.model import unit_holding
-from .._runtime.ranks import Ranks
+from .._torch.internals import local_of
+from .._wrap.parameters.slots import plain_name
+from .._wrap.runtime.model import unit_holding
+from .._wrap.runtime.ranks import Ranks
 from . import buffers, extra, names, optimizers, reduction_trees, runs, signals
 from .names import Models
 from .reader import ATTEMPTS, Reader

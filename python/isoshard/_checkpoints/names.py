@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat.torch_internals import uncompiled
-from .._parameters.buffers import is_uninitialised, own_tensors, was_emptied
-from .._parameters.slots import plain_name
-from .._parameters.stand_ins import stored_for
+from .._torch.internals import uncompiled
+from .._wrap.parameters.buffers import is_uninitialised, own_tensors, was_emptied
+from .._wrap.parameters.slots import plain_name
+from .._wrap.parameters.stand_ins import stored_for
 from .regions import require_current_meshes
 from .storage.locations import Location
 

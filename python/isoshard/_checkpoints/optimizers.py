@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.torch_internals import is_wrapper, local_of, quantized_state_for
-from .._parameters.slots import plain_name
+from .._torch.internals import is_wrapper, local_of, quantized_state_for
 from .._training.optim import initial_adam_state
+from .._wrap.parameters.slots import plain_name
 from . import names
 from .names import Models
 from .reader import Reader, nest

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._parameters.slots import plain_name
+from .._wrap.parameters.slots import plain_name
 from .reader import Reader
 
 CONFIG, SECTION, VERSION = "transformers_config", "isoshard_origin", 1

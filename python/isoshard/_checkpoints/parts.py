@@ -18,8 +18,8 @@ from typing import Any, TypedDict
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from .._compat.torch_internals import data_file_sizes, job_store, stored_pieces
-from .._runtime.ranks import Ranks
+from .._torch.internals import data_file_sizes, job_store, stored_pieces
+from .._wrap.runtime.ranks import Ranks
 from . import attempts, fingerprints
 from .storage import locks, manifest
 from .storage.home import MANIFEST, AnyHome, read_index

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.planner import ReadItem
 
-from .._compat.torch_internals import inner_tensors, with_inner_tensors
-from .._parameters.subclasses import as_plain, plain_parts
+from .._torch.internals import inner_tensors, with_inner_tensors
+from .._wrap.parameters.subclasses import as_plain, plain_parts
 from .regions import is_quantized, narrowed
 
 

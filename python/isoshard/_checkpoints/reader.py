@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from .._compat.torch_internals import data_file_sizes, stored_pieces
-from .._parameters.slots import plain_name
-from .._runtime.ranks import Ranks
+from .._torch.internals import data_file_sizes, stored_pieces
+from .._wrap.parameters.slots import plain_name
+from .._wrap.runtime.ranks import Ranks
 from .coverage import is_covered
 from .reading import DataFiles
 from .storage import home_at, manifest

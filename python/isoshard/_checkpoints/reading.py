@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._compat.torch_internals import stored_pieces, untransformed
+from .._torch.internals import stored_pieces, untransformed
 from .archives import Window, is_intact
 from .quantized import Draft, dequantized
 from .regions import Regions, is_quantized, narrowed

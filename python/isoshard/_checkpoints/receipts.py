@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from .._compat.torch_internals import empty_index, stored_piece, stored_pieces
+from .._torch.internals import empty_index, stored_piece, stored_pieces
 from .coverage import is_covered
 from .storage.locations import Location, names_in, read_all, write_whole
 from .storage.locks import timeout_seconds

@@ -5,9 +5,9 @@ import warnings
 from collections import defaultdict
 
 from .. import _C
-from .._runtime.model import named_units, unit_holding
-from .._runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
-from .._runtime.unit import Unit
+from .._wrap.runtime.model import named_units, unit_holding
+from .._wrap.runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
+from .._wrap.runtime.unit import Unit
 from .names import Models
 from .reader import Reader
 

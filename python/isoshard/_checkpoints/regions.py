@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.utils import find_tensor_shard
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import distribute_like, inner_tensors, is_wrapper, local_of
+from .._torch.internals import distribute_like, inner_tensors, is_wrapper, local_of
 
 
 class Region(NamedTuple):

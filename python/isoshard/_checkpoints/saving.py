@@ -12,8 +12,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._runtime.model import group_holding
-from .._runtime.ranks import Ranks
+from .._wrap.runtime.model import group_holding
+from .._wrap.runtime.ranks import Ranks
 from . import buffers, fingerprints, names, optimizers, origin, parts, receipts, reduction_trees, signals, writing
 from . import extra as extras
 from .names import Models

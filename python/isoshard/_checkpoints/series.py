@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._runtime.ranks import Ranks
+from .._wrap.runtime.ranks import Ranks
 from . import names, optimizers
 from .background import BackgroundSave
 from .loading import load_on

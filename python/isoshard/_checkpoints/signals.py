@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._compat.torch_internals import frames
-from .._runtime.advice import running_optimizer
-from .._runtime.clearing import steps_taken
+from .._torch.internals import frames
+from .._wrap.runtime.advice import running_optimizer
+from .._wrap.runtime.clearing import steps_taken
 
 _FIX = "Set a flag in the handler, and save after the step. Agree on the flag first, as by an all_reduce."
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import is_wrapper
+from .._torch.internals import is_wrapper
 from .fingerprints import Fingerprints
 from .quantized import map_parts
 from .regions import Regions, is_later_replica

@@ -1,1 +1,1 @@
-"""Losses, the optimizer and the sampler."""
+"""What a training loop is made of: micro-batches, losses, optimizers and first weights."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from .._compat.patching import around
-from .._compat.torch_internals import Fetcher
+from .._torch.internals import Fetcher
+from .._torch.patching import around
 from .seeds import seeded
 
 _training_thread = threading.main_thread()

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
-from .._api.controls import stock_fsdp_modules
-from .._compat.torch_internals import stock_fsdp_groups, stock_fsdp_sums
-from .._reproducible.clock import running_clock
-from .._runtime import stages
-from .._runtime.engines import engine_for
-from .._runtime.model import named_units
+from .._switch.clock import running_clock
+from .._torch.internals import stock_fsdp_groups, stock_fsdp_sums
+from .._wrap.api.controls import stock_fsdp_modules
+from .._wrap.runtime import stages
+from .._wrap.runtime.engines import engine_for
+from .._wrap.runtime.model import named_units
 
 Models = nn.Module | Sequence[nn.Module]
 

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import _C
-from .._compat.torch_internals import distribute_like, is_fake, local_of
-from .._parameters.gradients import placed_gradient
-from .._parameters.shards import placed_like
-from .._runtime.engines import engine_for, own_engine
-from .._runtime.model import group_holding
+from .._torch.internals import distribute_like, is_fake, local_of
+from .._wrap.parameters.gradients import placed_gradient
+from .._wrap.parameters.shards import placed_like
+from .._wrap.runtime.engines import engine_for, own_engine
+from .._wrap.runtime.model import group_holding
 
 MOST_ITERATIONS = 99
 

@@ -11,13 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _C
-from .._compat.torch_internals import distribute_like, is_fake, local_of
-from .._parameters.gradients import placed_gradient
-from .._parameters.stand_ins import stored_for
-from .._runtime import stages
-from .._runtime.engines import engine_for
-from .._runtime.handles import finish_reductions
-from .._runtime.unit import Unit
+from .._torch.internals import distribute_like, is_fake, local_of
+from .._wrap.parameters.gradients import placed_gradient
+from .._wrap.parameters.stand_ins import stored_for
+from .._wrap.runtime import listeners, stages
+from .._wrap.runtime.engines import engine_for
+from .._wrap.runtime.handles import finish_reductions
 
 
 class AdamW(torch.optim.AdamW):
@@ -139,8 +138,8 @@ def clip_grad_norm_(
     pipelines, pass `pp_mesh`.
     """
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
-    if Unit.recorder is not None:
-        Unit.recorder.before_gradients_change()
+    for listener in listeners.of_models:
+        listener.before_gradients_change()
     return _clip(tensors, _Clipping(max_norm, norm_type, error_if_nonfinite), pp_mesh)[0]
 
 

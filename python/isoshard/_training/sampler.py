@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from .. import _C
-from .._api.controls import stock_fsdp_modules
-from .._reproducible.clock import running_clock
-from .._runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
-from .._runtime.fillers import set_filler
-from .._runtime.model import named_units
-from .._runtime.reduction_tree import FanIn, fan_in_of, tree_from
-from .._runtime.unit import Unit
+from .._switch.clock import running_clock
+from .._wrap.api.controls import stock_fsdp_modules
+from .._wrap.runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
+from .._wrap.runtime.fillers import set_filler
+from .._wrap.runtime.model import named_units
+from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
+from .._wrap.runtime.unit import Unit
 from . import streams
 from .fetching import SeededBatch, collating_like, train_on_this_thread
 from .seeds import TorchStates, mix, restoring, seed_torch

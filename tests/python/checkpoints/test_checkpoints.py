@@ -1,7 +1,6 @@
 """Checkpoints move between rank counts, strategies and libraries, and damage is named before anything changes."""
 
 import json
-import pickle
 import re
 import shutil
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import isoshard
 from checks import assert_same_bits, rank, run_backwards, weights_of, whole, wrap
+from isoshard._checkpoints.unpickling.unpicklers import load_index
 from models import LanguageModel
 from places import DATA
 from training import Trainee, fingerprint, train
@@ -226,7 +226,10 @@ def test_no_rank_reads_or_writes_more_than_its_share(tmp_path):
     assert all(file.stat().st_size < 1.1 * 4 * shard_bytes for file in tmp_path.iterdir())
 
 
-def test_a_pickle_from_the_first_release_finds_its_classes():
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_pickle_from_an_earlier_release_finds_its_classes(weights_only):
     names = {"optim": "AdamW", "policies": "MixedPrecisionPolicy", "sampler": "MicroBatchSampler", "controls": "Stats"}
+    names |= {"api.statistics": "Stats", "precision.policies": "MixedPrecisionPolicy", "parity.report": "Verdict"}
+    names |= {"reproducible.auditing": "Finding", "parity.set_ups": "SetUp", "training.optim": "AdamW"}
     for module, name in names.items():
-        assert pickle.loads(f"cisoshard._{module}\n{name}\n.".encode()) is getattr(isoshard, name)
+        assert load_index(f"cisoshard._{module}\n{name}\n.".encode(), weights_only) is getattr(isoshard, name)

@@ -19,7 +19,7 @@ from checks import assert_same_bits, rank, run_backwards, weights_of, whole, wra
 from cluster import Died
 from faults import FILE_OPERATIONS
 from isoshard._checkpoints.reader import Reader
-from isoshard._runtime.ranks import Ranks
+from isoshard._wrap.runtime.ranks import Ranks
 from models import LanguageModel, Perceptron
 from test_checkpoint_folders import stage_of
 from test_checkpoints import flip_a_bit

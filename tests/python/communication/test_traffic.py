@@ -27,7 +27,7 @@ from checks import (
 )
 from hosts import two_hosts
 from isoshard.__main__ import main
-from isoshard._cli.plan import model_for, plan_for
+from isoshard._tools.cli.plan import model_for, plan_for
 from models import LanguageModel, token_batches
 from places import ROOT
 from test_meshes import awkward_loss, awkward_model, shard

@@ -13,7 +13,7 @@ import isoshard
 import simulator
 from checks import assert_same_bits, device, rank, weights_of, whole_through_the_host
 from cluster import Cluster
-from isoshard._cli.doctor import examine
+from isoshard._tools.cli.doctor import examine
 from models import LanguageModel, Perceptron, feature_batches, square_loss
 from on_devices import assert_trains_as_plain, on_the_simulator, shard, steady_step
 from scripts import output_of

@@ -8,7 +8,7 @@ import reference
 import simulator
 from checks import STRATEGIES, assert_meets_contract, assert_same_bits, device, ranks, run_backwards, wrap
 from decoder import Decoder
-from isoshard._cli.doctor import examine
+from isoshard._tools.cli.doctor import examine
 from models import LanguageModel, next_token_loss, token_batches
 
 pytestmark = pytest.mark.devices("cuda")

@@ -15,7 +15,7 @@ import simulator
 from checks import rank, ranks, switch_on, wrap
 from cluster import Cluster
 from isoshard.__main__ import main
-from isoshard._ledger.file import Reader
+from isoshard._tools.ledger.file import Reader
 from ledgers import MICRO_BATCHES, STEPS, Flip, batch_of, build, diverge, loss_of, place_of, train
 from models import feature_batches
 from pipelines import Pipeline

@@ -10,8 +10,8 @@ from torch import nn
 
 import isoshard
 from checks import rank, switch_on, wrap
-from isoshard._ledger import recording
-from isoshard._ledger.file import Reader
+from isoshard._tools.ledger import recording
+from isoshard._tools.ledger.file import Reader
 from ledgers import STEPS, Flip, batch_of, build, diverge, loss_of, train
 from places import DATA
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import isoshard
-from isoshard._ledger import recording
-from isoshard._ledger.file import Reader
-from isoshard._runtime import hardware
+from isoshard._tools import hardware
+from isoshard._tools.ledger import recording
+from isoshard._tools.ledger.file import Reader
 from ledgers import batch_of, build, diverge, loss_of, train
 from places import DATA
 

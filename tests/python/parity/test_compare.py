@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 import isoshard
 from isoshard.__main__ import main
-from isoshard._parity.comparing import diagnose
-from isoshard._parity.files import open_run
+from isoshard._tools.parity.comparing import diagnose
+from isoshard._tools.parity.files import open_run
 
 SHAPES = {"embed.weight": (60, 16), "up.weight": (37, 16), "up.bias": (37,), "down.weight": (16, 37), "gain": ()}
 

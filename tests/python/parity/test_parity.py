@@ -215,7 +215,7 @@ class Zeroing(dist.ProcessGroup):
 @pytest.mark.devices("cpu")
 @pytest.mark.ranks(2, transports=["auto"])
 def test_doctor_finds_a_process_group_that_zeroes_its_results(tmp_path):
-    from isoshard._cli.doctor import examine
+    from isoshard._tools.cli.doctor import examine
 
     me = rank()
     dist.barrier()

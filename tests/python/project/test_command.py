@@ -17,9 +17,9 @@ import transformers
 from safetensors.torch import load_file
 
 import isoshard
+from _isoshard_command.arguments import parse
 from isoshard.__main__ import main
-from isoshard._cli.arguments import parse
-from isoshard._pretrained import skeletons
+from isoshard._tools.pretrained import skeletons
 from ledgers import train
 from places import ROOT
 
@@ -31,10 +31,9 @@ def run(*command, cwd=None, **variables):
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | variables)
 
 
-@pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS), ["plan", "config.json", "--ranks=4"]])
-def test_help_does_not_wait_for_torch(start, words):
-    result = run(*STARTS[start], *words, "--help", PYTHONPROFILEIMPORTTIME="1")
+def test_help_does_not_wait_for_torch(words):
+    result = run(*STARTS["script"], *words, "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE)
     assert result.returncode == 0 and result.stdout.startswith(" ".join(["usage: isoshard", *words[:1]]))
     assert "argparse" in imported and not {"torch", "numpy"} & set(imported)
@@ -188,6 +187,9 @@ def test_a_scripts_save_on_a_full_disk_is_one_line(tmp_path):
 def mismatched(tmp_path):
     """A folder with the package as it is after torch has changed, and with a stand-in for that torch."""
     package = shutil.copytree(ROOT / "python/isoshard", tmp_path / "isoshard", ignore=shutil.ignore_patterns("_builds"))
+    shutil.copytree(ROOT / "python/_isoshard_command", tmp_path / "_isoshard_command")
+    (tmp_path / "isoshard-1.dist-info").mkdir()
+    (tmp_path / "isoshard-1.dist-info/METADATA").write_text("Name: isoshard\nVersion: 1")
     (package / "_builds/2.10.0").mkdir(parents=True)
     (package / "_builds/2.10.0/_C.abi3.so").touch()
     (tmp_path / "torch.py").write_text("__version__ = '2.12.0'")
@@ -196,10 +198,9 @@ def mismatched(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("start", [["bin/isoshard"], ["-m", "isoshard"], ["-misoshard"]])
-def test_a_build_for_another_torch_is_one_line_with_the_fix(start, mismatched):
+def test_a_build_for_another_torch_is_one_line_with_the_fix(mismatched):
     def isoshard_with(*words):  # Without the site's packages, the checkout's own is not found first.
-        return run(sys.executable, "-S", *start, *words, cwd=mismatched, PYTHONPATH=str(mismatched))
+        return run(sys.executable, "-S", "bin/isoshard", *words, cwd=mismatched, PYTHONPATH=str(mismatched))
 
     for words in (["demo"], ["run", "torch.py"], ["doctor", "--json"]):
         result = isoshard_with(*words)

@@ -19,8 +19,10 @@ from places import ROOT
         ("src/parity/rules.cc", '#include "isoshard/engine.h"', "must not use"),
         ("src/bindings/unit.cc", '#include "schedule/scheduler.h"', "not public"),
         ("include/isoshard/new.h", "", "in no layer"),
-        ("python/isoshard/_parameters/slots.py", "from .._runtime.unit import Unit", "in a ring"),
-        ("python/isoshard/_parameters/slots.py", "import torch._dynamo", "Private torch names"),
+        ("python/isoshard/_wrap/parameters/slots.py", "from .store import ModuleStore", "in a ring"),
+        ("python/isoshard/_wrap/api/wrap.py", "from ..._switch import scaling", "which _wrap/api must not use"),
+        ("python/isoshard/_wrap/new.py", "from .api import wrap", "in no layer"),
+        ("python/isoshard/_wrap/parameters/slots.py", "import torch._dynamo", "Private torch names"),
     ],
 )
 def test_a_dependency_that_points_the_wrong_way_is_named(tmp_path, file, line, complaint):

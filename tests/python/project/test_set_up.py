@@ -69,7 +69,7 @@ def test_an_extension_for_another_torch_is_refused_with_the_fix(tmp_path):
     package = shutil.copytree(ROOT / "python/isoshard", tmp_path / "isoshard", ignore=shutil.ignore_patterns("_builds"))
     (package / "_builds/2.0.1").mkdir(parents=True)
     (package / "_builds/2.0.1/_C.abi3.so").touch()
-    check = {"__file__": str(package / "_build_check.py")}
-    exec((package / "_build_check.py").read_text(), check)
+    check = {"__file__": str(tmp_path / "_isoshard_command/builds.py")}
+    exec((ROOT / "python/_isoshard_command/builds.py").read_text(), check)
     with pytest.raises(ImportError, match="built for torch 2.0.1, and this is .* `pip install --force-reinstall"):
         check["extension_folder"]()

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 
 import isoshard
 from checks import as_bytes, rank, ranks, switch_on, weights_of
-from isoshard._reproducible import compiling
+from isoshard._switch import compiling
 
 pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
 LENGTHS = [40, 7, 5, 100, 6, 23, 9, 2, 31, 12, 8, 3]  # More than the eight that torch would compile.

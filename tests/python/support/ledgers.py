@@ -8,8 +8,8 @@ from torch import nn
 
 import isoshard
 from checks import rank, ranks, weights_of, wrap
-from isoshard._compat.torch_internals import local_of
-from isoshard._ledger.diverging import Pairing
+from isoshard._tools.ledger.diverging import Pairing
+from isoshard._torch.internals import local_of
 
 MICRO_BATCHES, STEPS = 6, 4
 

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 import isoshard
 import reference
 from checks import assert_close, assert_same_bits, gradients_of, rank, ranks, run_backwards, weights_of, wrap
-from isoshard._compat.trainers.replicas import replicate_if_unwrapped
+from isoshard._switch.trainers.replicas import replicate_if_unwrapped
 from models import LanguageModel, Perceptron, feature_batches, next_token_loss, square_loss, token_batches
 
 pytestmark = pytest.mark.devices("cpu")

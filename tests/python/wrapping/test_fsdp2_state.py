@@ -82,7 +82,7 @@ def test_what_is_lacking_is_named_and_a_write_is_never_ignored():
 
 
 def test_options_that_only_tune_fsdp2_get_one_notice():
-    isoshard._api.modules._note_no_tuning.cache_clear()
+    isoshard._wrap.api.modules._note_no_tuning.cache_clear()
     model = wrap(Perceptron())
     with pytest.warns(UserWarning, match="have no effect here") as notices:
         model.set_allocate_memory_from_process_group_for_comm(True)

@@ -9,7 +9,7 @@ import time
 
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._compat.torch_internals import data_file_sizes
+from ..._torch.internals import data_file_sizes
 from . import home
 from .home import LOCK, METADATA, STAGING, Home, describes_metadata, files_listed_in, generation_of, stagings_among
 from .locations import Remote, names_in, write_whole

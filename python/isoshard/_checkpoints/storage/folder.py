@@ -16,7 +16,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._compat.torch_internals import data_file_sizes
+from ..._torch.internals import data_file_sizes
 from . import home, locks
 from .home import LOCK, MANIFEST, METADATA, RETIRED, Home, describes_metadata, files_listed_in, stagings_among
 from .locations import flush, names_in, once_visible

@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._compat.torch_internals import data_file_sizes
+from ..._torch.internals import data_file_sizes
 from ..unpickling import load_index
 from . import manifest
 from .locations import Location, Remote, flush, names_in, remove_all, write_whole

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
-from ..._runtime.ranks import KnownFault
+from ..._wrap.runtime.ranks import KnownFault
 from .locations import Location, open_to_read, size_of
 
 FORMAT, VERSION = "isoshard-manifest", 2

@@ -16,7 +16,7 @@ import torch
 from torch.distributed.fsdp import OffloadPolicy
 from torch.utils.data import Sampler
 
-from ..._compat.torch_internals import registered_globals, torch_globals
+from ..._torch.internals import registered_globals, torch_globals
 
 _NUMPY_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 
@@ -53,6 +53,23 @@ _PLAIN = {
 _RENAMED = {"pathlib._local": "pathlib"} | {
     f"numpy.{core}.{name}": f"{_NUMPY_CORE}.{name}" for core in ("core", "_core") for name in ("multiarray", "numeric")
 }
+
+# Where earlier releases had the modules and folders of isoshard that define classes.
+_MOVED = {
+    "_controls": "_wrap.api.statistics",
+    "_optim": "_training.optim",
+    "_policies": "_wrap.precision.policies",
+    "_sampler": "_training.sampler",
+    "_api": "_wrap.api",
+    "_parity": "_tools.parity",
+    "_precision": "_wrap.precision",
+    "_reproducible": "_switch",
+}
+
+
+def present_name_of(module: str) -> str:
+    """A pickle names a class by the module that it had when it was written."""
+    return re.sub(r"(?<=^isoshard\.)\w+", lambda match: _MOVED.get(match[0], match[0]), module)
 
 
 class ForbiddenName(pickle.UnpicklingError):

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ..._compat.checkpoint_index import INDEX_CLASSES
-from ..._compat.torch_internals import torch_globals, unpickle_archive
+from ..._torch.checkpoint_index import INDEX_CLASSES
+from ..._torch.internals import torch_globals, unpickle_archive
 from . import allowed
 from .allowed import ForbiddenName
 
@@ -46,6 +46,7 @@ def load_index(content: bytes, weights_only: bool = True, also: Iterable[type] =
 def _unpickler_with(own: Own, weights_only: bool) -> type:
     class Unpickler(_CarefulUnpickler if weights_only else pickle.Unpickler):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
+            module = allowed.present_name_of(module)
             return own(module, name) or super().find_class(module, name)
 
     return Unpickler

@@ -1,1 +1,0 @@
-"""Reproducible mode: rule 7 of docs/numerics.md."""

@@ -1,0 +1,102 @@
+"""Gives each micro-batch of a `torch.distributed.pipelining` schedule its own seed, and its own place in the sum.
+
+A schedule interleaves micro-batches, and may finish them in any order. So what each adds to a stage's gradients is set
+aside on the rank, and is exchanged once it and all earlier ones are whole.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._torch.internals import count_micro_batches, pipeline_stage_class, stages_of
+from .._torch.patching import around, when_imported
+from .._wrap.runtime.handles import ReductionHandle
+from .._wrap.runtime.model import named_units
+from .._wrap.runtime.unit import Unit
+from .clock import Clock
+
+_NO_WAVE = -1  # For the run in which a schedule finds its shapes.
+
+
+@dataclass
+class _Stage:
+    units: list[Unit]
+    first_wave: int
+    exchanged: int = 0
+    whole: set[int] = field(default_factory=set)
+    reductions: list[ReductionHandle] = field(default_factory=list)
+
+    def set_aside(self, wave: int | None) -> None:
+        for unit in self.units:
+            unit.configure(set_aside_wave=wave)
+
+    def finish(self, chunk: int, chunks: int) -> None:
+        self.whole.add(chunk)
+        self.set_aside(None)
+        if self.exchanged not in self.whole:
+            return
+        while self.exchanged in self.whole:
+            for unit in self.units:
+                unit.core.submit_wave(self.first_wave + self.exchanged)
+            self.exchanged += 1
+        reductions = [ReductionHandle(unit) for unit in dict.fromkeys(unit.model.root for unit in self.units)]
+        self.reductions += reductions
+        # The schedule may scale `.grad` next.
+        for reduction in self.reductions if self.exchanged == chunks else ():
+            reduction.wait()
+
+
+def watch(clock: Clock) -> None:
+    running: dict[Any, _Stage] = {}
+
+    def step(run: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        stages, chunks = stages_of(schedule), count_micro_batches(schedule)
+        with clock.pipelined(chunks) as count_waves:
+            try:
+                for stage in stages:
+                    running[stage] = _Stage(list(named_units(stage.submod)), clock.next_wave)
+                    running[stage].set_aside(_NO_WAVE)
+                return run(schedule, *args, **kwargs)
+            finally:
+                ended = [running.pop(stage) for stage in stages if stage in running]
+                for each in ended:
+                    each.set_aside(None)
+                count_waves(max((each.exchanged for each in ended), default=0))
+
+    def begin(stage: Any, chunk: int, purpose: str) -> _Stage | None:
+        if (state := running.get(stage)) is not None:
+            state.set_aside(state.first_wave + chunk)
+            clock.seed_wave(state.first_wave + chunk, purpose, stage.stage_index)
+        return state
+
+    def forward(run: Callable[..., Any], stage: Any, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        begin(stage, fwd_chunk_id, "forward")  # It lasts through the loss, which may run backwards of its own.
+        return run(stage, fwd_chunk_id, *args, **kwargs)
+
+    def backward(
+        run: Callable[..., Any],
+        stage: Any,
+        bwd_chunk_id: int,
+        loss: Any = None,
+        full_backward: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        state = begin(stage, bwd_chunk_id, "backward")
+        run(stage, bwd_chunk_id, loss, full_backward, **kwargs)
+        if state is not None and full_backward and stage.has_backward:
+            state.finish(bwd_chunk_id, stage.chunks)
+
+    def backward_weight(run: Callable[..., Any], stage: Any, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        state = begin(stage, bwd_chunk_id, "backward")
+        run(stage, bwd_chunk_id, *args, **kwargs)
+        if state is not None and stage.has_backward:
+            state.finish(bwd_chunk_id, stage.chunks)
+
+    def adapt(schedules: Any) -> None:
+        around(schedules.PipelineScheduleSingle, "step")(step)
+        around(schedules.PipelineScheduleMulti, "step")(step)
+        around(pipeline_stage_class(), "forward_one_chunk")(forward)
+        around(pipeline_stage_class(), "backward_one_chunk")(backward)
+        around(pipeline_stage_class(), "backward_weight_one_chunk")(backward_weight)
+
+    when_imported("torch.distributed.pipelining.schedules", adapt)

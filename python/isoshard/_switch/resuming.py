@@ -1,0 +1,42 @@
+"""Keeps the run's seed and step in each optimizer's groups, where every kind of checkpoint takes them along."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.checkpoint import default_planner
+from torch.optim import Optimizer
+
+from .._torch.patching import around
+from .clock import Clock
+
+KEY, VERSION = "isoshard_run", 1
+
+
+def watch(clock: Clock) -> None:
+    @around(Optimizer, "state_dict")
+    def _(state_dict: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
+        run = clock.run
+        for group in optimizer.param_groups:
+            group[KEY] = json.dumps({"version": VERSION, "seed": run.seed, "step": run.step})
+        return state_dict(optimizer)
+
+    @around(Optimizer, "load_state_dict")
+    def _(load: Callable[[Optimizer, Any], None], optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        saved = next((_read(group[KEY]) for group in state_dict["param_groups"] if KEY in group), None)
+        load(optimizer, state_dict)
+        if saved is not None and saved["step"] > 0:
+            clock.resume(saved["seed"], saved["step"])
+
+    @around(default_planner, "create_default_local_load_plan")
+    def _(create_plan: Callable[..., Any], state_dict: dict[str, Any], metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        """A distributed checkpoint from outside reproducible mode has no such key."""
+        kept = {k: v for k, v in state_dict.items() if not str(k).endswith(KEY) or k in metadata.state_dict_metadata}
+        return create_plan(kept, metadata, *args, **kwargs)
+
+
+def _read(text: str) -> dict[str, Any]:
+    saved: dict[str, Any] = json.loads(text)
+    if saved.get("version") != VERSION:
+        raise RuntimeError(f"isoshard: the optimizer's '{KEY}' has version {saved.get('version')!r}. Upgrade isoshard.")
+    return saved

@@ -1,0 +1,57 @@
+"""Lets a trainer's adapter take the division by the rank count out of the sum, and put it into the loss.
+
+The mean divides each gradient by W, after the trainer has divided the loss by its accumulation count A. Both round,
+in ways that depend on W. Dividing the loss once by A·W, and summing, does not.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._wrap.runtime.unit import Unit
+
+_summed: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+_is_divided = ContextVar("losses are divided", default=False)
+
+
+def take_over(units: Iterable[Unit], ranks: int, also_from_sums: bool = False) -> bool:
+    """Makes the units sum. False if they are not on these ranks, or the script has chosen a divisor of its own."""
+    units = list(units)
+    allowed = (None, 1) if also_from_sums else (None,)
+    new = [unit for unit in units if unit not in _summed]
+    if not units or any(u.placing.mesh.size() != ranks or u.core.behaviour().divide_factor not in allowed for u in new):
+        return False
+    for unit in new:
+        unit.configure(divide_factor=1.0)
+        _summed.add(unit)
+    return True
+
+
+@contextmanager
+def losses_are_divided() -> Iterator[None]:
+    token = _is_divided.set(True)
+    try:
+        yield
+    finally:
+        _is_divided.reset(token)
+
+
+def are_losses_divided() -> bool:
+    return _is_divided.get()
+
+
+def for_the_mean(tensors: Any) -> Any:
+    """For a backward that goes round the trainer. Its script still expects the mean over ranks."""
+    if are_losses_divided() or not _summed:
+        return tensors
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not all(isinstance(tensor, Tensor) for tensor in listed) or not _C.reaches_a_unit(listed):
+        return listed
+    with torch.enable_grad():
+        return [tensor / next(iter(_summed)).placing.mesh.size() for tensor in listed]

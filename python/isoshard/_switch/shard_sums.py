@@ -1,0 +1,69 @@
+"""A script's own sums over shards: hand-written norms, and penalties on parameters."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .._torch.internals import dtensor_handlers, without_handler
+from .._torch.pytrees import map_tensors
+from .._wrap.runtime.model import unit_holding
+from .._wrap.shards.wholes import engine_of, replicated_on, whole_of
+
+_aten = torch.ops.aten
+_REDUCTIONS = (
+    *(_aten.sum.default, _aten.sum.dim_IntList, _aten.mean.default, _aten.mean.dim),
+    *(_aten.linalg_vector_norm.default, _aten.dot.default),
+)
+_FROM_A_FORWARD = "isoshard::RouteGradient"
+
+
+def make_exact() -> None:
+    """DTensor adds up each shard and then the ranks' sums. Here the tensor is gathered first."""
+    dtensor_handlers().update(dict.fromkeys(_REDUCTIONS, _reduce) | {_aten._foreach_norm.Scalar: _reduce_each})
+
+
+def _is_shard(tensor: object) -> bool:
+    is_cut = isinstance(tensor, DTensor) and not all(placement.is_replicate() for placement in tensor.placements)
+    return is_cut and engine_of(tensor) is not None
+
+
+def _reduce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    shard = args[0]
+    if not _is_shard(shard) or not _crosses_shards(operator, args, kwargs):
+        return without_handler(operator, args, kwargs)
+    return replicated_on(shard.device_mesh, operator(*map_tensors(whole_of, args), **kwargs))
+
+
+def _crosses_shards(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    place = 2 if operator is _aten.linalg_vector_norm.default else 1
+    dims = None if operator is _aten.dot.default else args[place] if len(args) > place else kwargs.get("dim")
+    cut = {getattr(placement, "dim", None) for placement in args[0].placements}
+    return not dims or any(dim % max(args[0].ndim, 1) in cut for dim in dims)
+
+
+def _reduce_each(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not any(map(_is_shard, args[0])):
+        return without_handler(operator, args, kwargs)
+    order, dtype = (*args[1:], None, None)[:2]
+    order, dtype = kwargs.get("ord", 2 if order is None else order), kwargs.get("dtype", dtype)
+    return [_aten.linalg_vector_norm.default(tensor, order, dtype=dtype) for tensor in args[0]]
+
+
+def uses_of_shards(losses: Iterable[object]) -> tuple[bool, bool]:
+    """Whether a backward from these reaches a shard directly, as a penalty does, and whether through a forward."""
+    pending = [loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn is not None]
+    seen, is_direct, is_through_forward = set(pending), False, False
+    while pending:
+        node = pending.pop()
+        if node.name() == _FROM_A_FORWARD:
+            is_through_forward = True
+            continue
+        leaf = getattr(node, "variable", None)
+        is_direct |= isinstance(leaf, DTensor) and unit_holding(leaf) is not None
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
+    return is_direct, is_through_forward

@@ -1,0 +1,29 @@
+"""Adapters for other projects' trainers. Each takes effect when its library is imported, and imports none itself."""
+
+import functools
+
+from ..._torch.patching import when_imported
+from ..clock import Clock
+from . import accelerate, lightning, transformers
+
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+
+
+@functools.cache
+def allow_fsdp_anywhere() -> None:
+    when_imported("accelerate.state", accelerate.allow_fsdp_anywhere)
+
+
+def adapt_to_reproducible_mode(clock: Clock) -> None:
+    when_imported("accelerate.accelerator", functools.partial(accelerate.adapt, clock))
+    when_imported("transformers.trainer", functools.partial(transformers.adapt, clock))
+    for name in _LIGHTNINGS:
+        when_imported(name, functools.partial(lightning.adapt, clock))
+
+
+def start_other_ranks_with(options: list[str]) -> None:
+    """For a trainer that starts them itself. `options` come between `python` and the script."""
+    for name in (*_LIGHTNINGS, "lightning.fabric", "lightning_fabric"):
+        when_imported(
+            f"{name}.strategies.launchers.subprocess_script", functools.partial(lightning.launch_with, options)
+        )

@@ -1,0 +1,66 @@
+"""`auto_shard`."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+
+from ... import _C
+from ..runtime.engines import default_device_type, default_mesh
+from ..runtime.unit import is_wrapped
+from .blocks import find_blocks
+from .modules import register_fsdp_forward_method
+from .wrap import fully_shard
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def auto_shard(model: Module, **options: Any) -> Module:
+    """Calls `fully_shard` with these options on each of the model's repeated blocks, then on the model.
+
+    Blocks that share a weight become one unit. One that shares a weight with the rest of the model stays with it.
+    A parameter with too few rows for its shards, such as stacked experts, is cut along another dimension, unless you
+    give a `shard_placement_fn`.
+    """
+    if options.get("shard_placement_fn") is None:
+        options["shard_placement_fn"] = partial(_cut_evenly, options.get("mesh"))
+    for unit in units_of(model):
+        fully_shard(unit, **options)
+    fully_shard(model, **options)
+    if hasattr(model, "generate"):
+        # It runs an encoder by itself, and reads weights outside any forward.
+        register_fsdp_forward_method(model, "generate")
+    return model
+
+
+def _cut_evenly(mesh: DeviceMesh | None, parameter: nn.Parameter) -> Shard | None:
+    if type(parameter) is not nn.Parameter:  # Quantized and tensor-parallel ones have cuts of their own.
+        return None
+    shards = (default_mesh(default_device_type()) if mesh is None else mesh).shape[-1]
+    dimension = _C.even_cut_dimension(parameter.shape, shards)
+    return Shard(dimension) if dimension else None
+
+
+def units_of(model: nn.Module) -> list[list[nn.Module]]:
+    blocks = [block for block in find_blocks(model) if not is_wrapped(block)]
+    groups = {module: [module] for module in (model, *blocks)}
+    holders: dict[Tensor, list[nn.Module]] = defaultdict(list)
+
+    def visit(module: nn.Module, holder: nn.Module) -> None:
+        holder = module if module in groups else holder
+        for parameter in module.parameters(recurse=False):
+            holders[parameter].append(holder)
+        for child in module.children():
+            visit(child, holder)
+
+    visit(model, model)
+    for first, *others in holders.values():
+        for other in others:
+            if groups[other] is not groups[first]:
+                groups[first] += groups[other]
+                groups |= dict.fromkeys(groups[other], groups[first])
+    units = {id(groups[block]): groups[block] for block in blocks if groups[block] is not groups[model]}
+    return list(units.values())

@@ -1,0 +1,136 @@
+"""How a parameter is cut into shards, and the DTensors that hold one rank's."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from ... import _C
+from ..._torch.internals import completed, distribute_like, joined_mesh, local_of, make_dtensor, strided_shard
+from ..._torch.spmd_types import Annotations
+from .whole_mesh import WholeMesh
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The last dimension of `mesh` cuts, and one before it replicates."""
+
+    mesh: DeviceMesh
+    compute_device: torch.device
+    offloads: bool = False
+    pins: bool = False
+    dim: int = 0
+    # For a parameter that tensor parallelism has cut already. A unit then gathers this rank's part of it.
+    parallel_mesh: DeviceMesh | None = None
+    parallel_placements: tuple[Placement, ...] = ()
+    whole_mesh: WholeMesh | None = None  # Under `dp_mesh_dims`. It is then the parallel mesh.
+    annotations: Annotations | None = None  # For a part that the forward takes as a plain tensor.
+    is_uncut: bool = False  # The last dimension replicates too.
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.is_uncut else self.mesh.size(self.mesh.ndim - 1)
+
+    @property
+    def owner(self) -> int:
+        return 0 if self.is_uncut else (self.mesh.get_coordinate() or [0])[-1]
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.offloads else self.compute_device
+
+    @property
+    def is_gradient_wrapped(self) -> bool:
+        """Whether it comes as a DTensor, or is a partial sum on each tensor-parallel rank."""
+        if self.annotations is None:
+            return self.parallel_mesh is not None
+        return any(placement.is_partial() for placement in self.annotations.gradient_placements)
+
+    def on_mesh(self, info: Any) -> "Cut":
+        """For one of torch's `DataParallelMeshInfo`."""
+        names = getattr(info, "dp_mesh_dims", None)
+        whole_mesh = None if names is None else WholeMesh.of(info.spmd_mesh, names, info.mesh)
+        if info.shard_mesh_dim not in (None, info.mesh.ndim - 1):
+            raise NotImplementedError(f"isoshard: only the last dimension of {info.mesh} can shard. Transpose it.")
+        return replace(self, mesh=info.mesh, whole_mesh=whole_mesh, is_uncut=info.shard_mesh_dim is None)
+
+    def of_parallel(self, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> "Cut":
+        return replace(self, parallel_mesh=mesh, parallel_placements=placements)
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a shard that is cut in this way."""
+        return isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == self._placing(tensor)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """What the unit gathers: all of it, but for tensor parallelism."""
+        if self.parallel_mesh is not None and not isinstance(whole, DTensor):
+            whole = distribute_tensor(whole.detach(), self.parallel_mesh, self.parallel_placements, src_data_rank=None)
+        return local_of(whole).detach()
+
+    def own_rows(self, part: Tensor) -> Tensor:
+        """Needs no communication: each rank cuts its rows from its own copy."""
+        rows = part.detach()
+        if part.ndim:
+            rows = rows.narrow(self.dim, *_C.owned_rows(part.shape[self.dim], self.owner, self.shards))
+        return rows.clone(memory_format=torch.contiguous_format)
+
+    def distribute(self, local: Tensor, whole: Tensor) -> DTensor:
+        if not local.is_meta and local.device != self.device:
+            local = local.to(self.device)
+        if self.pins and not local.is_meta:
+            local = local.pin_memory()
+        return make_dtensor(local, *self._placing(whole), whole.shape)
+
+    def shard(self, whole: Tensor) -> DTensor:
+        return self.distribute(self.own_rows(self.part_of(whole)), whole)
+
+    def as_parallel(self, part: Tensor, shape: torch.Size) -> DTensor:
+        assert self.parallel_mesh is not None
+        return make_dtensor(part, self.parallel_mesh, self.parallel_placements, shape)
+
+    def shape_around(self, part: Tensor) -> torch.Size:
+        """Of the parameter of which each tensor-parallel rank has a part like this."""
+        return torch.Size(size * self._count_pieces(dim) for dim, size in enumerate(part.shape))
+
+    def for_forward(self, part: Tensor, shape: torch.Size) -> Tensor:
+        """A gathered part, in the form that the parameter was given in."""
+        return part if self.parallel_mesh is None or self.annotations else self.as_parallel(part, shape)
+
+    def _count_pieces(self, dim: int, mesh_dims: Iterable[int] | None = None) -> int:
+        """Into which tensor parallelism cuts that dimension of the parameter."""
+        mesh, placements = self.parallel_mesh, self.parallel_placements
+        mesh_dims = range(len(placements)) if mesh_dims is None else mesh_dims
+        return 1 if mesh is None else math.prod(mesh.size(each) for each in mesh_dims if placements[each].is_shard(dim))
+
+    def _placing(self, whole: Tensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
+        # DTensor applies placements from the left, and here the ones on the right cut first.
+        pieces = self._count_pieces(self.dim, self.whole_mesh.dims_after_shards if self.whole_mesh else None)
+        own: Placement = strided_shard(self.dim, pieces) if pieces > 1 else Shard(self.dim)
+        # A scalar has no rows to cut, so every rank keeps it.
+        own = Replicate() if self.is_uncut or not whole.ndim else own
+        if self.whole_mesh is not None:
+            return self.whole_mesh.stored_mesh, self.whole_mesh.stored_placements(self.parallel_placements, own)
+        mesh = self.mesh if self.parallel_mesh is None else joined_mesh(self.mesh, self.parallel_mesh)
+        return mesh, (*(Replicate(),) * (self.mesh.ndim - 1), own, *self.parallel_placements)
+
+
+def placed_like(tensor: Tensor, shard: DTensor) -> Tensor:
+    """A whole tensor, or a DTensor of any placement, cut like `shard`. Collective unless each rank has its part."""
+    mesh, placements = shard.device_mesh, shard.placements
+    if isinstance(tensor, DTensor) and tensor.device_mesh == mesh:
+        placed = cast(DTensor, tensor.detach()).redistribute(placements=placements)
+    else:
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.to_dense()
+        placed = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
+    return distribute_like(completed(local_of(placed)).to(local_of(shard).device).contiguous(), shard)
+
+
+def unusual_strides(whole: Tensor) -> list[int]:
+    """The strides of a channels-last or transposed parameter, and nothing for one that lies row by row."""
+    dense = whole if whole.is_contiguous() else torch.empty_like(whole, device="meta")
+    return [] if dense.is_contiguous() else list(dense.stride())

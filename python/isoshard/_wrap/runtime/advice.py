@@ -1,0 +1,50 @@
+"""Adds what to do to the errors that DTensor raises about shards."""
+
+import torch
+from torch.optim import Optimizer
+
+from ..._torch.internals import frames, in_backward
+from .model import live_units, unit_holding
+
+_MIXED = "got mixed torch.Tensor and DTensor"
+_UNSUPPORTED = ("Sharding propagation failed", "does not have a sharding strategy")
+
+
+def running_optimizer() -> Optimizer | None:
+    """The one whose `step` this thread is in."""
+    owners = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "step")
+    return next((owner for owner in owners if isinstance(owner, Optimizer)), None)
+
+
+def advise(raw: bytes) -> str | None:
+    """`None` leaves the error as it is."""
+    text = raw.decode(errors="replace")
+    if text.startswith("isoshard") or not any(sign in text for sign in (_MIXED, *_UNSUPPORTED)):
+        return None
+    cause = text.partition("\n")[0].removeprefix("RuntimeError: ")
+    # A step runs its closure, which is the user's forward, with gradients on.
+    optimizer = None if torch.is_grad_enabled() else running_optimizer()
+    if optimizer and any(unit_holding(p) for group in optimizer.param_groups for p in group["params"]):
+        return (
+            f"{type(optimizer).__name__} cannot update sharded parameters, and its step was left half done. Use an "
+            "optimizer that works element by element, such as AdamW, or wrap the modules that need this one with "
+            f"isoshard.replicate. DTensor says: {cause}"
+        )
+    if _MIXED not in text or all(unit.placing.is_replicated for unit in [*live_units.values()]):
+        return None
+    # A recomputed forward runs with gradients on.
+    if in_backward() and not torch.is_grad_enabled():
+        # A hook fails where the two gradients are added.
+        hook = " If you did, and the shard has a hook, give the penalty a backward of its own." * ("aten.add" in cause)
+        return (
+            "a backward mixed a DTensor with a plain tensor. A penalty on shards is a DTensor, and adding it to a "
+            "plain loss makes that one too. Call reshard() on the model before you compute the penalty, and add "
+            f"penalty.full_tensor() to the loss.{hook} DTensor says: {cause}"
+        )
+    return (
+        "an operator got both a DTensor and a plain tensor. A parameter under fully_shard is a DTensor shard, except "
+        "while its unit is gathered: in that module's own call, and after it if it does not reshard, as the root does "
+        "not. To use a weight elsewhere, call unshard() on its unit first, or move the use into a method and pass that "
+        "to register_fsdp_forward_method. To work on shards, call reshard() on every model first. "
+        f"DTensor says: {cause}"
+    )
