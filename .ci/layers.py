@@ -18,14 +18,15 @@ LAYERS = {
     "unit": "parameter_store unit_options",
     "reduce": "plan",
     "schedule": "engine unit",
+    "step": "step",
     "optim": "clipping muon",
     "losses": "expert_losses step_loss",
-    "parity": "comparison gradient_dump",
-    "libtorch": "isoshard job launch optimizer wrapped",
+    "parity": "comparison gradient_dump ledger_lines",
+    "libtorch": "isoshard job launch ledger optimizer wrapped",
     "bindings": "",
 }
 FORBIDDEN = {
-    "parity": {"comm", "autograd", "unit", "reduce", "schedule", "optim", "losses"},
+    "parity": {"comm", "autograd", "unit", "reduce", "schedule", "step", "optim", "losses"},
     "bindings": {"libtorch"},
 }
 WITHOUT_TORCH = {"kernels", "layout"}

@@ -24,7 +24,7 @@ struct BlockImpl : torch::nn::Module {
     const auto heads = attend(normalised(x)).unflatten(-1, {3, kHeads, -1}).permute({2, 0, 3, 1, 4}).unbind();
     const auto seen = torch::scaled_dot_product_attention(heads[0], heads[1], heads[2], {}, 0, /*is_causal=*/true);
     x = x + mix(seen.transpose(1, 2).flatten(2));
-    return x + down(torch::gelu(up(normalised(x))));
+    return x + torch::dropout(down(torch::gelu(up(normalised(x)))), 0.1, is_training());
   }
 };
 TORCH_MODULE(Block);

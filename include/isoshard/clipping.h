@@ -31,23 +31,15 @@ struct ClipOptions {
   std::optional<Engine> stages = std::nullopt;
 };
 
-struct Clipping {
-  double norm;  // Before clipping: the root of an exact sum.
-  double scale;
-};
-
-// Collective on each engine named, even where this rank has no tensors. Scales the gradients as
-// `torch.nn.utils.clip_grad_norm_` does.
-Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options);
-
 // Scalars, on the gradients' accelerator if they are on one.
 struct QueuedClipping {
-  at::Tensor norm;         // fp64
+  at::Tensor norm;         // fp64: before clipping, the root of an exact sum.
   at::Tensor scale;        // fp64
   at::Tensor narrow_norm;  // fp32
 };
 
-// The same, but the host does not wait for an accelerator, unless `error_if_nonfinite` is on.
+// Collective on each engine named, even where this rank has no tensors. Scales the gradients as
+// `torch.nn.utils.clip_grad_norm_` does. The host does not wait for an accelerator, unless `error_if_nonfinite` is on.
 QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options);
 
 }  // namespace isoshard

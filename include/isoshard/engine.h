@@ -62,9 +62,8 @@ class Engine {
   // Collective. Combines what `count` gives on each rank. It fails as `together` does.
   Counts add_up(const std::string& purpose, const std::function<Counts()>& count) const;
 
-  // Collective. Overwrites the tensors with those of rank 0, or of `source`.
-  void broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const;
-  void broadcast_from(int source, const std::string& purpose, const std::vector<at::Tensor>& tensors) const;
+  // Collective. Overwrites the tensors with those of rank `source`.
+  void broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors, int source = 0) const;
 
   // Collective. The whole of a tensor of `shape`, whose rows each run of `shards` neighbouring ranks holds.
   at::Tensor gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const;
@@ -76,6 +75,7 @@ class Engine {
                const std::vector<Delivery>& received) const;
 
  private:
+  friend class Step;
   friend class Unit;
 
   Engine(Scheduler& scheduler, std::unique_ptr<Network> network);

@@ -3,4 +3,5 @@
 
 #include "isoshard/error.h"
 #include "isoshard/job.h"
+#include "isoshard/ledger.h"
 #include "isoshard/optimizer.h"

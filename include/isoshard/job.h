@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "isoshard/launch.h"
+#include "isoshard/step.h"
 #include "isoshard/step_loss.h"
 #include "isoshard/wrapped.h"
 
@@ -68,9 +69,9 @@ class Job {
 
   // The order of the sum over micro-batches: rule 6 of docs/numerics.md. It is saved in checkpoints.
   void set_reduction_tree(const torch::nn::Module& model, std::vector<std::int64_t> fan_in) const;
-  // This rank's part of a step, with whole branches of the model's tree dealt to a rank or a host where they fit.
-  // Before each backward, give its turn to the model's units by `configure`.
-  std::vector<Turn> deal(const torch::nn::Module& model, std::int64_t micro_batches) const;
+  // Step `number` of a run with that seed. Its `run` gives the same gradients and draws on any number of ranks: it
+  // switches the model to sums by rule 7, and deals whole branches of its tree to a rank or a host where they fit.
+  Step micro_batches(const torch::nn::Module& model, std::int64_t count, std::uint64_t seed, std::int64_t number) const;
 
   StepLoss step_loss(const torch::nn::Module& model, std::vector<at::Tensor> weights) const;
   // Returns the norm before clipping.
@@ -93,6 +94,8 @@ class Job {
                    torch::optim::Optimizer* optimizer = nullptr) const;
 
  private:
+  friend class Ledger;
+
   template <typename Impl>
   static std::shared_ptr<Impl> pointer_to(const std::shared_ptr<Impl>& module) {
     return module;

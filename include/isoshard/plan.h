@@ -31,7 +31,7 @@ struct PlannedJob {
   int ranks_per_host = 1;
   int shards = 1;  // Under HSDP.
   ReductionTree tree;
-  std::int64_t micro_batches = 1;  // In a step, over all ranks. They are dealt by `deal`.
+  std::int64_t micro_batches = 1;  // In a step, over all ranks. They are given out by a `Deal`.
   bool is_on_gpus = false;         // Over NCCL.
 };
 
@@ -59,8 +59,6 @@ struct Plan {
 
 // HSDP is planned if `shards` divides the ranks into replicas.
 std::vector<Plan> plan(const PlannedModel& units, const PlannedJob& job);
-// For one host, the left fold, and a micro-batch for each rank.
-std::vector<Plan> plan(const PlannedModel& units, int ranks, int shards);
 
 struct Recommendation {
   PlannedJob job;  // Its `shards` is all the ranks for full sharding.

@@ -38,24 +38,45 @@ class ReductionTree {
   std::vector<std::int64_t> spans_{1};
 };
 
-// One backward of one rank, in a step whose micro-batches have been dealt by `deal`.
-//
-// Teams of neighbouring ranks take consecutive branches. A team works through its branch, one micro-batch for each rank
-// in each turn, and adds those up by itself. The teams exchange their sums when their branches end.
+// One micro-batch's place in a `Deal`.
 struct Turn {
   std::int64_t micro_batch = 0;  // Its k. One that is past the step's last is a filler.
-  int ranks = 1;
-  int team = 1;             // One rank, or a host's.
-  std::int64_t branch = 1;  // Its span.
+  int team = 1;                  // One rank, or a host's.
+  std::int64_t branch = 1;       // Its span.
   bool ends_branch = true;
 
   // The first k of the first team's branch.
   std::int64_t first_of_all(int rank) const { return (micro_batch / branch - rank / team) * branch; }
-  bool operator==(const Turn&) const = default;
 };
 
-// This rank's turns in a step. Of the deals that take no more turns than giving micro-batch k to rank k mod W does, it
-// chooses the one that sends the least between hosts.
-std::vector<Turn> deal(const ReductionTree& tree, std::int64_t micro_batches, int rank, int ranks, int ranks_per_host);
+// Which rank runs each micro-batch of a step, and when.
+//
+// Teams of neighbouring ranks take consecutive branches. A team works through its branch, one micro-batch for each rank
+// in each turn, and adds those up by itself. The teams exchange their sums when their branches end.
+class Deal {
+ public:
+  // In turn: micro-batch k goes to rank k mod W, however many there are.
+  explicit Deal(int ranks) : ranks_(ranks) {}
+  // Of the deals that take no more turns than that, the one that sends the least between hosts.
+  Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host);
+
+  // How many micro-batches each rank runs, fillers included.
+  std::int64_t turns() const;
+  // The k of a rank's micro-batch with that index, and the way back.
+  std::int64_t micro_batch(int rank, std::int64_t index) const;
+  int rank_of(std::int64_t k) const { return static_cast<int>(k % span() / branch_ * team_ + k % team_); }
+  std::int64_t index_of(std::int64_t k) const { return k / span() * (branch_ / team_) + k % branch_ / team_; }
+  Turn turn_of(std::int64_t k) const;
+
+ private:
+  // How many micro-batches one branch for each team covers.
+  std::int64_t span() const { return branch_ * (ranks_ / team_); }
+  std::int64_t crossings(const ReductionTree& tree, int ranks_per_host) const;
+
+  int ranks_;
+  int team_ = 1;
+  std::int64_t branch_ = 1;
+  std::int64_t micro_batches_ = 0;
+};
 
 }  // namespace isoshard

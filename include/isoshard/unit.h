@@ -51,25 +51,24 @@ class Unit {
   static void set_reduction_tree(const std::vector<Unit>& units, const ReductionTree& tree);
   const ReductionTree& reduction_tree() const;
 
-  // As `set_reduction_tree`, with the sums of rule 7 in docs/numerics.md from now on: the left fold is a tree too,
-  // switching synchronisation off changes no bit, and backwards belong to one micro-batch until `begin_micro_batch`.
-  static void make_reproducible(const std::vector<Unit>& units, const ReductionTree& tree);
-  static void begin_micro_batch(const std::vector<Unit>& units);
+  // Whether `Step::make_reproducible` has been called.
+  bool is_reproducible() const;
+  // What a `Step` has said of the next backward: its k, if it has said that, and whether it is a filler.
+  std::optional<std::int64_t> micro_batch() const;
+  bool runs_filler() const;
+  // Whether it is in a branch that is dealt whole, whose sum `.grad` shows only after the step's last backward.
+  bool is_dealt_by_branches() const;
 
-  // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow.
-  void before_forward() const;
-
-  // For a caller that a signal can interrupt anywhere, and so cannot know whether its forward began or ended.
-  // Abandoning does nothing unless a forward with this tag, which must not be zero, is still open.
-  void before_tagged_forward(std::uintptr_t tag) const;
-  void abandon_tagged_forward(std::uintptr_t tag) const;
+  // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow. A `tag` is for a
+  // caller that a signal can interrupt anywhere, and so cannot know whether its forward began or ended.
+  void before_forward(std::uintptr_t tag = 0) const;
 
   // Takes every tensor that the forward returns, and gives back those to return in their place.
   // With `more_follows`, another part of this unit's forward is still to run, so it stays gathered.
   std::vector<at::Tensor> after_forward(std::vector<at::Tensor> outputs, bool more_follows = false) const;
 
-  // For a forward that threw.
-  void abandon_forward() const;
+  // For a forward that threw. With a `tag`, it does nothing unless the forward with that tag is still open.
+  void abandon_forward(std::uintptr_t tag = 0) const;
 
   // Collective for a sharded unit. Gathers it, and leaves it so until a forward, a backward or `release` lets it go.
   // What the user writes to a gathered parameter reaches the stored one at any of those.
@@ -88,18 +87,6 @@ class Unit {
   void set_forward_prefetch(const std::vector<Unit>& units) const;
   void set_backward_prefetch(const std::vector<Unit>& units) const;
 
-  // Keeps one micro-batch's whole gradients, by position, until the next exchange. Undefined ones are absent. `k`
-  // counts the step's micro-batches on the unit's mesh, of which rank r has r, r + W and so on. Each is folded in its
-  // own place, so the bits are those of a backward for each, whatever the order of these calls. They come before what a
-  // backward brings. If the unit's meshes differ in size, call it on each `group`.
-  void accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) const;
-
-  // As `accumulate`, for the sum that backwards made while `Behaviour::set_aside_wave` was this wave. Unset that first.
-  void submit_wave(std::int64_t wave) const;
-
-  // Collective. Takes this rank's part in a backward that the others run through the unit's model, with no gradients.
-  void run_empty_backward() const;
-
   // Collective. The first starts to exchange all that waits in this unit's model. `.grad` has the result after the
   // second, or once the next backward has begun.
   void start_reduce() const;
@@ -116,7 +103,7 @@ class Unit {
   // Those since the last call, under `Behaviour::fingerprints_terms`. If the unit has several groups, ask each.
   std::vector<TermFingerprints> take_term_fingerprints() const;
 
-  // Whether any kept gradients wait for the rest of a branch that was dealt by `Behaviour::turn`. No `.grad` shows
+  // Whether any kept gradients wait for the rest of a branch that was dealt whole. No `.grad` shows
   // them.
   bool has_open_branch() const;
 
@@ -141,7 +128,7 @@ class Unit {
   // gathered parameter of this unit.
   at::Tensor lookup_sink(const at::Tensor& table) const;
 
-  // Of the first group, and for all of them.
+  // The first reads the first group's, and the second sets every group's.
   Behaviour behaviour() const;
   void set_behaviour(const Behaviour& behaviour) const;
 
@@ -152,6 +139,7 @@ class Unit {
   UnitStats stats() const;
 
  private:
+  friend class Step;
   using Groups = std::vector<std::shared_ptr<ScheduledGroup>>;
 
   Unit(std::shared_ptr<Scheduler> scheduler, Groups groups);

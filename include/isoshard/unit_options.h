@@ -23,7 +23,7 @@ struct Placement {
   std::optional<c10::Device> compute_device;
 };
 
-// What may change between steps. All ranks must choose alike, except for `runs_filler`, `has_joined` and `turn`.
+// What may change between steps. All ranks must choose alike.
 struct Behaviour {
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
@@ -45,34 +45,18 @@ struct Behaviour {
   // Whether embedding lookups sum their gradients in fp32, or in the table's compute dtype.
   bool widen_lookups = true;
 
-  // This rank has no micro-batch of its own, and runs one only to keep the others company. Its gradients count as
-  // absent, not as zeros.
-  bool runs_filler = false;
-
   // Every gather puts the parameters at the same addresses, as a CUDA graph needs. Their memory is then never free.
   bool keep_gathered_memory = false;
-
-  // Which micro-batch the next backward is, from `deal`. Unset, the j-th backward on rank r is j * W + r. While it is
-  // set, `.grad` is defined only after the step's last backward.
-  std::optional<Turn> turn;
-
-  // This rank has run out of inputs, and takes part in the others' exchanges: see `Unit::run_empty_backward`. If they
-  // have cleared `.grad`, its own is cleared too.
-  bool has_joined = false;
-
-  // For a pipeline, whose micro-batches overlap. While it is set, nothing is exchanged, and backwards add to a sum on
-  // this rank for micro-batch `wave * W + r`: see `Unit::submit_wave`. A negative number drops their gradients.
-  std::optional<std::int64_t> set_aside_wave;
 
   // Each of this rank's terms is fingerprinted, widened and divided as it enters the sum: see
   // `Unit::take_term_fingerprints`. Ranks may differ in this too.
   bool fingerprints_terms = false;
 };
 
-// Of the terms that one backward gave one parameter group.
+// Fingerprints of the terms that one backward gave one parameter group.
 struct TermFingerprints {
-  at::Tensor by_parameter;  // As from `additive_fingerprints`. An absent term has 0.
-  std::optional<std::int64_t> set_aside_wave;
+  at::Tensor by_parameter;                  // As from `additive_fingerprints`. An absent term has 0.
+  std::optional<std::int64_t> micro_batch;  // As from `Unit::micro_batch`.
 };
 
 struct UnitStats {

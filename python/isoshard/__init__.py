@@ -11,6 +11,7 @@ from torch.distributed.fsdp import UnshardHandle
 
 from ._checkpoints import Checkpoints, load, save
 from ._switch.auditing import Finding, audit
+from ._switch.micro_batches import micro_batches
 from ._switch.replacing import replace_fsdp2
 from ._switch.reproducible import reproducible
 from ._tools.ledger.recording import Ledger
@@ -62,6 +63,7 @@ __all__ = [
     "load",
     "load_pretrained",
     "loss_weights",
+    "micro_batches",
     "parity",
     "register_fsdp_forward_method",
     "replace_fsdp2",

@@ -80,8 +80,7 @@ void bind_engine(py::module_& module) {
             return engine.add_up(purpose, [&] { return Counts{.on_host = integers}; }).on_host;
           },
           WithoutGil())
-      .def("broadcast", &Engine::broadcast, WithoutGil())
-      .def("broadcast_from", &Engine::broadcast_from, WithoutGil());
+      .def("broadcast", &Engine::broadcast, py::arg(), py::arg(), py::arg("source") = 0, WithoutGil());
 
   py::class_<KernelTrial>(module, "KernelTrial")
       .def_readonly("name", &KernelTrial::name)

@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "isoshard/comparison.h"
 #include "isoshard/gradient_dump.h"
+#include "isoshard/ledger_lines.h"
 
 namespace isoshard::bindings {
 namespace {
@@ -83,6 +84,10 @@ void bind_comparison(py::module_& module) {
 }  // namespace
 
 void bind_parity(py::module_& module) {
+  module.attr("LEDGER_FORMAT") = kLedgerFormat;
+  module.attr("LEDGER_VERSION") = kLedgerVersion;
+  module.def("ledger_header", &ledger_header);
+  module.def("ledger_step", &ledger_step);
   bind_causes(module);
   bind_comparison(module);
   py::class_<DumpedRun>(module, "DumpedRun")

@@ -9,10 +9,6 @@ void bind_plan(py::module_& module) {
   py::class_<ReductionTree>(module, "ReductionTree")
       .def(py::init<std::vector<std::int64_t>>())
       .def_property_readonly("fan_in", [](const ReductionTree& tree) { return py::tuple(py::cast(tree.fan_in())); });
-  py::class_<Turn>(module, "Turn")
-      .def_readonly("micro_batch", &Turn::micro_batch)
-      .def_readonly("branch", &Turn::branch);
-  module.def("deal", &deal);
   module.def("even_cut_dimension", &even_cut_dimension);
 
   py::class_<PlannedParameter>(module, "PlannedParameter")
@@ -39,7 +35,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("job", &Recommendation::job)
       .def_readonly("plan", &Recommendation::plan)
       .def_readonly("fits", &Recommendation::fits);
-  module.def("plan", py::overload_cast<const PlannedModel&, const PlannedJob&>(&plan));
+  module.def("plan", &plan);
   module.def("recommend", &recommend);
   module.def("warnings_about", &warnings_about);
 }

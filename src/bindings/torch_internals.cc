@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include <array>
+#include <set>
 #include <string>
 
 #include "bindings.h"
@@ -27,12 +28,14 @@ py::object& dtensor_class() {
   return *type;
 }
 
+bool writes_to_list(const c10::FunctionSchema& schema) {
+  const c10::AliasInfo* alias = schema.arguments().empty() ? nullptr : schema.arguments().front().alias_info();
+  return alias != nullptr && alias->isWrite() && schema.arguments().front().type()->kind() == c10::TypeKind::ListType;
+}
+
 // The `foreach` and fused operators move version counters in their kernels, which a DTensor never reaches.
 void count_writes_to_lists(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
-  const std::vector<c10::Argument>& arguments = op.schema().arguments();
-  if (arguments.empty() || arguments.front().alias_info() == nullptr || !arguments.front().alias_info()->isWrite())
-    return;
-  const c10::IValue& first = stack[stack.size() - arguments.size()];
+  const c10::IValue& first = stack[stack.size() - op.schema().arguments().size()];
   if (!first.isTensorList()) return;
   const py::gil_scoped_acquire gil;
   for (const c10::IValue& element : first.toListRef()) {
@@ -94,7 +97,7 @@ bool unwrap_for_fused_adam(const c10::OperatorHandle& op, torch::jit::Stack& sta
 
 // What torch's own fallback for that key does, between a look at what is written and a look at any error.
 void run_watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  count_writes_to_lists(op, *stack);
+  if (writes_to_list(op.schema())) count_writes_to_lists(op, *stack);
   if (unwrap_for_fused_adam(op, *stack)) return op.callBoxed(stack);
   try {
     const at::impl::MaybeSetTLSOnEntryGuard guard;
@@ -110,9 +113,9 @@ void run_watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   }
 }
 
-// DTensor dispatches in C++, where no Python hook runs. Only operators on tensor subclasses pass this key. Call it
-// once.
-void watch_dtensor_operators(py::object type, py::object advise) {
+// DTensor dispatches in C++, where no Python hook runs. Only operators on tensor subclasses pass this key. It watches
+// those that write to lists, and the `named` ones. Call it once.
+void watch_dtensor_operators(py::object type, const std::set<std::string>& named, py::object advise) {
   dtensor_class() = std::move(type);
   adviser() = std::move(advise);
   static auto* const library =
@@ -120,6 +123,7 @@ void watch_dtensor_operators(py::object type, py::object advise) {
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = name.getNamespace() == "aten" ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
     if (!op || op->hasKernelForDispatchKey(kFirstKeyOfSubclasses)) continue;
+    if (!writes_to_list(op->schema()) && !named.contains(name.name)) continue;
     library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_watched>());
   }
 }

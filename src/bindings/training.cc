@@ -3,6 +3,7 @@
 #include "isoshard/clipping.h"
 #include "isoshard/expert_losses.h"
 #include "isoshard/muon.h"
+#include "isoshard/step.h"
 #include "isoshard/step_loss.h"
 
 namespace isoshard::bindings {
@@ -40,6 +41,30 @@ void bind_muon(py::module_& module) {
   module.def("muon_step", &muon_step, WithoutGil());
 }
 
+void bind_step(py::module_& module) {
+  using Count = std::optional<std::int64_t>;
+  module.def("derive_seed", &derive_seed);
+  py::class_<Deal>(module, "Deal")
+      .def(py::init<int>())
+      .def(py::init<const ReductionTree&, std::int64_t, int, int>())
+      .def_property_readonly("turns", &Deal::turns)
+      .def("micro_batch", &Deal::micro_batch);
+  py::class_<Step>(module, "Step")
+      .def(py::init([](const Engine& engine, const std::vector<Unit>& model, Count micro_batches,
+                       const std::optional<ReductionTree>& dealt_by) {
+        return Step(engine, model, {.micro_batches = micro_batches, .dealt_by = dealt_by});
+      }))
+      .def_static("make_reproducible", &Step::make_reproducible, WithoutGil())
+      .def("micro_batch", &Step::micro_batch)
+      .def("begin", &Step::begin, WithoutGil())
+      .def("end", &Step::end, WithoutGil())
+      .def("hold", &Step::hold, WithoutGil())
+      .def("submit", py::overload_cast<std::int64_t>(&Step::submit, py::const_), WithoutGil())
+      .def("stand_by", &Step::stand_by, WithoutGil())
+      .def("add_loss", &Step::add_loss)
+      .def("total_loss", &Step::total_loss, WithoutGil());
+}
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor> clip(
     const std::vector<std::pair<Tensors, std::optional<Engine>>>& groups, double max_norm, double norm_type,
     bool error_if_nonfinite, bool in_place, const std::optional<Engine>& stages) {
@@ -62,6 +87,7 @@ Loss count_without_gil(const Engine& engine, const std::vector<Unit>& model, con
 void bind_training(py::module_& module) {
   module.def("adamw_step", &step, WithoutGil());
   bind_muon(module);
+  bind_step(module);
   module.def("queue_clipping", &clip, WithoutGil());
 
   py::enum_<Weighting>(module, "Weighting")

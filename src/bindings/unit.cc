@@ -130,11 +130,7 @@ void bind_unit(py::module_& module) {
       .def_readwrite("sync_gradients", &Behaviour::sync_gradients)
       .def_readwrite("divide_factor", &Behaviour::divide_factor)
       .def_readwrite("keep_gathered_memory", &Behaviour::keep_gathered_memory)
-      .def_readwrite("runs_filler", &Behaviour::runs_filler)
-      .def_readwrite("has_joined", &Behaviour::has_joined)
       .def_readwrite("fingerprints_terms", &Behaviour::fingerprints_terms)
-      .def_readwrite("set_aside_wave", &Behaviour::set_aside_wave)
-      .def_readwrite("turn", &Behaviour::turn)
       .def_readwrite("widen_lookups", &Behaviour::widen_lookups);
 
   py::class_<UnitStats>(module, "UnitStats")
@@ -162,17 +158,17 @@ void bind_unit(py::module_& module) {
   py::class_<Unit>(module, "Unit")
       .def(py::init<const std::string&, std::vector<GroupOptions>>())
       .def("group", &Unit::group)
-      .def("submit_wave", &Unit::submit_wave, WithoutGil())
-      .def("run_empty_backward", &Unit::run_empty_backward, WithoutGil())
       .def_static("link", &Unit::link, WithoutGil())
       .def_static("set_reduction_tree", &Unit::set_reduction_tree, WithoutGil())
-      .def_static("make_reproducible", &Unit::make_reproducible, WithoutGil())
-      .def_static("begin_micro_batch", &Unit::begin_micro_batch, WithoutGil())
       .def("reduction_tree", &Unit::reduction_tree)
+      .def_property_readonly("is_reproducible", &Unit::is_reproducible)
+      .def_property_readonly("micro_batch", &Unit::micro_batch)
+      .def_property_readonly("runs_filler", &Unit::runs_filler)
+      .def_property_readonly("is_dealt_by_branches", &Unit::is_dealt_by_branches)
       .def("has_open_branch", &Unit::has_open_branch, WithoutGil())
-      .def("before_forward", &Unit::before_tagged_forward, WithoutGil())
+      .def("before_forward", &Unit::before_forward, WithoutGil())
       .def("after_forward", &Unit::after_forward, WithoutGil())
-      .def("abandon_forward", &Unit::abandon_tagged_forward, WithoutGil())
+      .def("abandon_forward", &Unit::abandon_forward, WithoutGil())
       .def("gather", &Unit::gather, WithoutGil())
       .def("release", &Unit::release, WithoutGil())
       .def("set_forward_prefetch", &Unit::set_forward_prefetch, WithoutGil())
@@ -193,7 +189,7 @@ void bind_unit(py::module_& module) {
           "take_term_fingerprints",
           [](const Unit& unit) {
             std::vector<std::pair<at::Tensor, std::optional<std::int64_t>>> all;
-            for (auto& [totals, wave] : unit.take_term_fingerprints()) all.emplace_back(totals, wave);
+            for (auto& [totals, k] : unit.take_term_fingerprints()) all.emplace_back(totals, k);
             return all;
           },
           WithoutGil())

@@ -1,5 +1,6 @@
 #include "isoshard/job.h"
 
+#include <algorithm>
 #include <set>
 
 #include "isoshard/clipping.h"
@@ -83,9 +84,12 @@ void Job::set_reduction_tree(const Module& model, std::vector<std::int64_t> fan_
   Unit::set_reduction_tree(units(model), ReductionTree(std::move(fan_in)));
 }
 
-std::vector<Turn> Job::deal(const Module& model, std::int64_t micro_batches) const {
-  const ReductionTree tree = units(model).front().reduction_tree();
-  return isoshard::deal(tree, micro_batches, rank(), ranks(), engine().ranks_per_host());
+Step Job::micro_batches(const Module& model, std::int64_t count, std::uint64_t seed, std::int64_t number) const {
+  const std::vector<Unit> all = units(model);
+  const ReductionTree tree = all.front().reduction_tree();
+  if (!std::ranges::all_of(all, &Unit::is_reproducible)) Step::make_reproducible(all, tree);
+  configure(model, [](Behaviour& behaviour) { behaviour.divide_factor = behaviour.divide_factor.value_or(1); });
+  return {engine(), all, {seed, number, count, tree}};
 }
 
 StepLoss Job::step_loss(const Module& model, std::vector<at::Tensor> weights) const {

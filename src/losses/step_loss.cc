@@ -58,7 +58,7 @@ StepLoss::StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tenso
 }
 
 at::Tensor StepLoss::weights_of(std::size_t micro_batch) const {
-  if (!model_.empty() && model_.front().behaviour().runs_filler) return {};
+  if (!model_.empty() && model_.front().runs_filler()) return {};
   if (micro_batch >= weights_.size()) {
     throw Error("there is no micro-batch ", micro_batch, ": this rank gave weights for ", weights_.size(),
                 ". Make a new loss for each step, and number this rank's micro-batches from 0.");

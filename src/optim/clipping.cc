@@ -58,9 +58,4 @@ QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const Cli
   return {norm, scale, narrow_norm};
 }
 
-Clipping clip_gradient_norm(const std::vector<Gradients>& gradients, const ClipOptions& options) {
-  const QueuedClipping clipping = queue_clipping(gradients, options);
-  return {clipping.norm.item<double>(), clipping.scale.item<double>()};
-}
-
 }  // namespace isoshard

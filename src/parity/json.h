@@ -1,4 +1,4 @@
-// Just enough JSON writing for a safetensors header.
+// Just enough JSON writing for a safetensors header and a ledger's lines.
 #pragma once
 
 #include <c10/util/StringUtil.h>

@@ -55,7 +55,7 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
   // The computing waits for the packing alone, and can then reuse the gradients' memory.
   stream.run(device, Waiter::Stream, start).wait();
   if (!stream.is_beside(device)) return;
-  // A wait only orders streams there, so every stage is queued now. The computing waits for them a round later.
+  // On a GPU, `wait` does not block the host, so queue every stage now. The compute stream joins in the next round.
   stored_ = stream.run(device, group_->waiter(), [&] {
     while (stage_ != Stage::Stored) take_stage();
   });
@@ -126,9 +126,10 @@ void Exchange::add_to_team_branch(std::vector<PartialSums>& sums) {
   const std::vector<TreeJob> jobs = jobs_for(sums, plan_->sum_dtypes());
   const int team = plan_->place().team;
   if (changes_gradients()) {
-    close_branches(jobs, group_->tree(), group_->fold_rule().divisor);
+    close_branches(jobs, group_->step().tree(), group_->fold_rule().divisor);
   } else {
-    fold_branches(jobs, group_->tree(), 0, own_first_ - network_.rank() % team + team, group_->fold_rule().divisor);
+    fold_branches(jobs, group_->step().tree(), 0, own_first_ - network_.rank() % team + team,
+                  group_->fold_rule().divisor);
   }
   for (std::size_t index = 0; index < sums.size(); ++index) {
     BranchSums& branch = group_->parameters()[index]->kept.branch;
@@ -158,7 +159,7 @@ void Exchange::start_crossing(std::vector<PartialSums> sums) {
 
 void Exchange::fold(std::vector<PartialSums> sums) {
   // A hook may have changed `.grad` in this very backward.
-  if (group_->follows_tree()) group_->tree_state().follow_user();
+  if (group_->step().follows_tree()) group_->step().tree_state().follow_user();
   if (stage_ == Stage::Spreading) return fold_and_spread(sums);
   store([&](const std::vector<GradientTarget>& targets) {
     std::vector<Total> totals;
@@ -172,7 +173,8 @@ void Exchange::fold(std::vector<PartialSums> sums) {
 
 // Its whole is a replicated unit's gradients, or this rank's shards of them.
 Layout Exchange::layout_of_spread() const {
-  return plan_->staged() ? group_->layout_among_replicas(grad_dtypes_) : group_->layout_for(grad_dtypes_);
+  return plan_->staged() ? group_->layouts().among_replicas(grad_dtypes_)
+                         : group_->layouts().among_owners(grad_dtypes_);
 }
 
 void Exchange::fold_and_spread(std::vector<PartialSums>& sums) {
@@ -219,9 +221,9 @@ void Exchange::store(const GradientWriter& write) {
     if (is_absent_[index] && is_absent_[index]()) dtypes[index] = kUnused;
   }
   store_gradients(*group_, dtypes, graph_stream_, write);
-  if (!group_->follows_tree()) return;
-  if (!plan_->follows_tree()) group_->tree_state().forget();
-  group_->tree_state().end_fold(end_of_all() % group_->tree().period() != 0, group_->device().is_cpu());
+  if (!group_->step().follows_tree()) return;
+  if (!plan_->follows_tree()) group_->step().tree_state().forget();
+  group_->step().tree_state().end_fold(end_of_all() % group_->step().tree().period() != 0, group_->device().is_cpu());
 }
 
 void Exchange::start_relay(Terms terms) {

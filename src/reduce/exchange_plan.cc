@@ -12,7 +12,7 @@ void promote(at::ScalarType& widest, at::ScalarType dtype) {
 }
 
 Arrangement arrangement_of(const ParameterGroup& group, const Network& network) {
-  Arrangement of{group.ranks(), network.ranks_per_host(), group.owners(), group.follows_tree()};
+  Arrangement of{group.ranks(), network.ranks_per_host(), group.owners(), group.step().follows_tree()};
   std::vector<at::ScalarType> dtypes;
   for (const auto& parameter : group.parameters()) {
     dtypes.push_back(parameter->stored().requires_grad ? parameter->compute_dtype() : kUnused);
@@ -22,7 +22,7 @@ Arrangement arrangement_of(const ParameterGroup& group, const Network& network) 
     of.term_bytes += elements * static_cast<std::int64_t>(c10::elementSize(term));
     of.sum_bytes += elements * static_cast<std::int64_t>(c10::elementSize(parameter->sum_dtype(term)));
   }
-  of.needs_flat_cut = group.is_replicated() && is_cut_unevenly(group.layout_for(dtypes));
+  of.needs_flat_cut = group.is_replicated() && is_cut_unevenly(group.layouts().among_owners(dtypes));
   return of;
 }
 
@@ -59,8 +59,8 @@ void connect_route(const ParameterGroup& group, Network& network) {
 ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready, const Network& network)
     : ready_(std::move(ready)),
       has_replica_sums_(!ready_.all([](const ReadyGradients& each) { return !each.has_replica_sums; })),
-      follows_tree_(group.follows_tree() && !has_replica_sums_),
-      tree_(follows_tree_ ? group.tree() : ReductionTree()),
+      follows_tree_(group.step().follows_tree() && !has_replica_sums_),
+      tree_(follows_tree_ ? group.step().tree() : ReductionTree()),
       route_(route_of(group, ready_, has_replica_sums_, network)),
       grad_dtypes_(group.parameters().size(), kUnused),
       sum_dtypes_(grad_dtypes_) {
@@ -75,7 +75,8 @@ ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> r
     }
   }
   if (route_.kind == Route::Kind::Staged) {
-    staged_ = std::make_shared<StagedPlan>(group.cut(), ready_, tree_, sum_dtypes_, group.rank(), route_.team);
+    staged_ =
+        std::make_shared<StagedPlan>(group.layouts().cut(), ready_, tree_, sum_dtypes_, group.rank(), route_.team);
   } else {
     direct_ = std::make_shared<DirectPlan>(group, ready_);
   }

@@ -55,13 +55,17 @@ void require_plannable(const PlannedJob& job) {
   }
 }
 
+std::vector<Turn> turns_of_first_rank(const PlannedJob& job) {
+  const Deal deal(job.tree, job.micro_batches, job.ranks, job.ranks_per_host);
+  std::vector<Turn> turns(deal.turns());
+  for (std::int64_t index = 0; index < deal.turns(); ++index) turns[index] = deal.turn_of(deal.micro_batch(0, index));
+  return turns;
+}
+
 class Planner {
  public:
   Planner(const PlannedJob& job, Sharding sharding)
-      : job_(job),
-        sharding_(sharding),
-        turns_(deal(job.tree, job.micro_batches, 0, job.ranks, job.ranks_per_host)),
-        plan_{sharding.name} {}
+      : job_(job), sharding_(sharding), turns_(turns_of_first_rank(job)), plan_{sharding.name} {}
 
   Plan plan(const PlannedModel& units) {
     Cost reductions;
@@ -173,10 +177,6 @@ std::vector<Plan> plan(const PlannedModel& units, const PlannedJob& job) {
   plans.reserve(shardings.size());
   for (const Sharding& sharding : shardings) plans.push_back(Planner(job, sharding).plan(units));
   return plans;
-}
-
-std::vector<Plan> plan(const PlannedModel& units, int ranks, int shards) {
-  return plan(units, {.ranks = ranks, .ranks_per_host = ranks, .shards = shards, .micro_batches = ranks});
 }
 
 Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::int64_t device_bytes) {

@@ -55,7 +55,7 @@ struct ReadyGradients {
   std::vector<PackedTable> packed;
 
   bool creates_graph = false;
-  // Of what a replicated unit's `.grad` holds already. Each rank adds to its own rows of that, for all.
+  // A hash of a replicated unit's existing `.grad`. It must match on all ranks, since each updates one slice for all.
   std::uint64_t existing = 0;
   bool may_clear_existing = false;  // This rank has joined, and so missed any `zero_grad`.
 

@@ -2,61 +2,27 @@
 
 #include <algorithm>
 
-#include "device/formats.h"
-#include "isoshard/error.h"
-
 namespace isoshard {
-
-void accumulate(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients) {
-  if (k < 0 || k % group.ranks() != group.rank()) {
-    throw Error("micro-batch ", k, " is not rank ", group.rank(), "'s. Give micro-batch k to rank k mod ",
-                group.ranks(), ".");
-  }
-  const std::int64_t wave = k / group.ranks();
-  for (std::size_t index = 0; index < gradients.size(); ++index) {
-    const Parameter& parameter = *group.parameters()[index];
-    const at::Tensor& gradient = gradients[index];
-    if (!gradient.defined()) continue;
-    const bool fits = gradient.layout() == at::kStrided && !is_subclass(gradient) &&
-                      gradient.device() == group.device() &&
-                      gradient.sizes() == at::IntArrayRef(parameter.stored().shape) &&
-                      (parameter.stored().values.is_complex() ? gradient.is_complex() : gradient.is_floating_point());
-    if (!fits || !parameter.stored().requires_grad || parameter.kept.apart.contains(wave)) {
-      throw Error("in unit '", group.name(), "', '", parameter.name(), "' cannot take ",
-                  dtype_name(gradient.scalar_type()), gradient.sizes(), " for micro-batch ", k,
-                  ". Give a trainable parameter one plain gradient of its whole ", "shape for each micro-batch, on ",
-                  group.device(), ".");
-    }
-  }
-  for (std::size_t index = 0; index < gradients.size(); ++index) {
-    Parameter& parameter = *group.parameters()[index];
-    if (gradients[index].defined()) parameter.kept.apart[wave] = parameter.as_term(gradients[index].detach().clone());
-  }
-  keep_gradients(group, /*creates_graph=*/false);
-}
 
 std::int64_t first_wave(const ParameterGroup& group) {
   std::int64_t wave = kLastWave;
   for (const auto& parameter : group.parameters()) {
-    if (!parameter->kept.apart.empty()) wave = std::min(wave, parameter->kept.apart.begin()->first);
+    for (const std::int64_t submitted : parameter->kept.held.submitted_waves()) wave = std::min(wave, submitted);
   }
   return wave;
 }
 
 std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave) {
-  if (wave == kLastWave) return group.folds_own_branch() ? take_own_branch(group) : group.take_terms();
+  if (wave == kLastWave) return group.step().folds_own_branch() ? take_own_branch(group) : take_last_terms(group);
   std::vector<at::Tensor> terms;
   terms.reserve(group.parameters().size());
-  for (const auto& parameter : group.parameters()) {
-    auto apart = parameter->kept.apart.extract(wave);
-    terms.push_back(apart ? apart.mapped() : at::Tensor());
-  }
+  for (const auto& parameter : group.parameters()) terms.push_back(parameter->kept.held.take_submitted(wave));
   return terms;
 }
 
 void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms) {
   for (std::size_t index = 0; index < terms.size(); ++index) {
-    if (terms[index].defined()) group.parameters()[index]->kept.apart[wave] = terms[index];
+    if (terms[index].defined()) group.parameters()[index]->kept.held.put_submitted(wave, terms[index]);
   }
 }
 

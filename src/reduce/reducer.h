@@ -1,8 +1,7 @@
 // One mesh's gradients, from the ranks' terms to `.grad`. It outlives any one backward.
 //
-//   accumulate(k, gradients)   keeps a micro-batch's terms on this rank
-//   take_terms()               gives those of one wave, which is one micro-batch for each rank
-//   reduce()                   starts the exchange and the fold, once every rank has said what it has
+//   take_terms()   gives this rank's terms of one wave, which is one micro-batch for each rank
+//   reduce()       starts the exchange and the fold, once every rank has said what it has
 #pragma once
 
 #include <deque>
@@ -15,9 +14,6 @@
 #include "reduce/exchange.h"
 
 namespace isoshard {
-
-// Micro-batch `k` of a step is rank `k mod W`'s. `gradients` are whole, by parameter, and may be undefined.
-void accumulate(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients);
 
 // The earliest wave that this rank has terms of.
 std::int64_t first_wave(const ParameterGroup& group);

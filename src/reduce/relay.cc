@@ -11,7 +11,7 @@ void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums) {
   std::vector<FoldJob> jobs;
   for (std::size_t index = 0; index < sums.size(); ++index) {
     if (!sums[index].defined()) continue;
-    terms[index].empty() ? fill_with_nothing(sums[index]) : jobs.push_back({terms[index], {}, sums[index]});
+    terms[index].empty() ? fill_negative_zero(sums[index]) : jobs.push_back({terms[index], {}, sums[index]});
   }
   fold_all(jobs, {});
 }
@@ -35,7 +35,7 @@ Relay::Relay(GroupRef group, Terms terms, std::vector<at::ScalarType> sum_dtypes
 }
 
 SplitsRef Relay::splits_for(const std::vector<at::ScalarType>& dtypes, int first, int end) const {
-  const std::int64_t bytes = group_->layout_for(dtypes).parcel_bytes(owner());
+  const std::int64_t bytes = group_->layouts().among_owners(dtypes).parcel_bytes(owner());
   std::vector<std::int64_t> sent(replicas_.ranks());
   std::vector<std::int64_t> received(replicas_.ranks());
   if (holds()) std::fill(sent.begin() + first, sent.begin() + end, bytes);
@@ -45,7 +45,7 @@ SplitsRef Relay::splits_for(const std::vector<at::ScalarType>& dtypes, int first
 
 std::vector<at::Tensor> Relay::pieces_of(const at::Tensor& buffer, std::int64_t start,
                                          const std::vector<at::ScalarType>& dtypes) const {
-  const Layout layout = group_->layout_for(dtypes);
+  const Layout layout = group_->layouts().among_owners(dtypes);
   std::vector<at::Tensor> pieces(dtypes.size());
   for (std::size_t index = 0; index < pieces.size(); ++index) {
     const ByteRange piece = layout.pieces_in_parcel(owner())[index];

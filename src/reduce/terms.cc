@@ -10,8 +10,8 @@ namespace isoshard {
 namespace {
 
 Layout layout_of(const ReadyGradients& ready, const ParameterGroup& group) {
-  if (ready.packed.empty()) return group.layout_for(ready.dtypes);
-  std::vector<Extent> extents = group.extents_for(ready.dtypes);
+  if (ready.packed.empty()) return group.layouts().among_owners(ready.dtypes);
+  std::vector<Extent> extents = group.layouts().extents_for(ready.dtypes);
   for (const PackedTable& table : ready.packed) {
     extents[table.parameter] = extent_of_touched_rows(extents[table.parameter], table.row_capacity, group.owners());
   }
@@ -140,7 +140,7 @@ ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::Sc
     const bool is_complex = c10::isComplexType(group.parameters()[index]->compute_dtype());
     dtypes.push_back(grad_dtypes[index] == kUnused ? kUnused : (is_complex ? c10::toComplexType(real) : real));
   }
-  const Layout layout = group.layout_for(dtypes);
+  const Layout layout = group.layouts().among_owners(dtypes);
   const std::int64_t bytes = std::max(layout.parcel_bytes(0), kAlignment) * shards.ranks();
   const at::Tensor parts = allocate_bytes(bytes, group.device()).zero_();
   // One parameter is widened at a time.

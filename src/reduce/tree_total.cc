@@ -106,13 +106,13 @@ void fold_from_left(const ParameterGroup& group, const std::vector<Total>& total
 }
 
 void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldPlace& place) {
-  if (group.is_reproducible() && group.tree_state().was_last_fold(place)) {
+  if (group.step().is_reproducible() && group.step().tree_state().was_last_fold(place)) {
     throw Error("unit '", group.name(), "' got gradients twice in one backward, as from nested reentrant checkpoints, ",
                 "and their order would depend on the ranks. Checkpoint with use_reentrant=False.");
   }
-  const ReductionTree& tree = group.tree();
+  const ReductionTree& tree = group.step().tree();
   const FoldRule rule = group.fold_rule();
-  std::vector<ParameterSums>& hidden = group.tree_state().begin_fold(place, group.parameters().size());
+  std::vector<ParameterSums>& hidden = group.step().tree_state().begin_fold(place, group.parameters().size());
   take_up_hidden_sums(totals, hidden, place.backward, group.device());
   fold_branches(jobs_for(totals), tree, 0, place.end, rule.divisor);
 

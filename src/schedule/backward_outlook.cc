@@ -30,13 +30,13 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
       for (const std::uint64_t word : std::initializer_list<std::uint64_t>{
                std::uint64_t(group->id()), std::uint64_t(&parameter - group->parameters().data()), outlook.ways,
                lookups, kept.has_local_sum(), kept.for_replicas.defined(), parameter->has_assigned_gradient(),
-               kept.apart.size(), kept.branch.sums.empty()}) {
+               kept.held.submitted_waves().size(), kept.branch.sums.empty()}) {
         add(word);
       }
     }
     if (last_to_run != internals::kUnordered) boundaries.push_back({last_to_run, group->id(), 2});
     if (has_gradients || last_to_run != internals::kUnordered || called.contains(group->id()) ||
-        group->calls_to_recompute() > 0 || group->behaviour().has_joined) {
+        group->calls_to_recompute() > 0 || group->step().has_joined()) {
       models.insert(&group->model());
     }
   }
@@ -52,11 +52,11 @@ void BackwardOutlook::add(std::uint64_t word) { signature_ = mix_into(signature_
 void BackwardOutlook::add_settings(ScheduledGroup& group) {
   const Behaviour& behaviour = group.behaviour();
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
-                          group.is_asked_to_wait(), behaviour.runs_filler, behaviour.has_joined, group.has_team_copy(),
-                          group.is_running()}) {
+                          group.is_asked_to_wait(), group.step().is_filler(), group.step().has_joined(),
+                          group.has_team_copy(), group.is_running()}) {
     add(flag ? 1 : 0);
   }
-  if (group.tree_progress() != nullptr) {
+  if (group.step().progress() != nullptr) {
     const TreePlace place = tree_place_of(group, kLastWave);
     for (const std::int64_t word : {place.first, place.branch, std::int64_t{place.team}, std::int64_t{place.backward}})
       add(word);

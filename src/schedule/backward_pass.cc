@@ -173,7 +173,7 @@ void BackwardPass::abandon() {
   for (const ScheduledRef& group : groups) {
     group->forget_recomputations();
     for (const auto& parameter : group->parameters()) parameter->gradient().discard();
-    if (TreeProgress* progress = group->tree_progress()) progress->restart();
+    if (TreeProgress* progress = group->step().progress()) progress->restart();
   }
   // Last, since it may throw, and no gradient of this backward must reach the next.
   for (const ScheduledRef& group : groups) {
@@ -194,8 +194,8 @@ std::vector<ScheduledRef> BackwardPass::groups_of_reached_models() const {
 bool BackwardPass::synchronises(const ScheduledGroup& group) const {
   const bool replicas_wait = group.replicas() > 1 && !group.behaviour().sync_replicas;
   // The turn's own backward is still to come, and it ends the branch.
-  if (returns_gradients_ && group.behaviour().turn) return false;
-  return group.behaviour().sync_gradients && !group.defers_exchange() &&
+  if (returns_gradients_ && group.step().turn()) return false;
+  return group.behaviour().sync_gradients && !group.step().defers_exchange() &&
          !(replicas_wait && mesh_->network().sums_natively());
 }
 
@@ -233,7 +233,7 @@ void BackwardPass::make_offers() {
     ScheduledGroup& group = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(group)) let_go(group);
     if (!is_done_with(group)) return false;
-    if (group.defers_exchange()) {
+    if (group.step().defers_exchange()) {
       prepare_terms(group);
       add_to_own_branch(group);
     }
@@ -260,7 +260,7 @@ void BackwardPass::make_offers() {
 }
 
 void BackwardPass::note_missing_gradients(const ScheduledGroup& group) {
-  if (group.behaviour().runs_filler) return;
+  if (group.step().is_filler()) return;
   for (const auto& parameter : group.parameters()) {
     if (parameter->stored().requires_grad && parameter->gradient().is_empty()) missing_.push_back(parameter.get());
   }
@@ -278,8 +278,8 @@ const ReadyGradients* BackwardPass::foreseen_offer(const ScheduledGroup& group) 
 }
 
 // A gradient that the graph promised has not come, and the other ranks have gone ahead. So -0 takes its place, which
-// changes no bit. If that is so on every rank, `.grad` must stay as it is. Each signs before it sends, so whoever has
-// the result can count them.
+// changes no bit. If that is so on every rank, `.grad` must stay as it is. Each rank increments a counter in the store
+// before sending, so a receiver can tell whether all ranks lacked this gradient.
 void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen,
                                              OwnTerms& own) {
   const RollCall& roll_call = mesh_->network().roll_call();
@@ -289,7 +289,7 @@ void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const 
     if (term.defined() || foreseen.dtypes[index] == kUnused || foreseen.row_capacity_of(index) > 0) continue;
     term = at::empty(group.parameters()[index]->cut_shape(),
                      at::TensorOptions(foreseen.dtypes[index]).device(group.device()));
-    fill_with_nothing(term);
+    fill_negative_zero(term);
     names[index] = c10::str("absent/", opened_in_round_, "/", group.id(), "/", index);
     coordinator_.wait_for({.purpose = Purpose::Backward, .subject = group.name()},
                           [&] { roll_call.sign(names[index]); });
@@ -305,7 +305,8 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   const Network& network = mesh_->network();
   // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
   const bool packs = network.works_in_background() && !network.is_dry_run() && !network.sums_natively() &&
-                     group->device().is_cpu() && !group->folds_own_branch() && can_send_touched_rows(*group, network);
+                     group->device().is_cpu() && !group->step().folds_own_branch() &&
+                     can_send_touched_rows(*group, network);
   take_up(group);
   const bool is_first = ever_offered_.insert(group->id()).second;
   if (!is_first || wave != kLastWave) is_repeatable_ = false;
@@ -314,7 +315,7 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
                        .is_withheld = !synchronises(*group) || group->is_asked_to_wait(),
                        .creates_graph = creates_graph_,
                        .existing = prepare_terms(*group),
-                       .may_clear_existing = is_first && group->behaviour().has_joined,
+                       .may_clear_existing = is_first && group->step().has_joined(),
                        .place = tree_place_of(*group, wave)};
   describe_earlier_sums(*group, ready);
   std::vector<std::int64_t> lookups;
@@ -372,7 +373,7 @@ void BackwardPass::require_agreement(const ReadyGroups& groups, const Request& r
   for (const auto& [id, by_rank] : groups) {
     for (const auto& [rank, end, ready] : by_rank.runs()) {
       if (ready.group != by_rank.front().group) coordinator_.explain_mismatch(*coordinator_.group(id), request);
-      if (coordinator_.group(id)->is_reproducible()) {
+      if (coordinator_.group(id)->step().is_reproducible()) {
         if (ready.is_withheld == by_rank.front().is_withheld) continue;
         throw Error("gradient synchronisation for unit '", coordinator_.group(id)->name(), "' is off on rank ",
                     ready.is_withheld ? rank : 0, " and on on rank ", ready.is_withheld ? 0 : rank,

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "unit/gradients.h"
+
 namespace isoshard {
 
 using internals::GraphTask;
@@ -48,7 +50,7 @@ void BackwardProgress::need_until(const ScheduledRef& group, internals::Sequence
 
 bool BackwardProgress::has_passed(const ParameterGroup& group) const {
   const auto entry = needed_until_.find(&group);
-  return (entry == needed_until_.end() || position_ < entry->second) && !group.awaits_gradients(task_);
+  return (entry == needed_until_.end() || position_ < entry->second) && !awaits_gradients(group, task_);
 }
 
 void BackwardProgress::look_ahead(const ParameterGroup* current,

@@ -150,14 +150,14 @@ void Coordinator::compare_replicas(const Envelopes& envelopes, const Request& ow
     const auto entry = groups_.find(id);
     const ScheduledRef group = entry == groups_.end() ? nullptr : entry->second.lock();
     // A rank that has joined takes no more steps.
-    const bool is_compared = group && !group->behaviour().has_joined;
+    const bool is_compared = group && !group->step().has_joined();
     const std::vector<std::uint64_t> shards = is_compared ? group->fingerprint_shards() : std::vector<std::uint64_t>();
     const ShardFingerprints all = decoded<std::vector<std::uint64_t>>(share(own, wire::encode(shards)));
     if (!group) continue;
     require_same_replicas(*group, all, "replicas have come apart.",
                           "Make every change to a parameter on all ranks, with the same values. Load or broadcast "
                           "the weights to go on.");
-    group->note_replicas_agree();
+    group->doubt().settle();
   }
 }
 
@@ -263,7 +263,7 @@ void Coordinator::enrol(const std::vector<ScheduledRef>& groups) {
     groups[index]->refresh();
     // The root's name is only that of its class.
     description.push_back({c10::str("Unit ", index, " is"), index == 0 ? "" : "'" + groups[index]->name() + "'"});
-    const Description facts = groups[index]->describe();
+    const Description facts = describe(*groups[index]);
     description.insert(description.end(), facts.begin(), facts.end());
   }
   description.push_back({c10::str("Unit ", groups.size(), " is"), "absent"});
@@ -282,7 +282,7 @@ void Coordinator::enrol(const std::vector<ScheduledRef>& groups) {
 }
 
 void Coordinator::explain_mismatch(const ParameterGroup& group, const Request& request) {
-  compare(group.describe(), request);
+  compare(describe(group), request);
   throw Error("ranks disagree about unit '", group.name(), "'. Change it in the same way on every rank.");
 }
 

@@ -94,11 +94,7 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
   return counts;
 }
 
-void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
-  broadcast_from(0, purpose, tensors);
-}
-
-void Engine::broadcast_from(int source, const std::string& purpose, const std::vector<at::Tensor>& tensors) const {
+void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors, int source) const {
   if (source < 0 || source >= ranks()) throw Error("there is no rank ", source, " to copy from. Count from 0.");
   const Mesh::Entry entry(*mesh_);
   entry.require_idle_engine(purpose);

@@ -7,6 +7,14 @@
 #include "schedule/replicas.h"
 
 namespace isoshard {
+namespace {
+
+bool should_compare_replicas(ParameterGroup& group) {
+  group.note_changes(/*are_from_step=*/false);
+  return group.doubt().is_due(/*host_waits=*/!group.device().is_cpu());
+}
+
+}  // namespace
 
 ForwardPass::ForwardPass(ScheduledRef first, std::uint64_t number, bool spans_groups) : ForwardPass(*first->mesh()) {
   number_ = number;
@@ -116,7 +124,7 @@ void ForwardPass::start_gather(const ScheduledRef& group, bool records_graph) {
   if (group == first_) begin_trials();
   // One rank may evaluate a replicated model alone, with weights of its own.
   const bool is_collective = first_ && group->id() != kNoGroup && (records_graph || !group->is_replicated());
-  if (is_collective && group->should_compare_replicas()) coordinator_.note_doubt(group->id());
+  if (is_collective && should_compare_replicas(*group)) coordinator_.note_doubt(group->id());
   if (group->residence() == Residence::Gathered) return;
 
   // One rank may evaluate a replicated model that the others have never run.

@@ -70,4 +70,13 @@ class Mesh {
   std::deque<Call> calls_;
 };
 
+// Calls `visit(group)` on each, under its mesh's lock.
+template <typename Visit>
+void for_each_locked(const std::vector<ScheduledRef>& groups, const Visit& visit) {
+  for (const ScheduledRef& group : groups) {
+    const Mesh::Entry entry(*group->mesh());
+    visit(*group);
+  }
+}
+
 }  // namespace isoshard

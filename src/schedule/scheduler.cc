@@ -34,7 +34,7 @@ void Scheduler::before_forward(const ScheduledRef& group, std::uintptr_t tag) {
   } else {
     try {
       pass_of(*forward, group).gather(group, records_graph);
-      if (records_graph || is_checkpointed) group->require_trainable();
+      if (records_graph || is_checkpointed) require_trainable(*group);
       group->show_gathered();
       group->watch_copies(/*for_forward=*/true);
     } catch (...) {
@@ -63,7 +63,7 @@ void Scheduler::after_forward(const ScheduledRef& group, const std::vector<at::T
       group->mesh()->coordinator().store_writes(*group, /*ends_forward=*/true);
     }
     for (const auto& parameter : group->parameters()) parameter->follow_accumulator();
-    if (group->behaviour().widen_lookups) group->widen_lookups(outputs, frame.begin);
+    if (group->behaviour().widen_lookups) widen_lookups(*group, outputs, frame.begin);
     const bool made_nodes = frame.records_graph && internals::next_sequence() > frame.begin;
     const bool is_hooked = hook_outputs(frame, outputs);
     // With no output to hook, nothing might gather the group again in time. A written copy cannot be gathered again.
@@ -257,7 +257,7 @@ GradientTaps::Gate Scheduler::gate_for(const ScheduledRef& group) {
     const Mesh::Entry entry(*group->mesh());
     if (creates_graph) pass->note_creates_graph();
     pass->touch(group);
-    if (!group->behaviour().runs_filler) accept();
+    if (!group->step().is_filler()) accept();
   };
 }
 

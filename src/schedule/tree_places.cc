@@ -13,23 +13,25 @@ template <typename Visit>
 void for_each_tree(const std::vector<ScheduledRef>& groups, const Visit& visit) {
   std::set<const TreeProgress*> seen{nullptr};
   for (const ScheduledRef& group : groups) {
-    if (seen.insert(group->tree_progress()).second) visit(*group, *group->tree_progress());
+    if (seen.insert(group->step().progress()).second) visit(*group, *group->step().progress());
   }
 }
 
 Turn turn_of(const ParameterGroup& group, std::int64_t wave) {
-  if (wave != kLastWave) return {wave * group.ranks() + group.rank()};
-  const TreeProgress* const progress = group.tree_progress();
-  return group.behaviour().turn.value_or(Turn{(progress == nullptr ? 0 : progress->position()) + group.rank()});
+  if (wave != kLastWave) return {Deal(group.ranks()).micro_batch(group.rank(), wave)};
+  const TreeProgress* const progress = group.step().progress();
+  return group.step().turn().value_or(Turn{(progress == nullptr ? 0 : progress->position()) + group.rank()});
 }
 
-int backward_of(const ParameterGroup& group) { return group.tree_progress() ? group.tree_progress()->backward() : 0; }
+int backward_of(const ParameterGroup& group) {
+  return group.step().progress() ? group.step().progress()->backward() : 0;
+}
 
 }  // namespace
 
 std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups) {
   for_each_tree(groups, [](const ParameterGroup& group, TreeProgress& progress) {
-    const std::optional<Turn>& turn = group.behaviour().turn;
+    const std::optional<Turn>& turn = group.step().turn();
     turn && turn->first_of_all(group.rank()) < progress.position() ? progress.restart() : progress.follow_user();
   });
   return groups;
@@ -37,7 +39,7 @@ std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups
 
 TreePlace tree_place_of(const ParameterGroup& group, std::int64_t wave) {
   const Turn turn = turn_of(group, wave);
-  return {turn.first_of_all(group.rank()) % group.tree().period(), turn.branch, turn.team, turn.ends_branch,
+  return {turn.first_of_all(group.rank()) % group.step().tree().period(), turn.branch, turn.team, turn.ends_branch,
           backward_of(group)};
 }
 
@@ -79,7 +81,7 @@ void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready) {
 }
 
 void agree_on_place(ParameterGroup& group, ByRank<ReadyGradients>& ready, OwnTerms& own) {
-  TreeProgress* const progress = group.tree_progress();
+  TreeProgress* const progress = group.step().progress();
   if (progress == nullptr) return;
   if (ready.front().wave != kLastWave) progress->reach(own.first_of_all + group.ranks());
   const auto* other = ready.find([&](const ReadyGradients& each) { return each.place != ready.front().place; });

@@ -15,7 +15,7 @@ std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups
 TreePlace tree_place_of(const ParameterGroup& group, std::int64_t wave);
 void require_room_for_backward(const ParameterGroup& group);
 void place_in_step(const ParameterGroup& group, std::int64_t wave, OwnTerms& own);
-// Of this rank's host or replica.
+// Tells `ready` what this rank's host or replica has already added up.
 void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready);
 
 // If only some ranks have changed their `.grad`, all start a new tree. Any other difference is an error.

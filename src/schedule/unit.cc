@@ -11,15 +11,6 @@
 namespace isoshard {
 namespace {
 
-// Calls `visit(group)` on each, under its mesh's lock.
-template <typename Visit>
-void for_each_locked(const std::vector<ScheduledRef>& groups, const Visit& visit) {
-  for (const ScheduledRef& group : groups) {
-    const Mesh::Entry entry(*group->mesh());
-    visit(*group);
-  }
-}
-
 using GroupsByMesh = std::map<int, std::vector<ScheduledRef>>;
 
 void join_in_one_model(const GroupsByMesh& by_mesh, const std::vector<ScheduledRef>& root) {
@@ -107,40 +98,25 @@ void Unit::set_reduction_tree(const std::vector<Unit>& units, const ReductionTre
   for (const Unit& unit : units) {
     for_each_locked(unit.groups_, [&](ScheduledGroup& group) {
       std::shared_ptr<TreeProgress>& progress = by_mesh[group.mesh().get()];
-      if (!progress && (!tree.is_left_fold() || group.is_reproducible())) {
-        progress = std::make_shared<TreeProgress>(tree, /*are_micro_batches_marked=*/group.is_reproducible());
+      if (!progress && (!tree.is_left_fold() || group.step().is_reproducible())) {
+        progress = std::make_shared<TreeProgress>(tree, /*are_micro_batches_marked=*/group.step().is_reproducible());
       }
       group.set_tree(progress);
     });
   }
 }
 
-void Unit::make_reproducible(const std::vector<Unit>& units, const ReductionTree& tree) {
-  for (const Unit& unit : units) {
-    for_each_locked(unit.groups_, [](ScheduledGroup& group) {
-      if (group.mesh()->network().settings().native_reduction) {
-        throw Error(
-            "ISOSHARD_REDUCTION is native, so the back end adds in its own order. Unset it for reproducible mode.");
-      }
-      group.make_reproducible();
-    });
-  }
-  set_reduction_tree(units, tree);
-}
+const ReductionTree& Unit::reduction_tree() const { return groups_.front()->step().tree(); }
 
-void Unit::begin_micro_batch(const std::vector<Unit>& units) {
-  for (const Unit& unit : units) {
-    for_each_locked(unit.groups_, [](ScheduledGroup& group) {
-      if (group.follows_tree()) group.tree_progress()->begin_micro_batch();
-    });
-  }
-}
+bool Unit::is_reproducible() const { return groups_.front()->step().is_reproducible(); }
 
-const ReductionTree& Unit::reduction_tree() const { return groups_.front()->tree(); }
+std::optional<std::int64_t> Unit::micro_batch() const { return micro_batch_of(*groups_.front()); }
 
-void Unit::before_forward() const { before_tagged_forward(0); }
+bool Unit::runs_filler() const { return groups_.front()->step().is_filler(); }
 
-void Unit::before_tagged_forward(std::uintptr_t tag) const {
+bool Unit::is_dealt_by_branches() const { return groups_.front()->step().turn().value_or(Turn()).branch > 1; }
+
+void Unit::before_forward(std::uintptr_t tag) const {
   std::size_t begun = 0;
   try {
     for (; begun < groups_.size(); ++begun) scheduler_->before_forward(groups_[begun], tag);
@@ -166,9 +142,7 @@ std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, boo
   return outputs;
 }
 
-void Unit::abandon_forward() const { abandon_tagged_forward(0); }
-
-void Unit::abandon_tagged_forward(std::uintptr_t tag) const {
+void Unit::abandon_forward(std::uintptr_t tag) const {
   for (std::size_t open = groups_.size(); open > 0;) scheduler_->abandon_forward(groups_[--open], tag);
 }
 
@@ -236,30 +210,6 @@ void Unit::set_backward_prefetch(const std::vector<Unit>& units) const {
   for_each_locked(groups_, [&](ScheduledGroup& group) { group.order().in_backward = *list++; });
 }
 
-void Unit::accumulate(std::int64_t k, const std::vector<at::Tensor>& gradients) const {
-  std::size_t count = 0;
-  for_each_locked(groups_, [&](ScheduledGroup& group) {
-    if (group.id() == kNoGroup)
-      throw Error("unit '", name(), "' is not linked yet. Call Unit::link before accumulate.");
-    count += group.parameters().size();
-  });
-  if (gradients.size() != count) {
-    throw Error("unit '", name(), "' has ", count, " parameters, and was given ", gradients.size(),
-                " gradients. Give an undefined tensor for each that has none.");
-  }
-  auto next = gradients.begin();
-  for_each_locked(groups_, [&](ScheduledGroup& group) {
-    const auto first = std::exchange(next, next + std::ssize(group.parameters()));
-    isoshard::accumulate(group, k, {first, next});
-  });
-}
-
-void Unit::submit_wave(std::int64_t wave) const {
-  for_each_locked(groups_, [&](ScheduledGroup& group) { isoshard::submit_wave(group, wave); });
-}
-
-void Unit::run_empty_backward() const { reach_in_backward(/*leaves_exchanges_running=*/false); }
-
 void Unit::start_reduce() const { reach_in_backward(/*leaves_exchanges_running=*/true); }
 
 // A backward that reaches the unit and brings nothing.
@@ -302,7 +252,7 @@ std::vector<std::size_t> Unit::kept_gradients() const {
 std::vector<TermFingerprints> Unit::take_term_fingerprints() const {
   std::vector<TermFingerprints> all;
   for_each_locked(groups_, [&](ScheduledGroup& group) {
-    for (TermFingerprints& each : group.take_term_fingerprints()) all.push_back(std::move(each));
+    for (const TermFingerprints& each : std::exchange(group.step().term_fingerprints, {})) all.push_back(each);
   });
   return all;
 }
@@ -343,7 +293,7 @@ bool Unit::widen_lookup(const at::Tensor& rows) const {
   bool is_found = false;
   for_each_locked(groups_, [&](ScheduledGroup& group) {
     const auto nodes = internals::entries_of(rows, 0);
-    is_found = is_found || (!nodes.empty() && group.widen_lookups({rows}, nodes.front().sequence));
+    is_found = is_found || (!nodes.empty() && widen_lookups(group, {rows}, nodes.front().sequence));
   });
   return is_found;
 }
@@ -361,12 +311,7 @@ at::Tensor Unit::lookup_sink(const at::Tensor& table) const {
 Behaviour Unit::behaviour() const { return groups_.front()->asked_behaviour(); }
 
 void Unit::set_behaviour(const Behaviour& behaviour) const {
-  for_each_locked(groups_, [&](ScheduledGroup& group) {
-    // A gradient that was assigned after the wave's last backward is still that wave's.
-    const std::optional<std::int64_t>& wave = group.behaviour().set_aside_wave;
-    if (wave && wave != behaviour.set_aside_wave) keep_gradients(group, /*creates_graph=*/false);
-    group.set_behaviour(behaviour);
-  });
+  for_each_locked(groups_, [&](ScheduledGroup& group) { group.set_behaviour(behaviour); });
 }
 
 Unit Unit::group(std::size_t index) const {

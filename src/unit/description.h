@@ -22,6 +22,9 @@ struct Fact {
 
 using Description = std::vector<Fact>;
 
+class ParameterGroup;
+Description describe(const ParameterGroup& group);
+
 // Covers the values alone, since a unit's name may be learnt at different times on different ranks.
 std::uint64_t signature_of(const Description& description);
 

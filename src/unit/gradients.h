@@ -10,38 +10,48 @@
 
 namespace isoshard {
 
+// The k of the next backward, if a `Step` has said it. It is negative if the gradients are to be dropped.
+std::optional<std::int64_t> micro_batch_of(const ParameterGroup& group);
+
+// Throws if a backward through the group would train a table that each rank renorms on its own.
+void require_trainable(const ParameterGroup& group);
+// Sends the gradients of lookups in the group's tables to their fp32 sums. Returns whether there were any.
+bool widen_lookups(const ParameterGroup& group, const std::vector<at::Tensor>& outputs, internals::Sequence since);
+bool awaits_gradients(const ParameterGroup& group, const internals::GraphTask& task);
+
 // Each parameter's `.grad` on this rank, or undefined. Throws if one does not fit its parameter.
-std::vector<at::Tensor> existing_gradients(const ParameterGroup& unit);
+std::vector<at::Tensor> existing_gradients(const ParameterGroup& group);
 
-bool has_gradients_to_exchange(const ParameterGroup& unit);
-std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& unit);
+bool has_gradients_to_exchange(const ParameterGroup& group);
+std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& group);
 
-// Readies everything for `ParameterGroup::take_terms`. For a replicated unit, returns a signature of what stays in
-// `.grad`.
-std::uint64_t prepare_terms(ParameterGroup& unit);
-// Changes whenever that would, and changes nothing itself.
-std::uint64_t foresee_existing(const ParameterGroup& unit);
+// Readies everything for `take_last_terms`. For a replicated group, returns a signature of what stays in `.grad`.
+std::uint64_t prepare_terms(ParameterGroup& group);
+// What autograd has brought, added to what was kept while synchronisation was off, in `cut_shape`.
+std::vector<at::Tensor> take_last_terms(ParameterGroup& group);
+// Changes whenever `prepare_terms` would, and changes nothing itself.
+std::uint64_t foresee_existing(const ParameterGroup& group);
 
 // For a replicated unit whose `.grad` differs between ranks: it joins this rank's terms, as it would under DDP.
-void take_back_with_existing(ParameterGroup& unit, const std::vector<at::Tensor>& terms);
+void take_back_with_existing(ParameterGroup& group, const std::vector<at::Tensor>& terms);
 // What is tried first, if some ranks have joined.
-void take_back_and_clear_if_joined(ParameterGroup& unit, const std::vector<at::Tensor>& terms);
+void take_back_and_clear_if_joined(ParameterGroup& group, const std::vector<at::Tensor>& terms);
 
 // Carries this backward's gradients over to a later exchange.
-void keep_gradients(ParameterGroup& unit, bool creates_graph);
+void keep_gradients(ParameterGroup& group, bool creates_graph);
 
-// Makes what was set aside for this wave a term of the next exchange.
-void submit_wave(ParameterGroup& unit, std::int64_t wave);
+// Makes these whole gradients, which may be undefined, micro-batch k's terms in the next exchange.
+void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients);
 
 // For a branch that is dealt to this rank alone. The first adds this backward's gradients to it. The second also ends
 // it, and gives its totals in `cut_shape`.
-void add_to_own_branch(ParameterGroup& unit);
-std::vector<at::Tensor> take_own_branch(ParameterGroup& unit);
+void add_to_own_branch(ParameterGroup& group);
+std::vector<at::Tensor> take_own_branch(ParameterGroup& group);
 // Throws if a step was left in the middle of a branch, and this backward is not the rest of it.
-void require_same_branch(const ParameterGroup& unit);
+void require_same_branch(const ParameterGroup& group);
 
-void discard_kept_gradients(ParameterGroup& unit);
-void note_cleared_gradients(ParameterGroup& unit, const std::vector<std::size_t>& parameters);
+void discard_kept_gradients(ParameterGroup& group);
+void note_cleared_gradients(ParameterGroup& group, const std::vector<std::size_t>& parameters);
 
 // For a backward with `create_graph`: the stream that it computes on. Autograd runs a node on the stream that made it.
 using GraphStream = std::optional<c10::Stream>;
@@ -55,7 +65,7 @@ struct GradientTarget {
 
 // Sets `.grad` for each parameter whose dtype is not `kUnused`. `write` fills them all.
 using GradientWriter = std::function<void(const std::vector<GradientTarget>& targets)>;
-void store_gradients(ParameterGroup& unit, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
+void store_gradients(ParameterGroup& group, const std::vector<at::ScalarType>& dtypes, GraphStream graph_stream,
                      const GradientWriter& write);
 
 }  // namespace isoshard

@@ -17,7 +17,7 @@ at::Tensor wide_copy(const at::Tensor& tensor) {
 
 }  // namespace
 
-void fill_with_nothing(const at::Tensor& gradient) { gradient.fill_(0.0).neg_(); }
+void fill_negative_zero(const at::Tensor& gradient) { gradient.fill_(0.0).neg_(); }
 
 void BranchSums::note_terms(const std::function<bool()>& are_absent) {
   if (!std::exchange(has_terms, true) || !are_absent) {
@@ -27,6 +27,29 @@ void BranchSums::note_terms(const std::function<bool()>& are_absent) {
   }
 }
 
+void HeldTerms::add(std::int64_t wave, const at::Tensor& term) {
+  at::Tensor& sum = by_wave_[wave].sum;
+  // Autograd may have passed on a tensor of the user's, such as a buffer that the next micro-batch fills.
+  sum = sum.defined() ? add_widened(sum, term) : term.clone();
+}
+
+void HeldTerms::submit(std::int64_t wave) {
+  if (const auto term = by_wave_.find(wave); term != by_wave_.end()) term->second.is_submitted = true;
+}
+
+std::vector<std::int64_t> HeldTerms::submitted_waves() const {
+  std::vector<std::int64_t> waves;
+  for (const auto& [wave, term] : by_wave_) {
+    if (term.is_submitted) waves.push_back(wave);
+  }
+  return waves;
+}
+
+at::Tensor HeldTerms::take_submitted(std::int64_t wave) {
+  const auto term = by_wave_.find(wave);
+  return term != by_wave_.end() && term->second.is_submitted ? by_wave_.extract(term).mapped().sum : at::Tensor();
+}
+
 void KeptGradient::add(const at::Tensor& term) {
   if (term.defined()) sum_ = sum_.defined() ? add_widened(sum_, term) : wide_copy(term);
 }
@@ -34,8 +57,7 @@ void KeptGradient::add(const at::Tensor& term) {
 void KeptGradient::forget() {
   sum_.reset();
   for_replicas.reset();
-  apart.clear();
-  set_aside.clear();
+  held = {};
   branch = {};
   earlier_.reset();
   is_shown_ = false;
@@ -100,7 +122,7 @@ bool KeptGradient::hide(const at::Tensor& grad) {
   if (!std::exchange(is_shown_, false)) return true;
   if (!sum_.defined()) add(grad);
   if (!earlier_.defined()) {
-    fill_with_nothing(grad);
+    fill_negative_zero(grad);
     note_cleared(grad);
     return false;
   }

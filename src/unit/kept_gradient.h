@@ -31,20 +31,37 @@ struct BranchSums {
   void note_terms(const std::function<bool()>& are_absent);
 };
 
+// Terms that keep their own places in the fold, by wave: the micro-batch's index on its rank. Each is in `cut_shape`.
+class HeldTerms {
+ public:
+  bool is_empty() const { return by_wave_.empty(); }
+  // `term` is not changed, then or later.
+  void add(std::int64_t wave, const at::Tensor& term);
+  // From now on, an exchange may take that wave's sum.
+  void submit(std::int64_t wave);
+  void put_submitted(std::int64_t wave, const at::Tensor& term) { by_wave_[wave] = {term, true}; }
+
+  // In order.
+  std::vector<std::int64_t> submitted_waves() const;
+  at::Tensor take_submitted(std::int64_t wave);
+
+ private:
+  struct Term {
+    at::Tensor sum;
+    bool is_submitted = false;
+  };
+  std::map<std::int64_t, Term> by_wave_;
+};
+
 class KeptGradient {
  public:
-  bool is_empty() const {
-    return !sum_.defined() && !for_replicas.defined() && !is_shown_ && apart.empty() && set_aside.empty();
-  }
+  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_ && held.is_empty(); }
   bool has_local_sum() const { return sum_.defined() || is_shown_; }
 
   // Under HSDP: this replica's sum, while it is not shared with the others.
   at::Tensor for_replicas;
 
-  // Terms that keep their own places in the fold, by the micro-batch's index over the number of ranks.
-  std::map<std::int64_t, at::Tensor> apart;
-  // Sums that will become such terms, and that no exchange takes yet.
-  std::map<std::int64_t, at::Tensor> set_aside;
+  HeldTerms held;
 
   // It keeps the fixed order, and `is_empty` does not count it.
   BranchSums branch;
@@ -97,6 +114,6 @@ class KeptGradient {
 };
 
 // -0, which changes no number that it is added to.
-void fill_with_nothing(const at::Tensor& gradient);
+void fill_negative_zero(const at::Tensor& gradient);
 
 }  // namespace isoshard

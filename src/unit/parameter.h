@@ -40,7 +40,7 @@ class Parameter {
   const StoredParameter& stored() const { return stored_; }
   const std::string& name() const { return stored_.names.front(); }
   at::ScalarType compute_dtype() const { return setting_.compute_dtype; }
-  // Of a new `.grad`, given the widest of the terms that go into it.
+  // The dtype of a new `.grad`, given the widest of the terms that go into it.
   at::ScalarType grad_dtype(at::ScalarType widest_term) const;
   // In which its terms add up.
   at::ScalarType sum_dtype(at::ScalarType widest_term) const;
@@ -136,7 +136,7 @@ class Parameter {
   bool has_counted_writes_ = false;
   bool has_hidden_writes_ = false;  // Which move no counter, as in `weight[0].data.zero_()`.
   bool was_written_ = false;
-  // Of the copy. The stored values cannot tell, since they may be what has changed.
+  // The copy's last hash. The stored values cannot tell, since they may be what has changed.
   std::optional<std::uint64_t> last_fingerprint_;
 };
 

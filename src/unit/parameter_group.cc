@@ -1,12 +1,9 @@
 #include "unit/parameter_group.h"
 
 #include <c10/util/ScopeExit.h>
-#include <c10/util/StringUtil.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <iomanip>
 
 #include "device/bytes.h"
 #include "device/segments.h"
@@ -26,7 +23,8 @@ ParameterGroup::ParameterGroup(std::string name, std::shared_ptr<ParameterStore>
       placement_(placement),
       rank_(rank),
       ranks_(ranks),
-      layout_({}, 1) {
+      layout_({}, 1),
+      layouts_({}, rank, ranks, 1, 1) {
   precision_.validate();
   if (replicas() < 1 || ranks % replicas() != 0 || (is_replicated() && replicas() > 1)) {
     throw Error("unit '", name_, "' cannot have ", replicas(), " replicas on ", ranks,
@@ -39,16 +37,15 @@ void ParameterGroup::connect(GradientTaps::Gate gate, Share share) {
   share_ = std::move(share);
 }
 
-void ParameterGroup::make_reproducible() {
-  is_reproducible_ = true;
-  set_behaviour(asked_behaviour_);
-}
+void ParameterGroup::set_behaviour(const Behaviour& asked) { apply(asked, step_.micro_batch()); }
 
-void ParameterGroup::set_behaviour(const Behaviour& asked) {
+void ParameterGroup::set_micro_batch(const MicroBatch& micro_batch) { apply(asked_behaviour_, micro_batch); }
+
+void ParameterGroup::apply(const Behaviour& asked, const MicroBatch& micro_batch) {
   Behaviour behaviour = asked;
   // A rank's micro-batches are not neighbours in the sum, so no tree lets it add them up first.
-  if (is_reproducible_) behaviour.sync_gradients = behaviour.sync_replicas = true;
-  if (behaviour.set_aside_wave) behaviour.sync_gradients = false;
+  if (step_.is_reproducible()) behaviour.sync_gradients = behaviour.sync_replicas = true;
+  if (micro_batch.role == MicroBatch::Role::Joined) behaviour.sync_gradients = true;
   const double factor = behaviour.divide_factor.value_or(1);
   if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
     throw Error("the gradient divide factor is ", factor,
@@ -57,12 +54,11 @@ void ParameterGroup::set_behaviour(const Behaviour& asked) {
   if (const int team = behaviour.team_after_forward; team < 0 || (team > 0 && owners() % team != 0)) {
     throw Error("reshard_after_forward is ", team, ". Use True, False, or a divisor of the ", owners(), " shards.");
   }
-  if (behaviour.turn) validate(*behaviour.turn);
-  if (behaviour.turn && !(behaviour.sync_gradients && behaviour.sync_replicas)) {
-    throw Error("synchronisation is off for unit '", name_,
-                "' in a step that was dealt by its reduction tree. Leave it ",
-                "on: such a step already communicates only when a branch is complete.");
+  if (micro_batch.turn && !(behaviour.sync_gradients && behaviour.sync_replicas)) {
+    throw Error("no_sync cannot be used on unit '", name_, "' in a step that was dealt by its reduction tree, which ",
+                "already communicates only when a branch is complete. Leave synchronisation on.");
   }
+  if (micro_batch.held_wave) behaviour.sync_gradients = false;
   const auto shared = [](const Behaviour& b) {
     return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
   };
@@ -70,28 +66,14 @@ void ParameterGroup::set_behaviour(const Behaviour& asked) {
   if (!behaviour.keep_gathered_memory) kept_whole_.reset();
   behaviour_ = behaviour;
   asked_behaviour_ = asked;
-}
-
-void ParameterGroup::validate(const Turn& turn) const {
-  const bool is_dealt_here = turn.ranks == ranks_ && turn.team >= 1 && ranks_ % turn.team == 0 && turn.branch >= 1 &&
-                             turn.micro_batch >= 0 && turn.micro_batch % turn.team == rank_ % turn.team &&
-                             turn.micro_batch / turn.branch % (ranks_ / turn.team) == rank_ / turn.team;
-  if (is_dealt_here && turn.branch % turn.team == 0 && tree().level_of(turn.branch) >= 0) return;
-  throw Error("micro-batch ", turn.micro_batch, " was dealt for ", turn.ranks, " ranks in branches of ", turn.branch,
-              ", and unit '", name_, "' lies on ", ranks_, " ranks with the reduction tree ", tree().text(),
-              ". Deal with the unit's mesh and tree.");
-}
-
-const ReductionTree& ParameterGroup::tree() const {
-  static const ReductionTree kLeftFold;
-  return tree_progress_ ? tree_progress_->tree() : kLeftFold;
+  step_.micro_batch_ = micro_batch;
 }
 
 void ParameterGroup::set_tree(const std::shared_ptr<TreeProgress>& progress) {
-  tree_progress_ = progress;
-  behaviour_.turn = asked_behaviour_.turn = std::nullopt;
-  tree_state_ = std::make_shared<TreeState>(store_);
-  if (progress) progress->include(tree_state_);
+  step_.progress_ = progress;
+  step_.micro_batch_.turn.reset();
+  step_.tree_state_ = std::make_shared<TreeState>(store_);
+  if (progress) progress->include(step_.tree_state_);
   signature_.reset();
 }
 
@@ -106,41 +88,6 @@ bool ParameterGroup::is_offloaded() const {
 
 bool ParameterGroup::is_trained() const {
   return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
-}
-
-std::vector<Extent> ParameterGroup::extents_for(const std::vector<at::ScalarType>& dtypes) const {
-  std::vector<Extent> extents;
-  for (std::size_t index = 0; index < dtypes.size(); ++index) {
-    extents.push_back(dtypes[index] == kUnused ? Extent{} : extent_of(parameters_[index]->cut_shape(), dtypes[index]));
-  }
-  return extents;
-}
-
-Layout ParameterGroup::layout_for(const std::vector<at::ScalarType>& dtypes) const {
-  // A mixture of experts may leave out other parameters at every step.
-  constexpr std::size_t kMostLayouts = 16;
-  if (const auto known = gradient_layouts_.find(dtypes); known != gradient_layouts_.end()) return known->second;
-  if (gradient_layouts_.size() == kMostLayouts) gradient_layouts_.clear();
-  return gradient_layouts_.try_emplace(dtypes, extents_for(dtypes), owners()).first->second;
-}
-
-Layout ParameterGroup::layout_among_replicas(const std::vector<at::ScalarType>& dtypes) const {
-  const Cut pieces = cut();
-  std::vector<Extent> extents;
-  for (std::size_t index = 0; index < dtypes.size(); ++index) {
-    extents.push_back(dtypes[index] == kUnused ? Extent{}
-                                               : extent_of({pieces.shard(index, rank_).count}, dtypes[index]));
-  }
-  return {std::move(extents), is_replicated() ? ranks_ : replicas()};
-}
-
-Cut ParameterGroup::cut() const {
-  std::vector<Cut::Shape> shapes;
-  for (const auto& parameter : parameters_) {
-    const Extent extent = extent_of(parameter->cut_shape(), at::kByte);
-    shapes.push_back({extent.rows, extent.row_bytes});
-  }
-  return is_replicated() ? Cut(std::move(shapes), 1, ranks_) : Cut(std::move(shapes), owners(), replicas());
 }
 
 FoldRule ParameterGroup::fold_rule() const {
@@ -205,27 +152,7 @@ bool ParameterGroup::is_stale() const {
 }
 
 void ParameterGroup::note_changes(bool are_from_step) {
-  if (!has_replicas() || parameters_.empty()) return;
-  const std::int64_t changes = count_changes();
-  // A sharded unit's first gather compares them in any case.
-  const std::int64_t earlier = std::exchange(changes_seen_, changes).value_or(is_replicated() ? -1 : changes);
-  if (earlier != changes && !are_from_step) replicas_may_differ_ = true;
-}
-
-// On an accelerator comparing makes the host wait, so a script that writes in every step is checked ever later.
-bool ParameterGroup::should_compare_replicas() {
-  note_changes(/*are_from_step=*/false);
-  return replicas_may_differ_ && (device().is_cpu() || std::has_single_bit(++forwards_in_doubt_));
-}
-
-void ParameterGroup::require_trainable() const {
-  for (const auto& parameter : parameters_) {
-    if (!parameter->stored().is_written || !parameter->stored().requires_grad) continue;
-    throw Error("in unit '", name_, "', '", parameter->name(), "' is trained and has max_norm. Each rank would ",
-                "renorm only its own copy of the rows that it looks up, and the stored table would grow without ",
-                "limit. Set max_norm=None, and after each step run, under no_grad, ",
-                "weight.div_((weight.norm(dim=1, keepdim=True) / max_norm).clamp(min=1)).");
-  }
+  if (has_replicas() && !parameters_.empty()) doubt_.note_changes(count_changes(), are_from_step, !is_replicated());
 }
 
 void ParameterGroup::validate(const StoredParameter& stored) const {
@@ -288,51 +215,23 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   parameters_ = std::move(parameters);
   is_adopted_ = true;
   compute_bytes_ = 0;
+  std::vector<Cut::Shape> shapes;
   for (const auto& parameter : parameters_) {
-    const Extent extent = extent_of(parameter->cut_shape(), parameter->compute_dtype());
-    compute_bytes_ += extent.rows * extent.row_bytes;
+    const auto [rows, columns] = extent_of(parameter->cut_shape(), at::kByte);
+    shapes.push_back({rows, columns});
+    compute_bytes_ += rows * columns * static_cast<std::int64_t>(c10::elementSize(parameter->compute_dtype()));
   }
+  layouts_ = {std::move(shapes), rank_, ranks_, owners(), is_replicated() ? 1 : owners()};
   layout_ = team_layout_ =
       Layout(std::move(extents), is_replicated() ? 1 : owners(), device().is_cpu() ? kAlignment : kDeviceAlignment);
   copy_check_ = CopyCheck(/*may_compare=*/!device().is_cpu() && !is_offloaded() && !is_replicated());
   kept_whole_.reset();
-  gradient_layouts_.clear();
-  if (tree_state_) tree_state_->forget();
+  if (step_.tree_state_) step_.tree_state_->forget();
   signature_.reset();
 }
 
-Description ParameterGroup::describe() const {
-  Description facts;
-  const auto add = [&](const std::string& subject, std::string value) {
-    facts.push_back({"In unit '" + name_ + "', " + subject, std::move(value)});
-  };
-  add("parameters are", is_replicated() ? "replicated" : c10::str("cut into ", owners(), " shards"));
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    const Parameter& parameter = *parameters_[index];
-    const StoredParameter& stored = parameter.stored();
-    const std::string quoted = "'" + parameter.name() + "'";
-    add(c10::str("parameter ", index, " is"), "'" + c10::Join("' tied to '", stored.names) + "'");
-    add(quoted + " has shape", c10::str(at::IntArrayRef(stored.shape)));
-    add(quoted + " is cut along dimension", std::to_string(stored.shard_dim));
-    add(quoted + " has dtype", dtype_name(stored.values.scalar_type()));
-    add(quoted + " has compute dtype", dtype_name(parameter.compute_dtype()));
-    add(quoted + " has grad_dtype", stored.takes_any_grad_dtype ? "None" : dtype_name(parameter.grad_dtype(kUnused)));
-    add(quoted + " has requires_grad", stored.requires_grad ? "True" : "False");
-  }
-  add(c10::str("parameter ", parameters_.size(), " is"), "absent");
-  add("reduce_dtype is", precision_.reduce_dtype ? dtype_name(*precision_.reduce_dtype) : "None");
-  add("the policy's grad_dtype is", precision_.grad_dtype ? dtype_name(*precision_.grad_dtype) : "None");
-  add("the gradient divide factor is", c10::str(std::setprecision(17), fold_rule().divisor));
-  add("the reduction tree is", tree().text());
-  add("reproducible mode is", is_reproducible_ ? "on" : "off");
-  add("embedding gradients are summed in", behaviour_.widen_lookups ? "float32" : "bfloat16");
-  add("a number for reshard_after_forward is", std::to_string(behaviour_.team_after_forward));
-  add("requires_all_reduce is", behaviour_.sync_replicas ? "True" : "False");
-  return facts;
-}
-
 std::uint64_t ParameterGroup::signature() {
-  if (!signature_) signature_ = signature_of(describe());
+  if (!signature_) signature_ = signature_of(describe(*this));
   return *signature_;
 }
 
@@ -396,29 +295,6 @@ void ParameterGroup::start_gather(Work work) {
   watched_values_.clear();
   arrival_ = std::move(work);
   residence_ = Residence::Gathering;
-}
-
-std::vector<at::Tensor> ParameterGroup::take_local_gradients() {
-  std::vector<at::Tensor> gradients;
-  gradients.reserve(parameters_.size());
-  for (const auto& parameter : parameters_) gradients.push_back(parameter->gradient().take());
-  const auto first = std::find_if(gradients.begin(), gradients.end(), [](const at::Tensor& g) { return g.defined(); });
-  if (behaviour_.fingerprints_terms && first != gradients.end()) {
-    std::vector<TensorPart> parts;
-    parts.reserve(gradients.size());
-    for (const at::Tensor& gradient : gradients) parts.push_back({.values = gradient, .divisor = fold_rule().divisor});
-    term_fingerprints_.push_back({additive_fingerprints(parts, first->device()), behaviour_.set_aside_wave});
-  }
-  return gradients;
-}
-
-std::vector<at::Tensor> ParameterGroup::take_terms() {
-  std::vector<at::Tensor> terms = take_local_gradients();
-  for (std::size_t index = 0; index < terms.size(); ++index) {
-    Parameter& parameter = *parameters_[index];
-    terms[index] = parameter.as_term(add_widened(parameter.kept.take(), terms[index]));
-  }
-  return terms;
 }
 
 at::Tensor ParameterGroup::wait_for_gather() {
@@ -519,7 +395,7 @@ std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
                   "the stored parameters were changed too. The first change is lost. Call reshard() before either.");
     }
     parameter->store_write(name_, write);
-    if (is_replicated() || write.kind == Write::Kind::Hidden) replicas_may_differ_ = has_replicas();
+    if (has_replicas() && (is_replicated() || write.kind == Write::Kind::Hidden)) doubt_.raise();
     if (write.kind == Write::Kind::Hidden || is_replicated() || ranks_ == 1) continue;
     fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
   }
@@ -539,25 +415,6 @@ bool ParameterGroup::has_assembled_parameter() const {
 bool ParameterGroup::shares_memory_with(const at::Tensor& tensor) const {
   return std::any_of(parameters_.begin(), parameters_.end(),
                      [&](const auto& p) { return p->shares_memory_with(tensor); });
-}
-
-bool ParameterGroup::widen_lookups(const std::vector<at::Tensor>& outputs, internals::Sequence since) {
-  bool found = false;
-  internals::redirect_lookups(outputs, since, [&](const internals::Node* accumulator) {
-    for (const auto& parameter : parameters_) {
-      if (!parameter->taps().is_accumulator(accumulator)) continue;
-      at::Tensor sink = parameter->lookup_sink();
-      found = found || sink.defined();
-      return sink;
-    }
-    return at::Tensor();
-  });
-  return found;
-}
-
-bool ParameterGroup::awaits_gradients(const internals::GraphTask& task) const {
-  return std::any_of(parameters_.begin(), parameters_.end(),
-                     [&](const auto& p) { return p->taps().awaits_gradient(task); });
 }
 
 }  // namespace isoshard

@@ -73,10 +73,10 @@ void TreeProgress::follow_user() {
 void TreeProgress::end_backward(std::int64_t next_position) {
   next_position_ = next_position;
   ++backward_;
-  if (!are_micro_batches_marked_) begin_micro_batch();
+  if (!are_micro_batches_marked_) end_micro_batch();
 }
 
-void TreeProgress::begin_micro_batch() {
+void TreeProgress::end_micro_batch() {
   if (std::exchange(backward_, 0) > 0) reach(next_position_);
 }
 

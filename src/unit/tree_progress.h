@@ -17,7 +17,7 @@
 
 namespace isoshard {
 
-// Of the piece of one parameter that this rank folds.
+// The sums for the piece of one parameter that this rank folds.
 struct HiddenSums {
   at::Tensor closed;  // The step's first `.grad` and all finished branches. Undefined if there are none.
   PartialSums open;
@@ -89,7 +89,7 @@ class TreeProgress {
   void reach(std::int64_t position) { position_ = std::max(position_, position); }
   // `next_position` is where the micro-batch after this one begins.
   void end_backward(std::int64_t next_position);
-  void begin_micro_batch();
+  void end_micro_batch();
 
   // Before a backward: starts a new tree if the user has cleared or changed any `.grad`.
   void follow_user();

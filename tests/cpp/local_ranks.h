@@ -6,9 +6,9 @@
 
 #include <thread>
 
-#include "comm/local/local_cluster.h"
 #include "isoshard/rows.h"
-#include "isoshard/unit.h"
+#include "isoshard/step.h"
+#include "local_cluster.h"
 
 namespace isoshard {
 

@@ -153,12 +153,12 @@ TEST_P(ManyRanks, AccumulateInAnyOrderWithoutAWordAndReduceInTheOrderOfK) {
     const Traffic before = engine.traffic();
     for (auto k = micro_batches.rbegin(); k != micro_batches.rend(); ++k) {
       for (int layer = 0; layer < 2 && *k % ranks == rank; ++layer) {
-        model.units[layer].accumulate(*k, plain_gradients(2, *k)[layer]);
+        Step::submit(*k, model.units[layer], plain_gradients(2, *k)[layer]);
       }
     }
     EXPECT_EQ(engine.traffic().rounds + engine.traffic().transfers, before.rounds + before.transfers);
-    EXPECT_THROW(model.units[0].accumulate(rank + 1, weights_of_layer(0)), Error);
-    EXPECT_THROW(model.units[0].accumulate(9 * ranks + rank, {at::ones({1}), at::ones({1})}), Error);
+    EXPECT_THROW(Step::submit(rank + 1, model.units[0], weights_of_layer(0)), Error);
+    EXPECT_THROW(Step::submit(9 * ranks + rank, model.units[0], {at::ones({1}), at::ones({1})}), Error);
     model.units[0].start_reduce();
     // Ranks need not wait at the same point.
     if (rank % 2 == 0) model.units[0].finish_reduce();
@@ -173,15 +173,15 @@ TEST(Pipelines, WavesThatAreSetAsideInAnyOrderAreSummedInTheOrderOfK) {
   const LayerGradients expected = plain_sum(2, first_micro_batches(3 * kRanks));
   const LocalCluster cluster(unruly(kRanks));
   on_threads(kRanks, [&](int rank) {
-    const LayerStack model(Engine::over(cluster.connect(rank)), 2);
+    const Engine engine = Engine::over(cluster.connect(rank));
+    const LayerStack model(engine, 2);
+    const Step step(engine, model.units, {});
     for (const int wave : {-1, 2, 0, 1}) {
-      for (const Unit& unit : model.units) unit.set_behaviour({.divide_factor = 1, .set_aside_wave = wave});
+      step.hold(wave * kRanks + rank);
       model.backward(wave * kRanks + rank);
     }
-    for (const Unit& unit : model.units) {
-      unit.set_behaviour({.divide_factor = 1});
-      for (const int wave : {0, 1, 2}) unit.submit_wave(wave);
-    }
+    step.hold(std::nullopt);
+    for (const int wave : {0, 1, 2}) step.submit(step.micro_batch(wave));
     model.units[0].start_reduce();
     model.units[0].finish_reduce();
     EXPECT_TRUE(model.has(expected)) << "rank " << rank;
@@ -192,7 +192,8 @@ TEST(Pipelines, TheNormSpansTheStagesEvenOneWithNoGradients) {
   const LocalCluster cluster(unruly(3));
   on_threads(3, [&](int stage) {
     const std::vector<Gradients> own{{.tensors = {at::full({stage == 1 ? 0 : 1}, stage == 0 ? 3.0 : 4.0)}}};
-    EXPECT_EQ(clip_gradient_norm(own, {.max_norm = 1, .stages = Engine::over(cluster.connect(stage))}).norm, 5);
+    const ClipOptions options{.max_norm = 1, .stages = Engine::over(cluster.connect(stage))};
+    EXPECT_EQ(queue_clipping(own, options).norm.item<double>(), 5);
   });
 }
 
@@ -200,10 +201,10 @@ TEST(Joining, ARankWithNoInputsGetsTheSumOfTheOthers) {
   const LayerGradients expected = plain_sum(2, {0, 2});
   const LocalCluster cluster(unruly(3));
   on_threads(3, [&](int rank) {
-    const LayerStack model(Engine::over(cluster.connect(rank)), 2, Strategy::Replicate);
+    const Engine engine = Engine::over(cluster.connect(rank));
+    const LayerStack model(engine, 2, Strategy::Replicate);
     if (rank == 1) {
-      for (const Unit& unit : model.units) unit.set_behaviour({.divide_factor = 1, .has_joined = true});
-      model.units[0].run_empty_backward();
+      Step(engine, model.units, {}).stand_by(/*has_joined=*/true);
     } else {
       model.backward(rank);
     }

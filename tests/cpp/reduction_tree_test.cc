@@ -71,14 +71,15 @@ LayerGradients plain_gradients_of(const TreeRun& run) {
 
 void take_step(const TreeRun& run, const Engine& engine, const LayerStack& model) {
   model.zero_grad();
-  const ReductionTree dealt_by(run.is_dealt ? run.fan_in : FanIn());
-  for (const Turn& turn : deal(dealt_by, run.micro_batches, engine.rank(), run.ranks, engine.ranks_per_host())) {
-    for (const Unit& unit : model.units) {
-      unit.set_behaviour({.divide_factor = run.divisor,
-                          .runs_filler = turn.micro_batch >= run.micro_batches,
-                          .turn = run.is_dealt ? std::optional(turn) : std::nullopt});
-    }
-    model.backward(turn.micro_batch, 0, /*layer_without_bias_gradient=*/run.skips(turn.micro_batch) ? 1 : 0);
+  for (const Unit& unit : model.units) unit.set_behaviour({.divide_factor = run.divisor});
+  const auto dealt_by = run.is_dealt ? std::optional(ReductionTree(run.fan_in)) : std::nullopt;
+  const Step step(engine, model.units, {.micro_batches = run.micro_batches, .dealt_by = dealt_by});
+  // Not `Step::run`, since ranks that are threads share torch's generator.
+  for (std::int64_t index = 0; index < step.deal().turns(); ++index) {
+    const std::int64_t k = step.micro_batch(index);
+    step.begin(k, step.is_filler(k));
+    model.backward(k, 0, /*layer_without_bias_gradient=*/run.skips(k) ? 1 : 0);
+    step.end();
   }
 }
 
@@ -201,7 +202,7 @@ TEST(Replicate, NoRanksBuffersGrowWhenThereAreMoreRanksThanRows) {
       const auto store = std::make_shared<LayerStore>(std::vector{arbitrary({2, 40000}, 0)}, 0, 1);
       const Unit unit(engine, "experts", store, Strategy::Replicate, Precision{});
       Unit::link({{"experts", unit}});
-      unit.accumulate(rank, {at::ones({2, 40000})});
+      Step::submit(rank, unit, {at::ones({2, 40000})});
       unit.exchange_kept_gradients();
       EXPECT_TRUE(store->has_own_rows_of({at::ones({2, 40000})}));
       if (rank == 0) peak = engine.traffic().peak_buffer_bytes;
@@ -263,13 +264,14 @@ TEST(Deal, GivesEachMicroBatchOnceInNoMoreTurns) {
   for (std::uint32_t seed = 0; seed < 2000; ++seed) {
     const TreeRun run = draw_run(seed);
     std::vector<int> times(run.micro_batches);
+    const Deal deal(ReductionTree(run.fan_in), run.micro_batches, run.ranks, std::gcd(run.ranks, run.ranks_per_host));
+    ASSERT_EQ(deal.turns(), (run.micro_batches + run.ranks - 1) / run.ranks) << run.text();
     for (int rank = 0; rank < run.ranks; ++rank) {
-      const std::vector<Turn> turns =
-          deal(ReductionTree(run.fan_in), run.micro_batches, rank, run.ranks, std::gcd(run.ranks, run.ranks_per_host));
-      ASSERT_EQ(std::ssize(turns), (run.micro_batches + run.ranks - 1) / run.ranks) << run.text();
-      ASSERT_TRUE(turns.back().ends_branch);
-      for (const Turn& turn : turns) {
-        if (turn.micro_batch < run.micro_batches) ++times[turn.micro_batch];
+      ASSERT_TRUE(deal.turn_of(deal.micro_batch(rank, deal.turns() - 1)).ends_branch);
+      for (std::int64_t index = 0; index < deal.turns(); ++index) {
+        const std::int64_t k = deal.micro_batch(rank, index);
+        ASSERT_EQ(std::pair(deal.rank_of(k), deal.index_of(k)), std::pair(rank, index)) << run.text();
+        if (k < run.micro_batches) ++times[k];
       }
     }
     ASSERT_EQ(times, std::vector<int>(run.micro_batches, 1)) << run.text();
@@ -287,7 +289,7 @@ TEST(ReductionTree, OrdersTermsThatAreAccumulatedByIndex) {
       model.zero_grad();
       for (int k = rank; k < run.micro_batches; k += run.ranks) {
         for (int layer = 0; layer < kTreeLayers; ++layer) {
-          model.units[layer].accumulate(k, plain_gradients(kTreeLayers, k)[layer]);
+          Step::submit(k, model.units[layer], plain_gradients(kTreeLayers, k)[layer]);
         }
       }
       model.units[0].exchange_kept_gradients();

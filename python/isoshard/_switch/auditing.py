@@ -52,7 +52,7 @@ def audit(model: nn.Module, optimizer: Optimizer | None = None) -> list[Finding]
     if optimizer is not None:
         findings += in_optimizer(optimizer)
     if clock is not None:
-        findings += [Finding(*reason, is_error) for reason, is_error in clock.run.observed.items()]
+        findings += [Finding(*reason, is_error) for reason, is_error in clock.observations.findings.items()]
     return sorted(dict.fromkeys(findings), key=lambda finding: not finding.is_error)
 
 
@@ -80,9 +80,9 @@ def _in_sums(units: list[Unit]) -> Iterator[Finding]:
         behaviour, trained = unit.core.behaviour(), [e.stored for e in unit.entries if e.stored.requires_grad]
         if not trained:
             continue
-        if is_on and not unit.is_reproducible:
+        if is_on and not unit.core.is_reproducible:
             yield Finding("the model was wrapped before reproducible mode began", _SWITCH_ON)
-        is_on_tree = unit.is_reproducible or bool(fan_in_of(unit))
+        is_on_tree = unit.core.is_reproducible or bool(fan_in_of(unit))
         casts = unit.cast_parameters()
         if behaviour.divide_factor is None:
             yield _on_the_mean(is_on_tree, any(casts.get(p, p.dtype) == torch.float16 for p in trained))
@@ -94,7 +94,7 @@ def _in_sums(units: list[Unit]) -> Iterator[Finding]:
             yield Finding("gradients are kept in 16 bits, and their sum is rounded after each backward", _SWITCH_ON)
         elif unit.policy.reduce_dtype is not None and unit.policy.reduce_dtype.itemsize < 4:
             yield Finding("reduce_dtype rounds the sum after each backward", f"Leave it unset. Or: {_SWITCH_ON}")
-        if not unit.is_reproducible and not (behaviour.sync_gradients and behaviour.sync_replicas):
+        if not unit.core.is_reproducible and not (behaviour.sync_gradients and behaviour.sync_replicas):
             yield Finding("with synchronisation off, each rank adds up its own micro-batches first", _SWITCH_ON)
 
 

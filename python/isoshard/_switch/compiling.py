@@ -12,7 +12,7 @@ from typing import Any
 from .._torch import internals
 from .._torch.patching import around
 
-MOST_COMPILATIONS = 4096  # Of one function. Each takes seconds and is kept, so no useful run needs more.
+MOST_COMPILATIONS = 4096  # Each compilation of a function takes seconds and is kept, so no useful run needs more.
 _FEWER = (
     "Pad batches to a few lengths, and pass numbers that change as tensors. TORCH_LOGS=recompiles shows what changes."
 )

@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from .._torch.internals import replace_batch_sampler
 from .._training import seeds
+from .._training.dealer import in_turn
 from .._training.fetching import SeededBatch, collating_like
 from .._training.streams import digest_of
 from .clock import Clock
@@ -26,7 +27,7 @@ class DealtBatches:
         self.batch_size: int | None = getattr(source, "batch_size", None)
         self.sampler = self  # Trainers look there for `set_epoch`.
         self.epoch = 0
-        self.seed_attribute: str | None = None  # Of the source's sampler, if the run's seed belongs there.
+        self.seed_attribute: str | None = None  # Where the source's sampler keeps a seed that the run's should replace.
         self.waves_to_skip = 0  # In the next pass.
         self.fillers = 0  # In the last wave, once that has been read.
         self.last_batch: object = None  # This rank's in that wave, from when a trainer has it until it has another.
@@ -46,8 +47,7 @@ class DealtBatches:
 
     def __iter__(self) -> Iterator[SeededBatch]:
         """Collective."""
-        self._clock.settle_seed()
-        seed, skipped = self._clock.run.seed, self.waves_to_skip
+        seed, skipped = self._clock.settle_seed(), self.waves_to_skip
         self.fillers = self.waves_to_skip = 0
         if self.seed_attribute is not None:
             setattr(self.source.sampler, self.seed_attribute, seed)  # type: ignore[attr-defined]
@@ -59,8 +59,8 @@ class DealtBatches:
                 )
             self.fillers = self.num_processes - len(wave)
             if number >= skipped:
-                place = number * self.num_processes + self._rank
-                yield SeededBatch(wave[self._rank % len(wave)], seeds.mix(seed, self.epoch, place))
+                place = in_turn(self._rank, self.num_processes, number)
+                yield SeededBatch(wave[self._rank % len(wave)], seeds.derive("batch", seed, self.epoch, place))
 
     def _waves(self, seed: int) -> Iterator[list[list[Any]]]:
         """The source draws from generators of its own, which are alike on all ranks."""

@@ -4,14 +4,16 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from .._torch.internals import NEXT_INDEX, NEXT_PASS, LoaderIterator
-from .._torch.patching import around
+from .._torch.patching import around, require_called
 from .._training.fetching import SeededBatch, is_beside_training
-from .._training.seeds import mix
+from .._training.seeds import derive
+from .._training.streams import digest_of
 from .clock import Clock
 
 _USE_OURS = "Use isoshard.MicroBatchSampler."
@@ -43,14 +45,14 @@ def watch(clock: Clock) -> None:
     around(LoaderIterator, "__init__")(begin)
     around(LoaderIterator, NEXT_PASS)(begin)
 
-    @around(LoaderIterator, NEXT_INDEX)
+    @around(LoaderIterator, NEXT_INDEX, is_checked=True)
     def _(next_index: Callable[[Any], Any], iterator: Any) -> Any:
         with clock.sampling():
             index, own = next_index(iterator), vars(iterator).get(_PASS)
         if own is None or own.is_stream or isinstance(index, SeededBatch):
             return index
         indices = list(index) if own.is_batched else [index]
-        return SeededBatch(indices, mix(own.seed, indices), own.is_batched)
+        return SeededBatch(indices, derive("samples", own.seed, *map(_number_of, indices)), own.is_batched)
 
     @around(LoaderIterator, "__next__")
     def _(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -59,9 +61,16 @@ def watch(clock: Clock) -> None:
         except StopIteration:
             clock.forget_batch()
             raise
+        if type(iterator).__module__ == LoaderIterator.__module__ and _PASS in vars(iterator):
+            require_called("torch", f"{LoaderIterator.__name__}.{NEXT_INDEX}")
         if own := vars(iterator).get(_PASS):
             clock.note_batch(own.findings)
         return batch
+
+
+def _number_of(index: Any) -> int:
+    """A sampler may give any key that its dataset takes."""
+    return int(index) if isinstance(index, Integral) else int(digest_of(index), 16)
 
 
 def _pass_over(loader: DataLoader[Any], clock: Clock) -> _Pass:
@@ -70,7 +79,7 @@ def _pass_over(loader: DataLoader[Any], clock: Clock) -> _Pass:
     # The sampler's epoch is the same after a resume in the middle of one, and the step is not.
     when = ("epoch", epochs[0]) if epochs else ("step", clock.run.step)
     passes[when] += 1
-    seed = mix(clock.run.settled_seed, when, passes[when])
+    seed = derive(when[0], clock.run.settled_seed, when[1], passes[when])
     is_stream = isinstance(loader.dataset, IterableDataset)
     return _Pass(seed, loader.batch_sampler is not None, is_stream, dict(_findings_about(loader, clock.run.ranks)))
 

@@ -1,7 +1,7 @@
 """Gives each micro-batch of a `torch.distributed.pipelining` schedule its own seed, and its own place in the sum.
 
-A schedule interleaves micro-batches, and may finish them in any order. So what each adds to a stage's gradients is set
-aside on the rank, and is exchanged once it and all earlier ones are whole.
+A schedule interleaves micro-batches, and may finish them in any order. So what each adds to a stage's gradients is held
+on the rank, and is exchanged once it and all earlier ones are whole.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 
 from .._torch.internals import count_micro_batches, pipeline_stage_class, stages_of
 from .._torch.patching import around, when_imported
+from .._training.dealer import Dealer
 from .._wrap.runtime.handles import ReductionHandle
 from .._wrap.runtime.model import named_units
 from .._wrap.runtime.unit import Unit
@@ -26,18 +27,16 @@ class _Stage:
     whole: set[int] = field(default_factory=set)
     reductions: list[ReductionHandle] = field(default_factory=list)
 
-    def set_aside(self, wave: int | None) -> None:
-        for unit in self.units:
-            unit.configure(set_aside_wave=wave)
+    def __post_init__(self) -> None:
+        self.dealer = Dealer(self.units)
 
     def finish(self, chunk: int, chunks: int) -> None:
         self.whole.add(chunk)
-        self.set_aside(None)
+        self.dealer.hold(None)
         if self.exchanged not in self.whole:
             return
         while self.exchanged in self.whole:
-            for unit in self.units:
-                unit.core.submit_wave(self.first_wave + self.exchanged)
+            self.dealer.submit(self.first_wave + self.exchanged)
             self.exchanged += 1
         reductions = [ReductionHandle(unit) for unit in dict.fromkeys(unit.model.root for unit in self.units)]
         self.reductions += reductions
@@ -55,17 +54,17 @@ def watch(clock: Clock) -> None:
             try:
                 for stage in stages:
                     running[stage] = _Stage(list(named_units(stage.submod)), clock.next_wave)
-                    running[stage].set_aside(_NO_WAVE)
+                    running[stage].dealer.hold(_NO_WAVE)
                 return run(schedule, *args, **kwargs)
             finally:
                 ended = [running.pop(stage) for stage in stages if stage in running]
                 for each in ended:
-                    each.set_aside(None)
+                    each.dealer.hold(None)
                 count_waves(max((each.exchanged for each in ended), default=0))
 
     def begin(stage: Any, chunk: int, purpose: str) -> _Stage | None:
         if (state := running.get(stage)) is not None:
-            state.set_aside(state.first_wave + chunk)
+            state.dealer.hold(state.first_wave + chunk)
             clock.seed_wave(state.first_wave + chunk, purpose, stage.stage_index)
         return state
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from torch.distributed import fsdp
 
 from .._torch.internals import fsdp2_namespaces, replicate_namespaces
-from .._torch.patching import importers_of
+from .._torch.patching import importers_of, replace
 from .._wrap.api.composable_replicate import replicate_like_ddp
 from .._wrap.api.modules import register_fsdp_forward_method, share_comm_ctx
 from .._wrap.api.wrap import fully_shard, replicate_as_dtensors
@@ -28,7 +28,7 @@ def replace_fsdp2() -> None:
             setattr(module, name, ours)
     for namespace in fsdp2_namespaces():
         for function in _STOCK:
-            setattr(namespace, function.__name__, function)
+            replace(namespace, function.__name__, function)
     for namespaces, ours in zip(replicate_namespaces(), _REPLICATES, strict=True):
         for namespace in namespaces:
             vars(namespace)["replicate"] = ours

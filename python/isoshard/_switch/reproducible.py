@@ -12,7 +12,7 @@ import torch.utils.deterministic
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from .._torch.patching import replace_everywhere
+from .._torch.patching import replace, replace_everywhere
 from .._training import fetching, seeds
 from .._wrap.runtime.model import live_units
 from .._wrap.runtime.reduction_tree import tree_from
@@ -86,7 +86,7 @@ def _watch_seeding(clock: Clock) -> None:
     @contextmanager
     @functools.wraps(fork_rng)
     def fork(*args: Any, **kwargs: Any) -> Iterator[None]:
-        with fork_rng(*args, **kwargs), seeds.for_a_while():
+        with fork_rng(*args, **kwargs), seeds.temporary_rng_scope():
             yield
 
     replace_everywhere(manual_seed, seed_run)
@@ -102,4 +102,4 @@ def _refuse_stock_wrappers() -> None:
         )
 
     for kind in (nn.parallel.DistributedDataParallel, FullyShardedDataParallel):
-        kind.__init__ = refuse  # type: ignore[method-assign, assignment]
+        replace(kind, "__init__", refuse)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from .. import _C
+from .._training import seeds
 from .._wrap.runtime.reduction_tree import FanIn
 
 
@@ -18,15 +19,17 @@ class Run:
     own_seed: int = field(init=False)
     # From `torch.manual_seed`. Rank 0's replaces `seed` when the ranks next meet.
     offered_seed: int | None = None
-    # Of the unit that was wrapped or run last.
+    # The engine, and this rank's place in it, come from the unit that was wrapped or run last.
     engine: _C.Engine | None = None
     rank: int = 0
     ranks: int = 1
-    # What has been seen so far that depends on the ranks, or may: whether it is an error, by cause and fix.
-    observed: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.settled_seed = self.own_seed = self.seed
+
+    def seed_for(self, purpose: str, *numbers: int, is_settled: bool = False) -> int:
+        """As the engine's `Step::seed_for`, whose one number is k."""
+        return seeds.derive(purpose, self.settled_seed if is_settled else self.seed, self.step, *numbers)
 
     def share(self, text: str) -> list[bytes]:
         """Collective. Each rank's."""

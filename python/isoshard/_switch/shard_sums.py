@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._torch.internals import dtensor_handlers, without_handler
+from .._torch.internals import handle, without_handler
 from .._torch.pytrees import map_tensors
 from .._wrap.runtime.model import unit_holding
 from .._wrap.shards.wholes import engine_of, replicated_on, whole_of
@@ -22,7 +22,9 @@ _FROM_A_FORWARD = "isoshard::RouteGradient"
 
 def make_exact() -> None:
     """DTensor adds up each shard and then the ranks' sums. Here the tensor is gathered first."""
-    dtensor_handlers().update(dict.fromkeys(_REDUCTIONS, _reduce) | {_aten._foreach_norm.Scalar: _reduce_each})
+    for operator in _REDUCTIONS:
+        handle(operator, _reduce)
+    handle(_aten._foreach_norm.Scalar, _reduce_each)
 
 
 def _is_shard(tensor: object) -> bool:

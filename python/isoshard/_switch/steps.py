@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._torch.internals import in_backward
-from .._torch.patching import around
+from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import live_units, unit_holding
-from . import scaling, shard_sums
+from . import scaling, shard_sums, trainers
 from .auditing import Finding, audit, in_optimizer
 from .clock import Clock
 
@@ -27,7 +27,7 @@ from .clock import Clock
 def watch(clock: Clock) -> None:
     audited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-    @around(torch.autograd, "backward")
+    @around(torch.autograd, "backward", is_checked=True)
     def _(
         backward: Callable[..., None],
         tensors: Any,
@@ -42,11 +42,18 @@ def watch(clock: Clock) -> None:
         clock.before_backward()
         if clock.steps_seen == 0:
             tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
-            clock.note_penalty(*shard_sums.uses_of_shards(tensors))
+            clock.observations.note_backward(*shard_sums.uses_of_shards(tensors))
         backward(scaling.for_the_mean(tensors), grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (clock.dealt_count or 1) > 1 and clock.run.ranks > 1 and _trains_a_unit(optimizer):
+            raise RuntimeError(
+                "isoshard: an optimizer steps inside the loop over micro_batches, whose micro-batches run at the same "
+                "time on several ranks. Step after the loop."
+            )
+        if not clock.has_trained and not in_backward() and _has_exchanged(optimizer):
+            require_called("torch", "autograd.backward")
         # Torch takes a step with no backward to make an optimizer's state, before it loads one.
         if (
             optimizer in audited
@@ -74,6 +81,11 @@ def _trains_a_unit(optimizer: Optimizer) -> bool:
     return any(unit_holding(stored_for(p)) is not None for p in parameters_of(optimizer))
 
 
+def _has_exchanged(optimizer: Optimizer) -> bool:
+    units = {unit_holding(stored_for(p)) for p in parameters_of(optimizer)}
+    return any(unit is not None and unit.core.stats().exchanges for unit in units)
+
+
 def _require_reproducible(optimizer: Optimizer, clock: Clock) -> None:
     trained = [stored_for(p) for p in parameters_of(optimizer) if p.requires_grad]
     roots = dict.fromkeys(unit.model.root for unit in map(unit_holding, trained) if unit is not None)
@@ -82,7 +94,9 @@ def _require_reproducible(optimizer: Optimizer, clock: Clock) -> None:
         if not live_units and dist.is_initialized() and dist.get_world_size() > 1:
             _warn_of_no_unit()
         return
-    clock.note_changed_buffers()
+    if clock.has_trained:
+        trainers.require_adapted()
+    clock.observations.compare_buffers(for_last_time=clock.steps_seen > 0)
     models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
     findings = [finding for model in models for finding in audit(model)] + list(in_optimizer(optimizer))
     if loose and not any("in no unit" in finding.cause for finding in findings):

@@ -49,9 +49,7 @@ def _include(clock: Clock, unit: Unit) -> None:
         return
     units = list(named_units(*unit.modules))
     fan_in = next(filter(None, map(fan_in_of, units)), clock.run.fan_in)
-    _C.Unit.make_reproducible([each.core for each in units], tree_from(fan_in))
-    for each in units:
-        each.is_reproducible = True
+    _C.Step.make_reproducible([each.core for each in units], tree_from(fan_in))
     clock.forget_batch()
     if not clock.has_gradients:
         clock.follow(unit)

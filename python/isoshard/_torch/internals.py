@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -37,6 +38,8 @@ from torch.distributed.tensor import DTensor, Placement, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.utils import stateless
+
+from . import patching
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -251,7 +254,7 @@ def in_functional_call() -> bool:
 
 
 def in_transform() -> bool:
-    """Of `torch.func`."""
+    """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
 
 
@@ -472,8 +475,7 @@ def keep_our_backwards_on_the_calling_thread(is_ours: Callable[[list[Tensor]], b
         with torch.autograd.set_multithreading_enabled(False):
             return run_backward(outputs, *args, **kwargs)
 
-    # torch.compile's tracing restores the first name from the second.
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore
+    _replace_run_backward(run)
 
 
 def map_inputs_of_backwards(change: Callable[[Any], Any]) -> None:
@@ -487,7 +489,12 @@ def map_inputs_of_backwards(change: Callable[[Any], Any]) -> None:
             args = (*args[:3], tuple(map(change, args[3])), *args[4:])
         return run_backward(outputs, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore
+    _replace_run_backward(run)
+
+
+def _replace_run_backward(run: Callable[..., Any]) -> None:
+    for module in (torch.autograd, torch.autograd.graph):  # torch.compile's tracing restores the first from the second.
+        patching.replace(module, "_engine_run_backward", run)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -514,7 +521,7 @@ def _compiled_modules() -> "weakref.WeakSet[Any]":
         initialize(compiled)
         found.add(compiled)
 
-    OptimizedModule._initialize = note  # type: ignore[assignment,method-assign]
+    patching.replace(OptimizedModule, "_initialize", note)
     return found
 
 
@@ -603,13 +610,39 @@ def data_file_sizes(checkpoint_metadata: Any) -> dict[str, int]:
 
 
 def in_custom_forward() -> bool:
-    """Of an autograd function, such as a reentrant checkpoint."""
+    """Whether the forward of an autograd function, such as a reentrant checkpoint, is running."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
-    """By operator, what runs in place of DTensor's own dispatch. Each gets the operator, `args` and `kwargs`."""
-    return DTensor._op_dispatcher._custom_op_handlers
+class _Bypassed(threading.local):
+    operators: frozenset[Any] = frozenset()
+
+
+_bypassed = _Bypassed()
+
+
+class _HandlerKey:
+    """Stands for an operator in DTensor's table of handlers, except on a thread that is in `without_handler`."""
+
+    def __init__(self, operator: Any) -> None:
+        self._operator = operator
+
+    def __hash__(self) -> int:
+        return hash(self._operator)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._operator and other not in _bypassed.operators
+
+
+def handle(operator: Any, handler: Callable[..., Any] | None, *, overrules_torch: bool = True) -> None:
+    """`handler` runs in place of DTensor's own dispatch, with the operator, `args` and `kwargs`. `None` ends that."""
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    if operator in handlers and not overrules_torch:
+        return
+    handlers.pop(operator, None)
+    if handler is not None:
+        patching.installed.add(str(operator.overloadpacket))
+        handlers[_HandlerKey(operator)] = handler
 
 
 def scalar_reader() -> Any:
@@ -619,12 +652,17 @@ def scalar_reader() -> Any:
 
 def without_handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For one of those handlers, to do as DTensor would have."""
-    handler = dtensor_handlers().pop(operator, None)  # Another thread may have taken it.
+    before, _bypassed.operators = _bypassed.operators, _bypassed.operators | {operator}
     try:
         return operator(*args, **kwargs)
     finally:
-        if handler is not None:
-            dtensor_handlers()[operator] = handler
+        _bypassed.operators = before
+
+
+def raisers_of_dispatch_errors() -> list[tuple[type, str]]:
+    """Where DTensor refuses an operator that it cannot shard. The name differs between releases."""
+    kind = type(DTensor._op_dispatcher)
+    return [(kind, name) for name in vars(kind) if name.startswith("_propagate_op_sharding")]
 
 
 def writes_to_first_argument(operator: Any) -> bool:
@@ -689,13 +727,23 @@ def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:
 def only_optimizer_hook(hook: Callable[..., None]) -> Iterator[None]:
     """The process's own hooks must not count a trial as a step. Torch may be going through them, so they stay whole."""
     names = vars(importlib.import_module("torch.optim.optimizer"))
-    trials = {"_global_optimizer_pre_hooks": {0: hook}, "_global_optimizer_post_hooks": {}}
+    trials = {"_global_optimizer_pre_hooks": [hook], "_global_optimizer_post_hooks": []}
     before = {name: names[name] for name in trials}
-    names.update(trials)
+    names.update({name: _HooksOfThread(before[name], hooks) for name, hooks in trials.items()})
     try:
         yield
     finally:
         names.update(before)
+
+
+class _HooksOfThread(UserDict[int, Any]):
+    """To every other thread it is `usual`."""
+
+    def __init__(self, usual: dict[int, Any], own: list[Any]) -> None:
+        self.data, self._own, self._thread = usual, own, threading.current_thread()
+
+    def values(self) -> Any:
+        return self._own if threading.current_thread() is self._thread else self.data.values()
 
 
 def holds_optimizer_hooks(attribute: str) -> bool:

@@ -1,4 +1,4 @@
-"""Changes other libraries' functions in this process."""
+"""Changes other libraries' functions in this process. patches.py lists them all."""
 
 import functools
 import importlib.abc
@@ -9,23 +9,53 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .patches import TESTED
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Puts the decorated function in the place of `owner.name`. It gets the original as its first argument.
+# The targets that have been patched, and those among them that were to be checked and have been called.
+installed: set[str] = set()
+called: set[str] = set()
 
-    Arguments that callers may pass by keyword must keep their names.
-    """
+
+def _target(owner: Any, name: str) -> str:
+    return f"{owner.__name__.rpartition('.')[2]}.{name}"
+
+
+def replace(owner: Any, name: str, replacement: object) -> None:
+    """`owner` is a class or a module."""
+    installed.add(_target(owner, name))
+    setattr(owner, name, replacement)
+
+
+def wrapping(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """`replacement` gets the original as its first argument. Those that callers pass by keyword keep their names."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    return call
+
+
+def around(owner: Any, name: str, *, is_checked: bool = False) -> Callable[[Callable[..., Any]], None]:
+    """Replaces `owner.name` with the decorated function, as in `wrapping`. `is_checked` is for `require_called`."""
 
     def install(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            called.add(_target(owner, name))
+            return replacement(*args, **kwargs)
 
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
-
-        setattr(owner, name, call)
+        replace(owner, name, wrapping(getattr(owner, name), noting if is_checked else replacement))
 
     return install
+
+
+def require_called(library: str, *targets: str) -> None:
+    """One of them must have been. A newer release may keep a function, and no longer call it."""
+    if called.isdisjoint(targets):
+        raise RuntimeError(
+            f"isoshard: this run has not called {targets[0]}, which reproducible mode adapts, so its bits would depend "
+            f"on the ranks. isoshard is tested with {library} {TESTED[library]}. Install that, or upgrade isoshard."
+        )
 
 
 def importers_of(function: object) -> Iterator[tuple[ModuleType, str]]:
@@ -36,8 +66,9 @@ def importers_of(function: object) -> Iterator[tuple[ModuleType, str]]:
         yield from ((module, name) for name, member in list(members.items()) if member is function)
 
 
-def replace_everywhere(function: object, replacement: object) -> None:
+def replace_everywhere(function: Callable[..., Any], replacement: object) -> None:
     """Also where `from ... import` has already taken it."""
+    installed.add(function.__name__)
     for module, name in importers_of(function):
         setattr(module, name, replacement)
 
@@ -65,9 +96,10 @@ class _Watch(importlib.abc.MetaPathFinder):
             self._is_looking = False
         if spec is not None and spec.loader is not None:
 
-            @around(spec.loader, "exec_module")
-            def _(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+            def execute(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
                 exec_module(module)
                 self._adapt(module)
+
+            spec.loader.exec_module = wrapping(spec.loader.exec_module, execute)  # type: ignore[method-assign]
 
         return spec

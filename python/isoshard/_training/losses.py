@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _C
-from .._switch.clock import running_clock
 from .._torch.internals import stock_fsdp_groups, stock_fsdp_sums
 from .._wrap.api.controls import stock_fsdp_modules
 from .._wrap.runtime import stages
 from .._wrap.runtime.engines import engine_for
 from .._wrap.runtime.model import named_units
+from . import dealer
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -96,9 +96,9 @@ class ExpertLosses:
         `logits` is [tokens..., experts], and `choices` is [tokens..., k]. Each expert's share of the choices is taken
         over the micro-batches that the ranks are running now: under gradient accumulation, not over the whole step.
         """
-        if (clock := running_clock()) is not None:
+        if dealer.switch is not None:
             cause = "the load-balancing loss shares its statistics between the micro-batches that run at once"
-            clock.run.observed[cause, "Compute it from each micro-batch's own tokens."] = True
+            dealer.switch.object_to(cause, "Compute it from each micro-batch's own tokens.")
         self._core.set_counted(not stages.is_finding_shapes())
         return self._core.load_balancing(micro_batch, _layers(logits), _layers(choices))
 

@@ -14,16 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from .. import _C
-from .._switch.clock import running_clock
 from .._wrap.api.controls import stock_fsdp_modules
 from .._wrap.runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
-from .._wrap.runtime.fillers import set_filler
 from .._wrap.runtime.model import named_units
 from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
-from .._wrap.runtime.unit import Unit
-from . import streams
+from . import dealer, streams
 from .fetching import SeededBatch, collating_like, train_on_this_thread
-from .seeds import TorchStates, mix, restoring, seed_torch
+from .seeds import TorchStates, derive, mix, restoring, seed_torch
 
 Batch = TypeVar("Batch")
 
@@ -56,66 +53,58 @@ class Step(Generic[Batch]):
         gets a filler, whose gradients and losses count as absent. If the sampler has a `fan_in`, `.grad` is defined
         only after the last of them.
         """
-        units = [] if self._deal is None else self._deal.units_of(model)
+        turns = self._dealer_for(model)
         for index, (batch, seed) in enumerate(self._all):
-            turn = None if self._deal is None else self._deal.turns[index]
-            with _as_micro_batch(seed), _as_filler(model, index >= len(self.batches)), _in_turn(units, turn):
+            with _seeded(seed), turns.running(index, is_filler=index >= len(self.batches)):
                 yield index, batch
+
+    def _dealer_for(self, model: nn.Module) -> dealer.Dealer:
+        has_filler, deal = len(self._all) > len(self.batches), self._deal
+        if deal is None and not has_filler:
+            return dealer.Dealer([])
+        units = list(named_units(model))
+        is_ours = bool(units) and not stock_fsdp_modules(model)
+        trees = [fan_in_of(unit) for unit in units] + ([] if is_ours else [()])
+        if deal is not None and (other := next((each for each in trees if each != deal.fan_in), None)) is not None:
+            raise RuntimeError(
+                f"isoshard: the sampler has fan_in={deal.fan_in}, and the model's reduction tree is {other}. Give "
+                "the same to set_reduction_tree and to the sampler."
+            )
+        if has_filler and not is_ours:
+            raise RuntimeError(
+                "isoshard: this step needs a filler, which only isoshard's own units can leave out. Wrap the model "
+                "with isoshard, or use a number of micro-batches that the ranks divide."
+            )
+        if deal is None or not deal.fan_in:
+            return dealer.Dealer(units if has_filler else [])
+        engine = units[0].model.root.engine
+        for unit in units:
+            if (own := unit.model.root.engine) is not engine or (own.rank, own.ranks) != deal.place:
+                raise RuntimeError(
+                    f"isoshard: the sampler deals for {deal.place[1]} ranks, and '{unit.label}' lies on another mesh, "
+                    f"of {own.ranks}. Give the sampler the model's mesh, or leave its fan_in out."
+                )
+        return dealer.Dealer(units, engine, deal.count, deal.fan_in)
 
 
 @dataclass(frozen=True)
 class _Deal:
-    """This rank's turns in a step that was dealt by a reduction tree."""
+    """How a step was dealt by a reduction tree."""
 
     fan_in: FanIn
-    turns: list[_C.Turn]
-
-    def units_of(self, model: nn.Module) -> list[Unit]:
-        units = list(named_units(model))
-        trees = [fan_in_of(unit) for unit in units] + ([()] if not units or stock_fsdp_modules(model) else [])
-        if (other := next((fan_in for fan_in in trees if fan_in != self.fan_in), None)) is not None:
-            raise RuntimeError(
-                f"isoshard: the sampler has fan_in={self.fan_in}, and the model's reduction tree is {other}. Give "
-                "the same to set_reduction_tree and to the sampler."
-            )
-        return units if self.fan_in else []
+    count: int
+    place: tuple[int, int]  # The rank, and how many there are.
 
 
 @contextmanager
-def _in_turn(units: list[Unit], turn: _C.Turn | None) -> Iterator[None]:
-    try:
-        for unit in units:
-            unit.configure(turn=turn)
-        yield
-    finally:
-        for unit in units:
-            unit.configure(turn=None)
-
-
-@contextmanager
-def _as_micro_batch(seed: int) -> Iterator[None]:
-    if (clock := running_clock()) is not None:
-        with clock.marked(seed):
+def _seeded(seed: int) -> Iterator[None]:
+    if (switch := dealer.switch) is not None:
+        with switch.marked(lambda run_seed: derive("sampler", run_seed, seed)):
             yield
         return
     with restoring(TorchStates()):
         seed_torch(seed)
         yield
-
-
-@contextmanager
-def _as_filler(model: nn.Module, is_filler: bool) -> Iterator[None]:
-    units = named_units(model) if is_filler else {}
-    if is_filler and (not units or stock_fsdp_modules(model)):
-        raise RuntimeError(
-            "isoshard: this step needs a filler, which only isoshard's own units can leave out. Wrap the model with "
-            "isoshard, or use a number of micro-batches that the ranks divide."
-        )
-    set_filler(units, True)
-    try:
-        yield
-    finally:
-        set_filler(units, False)
 
 
 @dataclass(frozen=True)
@@ -162,6 +151,8 @@ class MicroBatchSampler(Sampler[list[int]]):
         for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"isoshard: {name} is {count!r}. Use a positive integer.")
+        if not hasattr(seed, "__index__"):
+            raise ValueError(f"isoshard: the sampler's seed is {seed!r}. Use a whole number.")
         self._stream = dataset if isinstance(dataset, IterableDataset) else None
         if self._stream is not None and shuffle:
             raise ValueError(
@@ -185,7 +176,7 @@ class MicroBatchSampler(Sampler[list[int]]):
         self._mesh = mesh
         self._is_dealing_steps = False
         self._ranks_per_host = 1
-        self._run_seed: int | None = None  # In reproducible mode.
+        self._run_seeds: list[int] = []  # In reproducible mode it has the run's.
 
         self.next_step = 0  # Counted from the start of the run.
         global _has_dealt_steps
@@ -258,17 +249,16 @@ class MicroBatchSampler(Sampler[list[int]]):
             if number == first:
                 self._require_same_on_all_ranks({"the digest of its next sample": streams.digest_of(batches[0][0])})
             read.append((len(batches), position))
-            for turn in self._turns_for(len(batches)):
-                yield SeededBatch(batches[turn.micro_batch % len(batches)], self._data_seed(number, turn.micro_batch))
+            for k in self._share_of(len(batches)):
+                yield SeededBatch(batches[k % len(batches)], self._data_seed(number, k))
 
     def _next_step_from(self, batches: Iterator[Batch], count: int) -> Step[Batch]:
         # The position moves with the consumer, not with a loader that reads ahead.
         number, self.next_step = self.next_step, self.next_step + 1
-        turns = self._turns_for(count)
-        seeds = [mix(self._plan.seed, number, turn.micro_batch) for turn in turns]
-        real_count = sum(turn.micro_batch < count for turn in turns)
-        deal = None if self._fan_in is None else _Deal(self._fan_in, turns)
-        return Step(number, list(itertools.islice(batches, len(turns))), seeds, real_count, deal)
+        share = self._share_of(count)
+        seeds = [derive("micro-batch", self._plan.seed, number, k) for k in share]
+        deal = None if self._fan_in is None else _Deal(self._fan_in, count, (self._rank, self._ranks))
+        return Step(number, list(itertools.islice(batches, len(share))), seeds, sum(k < count for k in share), deal)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._deal(self._rest_of_epoch())
@@ -299,12 +289,11 @@ class MicroBatchSampler(Sampler[list[int]]):
             {"next_step": self.next_step, **asdict(self._plan), **position, "until": end, "fan_in": self._fan_in}
         )
         self._ranks_per_host = engine_for(self._mesh).ranks_per_host if self._ranks > 1 else 1
-        if (clock := running_clock()) is not None:
-            clock.settle_seed()
-            self._run_seed = clock.run.seed
+        if dealer.switch is not None:
+            self._run_seeds = [dealer.switch.settle_seed()]
 
     def _data_seed(self, step: int, place: int) -> int:
-        return mix(self._plan.seed, step, place, "data", self._run_seed)
+        return derive("batch", self._plan.seed, step, place, *self._run_seeds)
 
     def _require_same_on_all_ranks(self, facts: dict[str, object]) -> None:
         """Otherwise some samples would be dealt twice and others never."""
@@ -332,8 +321,10 @@ class MicroBatchSampler(Sampler[list[int]]):
         left = (self._plan.samples or 0) - self._first_sample_of(step)
         return min(self._plan.micro_batches, -(-left // self._plan.batch_size))
 
-    def _turns_for(self, count: int) -> list[_C.Turn]:
-        return _C.deal(tree_from(self._fan_in or ()), count, self._rank, self._ranks, self._ranks_per_host)
+    def _share_of(self, count: int) -> list[int]:
+        """The k of each of this rank's micro-batches. One that is past the count is a filler's."""
+        deal = _C.Deal(tree_from(self._fan_in or ()), count, self._ranks, self._ranks_per_host)
+        return [deal.micro_batch(self._rank, index) for index in range(deal.turns)]
 
     def _deal(self, steps: range) -> Iterator[list[int]]:
         if not self._is_dealing_steps:
@@ -347,7 +338,6 @@ class MicroBatchSampler(Sampler[list[int]]):
         order = torch.randperm(plan.samples, generator=generator) if plan.shuffle else torch.arange(plan.samples)
         for step in steps:
             count = self._count_in(step)
-            # A place past the count is a filler's.
-            for place in (turn.micro_batch for turn in self._turns_for(count)):
+            for place in self._share_of(count):
                 first = self._first_sample_of(step) + place % count * plan.batch_size
                 yield SeededBatch(order[first : first + plan.batch_size].tolist(), self._data_seed(step, place))

@@ -1,6 +1,7 @@
 """The global random number generators: torch's, NumPy's and Python's."""
 
 import hashlib
+import operator
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,18 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from .. import _C
+
 _scopes = 0
 
 
+def derive(purpose: str, *numbers: int) -> int:
+    """A seed for draws, unrelated to that of any other arguments."""
+    return _C.derive_seed(purpose, [operator.index(number) % (1 << 64) for number in numbers])
+
+
 def mix(*parts: object) -> int:
-    """A seed that is unrelated to its neighbours'."""
+    """The seed of the data's order. A saved position means a place in that order, so this never changes."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
@@ -74,7 +82,7 @@ class States(TorchStates):
 
 
 @contextmanager
-def for_a_while() -> Iterator[None]:
+def temporary_rng_scope() -> Iterator[None]:
     """Marks code after which the generators are put back."""
     global _scopes
     _scopes += 1
@@ -87,14 +95,14 @@ def for_a_while() -> Iterator[None]:
 @contextmanager
 def restoring(states: TorchStates) -> Iterator[None]:
     try:
-        with for_a_while():
+        with temporary_rng_scope():
             yield
     finally:
         states.restore()
 
 
 def will_be_restored() -> bool:
-    """Whether this runs under `for_a_while`, where a seed has no lasting effect."""
+    """Whether this runs under `temporary_rng_scope`, where a seed has no lasting effect."""
     return _scopes > 0
 
 

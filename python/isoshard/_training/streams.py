@@ -62,7 +62,7 @@ def digest_of(sample: Any) -> str:
     """The same on two ranks if the sample is. What is not plain data is left out."""
     if isinstance(sample, Mapping | list | tuple):
         data = repr([digest_of(part) for part in (sample.values() if isinstance(sample, Mapping) else sample)])
-    elif isinstance(sample, torch.Tensor | np.ndarray):
+    elif isinstance(sample, torch.Tensor | np.ndarray | np.generic):
         data = repr(sample.reshape(-1)[:1024].tolist()) if sample.dtype != object else ""
     else:
         data = repr(sample) if isinstance(sample, str | bytes | int | float) else ""

@@ -215,7 +215,7 @@ TEST_F(Ranks, ACheckpointRestoresTheReductionTree) {
     auto resumed = job->replicate(nn::Linear(2, 3));
     job->load(saved, *resumed);
     EXPECT_EQ(job->units(*resumed).front().reduction_tree().text(), "(2, 3)");
-    EXPECT_EQ(job->deal(*resumed, 2L * job->ranks()).back().micro_batch, 2 * job->rank() + 1);
+    EXPECT_EQ(job->micro_batches(*resumed, 2L * job->ranks(), 0, 0).micro_batch(1), 2 * job->rank() + 1);
   }
 }
 

@@ -212,7 +212,7 @@ def test_a_step_that_is_left_within_a_branch_is_never_taken_for_a_whole_one(stra
 
     def loss_that_stops(model, batch):
         if batch is batches[2 + 3 * rank()]:
-            with pytest.raises(RuntimeError, match="synchronisation is off .* dealt by its reduction tree"):
+            with pytest.raises(RuntimeError, match="no_sync cannot be used .* dealt by its reduction tree"):
                 model.set_requires_gradient_sync(False)
             raise KeyError
         return next_token_loss(model, batch)

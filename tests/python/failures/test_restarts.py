@@ -10,8 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 from hosts import free_port
 from places import ROOT
 from scripts import output_of
@@ -23,7 +21,6 @@ def children_of(process):
     return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
-@pytest.mark.slow
 def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed_one(tmp_path):
     port, undisturbed = free_port(), output_of(*TRAIN)
     log, checkpoint, chance = tmp_path / "log", tmp_path / "checkpoint", random.Random(0)

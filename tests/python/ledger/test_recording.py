@@ -40,7 +40,7 @@ def test_the_ledgers_work_is_linear_in_the_blocks_of_a_model_with_no_root(tmp_pa
             train_blocks(tmp_path / str(count), count, is_by_variable=is_by_variable)
         # The search for optimizers asks `issubclass` of all Python's objects, whatever the model.
         callers = [facts[-1] for (*_, name), facts in pstats.Stats(profile).stats.items() if "issubclass" not in name]
-        return sum(count for each in callers for (file, *_), (count, *_) in each.items() if "/_ledger/" in file)
+        return sum(count for each in callers for (file, *_), (count, *_) in each.items() if "/_tools/ledger/" in file)
 
     assert calls_for(80) < 4.2 * calls_for(20)
     assert len(set(Reader(tmp_path / "80")[1].header.parameters)) == 160 * (1 + is_by_variable)

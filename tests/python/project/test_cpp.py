@@ -1,5 +1,6 @@
 """The C++ front end on several ranks, and the example built outside the tree from the installed package."""
 
+import json
 import os
 import re
 import shutil
@@ -13,8 +14,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import isoshard
-from checks import assert_same_bits, gradients_of
+from checks import assert_same_bits, switch_on
+from cluster import Cluster
 from hosts import ADDRESSES, free_port, two_hosts
+from isoshard.__main__ import main
+from isoshard._tools.ledger.file import Reader
 from places import BUILD, ROOT
 
 TEXT = ROOT / "docs/numerics.md"
@@ -78,13 +82,11 @@ def gpt(tmp_path_factory):
     return folder / "gpt"
 
 
-@pytest.mark.slow
 def test_the_example_links_no_python(gpt):
     libraries = [line.split()[0] for line in subprocess.check_output(["ldd", gpt], text=True).splitlines()]
     assert "libtorch_cpu.so" in libraries and not [name for name in libraries if "python" in name]
 
 
-@pytest.mark.slow
 def test_the_example_ends_with_one_hash_however_it_is_run_or_resumed(gpt, tmp_path):
     def last_line(ranks, *options, steps=4, **how):
         return launch([gpt, TEXT, "--steps", str(steps), *options], ranks, **how).splitlines()[-1]
@@ -121,7 +123,7 @@ class Block(nn.Module):
     def forward(self, x):
         heads = self.attend(F.rms_norm(x, [48])).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4).unbind()
         x = x + self.mix(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(F.rms_norm(x, [48]))))
+        return x + F.dropout(self.down(F.gelu(self.up(F.rms_norm(x, [48])))), 0.1)
 
 
 class Gpt(nn.Module):
@@ -134,28 +136,66 @@ class Gpt(nn.Module):
         return self.output(F.rms_norm(self.blocks(self.tokens(text) + self.positions), [48]))
 
 
-@pytest.mark.slow
-def test_python_reads_the_checkpoint_and_gets_the_same_gradients(gpt, tmp_path):
-    checkpoint = ["--checkpoint", tmp_path / "state.pt"]
-    launch([gpt, TEXT, "--steps", "1", *checkpoint], 2)
+def train_in_python(checkpoint, steps, folder):
+    """The example's loop, from the weights of its first step."""
+    switch_on()
     model = Gpt()
-    model.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True)["model"])
-    launch([gpt, TEXT, "--steps", "2", *checkpoint, "--dump", tmp_path / "cpp"], 3)
-
-    torch.set_num_threads(1)
+    model.load_state_dict(torch.load(checkpoint, weights_only=True)["model"])
     isoshard.auto_shard(model, mp_policy=isoshard.MixedPrecisionPolicy(torch.bfloat16))
-    isoshard.set_gradient_reduce_sum(model)
-    text = torch.tensor(list(TEXT.read_bytes()))
-    batches = text[(torch.arange(24, 48) * 7919 % (len(text) - 33))[:, None] + torch.arange(33)].split(4)
-    loss = isoshard.StepLoss(model, [isoshard.loss_weights(batch[:, 1:]) for batch in batches])
-    for index, batch in enumerate(batches):
-        logits = model(batch[:, :-1]).flatten(0, 1).float()
-        loss.of(index, F.cross_entropy(logits, batch[:, 1:].flatten(), reduction="none")).backward()
-    assert_same_bits(load_file(tmp_path / "cpp"), gradients_of(model))
-    isoshard.dump_gradients(model, tmp_path / "python")
-    assert {verdict.cause for verdict in isoshard.compare(tmp_path / "cpp", tmp_path / "python").parameters} == {
-        "identical"
-    }
+    optimizer = isoshard.AdamW(model.parameters(), 3e-3)
+    rows = torch.tensor(list(TEXT.read_bytes())).unfold(0, 33, 32)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(isoshard._C.derive_seed("order", [0, 0])))
+    with isoshard.Ledger(folder / "python.ledger", model):
+        for number in range(steps):
+            optimizer.zero_grad()
+            batches = rows[order[24 * number :][:24]].split(4)
+            for k in isoshard.micro_batches(model, 6):
+                logits = model(batches[k][:, :-1]).flatten(0, 1).float()
+                (F.cross_entropy(logits, batches[k][:, 1:].flatten()) / 6).backward()
+            isoshard.dump_gradients(model, folder / "python")
+            isoshard.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+
+@pytest.fixture
+def switched_cluster():
+    yield (cluster := Cluster())
+    cluster.stop()
+
+
+def test_python_gets_the_same_gradients_dropout_and_ledger(gpt, switched_cluster, tmp_path):
+    saving = ["--checkpoint", tmp_path / "state.pt"]
+    launch([gpt, TEXT, "--steps", "0", *saving], 1)
+    switched_cluster.run(train_in_python, 2, checkpoint=tmp_path / "state.pt", steps=3, folder=tmp_path)
+    launch([gpt, TEXT, "--steps", "3", "--dump", tmp_path / "cpp", "--ledger", tmp_path / "cpp.ledger"], 4)
+    assert_same_bits(load_file(tmp_path / "cpp"), load_file(tmp_path / "python"))
+    verdicts = isoshard.compare(tmp_path / "cpp", tmp_path / "python").parameters
+    assert {verdict.cause for verdict in verdicts} == {"identical"}
+    assert main(["diverge", str(tmp_path / "cpp.ledger"), str(tmp_path / "python.ledger")]) == 0
+
+
+def test_the_examples_ledger_goes_on_after_a_resume_and_hides_no_other_run(gpt, tmp_path, capfd):
+    def run(ranks, steps, ledger, *options, text=TEXT):
+        return launch([gpt, text, "--steps", str(steps), "--ledger", tmp_path / ledger, *options], ranks)
+
+    def diverge(ledger):
+        capfd.readouterr()
+        return main(["diverge", str(tmp_path / "whole"), str(tmp_path / ledger), "--json"])
+
+    last_line = run(1, 4, "whole").splitlines()[-1]
+    run(2, 1, "resumed")  # It is killed before it saves, and so starts again.
+    run(3, 2, "resumed", "--checkpoint", tmp_path / "state.pt")
+    assert run(2, 4, "resumed", "--checkpoint", tmp_path / "state.pt", "--replicate").endswith(f"{last_line}\n")
+    assert Reader(tmp_path / "resumed").steps == [0, 1, 2, 3] and diverge("resumed") == 0
+    run(1, 1, "other", text=ROOT / "README.md")
+    assert diverge("other") == 1 and json.loads(capfd.readouterr().out)["stage"] == "inputs"
+
+    (tmp_path / "notes").write_text("Not a ledger.")
+    for name, complaint in (("other", "is the ledger of another run"), ("notes", "is not a ledger")):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(AssertionError):
+            run(2, 2, name)
+        assert capfd.readouterr().err.count(complaint) == 2 and (tmp_path / name).read_bytes() == before
 
 
 def test_a_project_can_add_the_tree_as_a_subdirectory(tmp_path):

@@ -60,10 +60,10 @@ def test_many_lengths_give_one_result_on_any_rank_count_and_after_a_resume(clust
     assert cluster.run(train, 2, steps=[1], resume=tmp_path, **options)[0] == cluster.run(train, 1, **options)[0]
 
 
-@pytest.mark.slow
-def test_inductor_gives_one_result_on_any_rank_count(cluster):
-    first, *others = (cluster.run(train, count, lengths=LENGTHS, timeout=1200)[0] for count in (1, 2, 3))
-    assert others == [first, first]
+def test_inductor_gives_one_result_on_any_rank_count(cluster, is_thorough):
+    lengths, counts = (LENGTHS, (2, 3, 1)) if is_thorough else (LENGTHS[:2], (2, 1))
+    first, *others = (cluster.run(train, count, lengths=lengths, timeout=1200)[0] for count in counts)
+    assert all(other == first for other in others)
 
 
 @pytest.mark.ranks(1)

@@ -141,7 +141,7 @@ def test_version_1_of_a_runs_state_opens_and_a_later_one_is_refused(cluster):
     saved = json.loads((DATA / "reproducible-v1.json").read_text())
     (drawn,) = cluster.run(first_draws_after_loading, 0, text=saved["isoshard_run"])
     assert drawn == cluster.run(train, 0, seed=3)[0][1][2 * MICRO_BATCHES]
-    assert drawn[1] == saved["python's first draw"]
+    assert drawn[1] == random.Random(reference.seed("forward", 3, 2, 0, 0)).random()
     with pytest.raises(AssertionError, match="has version 2. Upgrade isoshard"):
         cluster.run(first_draws_after_loading, 0, text='{"version": 2}')
 

@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import isoshard
 import reference
 from checks import as_bytes, assert_same_bits, device, gradients_of, rank, ranks, run_backwards, switch_on, whole, wrap
+from isoshard._torch import internals
+from isoshard._torch.internals import without_handler
 from models import LanguageModel, next_token_loss, token_batches
 
 pytestmark = pytest.mark.reproducible
@@ -204,3 +209,24 @@ def test_hidden_sums_last_into_a_steps_closure_and_not_past_the_step():
         assert_same_bits(gradients_of(model), expected_for(batches, stored=BF16))
         for parameter in model.parameters():
             parameter.grad.data.zero_()
+
+
+@pytest.mark.ranks(1)
+def test_a_thread_that_goes_round_a_handler_does_not_lift_it_for_others():
+    switch_on()
+    weight, calls = isoshard.fully_shard(torch.nn.Linear(3, 3)).weight.detach(), []
+    operator = torch.ops.aten.neg.default
+
+    class RunsAnotherThread(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(operator, weight).result()
+            return function(*args)
+
+    internals.handle(operator, lambda *call: (calls.append(threading.current_thread()), without_handler(*call))[1])
+    try:
+        with RunsAnotherThread():
+            result = without_handler(operator, (weight,), {})
+    finally:
+        internals.handle(operator, None)
+    assert len(calls) == 1 and calls[0] is not threading.current_thread() and result.equal(-weight)

@@ -1,6 +1,7 @@
 """Trainers under `isoshard run --reproducible`, with scripts that know nothing of it. tests/stacks has more of them."""
 
 import json
+from fnmatch import fnmatchcase
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from safetensors.torch import load_file
 
 from checks import assert_same_bits
 from isoshard.__main__ import main
+from isoshard._torch.patches import PATCHES
 from ledgers import diverge
-from places import DATA
+from places import DATA, SUPPORT
 from scripts import having_imported
 from unchanged_scripts import Script
 
@@ -58,3 +60,53 @@ def test_lightning_gives_one_result_on_any_ranks_and_after_a_resume(output_of, t
 
 def test_accelerate_gives_one_result_on_any_ranks(output_of, tmp_path):
     Script(output_of, "with_accelerate", tmp_path).assert_one_result([None, 3])
+
+
+# As a newer trainer might: it keeps the function, and goes round it.
+GOING_ROUND = """
+import inspect, runpy, sys
+import accelerate.accelerator, lightning, torch, transformers
+owner, name = {owner}, "{name}"
+setattr(owner, name, inspect.unwrap(getattr(owner, name)))
+sys.path.insert(0, "{script.parent}")
+runpy.run_path("{script}", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "target"),
+    [
+        ("with_trainer", "transformers.Trainer._get_num_items_in_batch"),
+        ("with_trainer", "accelerate.accelerator.prepare_data_loader"),
+        ("with_accelerate", "torch.autograd.backward"),
+        ("with_lightning", "lightning.pytorch.loops.optimization._AutomaticOptimization._make_closure"),
+    ],
+)
+def test_a_patch_that_is_never_called_stops_the_run(output_of, tmp_path, script, target):
+    owner, _, name = target.rpartition(".")
+    code = GOING_ROUND.format(owner=owner, name=name, script=SUPPORT / "unchanged" / f"{script}.py")
+    (tmp_path / "train.py").write_text(code)
+    with pytest.raises(AssertionError, match=rf"isoshard: this run has not called \w+\.{name}, .* is tested with"):
+        output_of("isoshard", "run", "--reproducible", tmp_path / "train.py", tmp_path / "run", ranks=1)
+
+
+PATCHING_EVERYTHING = """
+import sys, torch, torch.distributed.pipelining, accelerate, lightning, transformers.trainer, isoshard
+from isoshard._torch import patching
+from isoshard._training.fetching import SeededBatch
+model = isoshard.fully_shard(torch.nn.Linear(2, 2, device="meta"))
+isoshard.initialize(model.to_empty(device="cpu"), seed=0)
+model.set_requires_gradient_sync(False)
+isoshard.Ledger(sys.argv[1], model).close(), SeededBatch([], 0), model(torch.ones(2))
+print("patched", *patching.installed)
+"""
+
+
+def test_the_table_of_patches_has_every_one(output_of, tmp_path):
+    (tmp_path / "all.py").write_text(PATCHING_EVERYTHING)
+    output = output_of("isoshard", "run", "--reproducible", tmp_path / "all.py", tmp_path / "ledger")
+    installed, listed = output.partition("patched")[2].split(), [t for patch in PATCHES for t in patch.targets.split()]
+    assert [name for name in installed if not any(fnmatchcase(name, pattern) for pattern in listed)] == []
+    # These are no attributes of a class or a module.
+    others = {"aten._foreach_*", "aten._fused_*", "fully_shard.state", "*.replicate", "_to_dlpack"}
+    assert {pattern for pattern in listed if not any(fnmatchcase(name, pattern) for name in installed)} <= others

@@ -59,6 +59,8 @@ def _take_device(device, rank):
 
 def _serve(pipe, device, backend, place):
     gc.freeze()  # Each collection would go through all that has been imported.
+    # A loader's worker would crash if it collected an earlier test's Gloo group, whose threads it lacks.
+    os.register_at_fork(after_in_child=gc.freeze)
     faulthandler.register(signal.SIGUSR2, sys.__stderr__)
     torch.set_num_threads(1)
     _take_device(device, place)

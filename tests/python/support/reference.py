@@ -103,3 +103,13 @@ def gradients_on_tree(model, loss_of, batches, fan_in, divisor=1, reduce_dtype=N
         total = _sum([start[name] if start else None, *terms], parameter.dtype)
         totals[name] = None if total is None else total.to(reduce_dtype or total.dtype).to(parameter.dtype)
     return totals
+
+
+def seed(purpose, *numbers):
+    """How the seeds of draws are derived, which must never change. It absorbs each word through SplitMix64's mixer."""
+    state, words = len(purpose), 1 << 64
+    for word in (*purpose.encode(), *numbers):
+        state = (state + 0x9E3779B97F4A7C15) % words ^ word
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ state >> shift) * factor % words
+    return state >> 8

@@ -1,7 +1,9 @@
 """Adapters for other projects' trainers. Each takes effect when its library is imported, and imports none itself."""
 
 import functools
+import sys
 
+from ..._torch.internals import frames
 from ..._torch.patching import when_imported
 from ..clock import Clock
 from . import accelerate, lightning, transformers
@@ -27,3 +29,12 @@ def start_other_ranks_with(options: list[str]) -> None:
         when_imported(
             f"{name}.strategies.launchers.subprocess_script", functools.partial(lightning.launch_with, options)
         )
+
+
+def require_adapted() -> None:
+    """Call it in an optimizer's step. If a trainer is taking that step, it must have gone through its adapter."""
+    owners = [frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name in ("train", "fit")]
+    for name, adapter in {"transformers.trainer": transformers, **dict.fromkeys(_LIGHTNINGS, lightning)}.items():
+        kind = getattr(sys.modules.get(name), "Trainer", ())
+        if trainers := [owner for owner in owners if issubclass(type(owner), kind)]:
+            adapter.require_adapted(trainers[0], kind)

@@ -1,10 +1,12 @@
 """Hugging Face Accelerate."""
 
+import functools
 import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler
 
 from ..._torch.internals import uncompiled
-from ..._torch.patching import around
+from ..._torch.patching import around, replace, require_called
 from ..._wrap.runtime.model import live_units
 from .. import dealing, scaling
 from ..clock import Clock
@@ -20,7 +22,7 @@ from .replicas import replicate_if_unwrapped
 
 _SHUFFLE = "Make the training loader with shuffle=True or drop_last=True, and isoshard deals it."
 # Properties of an accelerator that have other values for a while.
-_overrides: dict[str, int] = {}
+_overrides: ContextVar[dict[str, int] | None] = ContextVar("overrides", default=None)
 _is_for_trainer = False
 
 
@@ -48,12 +50,15 @@ def allow_fsdp_anywhere(module: Any) -> None:
 
 @contextmanager
 def pretending(**values: int) -> Iterator[None]:
-    _overrides.update(values)
+    token = _overrides.set((_overrides.get() or {}) | values)
     try:
         yield
     finally:
-        for name in values:
-            _overrides.pop(name, None)
+        _overrides.reset(token)
+
+
+def _pretended(name: str, real: Any, accelerator: object) -> Any:
+    return (_overrides.get() or {}).get(name) or real.fget(accelerator)
 
 
 @contextmanager
@@ -84,8 +89,7 @@ def adapt(clock: Clock, module: Any) -> None:
 
     for name in ("num_processes", "gradient_accumulation_steps"):
         real = getattr(module.Accelerator, name)
-        getter = lambda self, name=name, real=real: _overrides.get(name) or real.fget(self)  # noqa: E731
-        setattr(module.Accelerator, name, real.getter(getter))
+        replace(module.Accelerator, name, real.getter(functools.partial(_pretended, name, real)))
 
     @around(module.Accelerator, "backward")
     def _(backward: Callable[..., None], accelerator: Any, loss: Tensor, **kwargs: Any) -> None:
@@ -117,7 +121,7 @@ def adapt(clock: Clock, module: Any) -> None:
         if accelerator.step_scheduler_with_optimizer and not accelerator.split_batches:
             cause = "Accelerate steps a prepared scheduler once for each rank"
             fix = "Multiply its numbers of steps by accelerator.num_processes, or leave it unprepared."
-            clock.run.observed[cause, fix] = False
+            clock.object_to(cause, fix, is_error=False)
             # Accelerate's own examples make up for it, and nothing shows whether this script does.
             if accelerator.is_main_process and accelerator.num_processes > 1:
                 warnings.warn(f"isoshard: {cause}. {fix}", stacklevel=2)
@@ -129,7 +133,14 @@ def adapt(clock: Clock, module: Any) -> None:
         accelerator.step = 0  # It counts one rank's micro-batches, of which a step may now have another number.
         return result
 
-    @around(module, "prepare_data_loader")
+    @around(module.Accelerator, "prepare_data_loader")
+    def _(prepare: Callable[..., Any], accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = prepare(accelerator, data_loader, *args, **kwargs)
+        if prepared is not data_loader:
+            require_called("accelerate", "accelerator.prepare_data_loader")
+        return prepared
+
+    @around(module, "prepare_data_loader", is_checked=True)
     def _(prepare: Callable[..., Any], loader: DataLoader[Any], *args: Any, **options: Any) -> Any:
         is_for_training = _is_for_trainer or loader.drop_last or isinstance(loader.sampler, RandomSampler)
         mesh = options.get("torch_device_mesh")

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ..._torch.internals import replace_batch_sampler
-from ..._torch.patching import around
+from ..._torch.patching import around, require_called, wrapping
 from ..._wrap.api.modules import register_fsdp_forward_method
 from ..._wrap.runtime.model import named_units
 from .. import dealing, scaling
@@ -51,6 +51,14 @@ def adapt(clock: Clock, package: Any) -> None:
     _keep_place_in_data(part("trainer.connectors.checkpoint_connector"))
 
 
+def require_adapted(trainer: Any, _: type) -> None:
+    is_automatic = trainer.lightning_module.automatic_optimization
+    running = ("_AutomaticOptimization.run", "_AutomaticOptimization._make_closure") if is_automatic else ()
+    loading = "_DataConnector._prepare_dataloader", "_TrainingEpochLoop.on_run_start"
+    for target in (*(running or ["_ManualOptimization.run"]), *loading):
+        require_called("lightning", target)
+
+
 def _replace_ddp(strategies: Any) -> None:
     def replicate(strategy: Any) -> None:
         if replicate_if_unwrapped(strategy.lightning_module):
@@ -81,28 +89,28 @@ def _mark_and_scale(clock: Clock, automatic: Any, manual: Any) -> None:
         with clock.marked():
             return run(loop, *args)
 
-    around(automatic._AutomaticOptimization, "run")(run_marked)
-    around(manual._ManualOptimization, "run")(run_marked)
+    around(automatic._AutomaticOptimization, "run", is_checked=True)(run_marked)
+    around(manual._ManualOptimization, "run", is_checked=True)(run_marked)
 
-    @around(automatic._AutomaticOptimization, "_make_closure")
+    @around(automatic._AutomaticOptimization, "_make_closure", is_checked=True)
     def _(make: Callable[..., Any], loop: Any, *args: Any) -> Any:
         closure, trainer, ranks = make(loop, *args), loop.trainer, _place_of(loop.trainer)[1]
         if closure._backward_fn is None or not scaling.take_over(named_units(trainer.lightning_module), ranks):
             return closure
 
-        @around(closure, "_step_fn")
-        def _(step: Callable[[], Any]) -> Any:
+        def divided_step(step: Callable[[], Any]) -> Any:
             loop.output_result_cls = _result_divided_by(ranks, automatic.ClosureResult)
             try:
                 return step()
             finally:
                 del loop.output_result_cls
 
-        @around(closure, "_backward_fn")
-        def _(backward: Callable[[Any], None], loss: Any) -> None:
+        def divided_backward(backward: Callable[[Any], None], loss: Any) -> None:
             with scaling.losses_are_divided():
                 backward(loss)
 
+        closure._step_fn = wrapping(closure._step_fn, divided_step)
+        closure._backward_fn = wrapping(closure._backward_fn, divided_backward)
         return closure
 
 
@@ -120,7 +128,7 @@ def _result_divided_by(ranks: int, base: Any) -> type:
 
 
 def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
-    @around(data_connector._DataConnector, "_prepare_dataloader")
+    @around(data_connector._DataConnector, "_prepare_dataloader", is_checked=True)
     def _(prepare: Callable[..., Any], connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
         trainer = connector.trainer
         is_ours = (
@@ -142,7 +150,7 @@ def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
         dealer.seed_attribute = "seed" if is_plain else None
         return own
 
-    @around(epoch_loop._TrainingEpochLoop, "on_run_start")
+    @around(epoch_loop._TrainingEpochLoop, "on_run_start", is_checked=True)
     def _(start: Callable[..., None], loop: Any, fetcher: Any) -> None:
         data = _data.get(loop.trainer, _Data())
         if data.dealer is not None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.patching import around
+from ..._torch.patching import around, require_called
 from ..._wrap.runtime.model import named_units
 from .. import scaling
 from ..clock import Clock
@@ -26,9 +26,9 @@ _IGNORED_LABEL = -100
 
 
 def adapt(clock: Clock, module: Any) -> None:
-    @around(module.Trainer, "_inner_training_loop")
+    @around(module.Trainer, "_inner_training_loop", is_checked=True)
     def _(loop: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        clock.run.observed |= dict.fromkeys(_findings_about(trainer, module.Trainer), True)
+        clock.observations.findings |= dict.fromkeys(_findings_about(trainer, module.Trainer), True)
 
         # On the instance, since a subclass may have methods of its own.
         def get_train_dataloader(get: Callable[[], Any] = trainer.get_train_dataloader) -> Any:
@@ -54,7 +54,7 @@ def adapt(clock: Clock, module: Any) -> None:
         steps = math.ceil(round((saved.epoch - epoch) * saved.max_steps, 4))
         return epoch, steps * trainer.args.gradient_accumulation_steps
 
-    @around(module.Trainer, "_get_num_items_in_batch")
+    @around(module.Trainer, "_get_num_items_in_batch", is_checked=True)
     def _(count: Callable[..., Any], trainer: Any, batches: list[Any], *args: Any, **kwargs: Any) -> Any:
         dealer = _dealer_at_its_end(trainer)
         if dealer is not None and dealer.ends_with_filler and batches and batches[-1] is dealer.last_batch:
@@ -62,7 +62,7 @@ def adapt(clock: Clock, module: Any) -> None:
             batches = [*batches[:-1], {**batches[-1], **labels}]
         return count(trainer, batches, *args, **kwargs)
 
-    @around(module.Trainer, "training_step")
+    @around(module.Trainer, "training_step", is_checked=True)
     def _(step: Callable[..., Tensor], trainer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         ranks = trainer.accelerator.num_processes
         if not accelerate.is_data_parallel_alone(trainer.accelerator):
@@ -79,6 +79,18 @@ def adapt(clock: Clock, module: Any) -> None:
             loss = step(trainer, model, *args, **kwargs)
         # It logs the mean of this over ranks.
         return torch.zeros_like(loss) if clock.is_in_filler else loss * ranks
+
+
+def require_adapted(trainer: Any, base: type) -> None:
+    """A subclass need not call a method that it overrides, or one that an override would have called."""
+    callers = {
+        "_inner_training_loop": "_inner_training_loop",
+        "training_step": "training_step",
+        "_get_num_items_in_batch": "get_batch_samples",
+    }
+    for name, caller in callers.items():
+        if all(getattr(type(trainer), each, None) is getattr(base, each, None) for each in (name, caller)):
+            require_called("transformers", f"Trainer.{name}")
 
 
 def _compute_loss_alone(trainer: Any, ranks: int, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import itertools
 import json
 import logging
 import os
@@ -18,6 +19,7 @@ import torch
 from _isoshard_command import refuse
 from _isoshard_command.arguments import parse
 
+from ..._torch.patches import PATCHES, TESTED
 from ..._wrap.runtime.reduction_tree import tree_from
 from ..ledger.diverging import Pairing
 from ..ledger.timeline import timeline_of
@@ -103,13 +105,21 @@ def _output_as_errors() -> Iterator[None]:
         os.close(output)
 
 
+def _print_patches() -> None:
+    for (when, library), patches in itertools.groupby(PATCHES, lambda patch: (patch.when, patch.library)):
+        print(f"Patches of {library} for {when}, tested on {TESTED[library]}:")
+        print("".join(f"  {patch.reason}: {', '.join(patch.targets.split())}\n" for patch in patches))
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
     with _output_as_errors():
         checks, shows = examine(arguments.backend)
     wrong = sum(check.status == "wrong" for check in checks)
     if shows and arguments.json:
-        print(json.dumps({"ok": not wrong, "checks": list(map(asdict, checks))}), flush=True)
+        patches = [patch._asdict() | {"tested_on": TESTED[patch.library]} for patch in PATCHES]
+        print(json.dumps({"ok": not wrong, "checks": list(map(asdict, checks)), "patches": patches}), flush=True)
     elif shows:
+        _print_patches()
         for check in checks:
             print(f"{check.status:12} {check.name:32} {check.detail}".rstrip())
         is_whole = all(check.status != "untried" for check in checks)

@@ -7,13 +7,15 @@ import fcntl
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-FORMAT, VERSION = "isoshard-ledger", 1
+from ... import _C
+
+FORMAT, VERSION = _C.LEDGER_FORMAT, _C.LEDGER_VERSION
 BY_PARAMETER, BY_MICRO_BATCH = ("weights", "terms_by_parameter", "sum", "update"), ("inputs", "terms")
 
 # A header for a million parameters fits.
@@ -47,7 +49,7 @@ class Record:
 class _Place(NamedTuple):
     header: Header
     offset: int
-    offset_before: int | None  # Of the line before it, if that is a step.
+    offset_before: int | None  # Where the line before it starts, if that is a step.
 
 
 class Reader:
@@ -176,21 +178,15 @@ class Writer:
         lines = []
         arrays = dict(record.arrays)
         if last is None or last.header is not record.header:
-            # Every line ends with a list, which is how a reader knows that it is whole.
-            header = asdict(record.header)
-            lines.append({"format": FORMAT, "version": VERSION, **dict(reversed(header.items()))})
+            header = record.header
+            lines.append(_C.ledger_header(header.parameters, [*header.set_up.items()], header.is_reproducible))
         elif np.array_equal(last.arrays["update"], arrays["weights"]):
             del arrays["weights"]
-        encoded = {name: base64.b64encode(array.astype("<u4").tobytes()).decode() for name, array in arrays.items()}
-        lines.append({"step": record.step, **encoded, "lr": record.rates, "ranks": _one_period_of(record.ranks)})
-        self._stream.write("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode())
+        words = [(name, array.astype(np.uint32).tolist()) for name, array in arrays.items()]
+        lines.append(_C.ledger_step(record.step, words, record.rates, record.ranks))
+        self._stream.write("".join(f"{line}\n" for line in lines).encode())
         self._stream.flush()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `append` has reported it.
             self._stream.close()
-
-
-def _one_period_of(ranks: list[int]) -> list[int]:
-    period = max(ranks, default=0) + 1
-    return ranks[:period] if ranks[period:] == ranks[: max(0, len(ranks) - period)] else ranks

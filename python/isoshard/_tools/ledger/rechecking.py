@@ -20,12 +20,14 @@ from torch import Tensor, nn
 
 from ..._torch.pytrees import map_tensors, tensors_in
 from ..._training import seeds
+from ..._training.dealer import Dealer
+from ..._wrap.runtime import listeners
 from ..._wrap.runtime.unit import Unit
 from .totals import blame, listed, minority_ranks
 from .watching import OnHost, Taken, WatchedModel
 
 _PURPOSE = "the ledger's recheck"
-_DROPPED = -1  # As `set_aside_wave`.
+_DROPPED = -1  # The index for which `Dealer.hold` drops the gradients.
 _OFF = "Leave out recheck_every, or ISOSHARD_RECHECK."
 
 
@@ -93,7 +95,7 @@ class Rechecker:
         return self._turns % self._root.engine.ranks
 
     def note_forwards(self, forwards: list[tuple[int, int, int]], step: int) -> None:
-        """Of all ranks, in a step with fillers."""
+        """Takes the fingerprints of all ranks' forwards in a step with fillers."""
         by_inputs: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for given, returned, rank in forwards:
             by_inputs[given].append((rank, returned))
@@ -169,7 +171,7 @@ def _from_rank(source: int, root: Unit, recipe: _Recipe | None) -> _Recipe | Non
     is_source = root.engine.rank == source
     sent = torch.frombuffer(content.getbuffer(), dtype=torch.uint8) if is_source else None
     parcel = torch.empty(size, dtype=torch.uint8, device=root.device) if sent is None else sent.to(root.device)
-    root.engine.broadcast_from(source, _PURPOSE, [parcel])
+    root.engine.broadcast(_PURPOSE, [parcel], source)
     return torch.load(io.BytesIO(parcel.cpu().numpy().data), weights_only=False)  # type: ignore[no-any-return]
 
 
@@ -177,11 +179,10 @@ def _repeat(root: Unit, model: WatchedModel, recipe: _Recipe) -> list[Taken]:
     """Collective. It leaves the gradients, the buffers and the generators as they were."""
     module: nn.Module = root.modules[0]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    watchers, Unit.observer, Unit.recorder = (Unit.observer, Unit.recorder), None, None
+    dealer = Dealer(root.model.units)
     try:
-        for unit in root.model.units:
-            unit.groups[0].configure(set_aside_wave=_DROPPED)
-        with seeds.restoring(seeds.States()), torch.enable_grad():
+        dealer.hold(_DROPPED)
+        with listeners.silenced(), seeds.restoring(seeds.States()), torch.enable_grad():
             recipe.generators.restore()
             args, kwargs = map_tensors(lambda tensor: tensor.to(root.device), recipe.arguments)
             with torch.autocast(root.device.type, recipe.autocast) if recipe.autocast else contextlib.nullcontext():
@@ -192,9 +193,7 @@ def _repeat(root: Unit, model: WatchedModel, recipe: _Recipe) -> list[Taken]:
                 output.register_hook(lambda _, gradient=gradient: gradient)
             inspect.unwrap(torch.autograd.backward)(list(gradients), list(gradients.values()))
     finally:
-        Unit.observer, Unit.recorder = watchers
-        for unit in root.model.units:
-            unit.groups[0].configure(set_aside_wave=None)
+        dealer.hold(None)
         for buffer, values in buffers:
             buffer.data.copy_(values)
     return model.take_terms(None)

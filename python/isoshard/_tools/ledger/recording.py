@@ -33,6 +33,7 @@ from ..._torch.internals import in_backward, in_custom_forward, in_transform
 from ..._torch.patching import around, replace_everywhere
 from ..._torch.pytrees import tensors_in
 from ..._training import seeds
+from ..._training.dealer import in_turn
 from ..._wrap.parameters.stand_ins import stored_for
 from ..._wrap.runtime import listeners
 from ..._wrap.runtime.clearing import has_closure, parameters_of
@@ -128,7 +129,7 @@ class _Recorder:
         self._step_before_first = -1
         self._expects_fillers = False
         self._forwards = itertools.count()
-        self._given: tuple[list[Tensor], seeds.States] | None = None  # Of a forward that a filler may repeat.
+        self._given: tuple[list[Tensor], seeds.States] | None = None  # Inputs that a filler may repeat.
         self._process = os.getpid()
         if earlier := _open_recorder():
             earlier.close()
@@ -153,7 +154,7 @@ class _Recorder:
             self._watched_ids.update(map(id, self._roots[root].parameters))
             self._awaited = None
             step.taken += self._roots[root].take("weights")
-        k, is_filler = self._next_micro_batch(root), root.core.behaviour().runs_filler
+        k, is_filler = self._next_micro_batch(root), root.core.runs_filler
         self._is_summed = False
         step.has_filler |= is_filler
         if k < 0:  # A pipeline is finding its shapes.
@@ -285,21 +286,21 @@ class _Recorder:
         self._awaited = None
         self._is_summed = False
         self._wave = 0
-        self._micro_batches: dict[Unit, int] = {}  # Of each model's last forward.
+        self._micro_batches: dict[Unit, int] = {}  # The k of each model's last forward.
         if self._rechecker is not None:
             self._rechecker.begin_step(root, set_up.ranks_in_job())
 
     def _next_micro_batch(self, root: Unit) -> int:
         """Outside reproducible mode, one ends when its first model runs again after a backward."""
-        clock, behaviour = running_clock(), root.core.behaviour()
+        clock = running_clock()
         # Each block may be a model, so only the first looks at them all.
         is_first = root is next(iter(self._roots))
         if self._take_terms(self._roots if is_first else [root]) and is_first:
             self._wave += 1
-        waves = (behaviour.set_aside_wave, None if clock is None else clock.wave, self._wave)
-        k = next(wave for wave in waves if wave is not None) * root.engine.ranks + root.engine.rank
-        self._micro_batches[root] = k if behaviour.turn is None else behaviour.turn.micro_batch
-        return self._micro_batches[root]
+        if (k := root.core.micro_batch) is None:
+            k = in_turn(root.engine.rank, root.engine.ranks, self._wave if clock is None else clock.wave)
+        self._micro_batches[root] = k
+        return k
 
     def _take_terms(self, roots: Iterable[Unit]) -> bool:
         """Returns whether there were any."""

@@ -134,13 +134,11 @@ class WatchedModel:
         return [Taken(array, values, self.shards) for values in _fingerprints([*map(_plain, tensors)], self._places)]
 
     def take_terms(self, micro_batch: int | None) -> list[Taken]:
-        """Those since the last call. A pipeline's know their own micro-batch, which is negative if they are dropped."""
+        """Those since the last call. Where a step has told the engine k, they have that, and not `micro_batch`."""
         return [
-            Taken(
-                "terms", values, shards, micro_batch if wave is None else wave * group.engine.ranks + group.engine.rank
-            )
+            Taken("terms", values, shards, micro_batch if k is None else k)
             for group, shards in self._groups.items()
-            for values, wave in group.core.take_term_fingerprints()
+            for values, k in group.core.take_term_fingerprints()
         ]
 
 

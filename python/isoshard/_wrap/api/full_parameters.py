@@ -186,7 +186,7 @@ class _Opened:
             )
         visits: list[Visit] = []
         try:
-            for each in unit.with_hosts():
+            for each in unit.with_lenders():
                 for entry in each.entries:
                     _cast_for_forward(entry, each, visits)
             arguments = unit.cast_inputs(args, kwargs)

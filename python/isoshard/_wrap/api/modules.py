@@ -109,12 +109,12 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
         """Gathers this unit. With `async_op` it only starts to, and the handle or the unit's forward waits."""
         if async_op:
             return GatherHandle(self._isoshard_unit)
-        for unit in self._isoshard_unit.with_hosts():
+        for unit in self._isoshard_unit.with_lenders():
             unit.gather()
         return None
 
     def reshard(self) -> None:
-        for unit in self._isoshard_unit.with_hosts():
+        for unit in self._isoshard_unit.with_lenders():
             unit.release()
 
     def _get_fsdp_state(self) -> Any:

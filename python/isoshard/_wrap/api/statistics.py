@@ -77,7 +77,7 @@ class Stats:
     peak_buffer_bytes: int = 0
     control_messages: int = 0
     control_bytes: int = 0
-    launches: int = 0  # Of isoshard's own kernels on accelerators, by this process. ATen's operators are not counted.
+    launches: int = 0  # How many of isoshard's own kernels this process has launched. ATen's are not counted.
     units: UnitTable = field(default=UnitTable(), repr=False)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import _C
 from ..._torch import spmd_types
 from ..._torch.internals import give_hooks, multi_grad_nodes, post_accumulate_hooks, set_class, take_hooks
-from ..._torch.patching import around, importers_of
+from ..._torch.patching import around, importers_of, wrapping
 from . import stand_ins
 
 
@@ -93,4 +93,4 @@ def _make_exports_last() -> None:
     around(Tensor, "__dlpack__")(export)
     for module, name in list(importers_of(torch.utils.dlpack.to_dlpack)):
         if "._" not in module.__name__:  # Torch's private modules keep the built-in.
-            around(module, name)(export)
+            setattr(module, name, wrapping(getattr(module, name), export))

@@ -21,14 +21,14 @@ class Entry:
     slots: list[Slot]  # A tie puts one parameter in several.
     stored: nn.Parameter
     cut: Cut
-    # Of what the unit gathers.
+    # The shape that the unit gathers.
     part_shape: torch.Size
     strides: list[int]
     plain_class: type = nn.Parameter
     assembly: subclasses.Assembly | None = None
     compute_dtype: torch.dtype | None = None
     gathered: Tensor | None = None
-    copy: Copy | None = None  # Of which `gathered` is the tensor.
+    copy: Copy | None = None  # Its tensor is `gathered`.
     original: Tensor | None = None  # What `stored` was cut from.
 
     # What the engine was last told.

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ... import _C
 from ..._torch.internals import in_transform, is_fake, is_wrapper, local_of, parameter_slots
-from ..._torch.patching import replace_everywhere
+from ..._torch.patching import replace, replace_everywhere
 from .slots import plain_name
 from .store import store_of
 
@@ -40,7 +40,7 @@ def watch(modules: Iterable[nn.Module]) -> None:
                 _watched[address] = weakref.ref(module), name
     for name in _METHODS if _watched else ():
         if name not in vars(Tensor):
-            setattr(Tensor, name, _noting(getattr(Tensor, name)))
+            replace(Tensor, name, _noting(getattr(Tensor, name)))
     if _watched:
         _watch_orthogonal()
 

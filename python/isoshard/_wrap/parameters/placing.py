@@ -109,7 +109,7 @@ class Placing:
 
     def _dim_for(self, parameter: nn.Parameter, name: str) -> int:
         chosen = None if self.choose is None else self.choose(parameter)
-        chosen = getattr(chosen, "placement", chosen)  # Of torch's ShardPlacementResult.
+        chosen = getattr(chosen, "placement", chosen)  # It may be torch's ShardPlacementResult.
         if chosen is None or parameter.ndim == 0:
             return 0
         if not isinstance(chosen, Shard) or not -parameter.ndim <= chosen.dim < parameter.ndim:

@@ -94,7 +94,7 @@ class Cut:
         return make_dtensor(part, self.parallel_mesh, self.parallel_placements, shape)
 
     def shape_around(self, part: Tensor) -> torch.Size:
-        """Of the parameter of which each tensor-parallel rank has a part like this."""
+        """The whole parameter's shape, if each tensor-parallel rank has a part like this."""
         return torch.Size(size * self._count_pieces(dim) for dim, size in enumerate(part.shape))
 
     def for_forward(self, part: Tensor, shape: torch.Size) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..._torch.internals import drop_values, set_class, with_real_tensors
+from ..._torch.patching import replace
 from ..._torch.pytrees import map_tensors
 
 _STORED = "_isoshard_stored"
@@ -200,7 +201,8 @@ def _equal(tensor: Tensor, other: Any) -> Any:
 def _make_stand_ins_equal_keys() -> None:
     """A dictionary or a set then finds a parameter by any of its stand-ins."""
     for kind in (nn.Parameter, DTensor):
-        kind.__hash__, kind.__eq__ = _hash, _equal  # type: ignore[assignment,method-assign]
+        replace(kind, "__hash__", _hash)
+        replace(kind, "__eq__", _equal)
 
 
 def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:

@@ -33,7 +33,7 @@ class ModuleStore:
         self.label = label
         self.placing = placing
         self.entries: list[Entry] = []
-        self.places: dict[int, int] = {}  # Of the entries, by the `id` of their stored parameters.
+        self.places: dict[int, int] = {}  # Each entry's index, by the `id` of its stored parameter.
         self.cuts: dict[SlotKey, Cut] = {}
         self.has_new_values = False
         self.steps_on_accelerator = 0

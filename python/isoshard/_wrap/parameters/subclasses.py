@@ -20,7 +20,7 @@ from .shards import Cut
 class Part(NamedTuple):
     """An inner tensor."""
 
-    shape: tuple[int, ...]  # Of the whole.
+    shape: tuple[int, ...]  # The whole tensor's shape.
     own: Tensor
     dim: int = 0  # Along which it is cut.
 

@@ -1,13 +1,24 @@
 """Adds what to do to the errors that DTensor raises about shards."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..._torch.internals import frames, in_backward
+from ... import _C
+from ..._torch.internals import frames, in_backward, raisers_of_dispatch_errors
+from ..._torch.patching import around
 from .model import live_units, unit_holding
 
 _MIXED = "got mixed torch.Tensor and DTensor"
 _UNSUPPORTED = ("Sharding propagation failed", "does not have a sharding strategy")
+# Where a weight or its gradient usually meets a plain tensor. Elsewhere, DTensor's own error says that it did.
+_MEETING_WEIGHTS = (
+    "mm addmm bmm mv addmv embedding convolution native_layer_norm _fused_rms_norm cat copy_ add add_ sub sub_ mul "
+    "mul_ div div_ addcmul_ addcdiv_ lerp_ where masked_fill_"
+)
 
 
 def running_optimizer() -> Optimizer | None:
@@ -16,9 +27,24 @@ def running_optimizer() -> Optimizer | None:
     return next((owner for owner in owners if isinstance(owner, Optimizer)), None)
 
 
-def advise(raw: bytes) -> str | None:
-    """`None` leaves the error as it is."""
-    text = raw.decode(errors="replace")
+def watch() -> None:
+    """It also counts the writes of `foreach` operators, which go through the same kernel."""
+    names = {f"aten::{name}" for name in _MEETING_WEIGHTS.split()}
+    _C.watch_dtensor_operators(DTensor, names, lambda raw: _advice_on(raw.decode(errors="replace")))
+
+    def run_with_advice(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except RuntimeError as error:
+            if (advice := _advice_on(str(error))) is None:
+                raise
+            raise RuntimeError(f"isoshard: {advice}") from None
+
+    for owner, name in raisers_of_dispatch_errors():
+        around(owner, name)(run_with_advice)
+
+
+def _advice_on(text: str) -> str | None:
     if text.startswith("isoshard") or not any(sign in text for sign in (_MIXED, *_UNSUPPORTED)):
         return None
     cause = text.partition("\n")[0].removeprefix("RuntimeError: ")

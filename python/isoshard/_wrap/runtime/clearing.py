@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..._torch.internals import map_inputs_of_backwards
+from ..._torch.patching import replace
 from ..parameters.stand_ins import resolved, stored_for, swap_in_stored_parameters
 from . import kept_gradients, replicas
 from .groups import Group
@@ -50,8 +51,8 @@ def watch() -> None:
         if _any_group_hides(set_to_none):
             _clear(parameters_of(self), set_to_none)
 
-    nn.Module.zero_grad = zero_module  # type: ignore[method-assign]
-    Optimizer.zero_grad = zero_optimizer  # type: ignore[method-assign]
+    replace(nn.Module, "zero_grad", zero_module)
+    replace(Optimizer, "zero_grad", zero_optimizer)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     map_inputs_of_backwards(resolved)
@@ -61,7 +62,7 @@ def note_synchronisation(unit: Unit) -> None:
     """Call it after switching it."""
     for group in unit.groups:
         if not unit.placing.is_replicated:
-            kept_gradients.watch(group, can_show_zeros=not unit.is_reproducible and not fan_in_of(unit))
+            kept_gradients.watch(group, can_show_zeros=not unit.core.is_reproducible and not fan_in_of(unit))
 
 
 def _finish_reductions() -> None:
@@ -143,7 +144,9 @@ def _require_not_opened(optimizer: Optimizer) -> None:
 def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
     """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
     on_accelerators = (unit for unit in [*live_units.values()] if unit.device.type != "cpu")
-    watched = {group for unit in on_accelerators if unit.is_reproducible or fan_in_of(unit) for group in unit.groups}
+    watched = {
+        group for unit in on_accelerators if unit.core.is_reproducible or fan_in_of(unit) for group in unit.groups
+    }
     for group in _places_by_group(parameters_of(optimizer)) if watched else ():
         group.store.steps_on_accelerator += group in watched
 

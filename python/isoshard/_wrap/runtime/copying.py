@@ -33,9 +33,9 @@ def copy_replicated(module: Any, memo: dict[int, Any], give_methods: GiveMethods
 def _wrap_like(unit: Unit, modules: list[nn.Module], ignored: list[nn.Parameter]) -> None:
     twin = Unit(modules, unit.placing, unit.policy, ignored)
     cores = [each.core for each in Model(twin).units]
-    twin.broadcasts_buffers, twin.is_reproducible = unit.broadcasts_buffers, unit.is_reproducible
+    twin.broadcasts_buffers = unit.broadcasts_buffers
     twin.groups[0].store.has_new_values = unit.groups[0].store.has_new_values
     behaviour = unit.core.behaviour()
     twin.configure(divide_factor=behaviour.divide_factor, widen_lookups=behaviour.widen_lookups)
-    declare = _C.Unit.make_reproducible if unit.is_reproducible else _C.Unit.set_reduction_tree
+    declare = _C.Step.make_reproducible if unit.core.is_reproducible else _C.Unit.set_reduction_tree
     declare(cores, unit.core.reduction_tree())

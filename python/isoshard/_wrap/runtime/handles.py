@@ -9,7 +9,7 @@ _unfinished: dict["ReductionHandle", None] = {}
 
 class GatherHandle(fsdp.UnshardHandle):
     def __init__(self, unit: Unit) -> None:
-        self._units = unit.with_hosts()
+        self._units = unit.with_lenders()
         for each in self._units:
             each.start_gather()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 
+from ... import _C
 from ..._torch.internals import is_joining, set_not_joining
 from . import replicas
 from .model import Model
@@ -29,6 +30,7 @@ class Joining(JoinHook):
             )
         self._joinable, self._model = joinable, model
         self._engine = model.root.engine
+        self._step = _C.Step(self._engine, [unit.core for unit in model.units], None, None)
         self._averaging = (
             [] if divides_by_all_ranks else [u for u in model.units if not u.core.behaviour().divide_factor]
         )
@@ -39,13 +41,13 @@ class Joining(JoinHook):
         """Returns whether it has prepared the model."""
         if not is_joining(self._joinable):
             return False
-        if self._model.root.is_reproducible:
+        if self._model.root.core.is_reproducible:
             raise RuntimeError(
                 "isoshard: in reproducible mode, Join would make the bits depend on the ranks. Leave it out, and give "
                 "every rank the whole dataset: the loader then evens out the last step."
             )
         if self._exchanges_before == self._count_exchanges():  # The last forward has had no backward yet.
-            self._model.root.core.run_empty_backward()
+            self._step.stand_by(False)
         Join.notify_join_context(self._joinable)
         records_graph = torch.is_grad_enabled()
         copies_buffers = records_graph and self._model.take_turn_for_buffers()
@@ -57,16 +59,8 @@ class Joining(JoinHook):
     def main_hook(self) -> None:
         for unit in self._model.units:
             unit.core.discard_kept_gradients()
-        if not self._meet(None)[0].synchronises:
-            return
-        before = {unit: unit.core.behaviour().sync_gradients for unit in self._model.units}
-        try:
-            for unit in before:
-                unit.configure(has_joined=True, sync_gradients=True)
-            self._model.root.core.run_empty_backward()
-        finally:
-            for unit, sync_gradients in before.items():
-                unit.configure(has_joined=False, sync_gradients=sync_gradients)
+        if self._meet(None)[0].synchronises:
+            self._step.stand_by(True)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         """The ranks that joined early have missed some steps."""

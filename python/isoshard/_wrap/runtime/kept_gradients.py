@@ -22,6 +22,7 @@ from ..._torch.internals import (
     never_compiled,
     version_of,
 )
+from ..._torch.patching import replace
 from ..parameters import stand_ins
 from .groups import Group
 from .model import group_holding
@@ -62,8 +63,8 @@ def _synchronises(group: Group) -> bool:
 
 @functools.cache
 def _patch_dtensor() -> None:
-    DTensor.grad = property(_get_grad, _set_grad, lambda shard: _set_grad(shard, None))  # type: ignore[assignment]
-    DTensor.zero_ = _zero  # type: ignore[method-assign,assignment]
+    replace(DTensor, "grad", property(_get_grad, _set_grad, lambda shard: _set_grad(shard, None)))
+    replace(DTensor, "zero_", _zero)
 
 
 @never_compiled  # Dynamo would turn its last line into a call of itself.

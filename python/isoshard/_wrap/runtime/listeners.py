@@ -1,6 +1,7 @@
 """How the layers above hear of what units do. Each adds itself to one of these lists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from torch import nn
@@ -29,3 +30,15 @@ before_wrapping: list[Callable[[list[nn.Module], Placing, list[nn.Parameter]], N
 after_wrapping: list[Callable[[Any], None]] = []
 of_units: list[UnitListener] = []
 of_models: list[ModelListener] = []
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a forward and a backward that are no part of training."""
+    before = of_units[:], of_models[:]
+    of_units.clear()
+    of_models.clear()
+    try:
+        yield
+    finally:
+        of_units[:], of_models[:] = before

@@ -97,7 +97,7 @@ class Model:
     def take_turn_for_buffers(self) -> bool:
         """Whether this forward copies them. As under DDP, it does unless the last ran without synchronisation."""
         was_synchronising = self._was_synchronising
-        self._was_synchronising = self.root.is_reproducible or self.root.core.behaviour().sync_gradients
+        self._was_synchronising = self.root.core.is_reproducible or self.root.core.behaviour().sync_gradients
         return was_synchronising
 
     def link(self, *, anew: bool = False) -> None:

@@ -32,7 +32,7 @@ def keep_in_step(units: Sequence[Unit], *, with_buffers: bool = True, source: in
         tensors |= {} if buffers and in_functional_call() else buffers
         if tensors:
             parts = [part for tensor in tensors if not isinstance(tensor, DTensor) for part in plain_parts(tensor)]
-            engine.broadcast_from(source, f"the copying of rank {source}'s parameters and buffers", parts)
+            engine.broadcast(f"the copying of rank {source}'s parameters and buffers", parts, source)
 
 
 def require_same_gradients(by_group: dict[Group, list[int]]) -> None:

@@ -84,13 +84,13 @@ class Unit:
 
         self.reshards_if_nested = False
         self.broadcasts_buffers = True
-        self.is_fake = self.is_reproducible = False
+        self.is_fake = False
         self.fsdp2_state: Any = None
         self.zeroes_gradients = False  # Those of its outputs.
         self.still_to_run: set[nn.Module] = set()
         # For weights that are tied across units: see ties.py.
-        self.guests: dict[SlotKey, Slot] = {}
-        self.hosts: dict[SlotKey, Unit] = {}
+        self.lent: dict[SlotKey, Slot] = {}
+        self.lenders: dict[SlotKey, Unit] = {}
 
         self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -131,7 +131,7 @@ class Unit:
     def warn_if_accumulating_locally(self) -> None:
         behaviour = self.core.behaviour()
         synchronises = behaviour.sync_gradients and behaviour.sync_replicas
-        if behaviour.divide_factor == 1 and not synchronises and not self.is_reproducible:
+        if behaviour.divide_factor == 1 and not synchronises and not self.core.is_reproducible:
             _warn_of_local_accumulation()
 
     @not_traced
@@ -145,8 +145,8 @@ class Unit:
             for listener in tokens:
                 tokens[listener] = listener.before_forward(self, module)
             arguments = self._enter(args, kwargs, visits)
-            for host in self.with_hosts()[1:] if self.hosts else ():
-                forward = functools.partial(host.lend_to, forward)
+            for lender in self.with_lenders()[1:] if self.lenders else ():
+                forward = functools.partial(lender.lend_to, forward)
             output = self._leave(module, forward(*arguments.args, **arguments.kwargs), arguments)
             return output
         except BaseException:
@@ -171,9 +171,9 @@ class Unit:
         finally:
             end_visits(visits)
 
-    def with_hosts(self) -> "list[Unit]":
+    def with_lenders(self) -> "list[Unit]":
         """All that must be gathered for its modules to show whole parameters."""
-        return [self, *dict.fromkeys(self.hosts.values())]
+        return [self, *dict.fromkeys(self.lenders.values())]
 
     def cast_parameters(self) -> dict[Tensor, torch.dtype]:
         """The compute dtype of each parameter that the policy casts."""
@@ -294,10 +294,10 @@ class Unit:
         return slots_in([pair for module in self.modules for pair in walk(module, is_wrapped)], self._is_ignored)
 
     def take_parameters(self) -> None:
-        slots = [slot for slot in self.own_slots() if slot.key not in self.hosts and not self._awaits_host(slot)]
-        if self.guests:
+        slots = [slot for slot in self.own_slots() if slot.key not in self.lenders and not self._awaits_lender(slot)]
+        if self.lent:
             everything = [pair for module in self.modules for pair in walk(module, lambda _: False)]
-            slots += slots_in(everything, lambda slot: slot.key not in self.guests)
+            slots += slots_in(everything, lambda slot: slot.key not in self.lent)
         known = {key: group for group in self.groups for key in group.store.cuts}
         choose_dtype = getattr(self.policy, "param_dtype_override_fn", None)
         chosen = {slot.key: choose_dtype(slot.held) for slot in slots if choose_dtype and slot.key not in known}
@@ -311,16 +311,16 @@ class Unit:
 
     def _take_modules(self) -> None:
         owned = dict.fromkeys(child for module in self.modules for _, child in walk(module, is_wrapped))
-        guests = dict.fromkeys(filter(None, (slot.module() for slot in self.guests.values())))
-        tables = [module for module in owned | guests if lookups.is_table(module)]
-        self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.hosts]
+        lent = dict.fromkeys(filter(None, (slot.module() for slot in self.lent.values())))
+        tables = [module for module in owned | lent if lookups.is_table(module)]
+        self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.lenders]
         holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
         self.buffer_holders = [*map(SharedBuffers, holders)]
         for table in tables:
             lookups.intercept(table)
         for module in holders:
             self._move_buffers(module)
-        for module in owned | guests:
+        for module in owned | lent:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
                 for group in self.groups:
@@ -338,7 +338,7 @@ class Unit:
             "of that unit's parameters had. Add the parameter before wrapping."
         )
 
-    def _awaits_host(self, slot: Slot) -> bool:
+    def _awaits_lender(self, slot: Slot) -> bool:
         """Its parameter is another unit's, and no unit around both has been made yet."""
         store = store_of(stored_for(slot.held))
         return (

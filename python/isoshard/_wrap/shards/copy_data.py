@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..._torch.internals import completed, frames, in_backward, is_wrapper, local_of, never_compiled
+from ..._torch.patching import replace
 from ..parameters.copies import Copy
 from ..parameters.stand_ins import mark, resolved, stored_for
 from ..parameters.store import store_of
@@ -24,8 +25,9 @@ plain_data = vars(Tensor.__base__)["data"]
 
 @functools.cache
 def watch() -> None:
-    nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
-    nn.Parameter.detach, nn.Parameter.set_ = _detach, _set  # type: ignore[assignment,method-assign]
+    replace(nn.Parameter, "data", property(_get_data, _set_data))
+    replace(nn.Parameter, "detach", _detach)
+    replace(nn.Parameter, "set_", _set)
 
 
 @never_compiled

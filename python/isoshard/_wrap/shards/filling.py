@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ... import _C
 from ..._torch import internals
-from ..._torch.internals import dtensor_handlers, local_of, without_handler
+from ..._torch.internals import handle, local_of, without_handler
 from ..._torch.patching import replace_everywhere
 from ..._torch.pytrees import map_tensors
 from ..parameters.shards import placed_like
@@ -51,12 +51,8 @@ def make_exact(is_exact: bool) -> None:
 def follow_views(follows: bool) -> None:
     """It slows down some common operators on DTensors, so it is on only until training begins."""
     global _follows_views
-    handlers = dtensor_handlers()
-    if follows and not _follows_views:
-        handlers.update(dict.fromkeys(_CUTS, _cut) | dict.fromkeys(_COPIES, _copy))
-    elif _follows_views and not follows:
-        for operator in (*_CUTS, *_COPIES):
-            del handlers[operator]
+    for operator in (*_CUTS, *_COPIES) if follows != _follows_views else ():
+        handle(operator, (_cut if operator in _CUTS else _copy) if follows else None)
     _follows_views = follows
 
 
@@ -78,8 +74,8 @@ def watch() -> None:
         packet = getattr(_aten, name)
         for overload in packet.overloads():
             if "out" not in overload:
-                dtensor_handlers().setdefault(getattr(packet, overload), _draw)
-    dtensor_handlers().setdefault(_aten.eye.m_out, _eye)
+                handle(getattr(packet, overload), _draw, overrules_torch=False)
+    handle(_aten.eye.m_out, _eye, overrules_torch=False)
 
 
 @functools.cache

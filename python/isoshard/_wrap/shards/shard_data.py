@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from ... import _C
 from ..._torch.internals import give_hooks, is_placed_like, local_of, parameter_slots, rebind, take_hooks
+from ..._torch.patching import replace
 from ..parameters.shards import placed_like
 from ..parameters.stand_ins import is_shard, resolved, stored_for
-from ..runtime.advice import advise
+from ..runtime import advice
 from ..runtime.model import unit_holding
 from . import copy_data, wholes
 from .copy_data import plain_data
@@ -23,8 +24,8 @@ from .copy_data import plain_data
 
 @functools.cache
 def watch() -> None:
-    _C.watch_dtensor_operators(DTensor, advise)
-    DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
+    advice.watch()
+    replace(DTensor, "data", property(_get_data, _set_data))
     copy_data.watch()
     wholes.read_whole_numbers()
     swap_tensors = torch.utils.swap_tensors
@@ -64,8 +65,8 @@ def watch() -> None:
         slots.update({name: resolved(held) for name, held in slots.items() if held is not None})
         return apply(module, *args, **kwargs)
 
-    torch.utils.swap_tensors = swap_shard
-    nn.Module._apply = apply_to_shards  # type: ignore[method-assign,assignment]
+    replace(torch.utils, "swap_tensors", swap_shard)
+    replace(nn.Module, "_apply", apply_to_shards)
 
 
 def _get_data(tensor: DTensor) -> Tensor:

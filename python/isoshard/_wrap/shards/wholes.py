@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from ... import _C
-from ..._torch.internals import completed, dtensor_handlers, is_fake, local_of, make_dtensor, scalar_reader
+from ..._torch.internals import completed, handle, is_fake, local_of, make_dtensor, scalar_reader
 from ..runtime.model import live_groups
 
 
@@ -51,4 +51,4 @@ def read_whole_numbers() -> None:
         engine.share("item() of a sum over shards, which every rank must call", b"")
         return operator(whole_of(number))
 
-    dtensor_handlers()[scalar_reader()] = read
+    handle(scalar_reader(), read)

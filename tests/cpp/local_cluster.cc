@@ -1,4 +1,4 @@
-#include "comm/local/local_cluster.h"
+#include "local_cluster.h"
 
 #include <algorithm>
 #include <atomic>

@@ -1,0 +1,109 @@
+"""Every function of another library that isoshard replaces. `isoshard doctor` prints this table."""
+
+from typing import NamedTuple
+
+# The releases that the patches have been tested on.
+TESTED = {"torch": "2.11, 2.16", "accelerate": "1.16.0", "transformers": "5.27.1", "lightning": "2.6.6"}
+
+
+class Patch(NamedTuple):
+    when: str  # What installs it.
+    library: str
+    targets: str  # Each is a name, after the class or the module that has it.
+    reason: str
+
+
+def _patches(when: str, library: str, reasons: dict[str, str]) -> list[Patch]:
+    return [Patch(when, library, targets, reason) for targets, reason in reasons.items()]
+
+
+_ON_IMPORT = {
+    "Module.to_empty": "Finds tensors that nothing has filled",
+    "distributed_c10d._update_default_pg": "Clears DTensor's caches, and names each attempt of a job",
+}
+_ON_WRAPPING = {
+    "Module.zero_grad Optimizer.zero_grad": "Clears gradients that .grad does not show",
+    "Parameter.__hash__ Parameter.__eq__ DTensor.__hash__ DTensor.__eq__": "Makes a parameter and its copies one key",
+    "Tensor.__dlpack__ _to_dlpack": "Keeps an exported copy's memory alive",
+    "OptimizedModule._initialize": "Gathers a module that was wrapped after it was compiled",
+    "autograd._engine_run_backward graph._engine_run_backward": (
+        "Puts stored parameters into `inputs`, and runs a unit's backward on the calling thread"
+    ),
+    "PipelineScheduleSingle.step PipelineScheduleMulti.step _PipelineStageBase.backward_maybe_with_nosync "
+    "PipelineScheduleSingle._initialize_stage PipelineScheduleMulti._initialize_stages": (
+        "Learns which modules are stages, and keeps them gathered for a split backward"
+    ),
+}
+_ON_SHARDING = {
+    "DTensor.data Parameter.data Parameter.detach Parameter.set_": "Lets a script swap .data, and counts such writes",
+    "Module._apply utils.swap_tensors": "Lets Module.to reach the shards, and keeps their hooks",
+    "aten._foreach_* aten._fused_*": "Counts their writes to shards, and runs fused Adam straight on a shard's rows",
+    "aten._local_scalar_dense": "Gives item() the whole of a sum over shards",
+    "aten.*_ aten.rand*_like aten.bernoulli aten.normal aten.poisson aten.eye": (
+        "Makes a random fill draw the whole parameter, so that no rows repeat"
+    ),
+    "Tensor.*_ orthogonal_": "From to_empty to the first forward, finds local shards with the same draws",
+    "OpDispatcher._dispatch_get_local_results_slow_path DTensor.full_tensor": "Lets a view write to the shards",
+    "OpDispatcher._propagate_op_sharding*": "Adds the fix to DTensor's errors, as do kernels on mm, add and the like",
+    "DTensor.grad DTensor.zero_": "Once synchronisation is off, notices changes that would miss the kept gradients",
+    "fully_shard.state": "Gives trainers a view of isoshard's units",
+}
+_FOR_A_LEDGER = {
+    "*clip_grads_with_norm_ clip_grad_value_": "Fingerprints the gradients before clipping",
+    "distributed.destroy_process_group": "Writes the last step",
+}
+_FOR_REPLACING = {"*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard there"}
+_UNDER_THE_SWITCH = {
+    "DistributedDataParallel.__init__ FullyShardedDataParallel.__init__": "Refuses them",
+    "manual_seed fork_rng": "Takes the run's seed from the script",
+    "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
+    "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch": "Seeds each batch, and finds samplers that follow the ranks",
+    "Optimizer.state_dict Optimizer.load_state_dict default_planner.create_default_local_load_plan": (
+        "Keeps the run's seed and step in checkpoints"
+    ),
+    "clip_grad_norm_ _get_total_norm Muon.step adam._fused_adam sgd._fused_sgd adagrad._fused_adagrad "
+    "aten.sum aten.mean aten.dot aten.linalg_vector_norm aten._foreach_norm": (
+        "Gives bits that do not depend on where shards are cut"
+    ),
+    "eye_ dirac_ sparse_ trunc_normal_ aten.select aten.slice aten.split* aten.unbind": (
+        "Initialises a shard as one process would the whole, also for isoshard.initialize"
+    ),
+    "convert_frame._compile convert_frame.exceeds_recompile_limit builder._automatic_dynamic set_stance.__init__": (
+        "Compiles each input shape for itself"
+    ),
+    "_PipelineStageBase.*_one_chunk": "Gives each of a pipeline's micro-batches its seed and its place in the sum",
+}
+_OF_ACCELERATE = {
+    "Accelerator.backward Accelerator.num_processes Accelerator.gradient_accumulation_steps": (
+        "Divides the loss once, by the step's total"
+    ),
+    "Accelerator.prepare_model": "Replicates in place of DDP",
+    "Accelerator.prepare_data_loader accelerator.prepare_data_loader DataLoader*.__iter__": "Deals the batches",
+    "Accelerator.prepare_scheduler Accelerator.load_state": "Follows schedules and resumes",
+}
+_OF_TRANSFORMERS = {
+    "Trainer._inner_training_loop": "Marks micro-batches, and finds options that follow the ranks",
+    "Trainer.training_step Trainer._get_num_items_in_batch": "Computes the loss that one rank would",
+    "Trainer._init_training_state": "Resumes a stream in its later passes",
+}
+_OF_LIGHTNING = {
+    "DDPStrategy.configure_ddp SingleDeviceStrategy.setup_optimizers": "Replicates in place of DDP",
+    "_AutomaticOptimization.run _ManualOptimization.run": "Marks micro-batches",
+    "_AutomaticOptimization._make_closure": "Divides the loss once, by the step's total",
+    "_DataConnector._prepare_dataloader _TrainingEpochLoop.on_run_start": "Deals the batches",
+    "_CheckpointConnector.dump_checkpoint _CheckpointConnector.restore_loops": "Keeps the place in the data",
+}
+
+PATCHES = [
+    *_patches("import", "torch", _ON_IMPORT),
+    *_patches("wrapping", "torch", _ON_WRAPPING),
+    *_patches("fully_shard", "torch", _ON_SHARDING),
+    *_patches("a ledger", "torch", _FOR_A_LEDGER),
+    *_patches("isoshard run", "torch", _FOR_REPLACING),
+    Patch("isoshard run", "accelerate", "AcceleratorState.__init__", "Allows FSDP on CPU ranks and in one process"),
+    Patch("isoshard run", "lightning", "subprocess_script._basic_subprocess_cmd", "Starts the other ranks under it"),
+    *_patches("the switch", "torch", _UNDER_THE_SWITCH),
+    *_patches("the switch", "accelerate", _OF_ACCELERATE),
+    *_patches("the switch", "transformers", _OF_TRANSFORMERS),
+    *_patches("the switch", "lightning", _OF_LIGHTNING),
+]

@@ -1,0 +1,40 @@
+// How a group's gradients are cut among the ranks, for each choice of their dtypes.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "layout/cut.h"
+
+namespace isoshard {
+
+// In a list of dtypes by parameter, one that has no gradient.
+inline constexpr c10::ScalarType kUnused = c10::ScalarType::Undefined;
+
+class GradientLayouts {
+ public:
+  using Dtypes = std::vector<c10::ScalarType>;
+
+  // `shapes` count elements. Each run of `owners` neighbours divides a gradient, of which a rank stores 1 in `shards`.
+  GradientLayouts(std::vector<Cut::Shape> shapes, int rank, int ranks, int owners, int shards)
+      : shapes_(std::move(shapes)), rank_(rank), ranks_(ranks), owners_(owners), shards_(shards) {}
+
+  std::vector<Extent> extents_for(const Dtypes& dtypes) const;
+  Layout among_owners(const Dtypes& dtypes) const;
+  // This rank's flat shards, as `cut` divides those among the replicas.
+  Layout among_replicas(const Dtypes& dtypes) const;
+  Cut cut() const { return {shapes_, shards_, ranks_ / shards_}; }
+
+ private:
+  std::vector<Cut::Shape> shapes_;
+  int rank_;
+  int ranks_;
+  int owners_;
+  int shards_;
+  mutable std::map<Dtypes, Layout> known_;
+};
+
+}  // namespace isoshard
