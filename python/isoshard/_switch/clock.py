@@ -6,6 +6,7 @@ Within a micro-batch, every draw follows from the run's seed, the step and k.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from .._wrap.runtime.model import live_units
 from .._wrap.runtime.unit import Unit
 from .._wrap.shards import filling
 from .generators import MARK_THEM, Generators
+from .loop_checks import LoopChecks
 from .observations import Findings, Observations
 from .run import Run
 
@@ -58,10 +60,11 @@ class Clock:
         self._generators = Generators()
         self._forwards_without_graph = 0
         self.observations = Observations()
-        self.batches_loaded = 0  # By all loaders.
         self._batches = 0  # That loaders have given out for training since a pipeline last ran.
-        self.dealt_count: int | None = None  # Set within a loop over `micro_batches`.
-        self._loops = 0  # How many such loops have had backwards in this step.
+        # Loops over `micro_batches`: the checks of the running one, and how many this step has had, by purpose.
+        self.loop: LoopChecks | None = None
+        self._loops: Counter[str] = Counter()
+        self._has_checked_inputs = self._has_looped = self._has_unmarked_backward = False
 
     @property
     def wave(self) -> int:
@@ -69,7 +72,7 @@ class Clock:
 
     @property
     def next_wave(self) -> int:
-        return self._waves + (self.backwards > 0)
+        return self._waves + (self._current is not None and self._current.backwards > 0)
 
     @property
     def has_gradients(self) -> bool:
@@ -83,11 +86,6 @@ class Clock:
     @property
     def is_in_filler(self) -> bool:
         return self._current is not None and self._current.is_filler
-
-    @property
-    def backwards(self) -> int:
-        """How many the running micro-batch has had."""
-        return 0 if self._current is None else self._current.backwards
 
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
@@ -145,7 +143,14 @@ class Clock:
             for tensor in outputs:
                 tensor.register_hook(note_reached)
 
-    def before_backward(self) -> None:
+    def before_backward(self, is_apart_from_the_sum: Callable[[], bool]) -> None:
+        if self.loop is not None:
+            self.loop.compare_gradients()
+        elif self.run.ranks > 1 and not (self._current is not None and self._current.is_marked):
+            # Looking at the graph takes time, so a script that has no such loops is spared it after its first step.
+            if self._has_looped or self._has_checked_inputs or self.steps_seen == 0:
+                self._has_unmarked_backward |= not is_apart_from_the_sum()
+            self._require_backwards_in_loops()
         if self._current is None or not self._current.backwards:
             return
         if not self._current.is_marked:
@@ -157,6 +162,8 @@ class Clock:
             )
 
     def after_backward(self, keeps_graph: bool) -> None:
+        if self.loop is not None:
+            self.loop.note_backward()
         if (current := self._current) is None or current.opener is None:
             return
         current.backwards += 1
@@ -177,7 +184,8 @@ class Clock:
             self._batches += 1
         if is_beside_training():
             return
-        self.batches_loaded += 1
+        if self.loop is not None:
+            self.loop.has_loaded = True
         if not self._generators.are_lent and self.run.engine is not None and torch.is_grad_enabled():
             self._require_no_draws("between two micro-batches")
             seed = self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True)
@@ -218,8 +226,8 @@ class Clock:
         self._filler_wave = wave
 
     @contextmanager
-    def dealing(self, root: Unit, count: int) -> Iterator[int]:
-        """Collective. For a loop over `micro_batches`. It gives how many such loops this step has trained in."""
+    def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], LoopChecks | None]]:
+        """Collective. For a loop over `micro_batches`. It gives the seed of each k, and checks if there are ranks."""
         if self._current is not None and self._current.is_marked:
             raise RuntimeError(
                 "isoshard: micro_batches was called inside a micro-batch of a trainer, a sampler or another such loop. "
@@ -228,12 +236,29 @@ class Clock:
         self.follow(root)
         if not self._has_agreed:
             self._agree()
-        self.dealt_count, before = count, (self.run.step, self.next_wave)
+        purpose = "micro-batch" if torch.is_grad_enabled() else "evaluation"
+        earlier, step, wave = self._loops[purpose], self.run.step, self.next_wave
+        if self.run.ranks > 1:
+            self.loop = LoopChecks(root, count, checks_inputs=count > 1 and not self._has_checked_inputs)
+            self._has_looped |= torch.is_grad_enabled()
+            self._require_backwards_in_loops()
         try:
-            yield self._loops
+            yield lambda k: self.run.seed_for(purpose, k, *[earlier][:earlier]), self.loop
         finally:
-            self.dealt_count = None
-            self._loops += self.run.step == before[0] and self.next_wave > before[1]
+            self.loop = None
+        # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
+        has_trained = self.run.step == step and self.next_wave > wave
+        self._loops[purpose] += has_trained or purpose == "evaluation"
+        self._has_checked_inputs |= has_trained and count > 1
+
+    def _require_backwards_in_loops(self) -> None:
+        if self._has_looped and self._has_unmarked_backward:
+            self._has_looped = self._has_unmarked_backward = False
+            raise RuntimeError(
+                "isoshard: this step has a loop over micro_batches, and a backward outside it, which each rank would "
+                "run with what it happens to have. Call backward in the loop's body, and loop over micro_batches "
+                "itself, not over a list of it. Give a loss that counts once a loop of its own, with a count of 1."
+            )
 
     @contextmanager
     def marked(self, seed: Callable[[int], int] | None = None) -> Iterator[None]:
@@ -283,7 +308,8 @@ class Clock:
     def _start_step(self) -> None:
         """The script's own draws go on from the step's number, so that a resumed run repeats them."""
         self._current, self._waves, self._has_agreed, self._filler_wave = None, 0, False, None
-        self._forwards_without_graph = self._loops = 0
+        self._forwards_without_graph, self._loops = 0, Counter()
+        self._has_looped = self._has_unmarked_backward = False
         self._generators.give_back()
         seeds.seed_torch(seeds.derive("script", self.run.own_seed, self.run.step))
         self._generators.snapshot = seeds.TorchStates() if self.steps_seen == 1 else None

@@ -1,25 +1,20 @@
 """`micro_batches`."""
 
-import json
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from .. import _C
-from .._torch.pytrees import tensors_in
 from .._training.dealer import Dealer
-from .._wrap.runtime import listeners
 from .._wrap.runtime.model import live_units, named_units
 from .._wrap.runtime.unit import Unit
 from . import scaling
 from .clock import Clock, running_clock
 
 _MOST = 1 << 40
-_BY_INDEX = "Make each micro-batch from the step's number and k alone, or read the step's batches before the loop."
 
 
 def micro_batches(model: nn.Module | Sequence[nn.Module], count: int) -> "MicroBatches":
@@ -65,35 +60,28 @@ class MicroBatches:
     def __iter__(self) -> Iterator[int]:
         clock, engine = self._clock, self._root.engine
         units = [unit for unit in [*live_units.values()] if not unit.is_fake]
-        with clock.dealing(self._root, self._count) as loop:
+        with clock.looping(self._root, self._count) as (seed_for, checks):
             for unit in units:
                 scaling.take_over([unit], engine.ranks)
             dealer = Dealer(units, engine, self._count)
             self._step = step = dealer.steps[engine]
-            inputs = _Inputs(is_on=engine.ranks > 1 and self._count > 1 and clock.steps_seen == 0)
-            backwards, batches_before = [], clock.batches_loaded
 
-            @contextmanager
-            def running(index: int, k: int) -> Iterator[None]:
-                is_filler = step.micro_batch(index) >= self._count
+            def run(index: int, k: int) -> Iterator[int]:
                 with (
-                    clock.marked(lambda _: clock.run.seed_for("micro-batch", k, *([loop] if loop else []))),
-                    dealer.running(index, is_filler),
+                    clock.marked(lambda _: seed_for(k)),
+                    dealer.running(index, is_filler=step.micro_batch(index) >= self._count),
                     scaling.losses_are_divided(),
-                    inputs.watching(is_filler),
+                    nullcontext() if checks is None else checks.watching(),
                 ):
-                    yield
-                    backwards.append(clock.backwards)
+                    yield k
 
             for index in range(len(self)):
-                with running(index, k := step.micro_batch(index) % self._count):
-                    yield k
-            self._require_alike(backwards, has_loaded=clock.batches_loaded != batches_before)
-            if inputs.are_alike_on(engine, self._count):
-                # So would those of an iterator that each rank advances. Running one k again tells which it is.
-                with running(len(self), 0):
-                    yield 0
-                inputs.require_repeated(engine)
+                yield from run(index, step.micro_batch(index) % self._count)
+            if checks is not None:
+                checks.require_alike()
+            if checks is not None and checks.suspects_an_iterator():
+                yield from run(len(self), step.micro_batch(0) % self._count)
+                checks.require_repeated()
 
     def add_loss(self, loss: Tensor | float) -> None:
         """Adds this micro-batch's loss to the step's, unless it is a filler. The host does not wait for a GPU."""
@@ -107,68 +95,3 @@ class MicroBatches:
         if self._step is None:
             raise RuntimeError("isoshard: the loop over these micro-batches has not begun. Keep the object, and loop.")
         return self._step
-
-    def _require_alike(self, backwards: list[int], has_loaded: bool) -> None:
-        own = json.dumps([self._count, backwards, has_loaded]).encode()
-        reports = map(json.loads, set(self._root.engine.share("the end of micro_batches", own)))
-        counts, by_rank, have_loaded = zip(*reports, strict=True)
-        if len(set(counts)) > 1:
-            raise RuntimeError(
-                f"isoshard: ranks gave micro_batches the counts {sorted(set(counts))}. Give all the step's total."
-            )
-        if any(each != by_rank[0] for each in by_rank):
-            raise RuntimeError(
-                "isoshard: in micro_batches, some micro-batches had more backwards than others that ran at the same "
-                "time. Run the same number for every k. To leave one out, multiply its loss by zero."
-            )
-        if any(have_loaded) and self._root.engine.ranks > 1:
-            raise RuntimeError(
-                f"isoshard: the body of micro_batches reads a DataLoader, so its batch depends on the rank. {_BY_INDEX}"
-            )
-
-
-class _Inputs:
-    """Fingerprints of what the model is given first in each micro-batch. Taking them makes the host wait."""
-
-    def __init__(self, is_on: bool) -> None:
-        self._is_on = is_on
-        self._real: list[list[int]] = []
-        self._last: list[int] | None = None
-        self._first: list[int] = []
-
-    @contextmanager
-    def watching(self, is_filler: bool) -> Iterator[None]:
-        self._last = None
-        listeners.of_models.extend([self] * self._is_on)
-        try:
-            yield
-        finally:
-            if self._is_on:
-                listeners.of_models.remove(self)
-        self._real += [] if is_filler else [self._last or []]
-
-    def before_forward(self, root: Unit, arguments: Any) -> None:
-        if self._last is None:
-            plain = (t for t in tensors_in(arguments) if type(t) is Tensor and t.layout == torch.strided)
-            self._last = [_C.fingerprint(t.detach()) for t in plain if not t.is_meta and not t.is_nested]
-
-    def after_forward(self, output: Any) -> None: ...
-
-    def before_gradients_change(self) -> None: ...
-
-    def are_alike_on(self, engine: _C.Engine, count: int) -> bool:
-        """Collective. Whether every rank's first micro-batch had the same inputs, unless all the step's had."""
-        if not self._is_on:
-            return False
-        by_rank = [json.loads(text) for text in engine.share("micro_batches' inputs", json.dumps(self._real).encode())]
-        self._first = by_rank[0][0]
-        is_constant = len(by_rank[0]) > 1 and all(each == self._first for each in by_rank[0])
-        return bool(self._first) and not is_constant and all(own[0] == self._first for own in by_rank[:count])
-
-    def require_repeated(self, engine: _C.Engine) -> None:
-        """Collective."""
-        if b"0" in engine.share("micro_batches' inputs", b"%d" % (self._last == self._first)):
-            raise RuntimeError(
-                "isoshard: the body of micro_batches gave the model other inputs when it ran the same k again, as an "
-                f"iterator does, and all ranks trained on the same data. {_BY_INDEX}"
-            )

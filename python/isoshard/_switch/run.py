@@ -7,6 +7,8 @@ from .. import _C
 from .._training import seeds
 from .._wrap.runtime.reduction_tree import FanIn
 
+_PURPOSE = "the start of a step or of an epoch, in reproducible mode"
+
 
 @dataclass
 class Run:
@@ -34,7 +36,7 @@ class Run:
     def share(self, text: str) -> list[bytes]:
         """Collective. Each rank's."""
         own = text.encode()
-        return [own] if self.engine is None or self.ranks == 1 else self.engine.share("reproducible mode", own)
+        return [own] if self.engine is None or self.ranks == 1 else self.engine.share(_PURPOSE, own)
 
     def agree(self, remark: int | None = None) -> set[int | None]:
         """Collective. Takes rank 0's seed and step, and returns the ranks' remarks."""

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _C
 from .._wrap.runtime.unit import Unit
 
 _summed: "weakref.WeakSet[Unit]" = weakref.WeakSet()
@@ -46,12 +45,13 @@ def are_losses_divided() -> bool:
     return _is_divided.get()
 
 
-def for_the_mean(tensors: Any) -> Any:
-    """For a backward that goes round the trainer. Its script still expects the mean over ranks."""
-    if are_losses_divided() or not _summed:
-        return tensors
-    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    if not all(isinstance(tensor, Tensor) for tensor in listed) or not _C.reaches_a_unit(listed):
-        return listed
+def expects_the_mean() -> bool:
+    """Whether a backward now goes round the trainer, so that its script still expects the mean over ranks."""
+    return bool(_summed) and not are_losses_divided()
+
+
+def for_the_mean(losses: list[Any]) -> list[Any]:
+    if not all(isinstance(loss, Tensor) for loss in losses):
+        return losses
     with torch.enable_grad():
-        return [tensor / next(iter(_summed)).placing.mesh.size() for tensor in listed]
+        return [loss / next(iter(_summed)).placing.mesh.size() for loss in losses]

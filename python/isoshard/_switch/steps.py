@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .. import _C
 from .._torch.internals import in_backward
 from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
@@ -39,15 +40,17 @@ def watch(clock: Clock) -> None:
     ) -> None:
         if in_backward():
             return backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
-        clock.before_backward()
+        tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
+        is_apart = functools.cache(lambda: _is_apart_from_the_sum(tensors))
+        clock.before_backward(is_apart)
         if clock.steps_seen == 0:
-            tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
             clock.observations.note_backward(*shard_sums.uses_of_shards(tensors))
-        backward(scaling.for_the_mean(tensors), grad_tensors, retain_graph, create_graph, *args, **kwargs)
+        scaled = tensors if not scaling.expects_the_mean() or is_apart() else scaling.for_the_mean(tensors)
+        backward(scaled, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (clock.dealt_count or 1) > 1 and clock.run.ranks > 1 and _trains_a_unit(optimizer):
+        if clock.loop is not None and clock.loop.count > 1 and _trains_a_unit(optimizer):
             raise RuntimeError(
                 "isoshard: an optimizer steps inside the loop over micro_batches, whose micro-batches run at the same "
                 "time on several ranks. Step after the loop."
@@ -79,6 +82,13 @@ def watch(clock: Clock) -> None:
 
 def _trains_a_unit(optimizer: Optimizer) -> bool:
     return any(unit_holding(stored_for(p)) is not None for p in parameters_of(optimizer))
+
+
+def _is_apart_from_the_sum(losses: list[Any]) -> bool:
+    """Whether their backward reaches no unit, or only shards, as a penalty's does. That counts once for all ranks."""
+    if not all(isinstance(loss, Tensor) for loss in losses):
+        return False
+    return shard_sums.uses_of_shards(losses) == (True, False) or not _C.reaches_a_unit(losses)
 
 
 def _has_exchanged(optimizer: Optimizer) -> bool:

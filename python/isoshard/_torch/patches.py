@@ -9,7 +9,7 @@ TESTED = {"torch": "2.11, 2.16", "accelerate": "1.16.0", "transformers": "5.27.1
 class Patch(NamedTuple):
     when: str  # What installs it.
     library: str
-    targets: str  # Each is a name, after the class or the module that has it.
+    targets: str  # Names, after the class or the module that has each. "<fill>" is normal, uniform and their like.
     reason: str
 
 
@@ -37,12 +37,12 @@ _ON_WRAPPING = {
 _ON_SHARDING = {
     "DTensor.data Parameter.data Parameter.detach Parameter.set_": "Lets a script swap .data, and counts such writes",
     "Module._apply utils.swap_tensors": "Lets Module.to reach the shards, and keeps their hooks",
-    "aten._foreach_* aten._fused_*": "Counts their writes to shards, and runs fused Adam straight on a shard's rows",
+    "aten._foreach_* aten._fused_*": "Counts writes to shards, and runs fused Adam straight on a shard's rows",
     "aten._local_scalar_dense": "Gives item() the whole of a sum over shards",
-    "aten.*_ aten.rand*_like aten.bernoulli aten.normal aten.poisson aten.eye": (
+    "aten.<fill>_ aten.rand*_like aten.bernoulli aten.normal aten.poisson aten.eye": (
         "Makes a random fill draw the whole parameter, so that no rows repeat"
     ),
-    "Tensor.*_ orthogonal_": "From to_empty to the first forward, finds local shards with the same draws",
+    "Tensor.<fill>_ orthogonal_": "From to_empty to the first forward, finds local shards with the same draws",
     "OpDispatcher._dispatch_get_local_results_slow_path DTensor.full_tensor": "Lets a view write to the shards",
     "OpDispatcher._propagate_op_sharding*": "Adds the fix to DTensor's errors, as do kernels on mm, add and the like",
     "DTensor.grad DTensor.zero_": "Once synchronisation is off, notices changes that would miss the kept gradients",
@@ -52,9 +52,11 @@ _FOR_A_LEDGER = {
     "*clip_grads_with_norm_ clip_grad_value_": "Fingerprints the gradients before clipping",
     "distributed.destroy_process_group": "Writes the last step",
 }
-_FOR_REPLACING = {"*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard there"}
+_FOR_REPLACING = {
+    "*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard in the place of FSDP2"
+}
 _UNDER_THE_SWITCH = {
-    "DistributedDataParallel.__init__ FullyShardedDataParallel.__init__": "Refuses them",
+    "DistributedDataParallel.__init__ FullyShardedDataParallel.__init__": "Refuses these wrappers",
     "manual_seed fork_rng": "Takes the run's seed from the script",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
     "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch": "Seeds each batch, and finds samplers that follow the ranks",
@@ -95,15 +97,17 @@ _OF_LIGHTNING = {
 }
 
 PATCHES = [
-    *_patches("import", "torch", _ON_IMPORT),
-    *_patches("wrapping", "torch", _ON_WRAPPING),
+    *_patches("import isoshard", "torch", _ON_IMPORT),
+    *_patches("fully_shard or replicate", "torch", _ON_WRAPPING),
     *_patches("fully_shard", "torch", _ON_SHARDING),
-    *_patches("a ledger", "torch", _FOR_A_LEDGER),
+    *_patches("Ledger", "torch", _FOR_A_LEDGER),
     *_patches("isoshard run", "torch", _FOR_REPLACING),
     Patch("isoshard run", "accelerate", "AcceleratorState.__init__", "Allows FSDP on CPU ranks and in one process"),
-    Patch("isoshard run", "lightning", "subprocess_script._basic_subprocess_cmd", "Starts the other ranks under it"),
-    *_patches("the switch", "torch", _UNDER_THE_SWITCH),
-    *_patches("the switch", "accelerate", _OF_ACCELERATE),
-    *_patches("the switch", "transformers", _OF_TRANSFORMERS),
-    *_patches("the switch", "lightning", _OF_LIGHTNING),
+    Patch(
+        "isoshard run", "lightning", "subprocess_script._basic_subprocess_cmd", "Starts the other ranks under isoshard"
+    ),
+    *_patches("reproducible mode", "torch", _UNDER_THE_SWITCH),
+    *_patches("reproducible mode", "accelerate", _OF_ACCELERATE),
+    *_patches("reproducible mode", "transformers", _OF_TRANSFORMERS),
+    *_patches("reproducible mode", "lightning", _OF_LIGHTNING),
 ]

@@ -79,6 +79,27 @@ TEST_P(OnAccelerator, AUnitOfAnyDtypesIsCastInOneLaunch) {
     EXPECT_TRUE(same_bits(actual[index].to.cpu(), expected[index].to));
 }
 
+TEST_P(OnAccelerator, ComparingCastsTakesOneLaunchAndFindsAnyElementThatChanged) {
+  std::vector<Cast> casts;
+  for (const auto size : kSizes) {
+    for (const auto to : kDtypes) {
+      casts.push_back({on_device(awkward_values(size, any_dtype()), any_shift()), on_device(at::zeros({size}, to))});
+    }
+  }
+  cast_all(casts);
+  const at::Tensor is_equal = on_device(at::ones({}, at::kBool));
+  compare_casts(casts, is_equal);
+  ASSERT_TRUE(is_equal.item<bool>());
+  if (GetParam()) expect_launches(1, [&] { compare_casts(casts, is_equal); });
+  for (const Cast& cast : casts) {
+    if (cast.to.numel() == 0) continue;
+    const at::Tensor element = cast.to.narrow(0, any_below(cast.to.numel()), 1);
+    element.fill_(element.item<double>() == 3 ? 4 : 3);
+    compare_casts({cast}, is_equal.fill_(true));
+    EXPECT_FALSE(is_equal.item<bool>());
+  }
+}
+
 TEST_P(OnAccelerator, RowsBeyondOneTableTakeAnotherLaunch) {
   const at::Tensor values = awkward_values(3000, at::kFloat);
   const at::Tensor from = on_device(values);

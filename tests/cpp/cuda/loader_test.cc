@@ -46,8 +46,8 @@ std::string ptx_of(const CompiledKernels& compiled, const std::string& name) {
 
 TEST_P(WithNvrtc, TheKernelsSpillNothingAndRoundEveryOperationOnce) {
   const CompiledKernels compiled = compile_kernels(GetParam());
-  EXPECT_EQ(count_of(compiled.ptx, ".entry "), 16);
-  EXPECT_EQ(count_of(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"), 16)
+  EXPECT_EQ(count_of(compiled.ptx, ".entry "), 18);
+  EXPECT_EQ(count_of(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"), 18)
       << compiled.log;
   // The assembler may fuse an operation that names no rounding.
   for (const char* forbidden : {".ftz", ".approx", "div.full", "fma.rn.f32", "mad.rn.f32", "add.f32", "sub.f32",

@@ -130,7 +130,66 @@ def test_loops_that_could_not_be_exact_stop():
     refuses("more backwards than others", 4, lambda k: k in (0, 3) or backward(k))
     refuses(r"counts \[3, 4\]", 3 + rank(), backward)
     refuses("Use range there", 2, lambda k: list(isoshard.micro_batches(model, 2)))
+    refuses("already differ between ranks", 3, lambda k: (k == 0 and optimizer.zero_grad(), backward(k)))
+    refuses("clears or clips", 4, lambda k: (backward(k), torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)))
+    refuses("clears or clips", 4, lambda k: (backward(k), torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)))
     assert_same_bits(weights_of(model), before)
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.parametrize("strategy", ["full", "replicate"])
+@pytest.mark.parametrize("form", ["a list", "one backward after", "one backward before"])
+def test_a_backward_outside_the_loop_stops(form, strategy):
+    model, batches = wrapped(strategy), feature_batches(4)
+    loop = isoshard.micro_batches(model, 4)
+    with pytest.raises(RuntimeError, match="^isoshard: .* a backward outside it.* with a count of 1"):
+        if form == "one backward after":
+            sum(square_loss(model, batches[k]) for k in loop).backward()
+        if form == "one backward before":
+            square_loss(model, batches[0]).backward()
+        for k in list(loop) if form == "a list" else loop:
+            square_loss(model, batches[k]).backward()
+
+
+@pytest.mark.ranks(3, transports=["shm"])
+@pytest.mark.parametrize("strategy", ["full", "replicate"])
+def test_a_penalty_after_the_loop_counts_once(strategy):
+    model, plain, batches = wrapped(strategy), Perceptron(), feature_batches(4)
+    for each, loop in ((model, lambda count: isoshard.micro_batches(model, count)), (plain, range)):
+        for k in loop(4):
+            square_loss(each, batches[k]).backward()
+        if each is model and strategy == "full":
+            sum(p.square().sum().full_tensor() for p in each.parameters()).backward()
+            continue
+        for _ in loop(1):
+            sum(p.square().sum() for p in each.parameters()).backward()
+    assert_same_bits(gradients_of(model), gradients_of(plain))
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_a_batch_that_is_fetched_ahead_from_each_ranks_own_seed_stops_even_after_steps_of_one():
+    model = wrapped()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(1337 + rank())
+    for _ in isoshard.micro_batches(model, 1):
+        square_loss(model, torch.randn(2, 6)).backward()
+    optimizer.step()
+    for _ in isoshard.micro_batches(model, 1):
+        square_loss(model, batch := torch.randn(2, 6)).backward()
+    with pytest.raises(RuntimeError, match="other inputs when it ran the same k again"):
+        for _ in isoshard.micro_batches(model, 4):
+            loss = square_loss(model, batch)
+            batch = torch.randn(2, 6)
+            loss.backward()
+
+
+@pytest.mark.ranks(2, transports=["shm"])
+def test_evaluations_draw_other_numbers_than_each_other_and_than_training():
+    model, draws = wrapped(), []
+    for trains in (False, False, True):
+        with torch.set_grad_enabled(trains):
+            draws += [torch.rand(()).item() for _ in isoshard.micro_batches(model, 2)]
+    assert len(set(draws)) == 3
 
 
 @pytest.mark.ranks(1)

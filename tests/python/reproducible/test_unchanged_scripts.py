@@ -105,7 +105,10 @@ print("patched", *patching.installed)
 def test_the_table_of_patches_has_every_one(output_of, tmp_path):
     (tmp_path / "all.py").write_text(PATCHING_EVERYTHING)
     output = output_of("isoshard", "run", "--reproducible", tmp_path / "all.py", tmp_path / "ledger")
-    installed, listed = output.partition("patched")[2].split(), [t for patch in PATCHES for t in patch.targets.split()]
+    installed, listed = (
+        output.partition("patched")[2].split(),
+        [t for patch in PATCHES for t in patch.targets.replace("<fill>", "*").split()],
+    )
     assert [name for name in installed if not any(fnmatchcase(name, pattern) for pattern in listed)] == []
     # These are no attributes of a class or a module.
     others = {"aten._foreach_*", "aten._fused_*", "fully_shard.state", "*.replicate", "_to_dlpack"}

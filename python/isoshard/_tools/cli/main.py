@@ -107,8 +107,8 @@ def _output_as_errors() -> Iterator[None]:
 
 def _print_patches() -> None:
     for (when, library), patches in itertools.groupby(PATCHES, lambda patch: (patch.when, patch.library)):
-        print(f"Patches of {library} for {when}, tested on {TESTED[library]}:")
-        print("".join(f"  {patch.reason}: {', '.join(patch.targets.split())}\n" for patch in patches))
+        print(f"What {when} patches in {library}, tested on {TESTED[library]}:")
+        print("".join(f"  {', '.join(patch.targets.split())}\n      {patch.reason}.\n" for patch in patches))
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,125 @@
+"""Finds a loop over `micro_batches` whose body depends on more than the step and k."""
+
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._torch.internals import local_of, version_of
+from .._torch.pytrees import tensors_in
+from .._wrap.runtime import listeners
+from .._wrap.runtime.unit import Unit
+
+_BY_INDEX = "Make each micro-batch at the top of the body from the step and k, or read the step's before the loop."
+_AT_THE_END = "the end of a loop over micro_batches, in which no rank may break or continue past a backward"
+
+
+class LoopChecks:
+    """What one rank sees of one loop. With `checks_inputs`, it also looks at the model's inputs, and the host waits."""
+
+    def __init__(self, root: Unit, count: int, checks_inputs: bool) -> None:
+        self._engine, self.count, self._checks_inputs = root.engine, count, checks_inputs
+        self._backwards: list[int] = []  # How many each micro-batch has had.
+        self.has_loaded = self._has_changed_gradients = False
+        # Clearing and clipping reach every parameter, so the first and the last will show them.
+        trained = [entry.stored for unit in root.model.units for entry in unit.entries if entry.stored.requires_grad]
+        self._watched = trained[:1] + trained[-1:]
+        self._gradients = self._look_at_gradients()
+        self._generators = _generators_digest() if checks_inputs else 0
+        self._inputs: list[list[int]] = []  # Fingerprints of each micro-batch's first forward.
+        self._has_run_forward = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For one micro-batch."""
+        self._backwards.append(0)
+        self._inputs.append([])
+        self._has_run_forward = False
+        listeners.of_models.extend([self] * self._checks_inputs)
+        try:
+            yield
+            self.compare_gradients()
+        finally:
+            if self._checks_inputs:
+                listeners.of_models.remove(self)
+
+    def compare_gradients(self) -> None:
+        """Call it before a backward. Nothing else may have changed `.grad`."""
+        before, self._gradients = self._gradients, self._look_at_gradients()
+        pairs = zip(before, self._gradients, strict=True)
+        self._has_changed_gradients |= any(old[0] is not new[0] or old[1] != new[1] for old, new in pairs)
+
+    def note_backward(self) -> None:
+        self._backwards[-1] += 1
+        self._gradients = self._look_at_gradients()
+
+    def before_forward(self, root: Unit, arguments: Any) -> None:
+        if not self._has_run_forward:
+            plain = (t for t in tensors_in(arguments) if type(t) is Tensor and t.layout == torch.strided)
+            self._inputs[-1] = [_C.fingerprint(t.detach()) for t in plain if not t.is_meta and not t.is_nested]
+        self._has_run_forward = True
+
+    def after_forward(self, output: Any) -> None: ...
+
+    def before_gradients_change(self) -> None: ...
+
+    def require_alike(self) -> None:
+        """Collective. Call it after the last micro-batch."""
+        reports = self._share([self.count, self._backwards, self.has_loaded, self._has_changed_gradients])
+        counts, backwards, have_loaded, have_changed_gradients = zip(*reports, strict=True)
+        if len(set(counts)) > 1:
+            raise RuntimeError(
+                f"isoshard: ranks gave micro_batches the counts {sorted(set(counts))}. Give all the step's total."
+            )
+        if any(each != backwards[0] for each in backwards):
+            raise RuntimeError(
+                "isoshard: in micro_batches, some micro-batches had more backwards than others that ran at the same "
+                "time. Run the same number for every k. To leave one out, multiply its loss by zero."
+            )
+        if any(have_loaded):
+            raise RuntimeError(
+                f"isoshard: the body of micro_batches reads a DataLoader, so its batch depends on the rank. {_BY_INDEX}"
+            )
+        if any(have_changed_gradients):
+            raise RuntimeError(
+                "isoshard: the body of micro_batches clears or clips the gradients, which other micro-batches are "
+                "adding to at the same time. Do that before or after the loop."
+            )
+
+    def suspects_an_iterator(self) -> bool:
+        """Collective. Every rank would then have had the same first inputs, unless each has a seed of its own."""
+        if not self._checks_inputs:
+            return False
+        real = self._inputs[: len(range(self._engine.rank, self.count, self._engine.ranks))]
+        inputs, generators = zip(*self._share([real, self._generators]), strict=True)
+        firsts = [own[0] for own in inputs if own]
+        is_constant = any(len(own) > 1 for own in inputs) and all(each == firsts[0] for own in inputs for each in own)
+        are_alike = all(each == firsts[0] for each in firsts)
+        return bool(firsts[0]) and not is_constant and (are_alike or len(set(generators)) > 1)
+
+    def require_repeated(self) -> None:
+        """Collective. Call it after running this rank's first k again."""
+        if not all(self._share(self._inputs[-1] == self._inputs[0])):
+            raise RuntimeError(
+                "isoshard: the body of micro_batches gave the model other inputs when it ran the same k again, as with "
+                f"an iterator or a batch that is fetched ahead. So the data depends on the ranks. {_BY_INDEX}"
+            )
+
+    def _share(self, message: object) -> list[Any]:
+        """Each distinct one of the ranks' messages."""
+        return list(map(json.loads, dict.fromkeys(self._engine.share(_AT_THE_END, json.dumps(message).encode()))))
+
+    def _look_at_gradients(self) -> list[tuple[Tensor | None, int]]:
+        gradients = (parameter.grad for parameter in self._watched)
+        return [(g, 0 if g is None else version_of(g) + version_of(local_of(g))) for g in gradients]
+
+
+def _generators_digest() -> int:
+    numpy_words: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    return hash((_C.fingerprint(torch.get_rng_state()), random.getstate()[1], *numpy_words["key"].tolist()))
