@@ -243,7 +243,7 @@ class Clock:
             self._has_looped |= torch.is_grad_enabled()
             self._require_backwards_in_loops()
         try:
-            yield lambda k: self.run.seed_for(purpose, k, *[earlier][:earlier]), self.loop
+            yield lambda k: self.run.seed_for(purpose, k, *([earlier] if earlier else [])), self.loop
         finally:
             self.loop = None
         # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.

@@ -137,7 +137,12 @@ def test_an_override_loses_no_update_of_statistics_or_out(kind):
 @pytest.mark.ranks(2, transports=["shm"])
 def test_a_shard_used_outside_its_unit_says_what_to_do():
     model, batch = wrap(Perceptron(), dtype=None), feature_batches(1)[0]
-    for use in (lambda: model.blocks[0][0](batch), lambda: batch @ model.blocks[0][0].weight.T):
+    layer = model.blocks[0][0]
+    for use in (
+        lambda: layer(batch),
+        lambda: batch @ layer.weight.T,
+        lambda: nn.functional.linear(batch, layer.weight),
+    ):
         with pytest.raises(RuntimeError, match=r"^isoshard: .* call unshard\(\)"):
             use()
     model.blocks[0].unshard()

@@ -16,8 +16,9 @@ _MIXED = "got mixed torch.Tensor and DTensor"
 _UNSUPPORTED = ("Sharding propagation failed", "does not have a sharding strategy")
 # Where a weight or its gradient usually meets a plain tensor. Elsewhere, DTensor's own error says that it did.
 _MEETING_WEIGHTS = (
-    "mm addmm bmm mv addmv embedding convolution native_layer_norm _fused_rms_norm cat copy_ add add_ sub sub_ mul "
-    "mul_ div div_ addcmul_ addcdiv_ lerp_ where masked_fill_"
+    "linear matmul einsum tensordot mm addmm bmm mv addmv dot embedding embedding_bag conv1d conv2d conv3d convolution "
+    "layer_norm rms_norm group_norm batch_norm cat stack where masked_fill_ copy_ add add_ sub sub_ mul mul_ div div_ "
+    "addcmul addcmul_ addcdiv_ lerp lerp_ mse_loss cosine_similarity equal allclose"
 )
 
 
