@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import IO, Any, TypeVar, cast
@@ -414,6 +414,15 @@ def is_destroyed(group: dist.ProcessGroup) -> bool:
 
 def active_function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def outside_function_modes() -> Iterator[None]:
+    """For a look at a model's tensors that a script's modes, such as a type checker, should not take for its own."""
+    with ExitStack() as stack:
+        for _ in active_function_modes():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def not_traced(function: Function) -> Function:

@@ -162,6 +162,20 @@ def test_rank_0_may_fill_a_replicated_model_for_all_and_evaluate_it_alone():
     assert_same_bits(weights_of(model), weights_of(source()))
 
 
+@pytest.mark.ranks(1)
+def test_a_scripts_function_mode_sees_nothing_of_the_check():
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    model, seen = isoshard.fully_shard(nn.Linear(4, 5, device="meta")).to_empty(device=device()), []
+    model.reset_parameters()
+    with Recording():
+        model(torch.ones(1, 4))
+    assert "linear" in seen and "isnan" not in seen
+
+
 @on_both
 @pytest.mark.ranks(2, transports=["shm"])
 def test_local_shards_that_were_drawn_from_one_seed_are_refused():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _C
-from ..._torch.internals import in_backward, in_custom_forward, in_functional_call
+from ..._torch.internals import in_backward, in_custom_forward, in_functional_call, outside_function_modes
 from ..parameters import buffers
 from ..parameters.slots import outline_of, plain_name
 from ..parameters.store import store_of
@@ -152,9 +152,10 @@ class Model:
         # A rank may run a replicated model alone, and it has all of the model to look at.
         is_alone = all(unit.placing.is_replicated for unit in self.units)
         outer = None if self._emptied_with is None else self._emptied_with()
-        emptying.require_filled(self.root, outer, is_alone=is_alone)
-        if not is_alone:
-            unsharded.require_same(self.units)
+        with outside_function_modes():
+            emptying.require_filled(self.root, outer, is_alone=is_alone)
+            if not is_alone:
+                unsharded.require_same(self.units)
         self._may_be_empty = False
 
     def _find_units(self) -> None:
