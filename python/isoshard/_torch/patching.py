@@ -49,11 +49,11 @@ def around(owner: Any, name: str, *, is_checked: bool = False) -> Callable[[Call
     return install
 
 
-def require_called(library: str, *targets: str) -> None:
-    """One of them must have been. A newer release may keep a function, and no longer call it."""
-    if called.isdisjoint(targets):
+def require_called(library: str, target: str) -> None:
+    """A newer release may keep a function that is patched, and no longer call it."""
+    if target not in called:
         raise RuntimeError(
-            f"isoshard: this run has not called {targets[0]}, which reproducible mode adapts, so its bits would depend "
+            f"isoshard: this run has not called {target}, which reproducible mode adapts, so its bits would depend "
             f"on the ranks. isoshard is tested with {library} {TESTED[library]}. Install that, or upgrade isoshard."
         )
 
