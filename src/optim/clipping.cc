@@ -54,6 +54,10 @@ QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const Cli
       all.insert(all.end(), group.tensors.begin(), group.tensors.end());
     }
     scale_all(all, scale);
+    // As torch's clipping does, so that whoever watches `.grad` sees the write.
+    for (const at::Tensor& tensor : all) {
+      if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    }
   }
   return {norm, scale, narrow_norm};
 }

@@ -8,10 +8,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from .._wrap.runtime.unit import Unit
 
@@ -45,13 +41,14 @@ def are_losses_divided() -> bool:
     return _is_divided.get()
 
 
-def expects_the_mean() -> bool:
-    """Whether a backward now goes round the trainer, so that its script still expects the mean over ranks."""
-    return bool(_summed) and not are_losses_divided()
-
-
-def for_the_mean(losses: list[Any]) -> list[Any]:
-    if not all(isinstance(loss, Tensor) for loss in losses):
-        return losses
-    with torch.enable_grad():
-        return [loss / next(iter(_summed)).placing.mesh.size() for loss in losses]
+@contextmanager
+def as_the_script_expects() -> Iterator[None]:
+    """For a backward. If it goes round the trainer or the loop, its script still expects the mean over ranks."""
+    units = [] if are_losses_divided() else [unit for unit in [*_summed] if unit.core.behaviour().divide_factor == 1]
+    try:
+        for unit in units:
+            unit.configure(divide_factor=float(unit.placing.mesh.size()))
+        yield
+    finally:
+        for unit in units:
+            unit.configure(divide_factor=1.0)

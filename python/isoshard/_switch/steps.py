@@ -41,12 +41,11 @@ def watch(clock: Clock) -> None:
         if in_backward():
             return backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
-        is_apart = functools.cache(lambda: _is_apart_from_the_sum(tensors))
-        clock.before_backward(is_apart)
+        clock.before_backward(lambda: _is_apart_from_the_sum(tensors))
         if clock.steps_seen == 0:
             clock.observations.note_backward(*shard_sums.uses_of_shards(tensors))
-        scaled = tensors if not scaling.expects_the_mean() or is_apart() else scaling.for_the_mean(tensors)
-        backward(scaled, grad_tensors, retain_graph, create_graph, *args, **kwargs)
+        with scaling.as_the_script_expects():
+            backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

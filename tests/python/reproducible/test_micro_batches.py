@@ -184,6 +184,18 @@ def test_a_batch_that_is_fetched_ahead_from_each_ranks_own_seed_stops_even_after
 
 
 @pytest.mark.ranks(2, transports=["shm"])
+def test_backwards_after_an_evaluation_keep_each_models_mean_or_sum():
+    averaged, summed, plain, batch = wrapped(), wrap(Perceptron(), dtype=None), Perceptron(), feature_batches(1)[0]
+    with torch.no_grad():
+        for _ in isoshard.micro_batches(averaged, 1):
+            averaged(batch)
+    for model in (averaged, summed, plain):
+        square_loss(model, batch).backward()
+    assert_same_bits(gradients_of(averaged), gradients_of(plain))
+    assert_same_bits(gradients_of(summed), {name: 2 * each for name, each in gradients_of(plain).items()})
+
+
+@pytest.mark.ranks(2, transports=["shm"])
 def test_evaluations_draw_other_numbers_than_each_other_and_than_training():
     model, draws = wrapped(), []
     for trains in (False, False, True):
