@@ -19,7 +19,7 @@ from ..._torch.patching import replace, replace_everywhere
 from .slots import plain_name
 from .store import store_of
 
-_METHODS = ("normal_", "uniform_", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "random_")
+RANDOM_FILLS = ("normal_", "uniform_", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "random_")
 _SAMPLE = 16  # The elements of a shard that are compared.
 
 # For each emptied shard, by the address of its memory: its module and its name.
@@ -38,7 +38,7 @@ def watch(modules: Iterable[nn.Module]) -> None:
             is_shard = isinstance(parameter, DTensor) and store_of(parameter) is not None
             if is_shard and (address := _address_of(local_of(parameter))):
                 _watched[address] = weakref.ref(module), name
-    for name in _METHODS if _watched else ():
+    for name in RANDOM_FILLS if _watched else ():
         if name not in vars(Tensor):
             replace(Tensor, name, _noting(getattr(Tensor, name)))
     if _watched:
@@ -58,7 +58,7 @@ def forget(modules: Mapping[nn.Module, str]) -> None:
     for address, (reference, _) in list(_watched.items()):
         if reference() is None or reference() in modules:
             del _watched[address]
-    for name in () if _watched else _METHODS:
+    for name in () if _watched else RANDOM_FILLS:
         if getattr(vars(Tensor).get(name), "notes_draws", False):
             delattr(Tensor, name)
 

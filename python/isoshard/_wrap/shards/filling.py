@@ -18,12 +18,12 @@ from ..._torch import internals
 from ..._torch.internals import handle, local_of, without_handler
 from ..._torch.patching import replace_everywhere
 from ..._torch.pytrees import map_tensors
+from ..parameters.local_draws import RANDOM_FILLS
 from ..parameters.shards import placed_like
 from .views import Copy
 from .wholes import engine_of, replicated_on, whole_of
 
 _aten = torch.ops.aten
-_FILLS = ("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "geometric_", "cauchy_")
 _DRAWS_LIKE = ("rand_like", "randn_like", "randint_like")
 _DRAWS_FROM = ("bernoulli", "normal", "poisson")
 _CUTS = (_aten.select.int, _aten.slice.Tensor, _aten.split.Tensor, _aten.split_with_sizes.default, _aten.unbind.int)
@@ -70,7 +70,7 @@ def exactly() -> Iterator[None]:
 
 @functools.cache
 def watch() -> None:
-    for name in (*_FILLS, *_DRAWS_LIKE, *_DRAWS_FROM):
+    for name in (*RANDOM_FILLS, *_DRAWS_LIKE, *_DRAWS_FROM):
         packet = getattr(_aten, name)
         for overload in packet.overloads():
             if "out" not in overload:
