@@ -12,13 +12,12 @@ LAYERS = {
     "kernels": "",
     "layout": "rows",
     "device": "adamw counts device_kernels error fingerprint precision",
-    "tree": "reduction_tree",
     "comm": "process_group settings traffic",
     "autograd": "",
-    "unit": "parameter_store unit_options",
+    "step": "parameter_store reduction_tree unit_options",
+    "unit": "",
     "reduce": "plan",
-    "schedule": "engine unit",
-    "step": "step",
+    "schedule": "engine step unit",
     "optim": "clipping muon",
     "losses": "expert_losses step_loss",
     "parity": "comparison gradient_dump ledger_lines",
@@ -26,7 +25,7 @@ LAYERS = {
     "bindings": "",
 }
 FORBIDDEN = {
-    "parity": {"comm", "autograd", "unit", "reduce", "schedule", "step", "optim", "losses"},
+    "parity": {"comm", "autograd", "step", "unit", "reduce", "schedule", "optim", "losses"},
     "bindings": {"libtorch"},
 }
 WITHOUT_TORCH = {"kernels", "layout"}

@@ -62,6 +62,9 @@ class Engine {
   // Collective. Combines what `count` gives on each rank. It fails as `together` does.
   Counts add_up(const std::string& purpose, const std::function<Counts()>& count) const;
 
+  // Collective. The sum of all elements of what `terms` gives on each rank, rounded only at the end. The CPU waits.
+  double exact_sum(const std::string& purpose, const std::function<std::vector<at::Tensor>()>& terms) const;
+
   // Collective. Overwrites the tensors with those of rank `source`.
   void broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors, int source = 0) const;
 

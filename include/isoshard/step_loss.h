@@ -56,7 +56,6 @@ class StepLoss {
 
  private:
   double own_value(bool may_have_none) const;
-  bool has_losses() const;
 
   Engine engine_;
   std::optional<Engine> stages_;

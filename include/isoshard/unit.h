@@ -103,8 +103,7 @@ class Unit {
   // Those since the last call, under `Behaviour::fingerprints_terms`. If the unit has several groups, ask each.
   std::vector<TermFingerprints> take_term_fingerprints() const;
 
-  // Whether any kept gradients wait for the rest of a branch that was dealt whole. No `.grad` shows
-  // them.
+  // Whether any kept gradients wait for the rest of a branch that was dealt whole. No `.grad` shows them.
   bool has_open_branch() const;
 
   // The user has cleared these parameters' `.grad`, so what was kept for them goes too.

@@ -43,7 +43,7 @@ struct FoldRule {
 // Terms of a fold that lie alike in consecutive ranks' parcels, or just one.
 class TermRun {
  public:
-  // A flat, contiguous tensor.
+  // A contiguous tensor.
   TermRun(at::Tensor term)  // NOLINT(google-explicit-constructor)
       : memory_(std::move(term)),
         dtype_(memory_.scalar_type()),
@@ -63,6 +63,8 @@ class TermRun {
   at::ScalarType dtype() const { return dtype_; }
   std::int64_t elements() const { return piece_.size / static_cast<std::int64_t>(c10::elementSize(dtype_)); }
   at::Tensor term(int index) const;
+  // The tensor that a run of one term was made from, in its own shape.
+  const at::Tensor& tensor() const { return memory_; }
   TermRun slice(int first, int count) const { return {memory_, starts_, first_ + first, count, piece_, dtype_}; }
 
   // With no tensor made for it.

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
 #include <cmath>
@@ -84,36 +85,24 @@ at::Tensor StepLoss::of(std::size_t micro_batch, const at::Tensor& losses) {
   return (counted * weights.to(counted.scalar_type())).sum() / divisor_for(total_weight_, counted.options());
 }
 
-bool StepLoss::has_losses() const {
-  return std::any_of(weighted_losses_.begin(), weighted_losses_.end(), [](const auto& each) { return !each.empty(); });
-}
-
 double StepLoss::value() const {
   if (!stages_) return own_value(/*may_have_none=*/false);
-  TensorSum sum;
-  sum.add(stages_->add_up("the reading of a pipeline's loss", [&] {
-    TensorSum own;
-    own.add(own_value(/*may_have_none=*/true));
-    return own.counts(stages_->device());
-  }));
-  return sum.total().value();
+  return stages_->exact_sum("the reading of a pipeline's loss", [&] {
+    return std::vector{at::scalar_tensor(own_value(/*may_have_none=*/true), at::kDouble)};
+  });
 }
 
 double StepLoss::own_value(bool may_have_none) const {
-  TensorSum sum;
-  sum.add(engine_.add_up("the reading of a step's loss", [&] {
-    TensorSum own;
-    const std::size_t count = may_have_none && !has_losses() ? 0 : weighted_losses_.size();
-    for (std::size_t micro_batch = 0; micro_batch < count; ++micro_batch) {
-      if (weighted_losses_[micro_batch].empty()) {
-        throw Error("micro-batch ", micro_batch, " has weights but no loss. Read the value after the last one.");
-      }
-      own.add(weighted_losses_[micro_batch]);
-    }
-    return own.counts(engine_.device());
-  }));
+  const double sum = engine_.exact_sum("the reading of a step's loss", [&] {
+    std::vector<at::Tensor> terms;
+    for (const std::vector<at::Tensor>& each : weighted_losses_) terms.insert(terms.end(), each.begin(), each.end());
+    const auto lacking = std::ranges::find_if(weighted_losses_, [](const auto& each) { return each.empty(); });
+    if (lacking == weighted_losses_.end() || (may_have_none && terms.empty())) return terms;
+    throw Error("micro-batch ", lacking - weighted_losses_.begin(),
+                " has weights but no loss. Read the value after the last one.");
+  });
   const double total = total_weight();
-  return total > 0 ? sum.total().value() / total : 0;
+  return total > 0 ? sum / total : 0;
 }
 
 double StepLoss::total_weight() const {

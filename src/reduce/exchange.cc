@@ -10,7 +10,7 @@
 namespace isoshard {
 namespace {
 
-std::vector<TreeJob> jobs_for(std::vector<PartialSums>& sums, const std::vector<at::ScalarType>& dtypes) {
+std::vector<TreeJob> jobs_for(std::vector<Terms>& sums, const std::vector<at::ScalarType>& dtypes) {
   std::vector<TreeJob> jobs;
   for (std::size_t index = 0; index < sums.size(); ++index) {
     if (dtypes[index] != kUnused) jobs.push_back({&sums[index], dtypes[index]});
@@ -104,21 +104,21 @@ void Exchange::take_stage() {
   take_terms(std::exchange(terms_.find, {})(arrival));
 }
 
-void Exchange::take_terms(Terms terms) {
+void Exchange::take_terms(Pieces terms) {
   if (stage_ == Stage::Relaying) return start_relay(std::move(terms));
   const TreePlace& place = plan_->place();
   // The back end's sum stands for every rank's term.
   const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route().team);
   const std::int64_t first = own_first_ - member * (place.team > 1 ? 1 : place.branch);
-  std::vector<PartialSums> sums = plan_->placed(std::move(terms), network_.rank() - member, first);
+  std::vector<Terms> sums = plan_->placed(std::move(terms), network_.rank() - member, first);
   if (place.team > 1) add_to_team_branch(sums);
   if (changes_gradients()) stage_ == Stage::Crossing ? start_crossing(std::move(sums)) : fold(std::move(sums));
 }
 
 // At the branch's end, `sums` then has its total.
-void Exchange::add_to_team_branch(std::vector<PartialSums>& sums) {
+void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
   for (std::size_t index = 0; index < sums.size(); ++index) {
-    BranchSums& branch = group_->parameters()[index]->kept.branch;
+    OpenBranch& branch = group_->parameters()[index]->kept.branch;
     sums[index].insert(sums[index].begin(), branch.sums.begin(), branch.sums.end());
     if (plan_->count_senders(index) > 0) branch.note_terms(is_absent_[index]);
     is_absent_[index] = branch.is_absent;
@@ -132,7 +132,7 @@ void Exchange::add_to_team_branch(std::vector<PartialSums>& sums) {
                   group_->fold_rule().divisor);
   }
   for (std::size_t index = 0; index < sums.size(); ++index) {
-    BranchSums& branch = group_->parameters()[index]->kept.branch;
+    OpenBranch& branch = group_->parameters()[index]->kept.branch;
     if (changes_gradients()) {
       branch = {};
       // Closing has carried it up the tree, past the branch's own place.
@@ -143,7 +143,7 @@ void Exchange::add_to_team_branch(std::vector<PartialSums>& sums) {
   }
 }
 
-void Exchange::start_crossing(std::vector<PartialSums> sums) {
+void Exchange::start_crossing(std::vector<Terms> sums) {
   const int team = plan_->route().team;
   if (const TreePlace& place = plan_->place(); place.team == 1) {
     const std::int64_t first = own_first_ - network_.rank() % team * place.branch;
@@ -157,7 +157,7 @@ void Exchange::start_crossing(std::vector<PartialSums> sums) {
   terms_.work = plan_->staged()->send_between_teams(earlier, sums, origin(), group_->device(), network_.replicas(team));
 }
 
-void Exchange::fold(std::vector<PartialSums> sums) {
+void Exchange::fold(std::vector<Terms> sums) {
   // A hook may have changed `.grad` in this very backward.
   if (group_->step().follows_tree()) group_->step().tree_state().follow_user();
   if (stage_ == Stage::Spreading) return fold_and_spread(sums);
@@ -177,7 +177,7 @@ Layout Exchange::layout_of_spread() const {
                          : group_->layouts().among_owners(grad_dtypes_);
 }
 
-void Exchange::fold_and_spread(std::vector<PartialSums>& sums) {
+void Exchange::fold_and_spread(std::vector<Terms>& sums) {
   const std::vector<at::Tensor> existing = existing_gradients(*group_);
   const Layout layout = layout_of_spread();
   Communicator& folders = network_.gathering_replicas(network_.ranks() / layout.ranks());
@@ -226,7 +226,7 @@ void Exchange::store(const GradientWriter& write) {
   group_->step().tree_state().end_fold(end_of_all() % group_->step().tree().period() != 0, group_->device().is_cpu());
 }
 
-void Exchange::start_relay(Terms terms) {
+void Exchange::start_relay(Pieces terms) {
   const bool relays = group_->behaviour().sync_replicas;
   std::vector<at::ScalarType> sum_dtypes = plan_->sum_dtypes();
   std::vector<at::Tensor> kept_sums(terms.size());

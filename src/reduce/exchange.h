@@ -56,14 +56,14 @@ class Exchange {
   void fold_into_gradients(std::vector<Total>& totals);
 
   void take_stage();
-  void take_terms(Terms terms);
-  void add_to_team_branch(std::vector<PartialSums>& sums);
-  void start_crossing(std::vector<PartialSums> sums);
-  void fold(std::vector<PartialSums> sums);
+  void take_terms(Pieces terms);
+  void add_to_team_branch(std::vector<Terms>& sums);
+  void start_crossing(std::vector<Terms> sums);
+  void fold(std::vector<Terms> sums);
   Layout layout_of_spread() const;
-  void fold_and_spread(std::vector<PartialSums>& sums);
+  void fold_and_spread(std::vector<Terms>& sums);
   void finish_spreading();
-  void start_relay(Terms terms);
+  void start_relay(Pieces terms);
   void finish_relay();
   void store(const GradientWriter& write);
 
@@ -79,7 +79,7 @@ class Exchange {
   std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.
   GraphStream graph_stream_;
   std::vector<at::Tensor> existing_;
-  ArrivingTerms terms_;
+  ArrivingPieces terms_;
   Work spread_;
   std::optional<Relay> relay_;
   Stage stage_ = Stage::Exchanging;

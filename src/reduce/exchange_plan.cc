@@ -89,10 +89,10 @@ int ExchangePlan::count_senders(std::size_t parameter) const {
   return senders;
 }
 
-std::vector<PartialSums> ExchangePlan::placed(Terms terms, int first_rank, std::int64_t first) const {
+std::vector<Terms> ExchangePlan::placed(Pieces terms, int first_rank, std::int64_t first) const {
   const std::int64_t span = place().team > 1 ? 1 : place().branch;
   const int level = tree_.level_of(span);
-  std::vector<PartialSums> sums(terms.size());
+  std::vector<Terms> sums(terms.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
     auto senders = ready_.runs().begin();
     int rank = first_rank;

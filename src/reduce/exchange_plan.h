@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "comm/network.h"
+#include "reduce/direct.h"
 #include "reduce/route.h"
 #include "reduce/staged.h"
-#include "reduce/terms.h"
 
 namespace isoshard {
 
@@ -44,7 +44,7 @@ class ExchangePlan {
   const std::shared_ptr<const StagedPlan>& staged() const { return staged_; }
 
   // Gives the terms of the ranks from `first_rank` on their places in the step. That rank's begins at `first`.
-  std::vector<PartialSums> placed(Terms terms, int first_rank, std::int64_t first) const;
+  std::vector<Terms> placed(Pieces terms, int first_rank, std::int64_t first) const;
 
  private:
   ByRank<ReadyGradients> ready_;

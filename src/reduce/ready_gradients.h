@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <tuple>
 #include <vector>
 
@@ -28,9 +27,6 @@ struct PackedTable {
   bool operator==(const PackedTable&) const = default;
   auto fields() { return std::tie(parameter, row_capacity); }
 };
-
-// A backward's own gradients come after any that were accumulated with an index.
-inline constexpr std::int64_t kLastWave = std::numeric_limits<std::int64_t>::max();
 
 // Where an exchange lies in the tree. `branch`, `team` and `ends_branch` are as in `Turn`.
 struct TreePlace {

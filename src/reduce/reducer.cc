@@ -4,28 +4,6 @@
 
 namespace isoshard {
 
-std::int64_t first_wave(const ParameterGroup& group) {
-  std::int64_t wave = kLastWave;
-  for (const auto& parameter : group.parameters()) {
-    for (const std::int64_t submitted : parameter->kept.held.submitted_waves()) wave = std::min(wave, submitted);
-  }
-  return wave;
-}
-
-std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave) {
-  if (wave == kLastWave) return group.step().folds_own_branch() ? take_own_branch(group) : take_last_terms(group);
-  std::vector<at::Tensor> terms;
-  terms.reserve(group.parameters().size());
-  for (const auto& parameter : group.parameters()) terms.push_back(parameter->kept.held.take_submitted(wave));
-  return terms;
-}
-
-void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms) {
-  for (std::size_t index = 0; index < terms.size(); ++index) {
-    if (terms[index].defined()) group.parameters()[index]->kept.held.put_submitted(wave, terms[index]);
-  }
-}
-
 std::shared_ptr<const ExchangePlan> Reducer::plan_for(const GroupRef& group, ByRank<ReadyGradients> ready) {
   // A step's micro-batches may differ, if only by their places in the tree.
   constexpr std::size_t kMostPlans = 16;

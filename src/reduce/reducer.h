@@ -1,7 +1,4 @@
 // One mesh's gradients, from the ranks' terms to `.grad`. It outlives any one backward.
-//
-//   take_terms()   gives this rank's terms of one wave, which is one micro-batch for each rank
-//   reduce()       starts the exchange and the fold, once every rank has said what it has
 #pragma once
 
 #include <deque>
@@ -15,17 +12,11 @@
 
 namespace isoshard {
 
-// The earliest wave that this rank has terms of.
-std::int64_t first_wave(const ParameterGroup& group);
-// By parameter, in `cut_shape`. The last wave is what autograd has brought, and whatever has added up without an index.
-std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave);
-void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms);
-
 class Reducer {
  public:
   explicit Reducer(Network& network) : network_(network), stream_(network.works_in_background()) {}
 
-  // Collective.
+  // Collective. Starts the exchange and the fold, once every rank has said what it has.
   void reduce(const GroupRef& group, const OwnTerms& own, ByRank<ReadyGradients> ready);
 
   std::size_t count_running() const { return exchanges_.size(); }

@@ -7,7 +7,7 @@
 
 namespace isoshard {
 
-void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums) {
+void sum_into(const Pieces& terms, const std::vector<at::Tensor>& sums) {
   std::vector<FoldJob> jobs;
   for (std::size_t index = 0; index < sums.size(); ++index) {
     if (!sums[index].defined()) continue;
@@ -16,7 +16,7 @@ void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums) {
   fold_all(jobs, {});
 }
 
-Relay::Relay(GroupRef group, Terms terms, std::vector<at::ScalarType> sum_dtypes,
+Relay::Relay(GroupRef group, Pieces terms, std::vector<at::ScalarType> sum_dtypes,
              std::vector<at::ScalarType> grad_dtypes, Communicator& replicas)
     : group_(std::move(group)),
       terms_(std::move(terms)),

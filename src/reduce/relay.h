@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "reduce/terms.h"
+#include "reduce/direct.h"
 #include "unit/gradients.h"
 
 namespace isoshard {
 
 // The sum of no terms is -0, which changes no number that it is added to.
-void sum_into(const Terms& terms, const std::vector<at::Tensor>& sums);
+void sum_into(const Pieces& terms, const std::vector<at::Tensor>& sums);
 
 class Relay {
  public:
   // Collective. Both lists of dtypes have `kUnused` for a parameter that no rank used.
-  Relay(GroupRef group, Terms terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
+  Relay(GroupRef group, Pieces terms, std::vector<at::ScalarType> sum_dtypes, std::vector<at::ScalarType> grad_dtypes,
         Communicator& replicas);
 
   // Whether the hop that is under way brings the result.
@@ -39,7 +39,7 @@ class Relay {
   bool holds() const { return replicas_.rank() == holder_; }
 
   GroupRef group_;
-  Terms terms_;
+  Pieces terms_;
   std::vector<at::ScalarType> sum_dtypes_;
   std::vector<at::ScalarType> grad_dtypes_;
   Communicator& replicas_;

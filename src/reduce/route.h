@@ -32,9 +32,9 @@ inline bool is_cut_unevenly(const Layout& by_rows) {
 
 struct Route {
   enum class Kind : std::uint8_t {
-    Direct,   // terms.h
+    Direct,   // direct.h
     Staged,   // staged.h
-    Relayed,  // terms.h within a replica, then relay.h
+    Relayed,  // direct.h within a replica, then relay.h
   };
 
   Kind kind = Kind::Direct;

@@ -172,8 +172,8 @@ Work StagedPlan::send_within_team(const std::vector<at::Tensor>& terms, c10::Dev
                          [&](const at::Tensor& parcels) { pack(term_segments_, terms, parcels); });
 }
 
-Terms StagedPlan::terms_within_team(const Arrival& arrival) const {
-  Terms terms(from_members_.front().dtypes.size());
+Pieces StagedPlan::terms_within_team(const Arrival& arrival) const {
+  Pieces terms(from_members_.front().dtypes.size());
   for (const Run& run : from_members_) {
     for (std::size_t index = 0; index < terms.size(); ++index) {
       if (run.dtypes[index] == kUnused) continue;
@@ -184,7 +184,7 @@ Terms StagedPlan::terms_within_team(const Arrival& arrival) const {
   return terms;
 }
 
-Work StagedPlan::send_between_teams(const std::vector<at::Tensor>& earlier, const std::vector<PartialSums>& sums,
+Work StagedPlan::send_between_teams(const std::vector<at::Tensor>& earlier, const std::vector<Terms>& sums,
                                     std::int64_t origin, c10::Device device, Communicator& teams) const {
   std::vector<at::Tensor> sources(own_branches_.size() * sums.size());
   for (std::size_t index = 0; index < sums.size(); ++index) {
@@ -202,10 +202,10 @@ Work StagedPlan::send_between_teams(const std::vector<at::Tensor>& earlier, cons
                           [&](const at::Tensor& parcels) { pack(sum_segments_, sources, parcels); });
 }
 
-std::vector<PartialSums> StagedPlan::sums_between_teams(const Arrival& arrival, std::int64_t origin) const {
+std::vector<Terms> StagedPlan::sums_between_teams(const Arrival& arrival, std::int64_t origin) const {
   const auto starts = std::make_shared<std::vector<std::int64_t>>();
   for (const Spot& spot : spots_) starts->push_back((*arrival.starts)[spot.team] + spot.offset);
-  std::vector<PartialSums> sums(from_teams_.front().dtypes.size());
+  std::vector<Terms> sums(from_teams_.front().dtypes.size());
   for (const Run& run : from_teams_) {
     const Branch& branches = run.branches;
     for (std::size_t index = 0; index < sums.size(); ++index) {

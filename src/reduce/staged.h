@@ -14,10 +14,9 @@
 #include "comm/by_rank.h"
 #include "comm/communicator.h"
 #include "layout/cut.h"
+#include "reduce/direct.h"
 #include "reduce/ready_gradients.h"
-#include "reduce/terms.h"
-#include "tree/branches.h"
-#include "tree/partial_sums.h"
+#include "step/terms.h"
 
 namespace isoshard {
 
@@ -37,13 +36,13 @@ class StagedPlan {
 
   // Collective. The first hop. `terms` are not read after the call.
   Work send_within_team(const std::vector<at::Tensor>& terms, c10::Device device, Communicator& team) const;
-  Terms terms_within_team(const Arrival& arrival) const;
+  Pieces terms_within_team(const Arrival& arrival) const;
 
   // Collective. The second hop, of sums that `fold_branches` has left. In the step, the period begins at `origin`.
   // `earlier` is empty, or what this rank's replica has added up by itself, which goes before them.
-  Work send_between_teams(const std::vector<at::Tensor>& earlier, const std::vector<PartialSums>& sums,
-                          std::int64_t origin, c10::Device device, Communicator& teams) const;
-  std::vector<PartialSums> sums_between_teams(const Arrival& arrival, std::int64_t origin) const;
+  Work send_between_teams(const std::vector<at::Tensor>& earlier, const std::vector<Terms>& sums, std::int64_t origin,
+                          c10::Device device, Communicator& teams) const;
+  std::vector<Terms> sums_between_teams(const Arrival& arrival, std::int64_t origin) const;
 
  private:
   using Dtypes = std::vector<at::ScalarType>;

@@ -1,5 +1,7 @@
 #include "reduce/tree_total.h"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 
 #include "device/bytes.h"
@@ -8,11 +10,12 @@
 namespace isoshard {
 namespace {
 
-std::vector<TermRun> runs_of(const PartialSums& sums) {
-  std::vector<TermRun> runs;
-  runs.reserve(sums.size());
-  for (const PartialSum& sum : sums) runs.push_back(sum.run);
-  return runs;
+std::vector<TermRun> runs_of(const Terms& sums) {
+  return c10::fmap(sums, [](const PartialSum& sum) { return sum.run; });
+}
+
+PartialSum closed_sum(const at::Tensor& sum, const ReductionTree& tree) {
+  return {sum, 0, tree.levels(), /*is_divided=*/true, /*is_own=*/true};
 }
 
 std::vector<TreeJob> jobs_for(std::vector<Total>& totals) {
@@ -42,52 +45,55 @@ at::Tensor add_finished_branches(Total& total, bool owns_previous, int top, c10:
 }
 
 // Makes each total go on from the sums that are hidden for its backward, in place of `.grad`.
-void take_up_hidden_sums(std::vector<Total>& totals, std::vector<ParameterSums>& hidden, int backward,
-                         c10::Device device) {
+void take_up_hidden_sums(std::vector<Total>& totals, std::vector<HiddenSums>& hidden, int backward,
+                         const ReductionTree& tree, c10::Device device) {
   std::vector<Cast> copies;
   for (Total& total : totals) {
     auto& [by_backward, shown_backward] = hidden[total.index];
     if (by_backward.empty() && shown_backward != backward && total.previous.defined()) {
       const at::Tensor copy = allocate({total.total.numel()}, total.sum_dtype, device);
       copies.push_back({fetched_to(device, total.previous), copy});
-      by_backward[shown_backward].closed = copy;
+      by_backward[shown_backward] = {closed_sum(copy, tree)};
     }
     shown_backward = backward;
     if (by_backward.empty()) continue;
-    const HiddenSums& own = by_backward[backward];
-    total.previous = own.closed;
-    total.terms.insert(total.terms.begin(), own.open.begin(), own.open.end());
+    const Terms& own = by_backward[backward];
+    const bool has_closed = !own.empty() && own.front().level == tree.levels();
+    total.previous = has_closed ? own.front().run.tensor() : at::Tensor();
+    total.terms.insert(total.terms.begin(), own.begin() + (has_closed ? 1 : 0), own.end());
   }
   cast_all(copies);
 }
 
 // The folds that write to each `total` what its hidden sums come to, if the step ends here.
-std::vector<FoldJob> folds_that_show(const std::vector<Total>& totals, const std::vector<ParameterSums>& hidden,
+std::vector<FoldJob> folds_that_show(const std::vector<Total>& totals, const std::vector<HiddenSums>& hidden,
                                      const ReductionTree& tree, double divisor) {
-  std::vector<std::vector<HiddenSums>> copies(totals.size());
+  std::vector<std::vector<Terms>> copies(totals.size());
   std::vector<TreeJob> closing;
   for (std::size_t index = 0; index < totals.size(); ++index) {
     for (const auto& [backward, sums] : hidden[totals[index].index].by_backward) copies[index].push_back(sums);
-    for (HiddenSums& sums : copies[index]) {
-      for (PartialSum& sum : sums.open) sum.is_own = false;
-      closing.push_back({&sums.open, totals[index].sum_dtype});
+    for (Terms& sums : copies[index]) {
+      for (PartialSum& sum : sums) sum.is_own = false;
+      closing.push_back({&sums, totals[index].sum_dtype});
     }
   }
-  close_branches(closing, tree, divisor);
+  // This leaves each backward its closed sum, the sum of its open branches, or both.
+  fold_branches(closing, tree, 0, kEndOfStep, divisor);
 
   std::vector<FoldJob> of_later_backwards;
   std::vector<FoldJob> shown;
   for (std::size_t index = 0; index < totals.size(); ++index) {
     FoldJob& fold = shown.emplace_back(FoldJob{{}, {}, totals[index].total});
-    for (const auto& [closed, open] : copies[index]) {
-      if (open.empty() || !closed.defined()) {
-        fold.terms.push_back(open.empty() ? TermRun(closed) : open.front().run);
+    for (const Terms& sums : copies[index]) {
+      const at::Tensor& closed = sums.front().run.tensor();
+      if (sums.size() == 1) {
+        fold.terms.push_back(sums.front().run);
       } else if (fold.terms.empty()) {
         fold.previous = closed;
-        fold.terms = runs_of(open);
+        fold.terms = {sums.back().run};
       } else {
         const at::Tensor sum = allocate({closed.numel()}, closed.scalar_type(), closed.device());
-        of_later_backwards.push_back({runs_of(open), closed, sum});
+        of_later_backwards.push_back({{sums.back().run}, closed, sum});
         fold.terms.emplace_back(sum);
       }
     }
@@ -99,10 +105,8 @@ std::vector<FoldJob> folds_that_show(const std::vector<Total>& totals, const std
 }  // namespace
 
 void fold_from_left(const ParameterGroup& group, const std::vector<Total>& totals) {
-  std::vector<FoldJob> jobs;
-  jobs.reserve(totals.size());
-  for (const Total& total : totals) jobs.push_back({runs_of(total.terms), total.previous, total.total});
-  fold_all(jobs, group.fold_rule());
+  const auto job_for = [](const Total& total) { return FoldJob{runs_of(total.terms), total.previous, total.total}; };
+  fold_all(c10::fmap(totals, job_for), group.fold_rule());
 }
 
 void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldPlace& place) {
@@ -112,8 +116,8 @@ void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldP
   }
   const ReductionTree& tree = group.step().tree();
   const FoldRule rule = group.fold_rule();
-  std::vector<ParameterSums>& hidden = group.step().tree_state().begin_fold(place, group.parameters().size());
-  take_up_hidden_sums(totals, hidden, place.backward, group.device());
+  std::vector<HiddenSums>& hidden = group.step().tree_state().begin_fold(place, group.parameters().size());
+  take_up_hidden_sums(totals, hidden, place.backward, tree, group.device());
   fold_branches(jobs_for(totals), tree, 0, place.end, rule.divisor);
 
   // Where `.grad` will hold the whole sum, nothing need be hidden.
@@ -121,7 +125,7 @@ void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldP
   std::vector<FoldJob> closing;
   std::vector<Total> hiding;
   for (Total& total : totals) {
-    std::map<int, HiddenSums>& by_backward = hidden[total.index].by_backward;
+    std::map<int, Terms>& by_backward = hidden[total.index].by_backward;
     if (by_backward.size() < 2 && total.terms.back().level == tree.levels() && !is_rounded(total, rule)) {
       whole.push_back({runs_of(total.terms), total.previous, total.total});
       by_backward.clear();
@@ -135,7 +139,10 @@ void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldP
   fold_all(whole, at_top);
   fold_all(closing, at_top);
   take_ownership(jobs_for(hiding));
-  for (const Total& total : hiding) hidden[total.index].by_backward[place.backward] = {total.previous, total.terms};
+  for (const Total& total : hiding) {
+    Terms& own = hidden[total.index].by_backward[place.backward] = total.terms;
+    if (total.previous.defined()) own.insert(own.begin(), closed_sum(total.previous, tree));
+  }
   fold_all(folds_that_show(hiding, hidden, tree, rule.divisor), {.reduce_dtype = rule.reduce_dtype});
 }
 

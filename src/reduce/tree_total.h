@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "tree/partial_sums.h"
+#include "step/terms.h"
 #include "unit/parameter_group.h"
 
 namespace isoshard {
@@ -12,7 +12,7 @@ namespace isoshard {
 // One parameter's. `previous` and `total` are as in `FoldJob`.
 struct Total {
   std::size_t index;
-  PartialSums terms;
+  Terms terms;
   at::ScalarType sum_dtype;
   at::Tensor previous;
   at::Tensor total;

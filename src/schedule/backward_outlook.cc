@@ -30,7 +30,7 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
       for (const std::uint64_t word : std::initializer_list<std::uint64_t>{
                std::uint64_t(group->id()), std::uint64_t(&parameter - group->parameters().data()), outlook.ways,
                lookups, kept.has_local_sum(), kept.for_replicas.defined(), parameter->has_assigned_gradient(),
-               kept.held.submitted_waves().size(), kept.branch.sums.empty()}) {
+               kept.count_submitted(), kept.branch.sums.empty()}) {
         add(word);
       }
     }

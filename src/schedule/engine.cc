@@ -5,6 +5,7 @@
 #include "comm/connect.h"
 #include "comm/wire.h"
 #include "device/bytes.h"
+#include "device/sums.h"
 #include "isoshard/error.h"
 #include "schedule/broadcast.h"
 #include "schedule/delivery.h"
@@ -92,6 +93,16 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
     counts.on_device = mesh_->network().world().all_reduce(own, reduction).wait().bytes;
   });
   return counts;
+}
+
+double Engine::exact_sum(const std::string& purpose, const std::function<std::vector<at::Tensor>()>& terms) const {
+  TensorSum sum;
+  sum.add(add_up(purpose, [&] {
+    TensorSum own;
+    own.add(terms());
+    return own.counts(device());
+  }));
+  return sum.total().value();
 }
 
 void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors, int source) const {

@@ -75,7 +75,7 @@ void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready) {
   }
   if (ready.place.team == 1 || !ready.place.ends_branch) return;
   for (const auto& parameter : parameters) {
-    const PartialSums& sums = parameter->kept.branch.sums;
+    const Terms& sums = parameter->kept.branch.sums;
     ready.earlier_dtypes.push_back(sums.empty() ? kUnused : sums.front().run.dtype());
   }
 }

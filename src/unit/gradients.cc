@@ -1,5 +1,6 @@
 #include "unit/gradients.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/StreamGuard.h>
 
@@ -48,16 +49,14 @@ std::vector<at::Tensor> follow_user(ParameterGroup& group) {
 
 // What autograd has brought, by parameter. Every term leaves through here, so that a ledger sees each once.
 std::vector<at::Tensor> take_local_gradients(ParameterGroup& group) {
-  std::vector<at::Tensor> gradients;
-  gradients.reserve(group.parameters().size());
-  for (const auto& parameter : group.parameters()) gradients.push_back(parameter->gradient().take());
+  std::vector<at::Tensor> gradients = c10::fmap(group.parameters(), [](const auto& p) { return p->gradient().take(); });
   const auto first = std::find_if(gradients.begin(), gradients.end(), [](const at::Tensor& g) { return g.defined(); });
   if (group.behaviour().fingerprints_terms && first != gradients.end()) {
-    const double divisor = group.fold_rule().divisor;
-    std::vector<TensorPart> parts;
-    parts.reserve(gradients.size());
-    for (const at::Tensor& gradient : gradients) parts.push_back({.values = gradient, .divisor = divisor});
-    group.step().term_fingerprints.push_back({additive_fingerprints(parts, first->device()), micro_batch_of(group)});
+    const auto as_part = [&](const at::Tensor& g) {
+      return TensorPart{.values = g, .divisor = group.fold_rule().divisor};
+    };
+    const at::Tensor fingerprints = additive_fingerprints(c10::fmap(gradients, as_part), first->device());
+    group.step().term_fingerprints.push_back({fingerprints, micro_batch_of(group)});
   }
   return gradients;
 }
@@ -87,12 +86,23 @@ void show_kept_gradients(ParameterGroup& group, bool creates_graph) {
   group.store().set_gradients(shown);
 }
 
+std::int64_t own_micro_batch(const ParameterGroup& group, std::int64_t wave) {
+  return Deal(group.ranks()).micro_batch(group.rank(), wave);
+}
+
 void hold_gradients(ParameterGroup& group, std::int64_t wave) {
   std::vector<at::Tensor> terms = take_local_gradients(group);
   for (std::size_t index = 0; index < terms.size(); ++index) {
     Parameter& parameter = *group.parameters()[index];
-    const at::Tensor term = std::move(terms[index]);
-    if (term.defined() && wave >= 0) parameter.kept.held.add(wave, parameter.as_term(term));
+    const at::Tensor gradient = std::move(terms[index]);
+    if (!gradient.defined() || wave < 0) continue;
+    const std::int64_t k = own_micro_batch(group, wave);
+    if (const auto sum = find_term(parameter.kept.held, k); sum != parameter.kept.held.end()) {
+      sum->run = add_widened(sum->run.tensor(), parameter.as_term(gradient));
+    } else {
+      // Autograd may have passed on a tensor of the user's, such as a buffer that the next micro-batch fills.
+      put_term(parameter.kept.held, k, parameter.as_term(gradient).clone(), /*is_held=*/true);
+    }
   }
 }
 
@@ -110,11 +120,36 @@ void leave_stand_in_gradients(ParameterGroup& group) {
   group.store().set_gradients(existing);
 }
 
+std::vector<at::Tensor> take_last_terms(ParameterGroup& group) {
+  std::vector<at::Tensor> terms = take_local_gradients(group);
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    Parameter& parameter = *group.parameters()[index];
+    terms[index] = parameter.as_term(add_widened(parameter.kept.take(), terms[index]));
+  }
+  return terms;
+}
+
+std::vector<at::Tensor> take_own_branch(ParameterGroup& group) {
+  add_to_own_branch(group);
+  std::vector<TreeJob> jobs;
+  for (const auto& parameter : group.parameters()) {
+    Terms& sums = parameter->kept.branch.sums;
+    if (!sums.empty()) jobs.push_back({&sums, sums.front().run.dtype()});
+  }
+  close_branches(jobs, group.step().tree(), group.fold_rule().divisor);
+  std::vector<at::Tensor> totals;
+  for (const auto& parameter : group.parameters()) {
+    const Terms sums = std::exchange(parameter->kept.branch, {}).sums;
+    totals.push_back(sums.empty() ? at::Tensor() : sums.front().run.term(0).view(parameter->cut_shape()));
+  }
+  return totals;
+}
+
 }  // namespace
 
 std::optional<std::int64_t> micro_batch_of(const ParameterGroup& group) {
   const auto& [role, turn, held_wave] = group.step().micro_batch();
-  if (held_wave) return *held_wave < 0 ? -1 : Deal(group.ranks()).micro_batch(group.rank(), *held_wave);
+  if (held_wave) return *held_wave < 0 ? -1 : own_micro_batch(group, *held_wave);
   return turn ? std::optional(turn->micro_batch) : std::nullopt;
 }
 
@@ -147,15 +182,6 @@ bool awaits_gradients(const ParameterGroup& group, const internals::GraphTask& t
                      [&](const auto& p) { return p->taps().awaits_gradient(task); });
 }
 
-std::vector<at::Tensor> take_last_terms(ParameterGroup& group) {
-  std::vector<at::Tensor> terms = take_local_gradients(group);
-  for (std::size_t index = 0; index < terms.size(); ++index) {
-    Parameter& parameter = *group.parameters()[index];
-    terms[index] = parameter.as_term(add_widened(parameter.kept.take(), terms[index]));
-  }
-  return terms;
-}
-
 std::vector<at::Tensor> existing_gradients(const ParameterGroup& group) {
   std::vector<at::Tensor> gradients = group.store().gradients();
   if (gradients.size() != group.parameters().size()) {
@@ -181,7 +207,7 @@ bool has_gradients_to_exchange(const ParameterGroup& group) {
   const bool ends_branch = group.step().turn() && group.step().turn()->ends_branch;
   return std::any_of(group.parameters().begin(), group.parameters().end(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
-           !parameter->kept.held.submitted_waves().empty() ||
+           parameter->kept.count_submitted() > 0 ||
            (group.behaviour().sync_replicas && parameter->kept.for_replicas.defined()) ||
            (ends_branch && !parameter->kept.branch.sums.empty());
   });
@@ -211,6 +237,41 @@ std::uint64_t prepare_terms(ParameterGroup& group) {
     if (group.ranks() > 1) signature = mix_into(signature, kept.signature_of(existing[index]));
   }
   return signature;
+}
+
+std::int64_t first_wave(const ParameterGroup& group) {
+  std::int64_t wave = kLastWave;
+  for (const auto& parameter : group.parameters()) {
+    const auto sum = std::ranges::find(parameter->kept.held, false, &PartialSum::is_held);
+    if (sum != parameter->kept.held.end()) wave = std::min(wave, Deal(group.ranks()).index_of(sum->first));
+  }
+  return wave;
+}
+
+std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave) {
+  if (wave == kLastWave) return group.step().folds_own_branch() ? take_own_branch(group) : take_last_terms(group);
+  return c10::fmap(group.parameters(), [&](const auto& parameter) {
+    Terms& held = parameter->kept.held;
+    const auto sum = find_term(held, own_micro_batch(group, wave));
+    if (sum == held.end() || sum->is_held) return at::Tensor();
+    at::Tensor term = sum->run.tensor();
+    held.erase(sum);
+    return term;
+  });
+}
+
+void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms) {
+  for (std::size_t index = 0; index < terms.size(); ++index) {
+    if (!terms[index].defined()) continue;
+    put_term(group.parameters()[index]->kept.held, own_micro_batch(group, wave), terms[index], /*is_held=*/false);
+  }
+}
+
+void submit_held_terms(ParameterGroup& group, std::int64_t wave) {
+  for (const auto& parameter : group.parameters()) {
+    const auto sum = find_term(parameter->kept.held, own_micro_batch(group, wave));
+    if (sum != parameter->kept.held.end()) sum->is_held = false;
+  }
 }
 
 std::uint64_t foresee_existing(const ParameterGroup& group) {
@@ -261,22 +322,6 @@ void add_to_own_branch(ParameterGroup& group) {
   fold_branches(jobs, group.step().tree(), 0, k + 1, group.fold_rule().divisor);
 }
 
-std::vector<at::Tensor> take_own_branch(ParameterGroup& group) {
-  add_to_own_branch(group);
-  std::vector<TreeJob> jobs;
-  for (const auto& parameter : group.parameters()) {
-    PartialSums& sums = parameter->kept.branch.sums;
-    if (!sums.empty()) jobs.push_back({&sums, sums.front().run.dtype()});
-  }
-  close_branches(jobs, group.step().tree(), group.fold_rule().divisor);
-  std::vector<at::Tensor> totals;
-  for (const auto& parameter : group.parameters()) {
-    const PartialSums sums = std::exchange(parameter->kept.branch, {}).sums;
-    totals.push_back(sums.empty() ? at::Tensor() : sums.front().run.term(0).view(parameter->cut_shape()));
-  }
-  return totals;
-}
-
 void require_same_branch(const ParameterGroup& group) {
   const std::optional<Turn>& turn = group.step().turn();
   for (const auto& parameter : group.parameters()) {
@@ -311,12 +356,10 @@ void keep_gradients(ParameterGroup& group, bool creates_graph) {
 }
 
 void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients) {
-  const Deal deal(group.ranks());
-  if (k < 0 || deal.rank_of(k) != group.rank()) {
+  if (k < 0 || Deal(group.ranks()).rank_of(k) != group.rank()) {
     throw Error("micro-batch ", k, " is not rank ", group.rank(), "'s. Give micro-batch k to rank k mod ",
                 group.ranks(), ".");
   }
-  const std::int64_t wave = deal.index_of(k);
   for (std::size_t index = 0; index < gradients.size(); ++index) {
     const Parameter& parameter = *group.parameters()[index];
     const at::Tensor& gradient = gradients[index];
@@ -325,8 +368,8 @@ void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<a
                       gradient.device() == group.device() &&
                       gradient.sizes() == at::IntArrayRef(parameter.stored().shape) &&
                       (parameter.stored().values.is_complex() ? gradient.is_complex() : gradient.is_floating_point());
-    if (!fits || !parameter.stored().requires_grad ||
-        std::ranges::count(parameter.kept.held.submitted_waves(), wave) > 0) {
+    const auto earlier = find_term(parameter.kept.held, k);
+    if (!fits || !parameter.stored().requires_grad || (earlier != parameter.kept.held.end() && !earlier->is_held)) {
       throw Error("in unit '", group.name(), "', '", parameter.name(), "' cannot take ",
                   dtype_name(gradient.scalar_type()), gradient.sizes(), " for micro-batch ", k,
                   ". Give a trainable parameter one plain gradient of its whole shape for each micro-batch, on ",
@@ -336,7 +379,7 @@ void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<a
   for (std::size_t index = 0; index < gradients.size(); ++index) {
     Parameter& parameter = *group.parameters()[index];
     if (gradients[index].defined())
-      parameter.kept.held.put_submitted(wave, parameter.as_term(gradients[index].detach().clone()));
+      put_term(parameter.kept.held, k, parameter.as_term(gradients[index].detach().clone()), /*is_held=*/false);
   }
   keep_gradients(group, /*creates_graph=*/false);
 }

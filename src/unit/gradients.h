@@ -25,10 +25,14 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& group);
 bool has_gradients_to_exchange(const ParameterGroup& group);
 std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& group);
 
-// Readies everything for `take_last_terms`. For a replicated group, returns a signature of what stays in `.grad`.
+// Readies everything for `take_terms`. For a replicated group, returns a signature of what stays in `.grad`.
 std::uint64_t prepare_terms(ParameterGroup& group);
-// What autograd has brought, added to what was kept while synchronisation was off, in `cut_shape`.
-std::vector<at::Tensor> take_last_terms(ParameterGroup& group);
+// The earliest wave that this rank has submitted terms of, or else `kLastWave`.
+std::int64_t first_wave(const ParameterGroup& group);
+// This rank's terms of one wave, by parameter, in `cut_shape`. The last wave has what autograd has brought, added to
+// what was kept while synchronisation was off. If that ends a branch of this rank's own, it has the branch's totals.
+std::vector<at::Tensor> take_terms(ParameterGroup& group, std::int64_t wave);
+void put_back_terms(ParameterGroup& group, std::int64_t wave, const std::vector<at::Tensor>& terms);
 // Changes whenever `prepare_terms` would, and changes nothing itself.
 std::uint64_t foresee_existing(const ParameterGroup& group);
 
@@ -43,10 +47,11 @@ void keep_gradients(ParameterGroup& group, bool creates_graph);
 // Makes these whole gradients, which may be undefined, micro-batch k's terms in the next exchange.
 void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients);
 
-// For a branch that is dealt to this rank alone. The first adds this backward's gradients to it. The second also ends
-// it, and gives its totals in `cut_shape`.
+// From now on, an exchange may take the terms that backwards have added up for this wave.
+void submit_held_terms(ParameterGroup& group, std::int64_t wave);
+
+// Adds this backward's gradients to a branch that is dealt to this rank alone.
 void add_to_own_branch(ParameterGroup& group);
-std::vector<at::Tensor> take_own_branch(ParameterGroup& group);
 // Throws if a step was left in the middle of a branch, and this backward is not the rest of it.
 void require_same_branch(const ParameterGroup& group);
 

@@ -19,35 +19,12 @@ at::Tensor wide_copy(const at::Tensor& tensor) {
 
 void fill_negative_zero(const at::Tensor& gradient) { gradient.fill_(0.0).neg_(); }
 
-void BranchSums::note_terms(const std::function<bool()>& are_absent) {
+void OpenBranch::note_terms(const std::function<bool()>& are_absent) {
   if (!std::exchange(has_terms, true) || !are_absent) {
     is_absent = are_absent;
   } else if (is_absent) {
     is_absent = [earlier = std::move(is_absent), are_absent] { return earlier() && are_absent(); };
   }
-}
-
-void HeldTerms::add(std::int64_t wave, const at::Tensor& term) {
-  at::Tensor& sum = by_wave_[wave].sum;
-  // Autograd may have passed on a tensor of the user's, such as a buffer that the next micro-batch fills.
-  sum = sum.defined() ? add_widened(sum, term) : term.clone();
-}
-
-void HeldTerms::submit(std::int64_t wave) {
-  if (const auto term = by_wave_.find(wave); term != by_wave_.end()) term->second.is_submitted = true;
-}
-
-std::vector<std::int64_t> HeldTerms::submitted_waves() const {
-  std::vector<std::int64_t> waves;
-  for (const auto& [wave, term] : by_wave_) {
-    if (term.is_submitted) waves.push_back(wave);
-  }
-  return waves;
-}
-
-at::Tensor HeldTerms::take_submitted(std::int64_t wave) {
-  const auto term = by_wave_.find(wave);
-  return term != by_wave_.end() && term->second.is_submitted ? by_wave_.extract(term).mapped().sum : at::Tensor();
 }
 
 void KeptGradient::add(const at::Tensor& term) {

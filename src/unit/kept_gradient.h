@@ -8,18 +8,17 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "autograd/torch_internals.h"
-#include "tree/partial_sums.h"
+#include "step/terms.h"
 
 namespace isoshard {
 
 // What a rank has added up so far of a branch that was dealt to it, or its part of one that was dealt to its host.
-struct BranchSums {
-  PartialSums sums;
+struct OpenBranch {
+  Terms sums;
   // The last micro-batch that this rank ran in it, with a gradient or not.
   std::optional<std::int64_t> micro_batch;
   // Set while every term may have been a stand-in for an absent one. It tells once all of them have arrived.
@@ -31,40 +30,20 @@ struct BranchSums {
   void note_terms(const std::function<bool()>& are_absent);
 };
 
-// Terms that keep their own places in the fold, by wave: the micro-batch's index on its rank. Each is in `cut_shape`.
-class HeldTerms {
- public:
-  bool is_empty() const { return by_wave_.empty(); }
-  // `term` is not changed, then or later.
-  void add(std::int64_t wave, const at::Tensor& term);
-  // From now on, an exchange may take that wave's sum.
-  void submit(std::int64_t wave);
-  void put_submitted(std::int64_t wave, const at::Tensor& term) { by_wave_[wave] = {term, true}; }
-
-  // In order.
-  std::vector<std::int64_t> submitted_waves() const;
-  at::Tensor take_submitted(std::int64_t wave);
-
- private:
-  struct Term {
-    at::Tensor sum;
-    bool is_submitted = false;
-  };
-  std::map<std::int64_t, Term> by_wave_;
-};
-
 class KeptGradient {
  public:
-  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_ && held.is_empty(); }
+  bool is_empty() const { return !sum_.defined() && !for_replicas.defined() && !is_shown_ && held.empty(); }
   bool has_local_sum() const { return sum_.defined() || is_shown_; }
 
   // Under HSDP: this replica's sum, while it is not shared with the others.
   at::Tensor for_replicas;
 
-  HeldTerms held;
+  // Whole micro-batches that keep their own places in the fold, each in `cut_shape`.
+  Terms held;
+  std::size_t count_submitted() const { return std::ranges::count(held, false, &PartialSum::is_held); }
 
-  // It keeps the fixed order, and `is_empty` does not count it.
-  BranchSums branch;
+  // A dealt branch keeps the fixed order too, but `is_empty` does not count it.
+  OpenBranch branch;
 
   // `term` is not changed, then or later.
   void add(const at::Tensor& term);

@@ -13,13 +13,13 @@
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
 #include "isoshard/unit_options.h"
+#include "step/progress.h"
 #include "unit/charge.h"
 #include "unit/copy_check.h"
 #include "unit/description.h"
 #include "unit/gradient_layouts.h"
 #include "unit/parameter.h"
 #include "unit/replica_doubt.h"
-#include "unit/step_part.h"
 
 namespace isoshard {
 

@@ -15,11 +15,11 @@
 namespace isoshard {
 
 // By parameter, the flat pieces that this rank must fold, in rank order.
-using Terms = std::vector<std::vector<TermRun>>;
+using Pieces = std::vector<std::vector<TermRun>>;
 
-struct ArrivingTerms {
+struct ArrivingPieces {
   Work work;
-  std::function<Terms(const Arrival&)> find;
+  std::function<Pieces(const Arrival&)> find;
 };
 
 // The tables of one exchange, for one rank.
@@ -29,8 +29,8 @@ class DirectPlan {
 
   // Collective. Every rank of this replica sends its slices as they are. On an accelerator, `terms` are not read after
   // the call.
-  friend ArrivingTerms send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
-                                  Communicator& shards);
+  friend ArrivingPieces send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
+                                   Communicator& shards);
 
  private:
   // Consecutive senders whose parcels hold one parameter's piece at the same place.
@@ -52,7 +52,7 @@ class DirectPlan {
   OwnPieces keep_own_pieces(const std::vector<at::Tensor>& terms) const;
   void add_sources(const ParameterGroup& group, const Layout& layout, const ReadyGradients& theirs, int first, int end);
   void write_parcels(const std::vector<at::Tensor>& terms, const at::Tensor& parcels) const;
-  Terms find_terms(const Arrival& arrival, const OwnPieces& own) const;
+  Pieces find_terms(const Arrival& arrival, const OwnPieces& own) const;
 
   std::vector<PackedTable> packed_;
   int owner_;
@@ -64,7 +64,7 @@ class DirectPlan {
 
 // Collective. The back end adds over this replica in an order of its own. The result is one piece for each parameter
 // that any rank used, in the widest dtype, which `find` also takes after a further sum over the replicas.
-ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
-                           const std::vector<at::Tensor>& terms, Communicator& shards);
+ArrivingPieces sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
+                            const std::vector<at::Tensor>& terms, Communicator& shards);
 
 }  // namespace isoshard

@@ -1,4 +1,4 @@
-#include "tree/partial_sums.h"
+#include "step/terms.h"
 
 #include <algorithm>
 #include <span>
@@ -25,67 +25,52 @@ PartialSum add_up(std::span<const PartialSum> terms, at::ScalarType dtype, std::
   return {fold.total, head.first, head.level, /*is_divided=*/true, /*is_own=*/true};
 }
 
-// One parameter's terms of one level, gathered by their parents.
-class LevelFold {
- public:
-  LevelFold(const ReductionTree& tree, int level, std::int64_t first, std::int64_t end, std::vector<FoldJob>& folds)
-      : level_(level), step_(tree.span(level)), width_(tree.span(level + 1)), first_(first), end_(end), folds_(folds) {}
-
-  void apply(const TreeJob& job) {
-    dtype_ = job.dtype;
-    for (const PartialSum& sum : *job.sums) sum.level == level_ ? cut_by_parent(sum) : pass_on(sum);
-    end_parent();
-    *job.sums = std::exchange(results_, {});
-  }
-
- private:
-  void pass_on(const PartialSum& sum) {
-    end_parent();
-    results_.push_back(sum);
-  }
-
-  void cut_by_parent(const PartialSum& sum) {
-    for (int done = 0; done < sum.run.count();) {
-      const std::int64_t k = sum.first + done * step_;
-      const std::int64_t parent = k / width_ * width_;
-      const auto count =
-          static_cast<int>(std::min<std::int64_t>(sum.run.count() - done, (parent + width_ - k) / step_));
-      const PartialSum part{sum.run.slice(done, count), k, level_, sum.is_divided, sum.is_own};
-      if (parent != parent_) end_parent();
-      parent_ = parent;
-      parent < first_ ? pass_on(part) : children_.push_back(part);
-      done += count;
+// Adds up one parameter's terms of one level, parent by parent. The result has its values once `folds` have run.
+Terms fold_level(const TreeJob& job, const ReductionTree& tree, int level, std::int64_t first, std::int64_t end,
+                 std::vector<FoldJob>& folds) {
+  const std::int64_t step = tree.span(level);
+  const std::int64_t width = tree.span(level + 1);
+  Terms results;
+  Terms children;
+  const auto parent_of = [&](std::int64_t k) { return k / width * width; };
+  const auto end_parent = [&] {
+    if (children.empty()) return;
+    PartialSum& sum = results.emplace_back(add_up(children, job.dtype, folds));
+    sum.first = parent_of(sum.first);
+    if (sum.first + width <= end) ++sum.level;
+    children.clear();
+  };
+  for (const PartialSum& sum : *job.sums) {
+    if (sum.level != level) {
+      end_parent();
+      results.push_back(sum);
+      continue;
+    }
+    for (int done = 0, count = 0; done < sum.run.count(); done += count) {
+      const std::int64_t k = sum.first + done * step;
+      count = static_cast<int>(std::min<std::int64_t>(sum.run.count() - done, (parent_of(k) + width - k) / step));
+      if (!children.empty() && parent_of(children.front().first) != parent_of(k)) end_parent();
+      Terms& place = parent_of(k) < first ? results : children;
+      place.push_back({sum.run.slice(done, count), k, level, sum.is_divided, sum.is_own});
     }
   }
-
-  void end_parent() {
-    if (children_.empty()) return;
-    PartialSum& sum = results_.emplace_back(add_up(children_, dtype_, folds_));
-    sum.first = parent_;
-    if (parent_ + width_ <= end_) ++sum.level;
-    children_.clear();
-  }
-
-  int level_;
-  std::int64_t step_;
-  std::int64_t width_;
-  std::int64_t first_;
-  std::int64_t end_;
-  std::vector<FoldJob>& folds_;
-  at::ScalarType dtype_ = at::kFloat;
-  std::int64_t parent_ = 0;
-  PartialSums children_;
-  PartialSums results_;
-};
+  end_parent();
+  return results;
+}
 
 }  // namespace
+
+void put_term(Terms& terms, std::int64_t k, at::Tensor term, bool is_held) {
+  std::erase_if(terms, [&](const PartialSum& sum) { return sum.first == k; });
+  terms.insert(std::ranges::lower_bound(terms, k, {}, &PartialSum::first),
+               {.run = std::move(term), .first = k, .is_held = is_held});
+}
 
 void fold_branches(const std::vector<TreeJob>& jobs, const ReductionTree& tree, std::int64_t first, std::int64_t end,
                    double divisor) {
   for (int level = 0; level < tree.levels(); ++level) {
     std::vector<FoldJob> folds;
-    LevelFold fold(tree, level, first, end, folds);
-    for (const TreeJob& job : jobs) fold.apply(job);
+    for (const TreeJob& job : jobs) *job.sums = fold_level(job, tree, level, first, end, folds);
     fold_all(folds, {.divisor = level == 0 ? divisor : 1, .divides_each_term = true});
   }
 }

@@ -1,4 +1,4 @@
-#include "unit/tree_progress.h"
+#include "step/progress.h"
 
 #include <algorithm>
 
@@ -9,11 +9,7 @@
 
 namespace isoshard {
 
-bool TreeState::was_last_fold(const FoldPlace& place) const {
-  return place.first == folded_.first && place.end == folded_.end && place.backward == folded_.backward;
-}
-
-std::vector<ParameterSums>& TreeState::begin_fold(const FoldPlace& place, std::size_t parameters) {
+std::vector<HiddenSums>& TreeState::begin_fold(const FoldPlace& place, std::size_t parameters) {
   const bool goes_on =
       place.first >= folded_.end || (place.first == folded_.first && place.backward > folded_.backward);
   if (!goes_on || hidden_.size() != parameters) forget();
@@ -29,7 +25,7 @@ void TreeState::end_fold(bool is_within_tree, bool watches_values) {
 
 bool TreeState::hides_any() const {
   return std::any_of(hidden_.begin(), hidden_.end(),
-                     [](const ParameterSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0; });
+                     [](const HiddenSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0; });
 }
 
 bool TreeState::was_gradient_changed() const {

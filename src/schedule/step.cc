@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "device/sums.h"
 #include "isoshard/error.h"
 #include "schedule/mesh.h"
 
@@ -130,9 +129,7 @@ void Step::hold(std::optional<std::int64_t> k) const {
 
 void Step::submit(std::int64_t k) const {
   for (const Unit& unit : model_) {
-    for_each_locked(unit.groups_, [&](ScheduledGroup& group) {
-      for (const auto& parameter : group.parameters()) parameter->kept.held.submit(deal_.index_of(k));
-    });
+    for_each_locked(unit.groups_, [&](ScheduledGroup& group) { submit_held_terms(group, deal_.index_of(k)); });
   }
 }
 
@@ -168,13 +165,7 @@ void Step::add_loss(const at::Tensor& loss) {
 }
 
 double Step::total_loss() const {
-  TensorSum sum;
-  sum.add(engine_.add_up("the reading of a step's loss", [&] {
-    TensorSum own;
-    own.add(losses_);
-    return own.counts(engine_.device());
-  }));
-  return sum.total().value();
+  return engine_.exact_sum("the reading of a step's loss", [&] { return losses_; });
 }
 
 }  // namespace isoshard

@@ -1,4 +1,4 @@
-#include "reduce/terms.h"
+#include "reduce/direct.h"
 
 #include <ATen/ops/zeros.h>
 
@@ -98,8 +98,8 @@ DirectPlan::OwnPieces DirectPlan::keep_own_pieces(const std::vector<at::Tensor>&
   return {{}, {parcel, std::make_shared<std::vector<std::int64_t>>(1)}};
 }
 
-Terms DirectPlan::find_terms(const Arrival& arrival, const OwnPieces& own) const {
-  Terms terms(sources_.size());
+Pieces DirectPlan::find_terms(const Arrival& arrival, const OwnPieces& own) const {
+  Pieces terms(sources_.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
     for (const Source& source : sources_[index]) {
       const TermRun run(arrival.bytes, arrival.starts, source.first, source.count, source.piece,
@@ -122,8 +122,8 @@ Terms DirectPlan::find_terms(const Arrival& arrival, const OwnPieces& own) const
   return terms;
 }
 
-ArrivingTerms send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
-                         Communicator& shards) {
+ArrivingPieces send_terms(std::shared_ptr<const DirectPlan> plan, const std::vector<at::Tensor>& terms,
+                          Communicator& shards) {
   Work work = shards.all_to_all(plan->splits_, plan->device_,
                                 [&](const at::Tensor& parcels) { plan->write_parcels(terms, parcels); });
   DirectPlan::OwnPieces own = plan->keep_own_pieces(terms);
@@ -132,8 +132,8 @@ ArrivingTerms send_terms(std::shared_ptr<const DirectPlan> plan, const std::vect
           }};
 }
 
-ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
-                           const std::vector<at::Tensor>& terms, Communicator& shards) {
+ArrivingPieces sum_natively(const ParameterGroup& group, const std::vector<at::ScalarType>& grad_dtypes,
+                            const std::vector<at::Tensor>& terms, Communicator& shards) {
   const at::ScalarType real = widest_real_dtype(group);
   std::vector<at::ScalarType> dtypes;
   for (std::size_t index = 0; index < terms.size(); ++index) {
@@ -151,7 +151,7 @@ ArrivingTerms sum_natively(const ParameterGroup& group, const std::vector<at::Sc
   }
   return {shards.reduce_scatter(view_flat(parts, real)),
           [dtypes, pieces = layout.pieces_in_parcel(shards.rank())](const Arrival& sum) {
-            Terms found(dtypes.size());
+            Pieces found(dtypes.size());
             for (std::size_t index = 0; index < found.size(); ++index) {
               if (dtypes[index] != kUnused) found[index] = {view_bytes(sum.bytes, pieces[index], dtypes[index])};
             }
