@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 #include "comm/work.h"
 #include "isoshard/traffic.h"
 #include "layout/layout.h"

@@ -1,5 +1,3 @@
-#include "comm/connect.h"
-
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include <random>
 
 #include "comm/c10d/process_group.h"
+#include "comm/network.h"
 #include "comm/shm/handover.h"
 #include "comm/shm/shm_communicator.h"
 #include "comm/tcp/dialling.h"

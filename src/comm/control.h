@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <stdexcept>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -13,6 +14,15 @@
 #include "comm/by_rank.h"
 
 namespace isoshard {
+
+// A peer died, stalled or gave up. The connection is of no more use.
+class CommunicationFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+inline constexpr const char* kGroupFailed = "the process group failed: ";
+inline constexpr const char* kAfterFailure = "Look for the first error on the other ranks, then restart the job.";
 
 // Integers that are combined on the way, so that they cost no more on many ranks than on two. A shorter list counts as
 // one that ends in zeros.

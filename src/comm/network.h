@@ -16,6 +16,7 @@
 #include "comm/control.h"
 #include "comm/roll_call.h"
 #include "device/buffer_pool.h"
+#include "isoshard/process_group.h"
 #include "isoshard/settings.h"
 
 namespace isoshard {
@@ -109,5 +110,8 @@ int ranks_per_host_among(const std::vector<std::uint64_t>& hosts);
 
 // Makes `check_interrupt` call `during_long_wait`. Channels copy the settings, so this comes before them.
 Network::Parts begin_network(Medium medium, Settings settings, c10::Device device);
+
+// Chooses a transport. All ranks call this together, and all get the same choice or the same error.
+std::unique_ptr<Network> connect(const ProcessGroups& groups, const Settings& settings);
 
 }  // namespace isoshard

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <thread>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 
 namespace isoshard {
 

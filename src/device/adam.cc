@@ -1,5 +1,6 @@
 #include "device/adam.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/view_as_real.h>
 
 #include <array>
@@ -9,6 +10,8 @@
 #include "device/bytes.h"
 #include "device/fold.h"
 #include "device/launcher.h"
+#include "isoshard/adamw.h"
+#include "isoshard/error.h"
 #include "kernels/cpu/dispatch.h"
 
 namespace isoshard {
@@ -192,6 +195,29 @@ void update_on_one_device(const std::vector<AdamWTensors>& tensors, const AdamWO
   update_in_batches(others, options);
 }
 
+void validate(const AdamWTensors& t) {
+  for (const at::Tensor* array : arrays_of(t)) {
+    if (!array->defined()) continue;
+    if (array->layout() != at::kStrided) throw Error("AdamW does not support sparse gradients. Use SparseAdam.");
+    if (array->sizes() != t.parameter.sizes() || array->device() != t.parameter.device()) {
+      throw Error("AdamW has a gradient or state of shape ", array->sizes(), " on ", array->device(),
+                  " for a parameter of shape ", t.parameter.sizes(), " on ", t.parameter.device(),
+                  ". To change the number of ranks, use isoshard.save and isoshard.load.");
+    }
+  }
+  if (t.step.numel() != 1) throw Error("AdamW has a step count of shape ", t.step.sizes(), ". Give it one number.");
+}
+
+void validate(const AdamWOptions& options) {
+  const at::Tensor& scale = options.further_scale;
+  if (scale.defined() && (scale.dim() != 0 || scale.scalar_type() != at::kDouble)) {
+    throw Error("AdamW's further_scale must be an fp64 scalar. Pass the one that `queue_clipping` gave.");
+  }
+  if (const at::Tensor& rate = options.learning_rate_tensor; rate.defined() && rate.numel() != 1) {
+    throw Error("AdamW's learning rate has shape ", rate.sizes(), ". Give it one number.");
+  }
+}
+
 }  // namespace
 
 AdamSchedule::AdamSchedule(const AdamWOptions& options, double step)
@@ -204,9 +230,12 @@ double count_step(const at::Tensor& step) {
   return step.add_(1).item<double>();
 }
 
-void update_with_adamw(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options) {
+void adamw_step(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options) {
+  const at::NoGradGuard no_grad;
+  validate(options);
   std::unordered_map<c10::Device, std::vector<AdamWTensors>> by_device;
   for (const AdamWTensors& given : tensors) {
+    validate(given);
     for (at::Tensor* array : arrays_of(by_device[given.parameter.device()].emplace_back(given))) {
       if (array->defined() && array->is_complex()) *array = at::view_as_real(*array);
     }

@@ -7,9 +7,6 @@
 
 namespace isoshard {
 
-// The tensors of each parameter have one shape and one device.
-void update_with_adamw(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options);
-
 // What follows from the options and a step count that the host knows.
 struct AdamSchedule {
   AdamSchedule(const AdamWOptions& options, double step);

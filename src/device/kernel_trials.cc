@@ -114,7 +114,7 @@ TrialRun updating(MadeUp made) {
   const AdamWTensors t{made.values(at::kFloat), made.values(at::kFloat), made.scalar(6, at::kFloat),
                        made.values(at::kFloat), made.values(at::kFloat).abs()};
   return [t, scale = made.scalar(0.3, at::kDouble)] {
-    update_with_adamw({t}, {.further_scale = scale});
+    adamw_step({t}, {.further_scale = scale});
     return Results{t.parameter, t.step, t.mean, t.mean_square};
   };
 }

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "device/bytes.h"
-#include "device/cuda/driver.h"
+#include "device/cuda/loader.h"
 #include "isoshard/device_kernels.h"
 #include "isoshard/error.h"
 

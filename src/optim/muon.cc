@@ -8,18 +8,71 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <deque>
+#include <set>
 #include <utility>
+#include <vector>
 
 #include "device/bytes.h"
 #include "device/fold.h"
 #include "device/formats.h"
 #include "isoshard/error.h"
 #include "isoshard/rows.h"
-#include "optim/matrix_owners.h"
 
 namespace isoshard {
 namespace {
+
+struct MatrixJob {
+  std::size_t parameter = 0;
+  std::int64_t index = 0;  // In its stack.
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  int holder = -1;  // A rank that has all of it already, if it lies in one shard.
+  int owner = -1;
+};
+
+// The multiplications of one Newton-Schulz iteration.
+double cost_of(const MatrixJob& job) {
+  const auto narrow = static_cast<double>(std::min(job.rows, job.columns));
+  return narrow * narrow * (2 * static_cast<double>(std::max(job.rows, job.columns)) + narrow);
+}
+
+// Each goes to the rank with the least so far, unless its holder has room for it.
+void choose_owners(std::vector<MatrixJob>& batch, int ranks) {
+  std::vector<double> loads(ranks);
+  std::set<std::pair<double, int>> by_load;
+  for (int rank = 0; rank < ranks; ++rank) by_load.emplace(0, rank);
+  double total = 0;
+  for (const MatrixJob& job : batch) total += cost_of(job);
+  for (MatrixJob& job : batch) {
+    const auto [least, idlest] = *by_load.begin();
+    const double fair_share = std::max(total / ranks, least + cost_of(job));
+    job.owner = job.holder >= 0 && loads[job.holder] + cost_of(job) <= fair_share ? job.holder : idlest;
+    by_load.erase({loads[job.owner], job.owner});
+    by_load.emplace(loads[job.owner] += cost_of(job), job.owner);
+  }
+}
+
+// Shares whole matrices out among ranks, so that each has about as much to compute. It sets the owners, and cuts the
+// jobs into batches of about `elements_a_rank` for each rank. All ranks get one answer.
+std::vector<std::vector<MatrixJob>> share_out(std::vector<MatrixJob> jobs, int ranks, std::int64_t elements_a_rank) {
+  std::stable_sort(jobs.begin(), jobs.end(), [](auto& a, auto& b) { return cost_of(a) > cost_of(b); });
+  std::vector<std::vector<MatrixJob>> batches;
+  std::int64_t elements = 0;
+  for (const MatrixJob& job : jobs) {
+    // Neighbours cost about the same, so a batch with a multiple of the ranks leaves none idle.
+    if (batches.empty() || (elements >= elements_a_rank * ranks && std::ssize(batches.back()) % ranks == 0)) {
+      batches.emplace_back();
+      elements = 0;
+    }
+    batches.back().push_back(job);
+    elements += job.rows * job.columns;
+  }
+  for (std::vector<MatrixJob>& batch : batches) choose_owners(batch, ranks);
+  return batches;
+}
 
 // Bounds a batch's buffers. Smaller batches would mean more waits for the slowest owner.
 constexpr std::int64_t kMuonElementsARank = 16 << 20;

@@ -4,10 +4,7 @@
 #include <cctype>
 
 #include "isoshard/precision.h"
-#include "parity/patterns.h"
-#include "parity/rules.h"
-#include "parity/summary.h"
-#include "parity/wording.h"
+#include "parity/diagnosis.h"
 
 namespace isoshard {
 namespace parity {

@@ -1,11 +1,9 @@
-#include "parity/patterns.h"
-
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <map>
 
-#include "parity/wording.h"
+#include "parity/diagnosis.h"
 
 namespace isoshard::parity {
 namespace {

@@ -1,9 +1,7 @@
-#include "parity/rules.h"
-
 #include <algorithm>
 #include <cmath>
 
-#include "parity/wording.h"
+#include "parity/diagnosis.h"
 
 namespace isoshard::parity {
 namespace {

@@ -1,5 +1,3 @@
-#include "parity/summary.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -7,8 +5,8 @@
 #include <tuple>
 
 #include "isoshard/precision.h"
+#include "parity/diagnosis.h"
 #include "parity/expectation.h"
-#include "parity/wording.h"
 
 namespace isoshard::parity {
 namespace {

@@ -7,14 +7,27 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "schedule/call.h"
+#include "autograd/torch_internals.h"
+#include "schedule/scheduled_group.h"
 
 namespace isoshard {
+
+// One forward of one unit, as the stretch of autograd nodes that it made.
+struct Call {
+  std::weak_ptr<ScheduledGroup> group;
+  std::uint64_t thread = 0;
+  internals::Sequence begin = 0;
+  internals::Sequence end = 0;
+
+  // The latest node that gathers the unit before it runs.
+  internals::Sequence hooked = internals::kUnordered;
+};
 
 class BackwardProgress {
  public:

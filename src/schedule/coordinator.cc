@@ -6,7 +6,7 @@
 #include "comm/wire.h"
 #include "isoshard/error.h"
 #include "reduce/exchange_plan.h"
-#include "schedule/replicas.h"
+#include "unit/description.h"
 
 namespace isoshard {
 namespace {

@@ -2,13 +2,11 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "comm/connect.h"
+#include "comm/network.h"
 #include "comm/wire.h"
 #include "device/bytes.h"
 #include "device/sums.h"
 #include "isoshard/error.h"
-#include "schedule/broadcast.h"
-#include "schedule/delivery.h"
 #include "schedule/scheduler.h"
 
 namespace isoshard {
@@ -103,47 +101,6 @@ double Engine::exact_sum(const std::string& purpose, const std::function<std::ve
     return own.counts(device());
   }));
   return sum.total().value();
-}
-
-void Engine::broadcast(const std::string& purpose, const std::vector<at::Tensor>& tensors, int source) const {
-  if (source < 0 || source >= ranks()) throw Error("there is no rank ", source, " to copy from. Count from 0.");
-  const Mesh::Entry entry(*mesh_);
-  entry.require_idle_engine(purpose);
-  isoshard::broadcast(*mesh_, source, purpose, tensors);
-}
-
-void Engine::deliver(const std::string& purpose, const std::string& plan, const std::vector<Delivery>& sent,
-                     const std::vector<Delivery>& received) const {
-  const Mesh::Entry entry(*mesh_);
-  entry.require_idle_engine(purpose);
-  const Request request{.purpose = Purpose::Share, .subject = purpose};
-  mesh_->coordinator().agree_on({{"In " + purpose + ", the tensors are", plan}}, request);
-  mesh_->coordinator().carry_out(request, [&] { isoshard::deliver(mesh_->network(), sent, received); });
-}
-
-at::Tensor Engine::gather(const at::Tensor& rows, at::IntArrayRef shape, int shards) const {
-  const Mesh::Entry entry(*mesh_);
-  Coordinator& coordinator = mesh_->coordinator();
-  if (shards < 1 || ranks() % shards != 0) {
-    throw Error("a tensor cannot have ", shards, " shards on ", ranks(), " ranks. Use a number that divides them.");
-  }
-  const Layout layout({extent_of(shape, rows.scalar_type())}, shards);
-  const bool fits = static_cast<std::int64_t>(rows.nbytes()) == layout.piece_in_whole(0, rank() % shards).size;
-  const Request request{.purpose = Purpose::Share, .subject = "the gathering of a whole tensor"};
-  coordinator.agree_on({{"A tensor to be gathered is", c10::str(dtype_name(rows.scalar_type()), shape)},
-                        {"Its shard is", fits ? "cut as by torch.chunk" : "of another size"}},
-                       request);
-  if (!fits)
-    throw Error("a tensor of shape ", rows.sizes(), " is no shard of ", shape, ". Pass one that is cut alike.");
-  at::Tensor whole;
-  coordinator.carry_out(request, [&] {
-    const auto write = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
-      cast_into(rows, view_bytes(buffer, pieces.front(), rows.scalar_type()));
-    };
-    const at::Tensor bytes = mesh_->network().shards(shards).all_gather(layout, rows.device(), write).wait().bytes;
-    whole = view_bytes(bytes, layout.in_whole(0), rows.scalar_type()).view(shape).clone();
-  });
-  return whole;
 }
 
 }  // namespace isoshard

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "schedule/recordings.h"
+#include "schedule/replayer.h"
 #include "schedule/request.h"
 
 namespace isoshard {

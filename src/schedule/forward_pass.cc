@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "kernels/hash.h"
-#include "schedule/replicas.h"
+#include "unit/description.h"
 
 namespace isoshard {
 namespace {

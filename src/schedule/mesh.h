@@ -12,7 +12,7 @@
 
 #include "autograd/torch_internals.h"
 #include "reduce/reducer.h"
-#include "schedule/call.h"
+#include "schedule/backward_progress.h"
 #include "schedule/coordinator.h"
 
 namespace isoshard {

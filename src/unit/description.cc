@@ -2,6 +2,7 @@
 
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
 #include <functional>
 #include <iomanip>
 
@@ -55,6 +56,20 @@ void require_same(const ByRank<Description>& by_rank) {
       throw Error("ranks wrapped different models. ", first[index].subject, " ", first[index].value, " on rank 0 and ",
                   value, " on rank ", rank, ". Build and set up the same model on every rank.");
     }
+  }
+}
+
+void require_same_replicas(const ParameterGroup& group, const ShardFingerprints& shards, const char* problem,
+                           const char* fix) {
+  if (shards.runs().size() == 1) return;
+  const int owners = group.is_replicated() ? 1 : group.owners();
+  for (int rank = owners; rank < group.ranks(); ++rank) {
+    const std::vector<std::uint64_t>& first = shards[rank % owners];
+    const std::vector<std::uint64_t>& other = shards[rank];
+    if (first == other || first.size() != other.size()) continue;
+    const auto index = std::mismatch(first.begin(), first.end(), other.begin()).first - first.begin();
+    throw Error(problem, " In unit '", group.name(), "', '", group.parameters().at(index)->name(),
+                "' differs between rank ", rank % owners, " and rank ", rank, ". ", fix);
   }
 }
 

@@ -31,4 +31,12 @@ std::uint64_t signature_of(const Description& description);
 // Throws an error that names the first difference, if there is one.
 void require_same(const ByRank<Description>& by_rank);
 
+// Each rank's `fingerprint_shards`, or none from a rank that is not to be compared.
+using ShardFingerprints = ByRank<std::vector<std::uint64_t>>;
+
+// Ranks that hold the same rows must hold the same values, since nothing in a step would bring them back together.
+// Throws the same error on every rank, or on none.
+void require_same_replicas(const ParameterGroup& group, const ShardFingerprints& shards, const char* problem,
+                           const char* fix);
+
 }  // namespace isoshard

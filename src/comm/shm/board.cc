@@ -9,7 +9,7 @@
 #include <atomic>
 #include <climits>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 #include "layout/layout.h"
 
 namespace isoshard::shm {

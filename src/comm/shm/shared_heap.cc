@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 #include "comm/wire.h"
 
 namespace isoshard::shm {

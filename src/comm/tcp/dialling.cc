@@ -16,7 +16,7 @@
 #include <memory>
 #include <random>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 
 namespace isoshard::tcp {
 namespace {

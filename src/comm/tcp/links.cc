@@ -8,7 +8,7 @@
 #include <cstring>
 #include <deque>
 
-#include "comm/failure.h"
+#include "comm/control.h"
 #include "comm/wire.h"
 
 namespace isoshard::tcp {

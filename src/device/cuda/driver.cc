@@ -1,13 +1,10 @@
-#include "device/cuda/driver.h"
-
 #include <c10/util/ScopeExit.h>
 
 #include <map>
 #include <string_view>
 #include <utility>
 
-#include "device/cuda/kernel_cache.h"
-#include "device/cuda/nvrtc.h"
+#include "device/cuda/loader.h"
 #include "isoshard/error.h"
 
 namespace isoshard {

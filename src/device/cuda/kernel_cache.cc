@@ -1,5 +1,7 @@
-#include "device/cuda/kernel_cache.h"
-
+// Keeps compiled kernels on disk, since compiling them takes every process of every job several seconds.
+//
+// Any number of processes, on any hosts, may use one folder at once. A file gets its name only when it is whole, and
+// begins with the hash of the rest.
 #include <c10/util/hash.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -8,6 +10,8 @@
 #include <filesystem>
 #include <fstream>
 #include <sstream>
+
+#include "device/cuda/loader.h"
 
 namespace isoshard {
 namespace {

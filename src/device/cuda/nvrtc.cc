@@ -1,11 +1,10 @@
-#include "device/cuda/nvrtc.h"
-
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
 #include <array>
 #include <vector>
 
+#include "device/cuda/loader.h"
 #include "kernels/cuda/source.h"
 
 namespace isoshard {

@@ -1,9 +1,8 @@
 // One set of kernels. The build compiles this file once for each instruction set, and gives it the set's
 // name in ISOSHARD_VARIANT and its vector width in ISOSHARD_LANES.
 #include "kernels/cpu/adam_loop.h"
-#include "kernels/cpu/element_hash_loop.h"
-#include "kernels/cpu/fingerprint_loop.h"
 #include "kernels/cpu/fold_loops.h"
+#include "kernels/cpu/hash_loops.h"
 #include "kernels/cpu/sum_loop.h"
 
 #define ISOSHARD_QUOTE(name) #name

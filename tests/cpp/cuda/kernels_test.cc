@@ -290,13 +290,13 @@ TEST_P(OnAccelerator, AGroupIsUpdatedInOneLaunchAndOneMoreCountsItsStepsOnTheDev
                         on_device(t.mean_square), on_device(t.largest_mean_square)});
     }
     AdamWOptions options{.learning_rate = 0.0625, .maximize = trial % 3 == 0, .gradient_scale = 0.3};
-    update_with_adamw(expected, options);
+    adamw_step(expected, options);
     options.further_scale = on_device(at::scalar_tensor(std::exchange(options.gradient_scale, 1), at::kDouble));
     if (trial >= 6) {
       options.learning_rate_tensor =
           on_device(at::scalar_tensor(std::exchange(options.learning_rate, 0), trial == 6 ? at::kFloat : at::kDouble));
     }
-    expect_launches(counts_on_device ? 2 : 1, [&] { update_with_adamw(actual, options); });
+    expect_launches(counts_on_device ? 2 : 1, [&] { adamw_step(actual, options); });
     for (std::size_t index = 0; index < actual.size(); ++index) {
       for (const auto member :
            {&AdamWTensors::parameter, &AdamWTensors::step, &AdamWTensors::mean, &AdamWTensors::mean_square}) {

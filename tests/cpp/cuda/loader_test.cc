@@ -1,4 +1,6 @@
 // What NVRTC makes of the kernels, and their way through a stand-in for CUDA's driver.
+#include "device/cuda/loader.h"
+
 #include <c10/util/ScopeExit.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,9 +9,6 @@
 
 #include "../../simulator/timeline.h"
 #include "../kernel_test.h"
-#include "device/cuda/driver.h"
-#include "device/cuda/kernel_cache.h"
-#include "device/cuda/nvrtc.h"
 #include "isoshard/device_kernels.h"
 
 namespace isoshard::kernels {
