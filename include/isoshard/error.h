@@ -1,7 +1,8 @@
 // The exception that isoshard throws.
 #pragma once
 
-#include <sstream>
+#include <c10/util/StringUtil.h>
+
 #include <stdexcept>
 #include <string>
 
@@ -11,15 +12,8 @@ namespace isoshard {
 class Error : public std::runtime_error {
  public:
   template <typename... Parts>
-  explicit Error(const char* first, const Parts&... rest) : std::runtime_error(join("isoshard: ", first, rest...)) {}
-
- private:
-  template <typename... Parts>
-  static std::string join(const Parts&... parts) {
-    std::ostringstream text;
-    (text << ... << parts);
-    return text.str();
-  }
+  explicit Error(const char* first, const Parts&... rest)
+      : std::runtime_error(c10::str("isoshard: ", first, rest...)) {}
 };
 
 }  // namespace isoshard

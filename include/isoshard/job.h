@@ -52,13 +52,13 @@ class Job {
   // `parameters()` then gives this rank's shards: make the optimizer afterwards.
   template <typename Module>
   auto shard(const Module& module, const WrapOptions& options = {}) {
-    return wrap(pointer_to(module), Strategy::Shard, options);
+    return wrap(module, Strategy::Shard, options);
   }
 
   // Every rank keeps the whole parameters, starting from rank 0's values.
   template <typename Module>
   auto replicate(const Module& module, const WrapOptions& options = {}) {
-    return wrap(pointer_to(module), Strategy::Replicate, options);
+    return wrap(module, Strategy::Replicate, options);
   }
 
   // The units at and under `model`, the outermost first.
@@ -97,18 +97,13 @@ class Job {
   friend class Ledger;
 
   template <typename Impl>
-  static std::shared_ptr<Impl> pointer_to(const std::shared_ptr<Impl>& module) {
-    return module;
-  }
-
-  template <typename Impl>
-  static std::shared_ptr<Impl> pointer_to(const torch::nn::ModuleHolder<Impl>& module) {
-    return module.ptr();
-  }
-
-  template <typename Impl>
   Wrapped<Impl> wrap(const std::shared_ptr<Impl>& module, Strategy strategy, const WrapOptions& options) {
     return std::make_shared<WrappedImpl<Impl>>(module, make_unit(module, strategy, options));
+  }
+
+  template <typename Impl>
+  Wrapped<Impl> wrap(const torch::nn::ModuleHolder<Impl>& module, Strategy strategy, const WrapOptions& options) {
+    return wrap(module.ptr(), strategy, options);
   }
 
   std::shared_ptr<ModuleUnit> make_unit(const std::shared_ptr<torch::nn::Module>& module, Strategy strategy,

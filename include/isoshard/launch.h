@@ -8,18 +8,16 @@
 
 namespace isoshard {
 
-// Collective. Joins the ranks of torchrun, mpirun or srun over Gloo. With no launcher it is one rank.
-ProcessGroups groups_from_environment(const Settings& settings = Settings::from_environment());
-
-// The same for tensors on `device`, which Gloo copies through the host. For speed on GPUs, bring NCCL's group.
-ProcessGroups groups_from_environment(c10::Device device, const Settings& settings = Settings::from_environment());
+// Collective. Joins the ranks of torchrun, mpirun or srun over Gloo. With no launcher it is one rank. Gloo copies an
+// accelerator's tensors through the CPU, so for speed on GPUs, bring NCCL's group.
+ProcessGroups groups_from_environment(c10::Device device = c10::kCPU,
+                                      const Settings& settings = Settings::from_environment());
 
 // Makes one of this host's accelerators the current one, by the launcher's rank, and returns it. Ranks share them if
 // there are too few. It is the CPU if there is none, or if the program does not link LibTorch's library for it.
 c10::Device take_device();
 
 // For a group of any back end. To give HSDP groups of its own, set `subgroup` in the result.
-ProcessGroups groups_from(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device,
-                          const Settings& settings = Settings::from_environment());
+ProcessGroups groups_from(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device);
 
 }  // namespace isoshard

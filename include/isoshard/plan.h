@@ -21,6 +21,8 @@ struct PlannedParameter {
   c10::ScalarType compute_dtype;
   bool is_table = false;       // Its gradient is fp32.
   bool is_cut_evenly = false;  // Along `even_cut_dimension`, and not by rows.
+
+  bool operator==(const PlannedParameter&) const = default;
 };
 
 // The last unit is the root, which stays gathered.

@@ -35,9 +35,6 @@ class ScheduledGroup;
 // A cheap handle. The unit lives while a handle or an autograd graph needs it.
 class Unit {
  public:
-  Unit(const Engine& engine, const std::string& name, std::shared_ptr<ParameterStore> store, Strategy strategy,
-       Precision precision, Placement placement = {});
-
   // The engines must share a scheduler: see `Engine::on_mesh`. Where a call below goes by a parameter's position, it
   // counts through the groups in this order.
   Unit(const std::string& name, std::vector<GroupOptions> groups);
@@ -92,9 +89,7 @@ class Unit {
   void start_reduce() const;
   void finish_reduce() const;
 
-  // Collective. Both at once. Exchanges what this unit's model has added up while synchronisation was off, as a
-  // backward would.
-  void exchange_kept_gradients() const;
+  // Drops what has added up while synchronisation was off.
   void discard_kept_gradients() const;
 
   // The parameters, by position, whose gradients wait for an exchange. In a sharded unit, `.grad` does not show them.

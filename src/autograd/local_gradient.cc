@@ -24,9 +24,7 @@ void LocalGradient::add(Source source, const at::Tensor& gradient) {
   part = add_widened(part, plain);
 }
 
-bool LocalGradient::is_empty() const {
-  return std::none_of(parts_.begin(), parts_.end(), std::mem_fn(&at::Tensor::defined));
-}
+bool LocalGradient::is_empty() const { return std::ranges::none_of(parts_, std::mem_fn(&at::Tensor::defined)); }
 
 bool LocalGradient::is_from_lookups_alone() const {
   return parts_[0].defined() && !parts_[1].defined() && !parts_[2].defined();

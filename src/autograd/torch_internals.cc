@@ -265,8 +265,7 @@ bool GraphTask::will_run(const Node* node) const {
 
 bool GraphTask::returns_gradients() const {
   const auto* const plan = static_cast<const Plan*>(plan_);
-  return plan != nullptr &&
-         std::any_of(plan->begin(), plan->end(), [](auto& node) { return bool(node.second.captures_); });
+  return plan != nullptr && std::ranges::any_of(*plan, [](auto& node) { return bool(node.second.captures_); });
 }
 
 std::vector<GraphTask::Entry> GraphTask::nodes() const {

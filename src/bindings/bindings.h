@@ -4,6 +4,7 @@
 // into Python, so holding the GIL on the way in could deadlock, and would stall other threads during a wait.
 #pragma once
 
+#include <ATen/core/functional.h>
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -23,10 +24,7 @@ using MaybeDtype = std::optional<at::ScalarType>;
 using MaybeTensors = std::vector<std::optional<at::Tensor>>;
 
 inline std::vector<at::Tensor> or_undefined(const MaybeTensors& tensors) {
-  std::vector<at::Tensor> result;
-  result.reserve(tensors.size());
-  for (const auto& tensor : tensors) result.push_back(tensor.value_or(at::Tensor()));
-  return result;
+  return c10::fmap(tensors, [](const auto& tensor) { return tensor.value_or(at::Tensor()); });
 }
 
 // Shares a Python object with code that may let go of it on any thread, or after the interpreter has ended.

@@ -35,13 +35,13 @@ class Snapshot {
       const PyObject* held = PyDict_GetItem(table.ptr(), key.ptr());
       return held == stored.ptr() || (held == gathered.ptr() && !gathered.is_none());
     };
-    return is_lasting_ && std::all_of(slots_.begin(), slots_.end(), is_as_it_was) &&
-           std::all_of(tensors_.begin(), tensors_.end(), [](const auto& t) { return look_at(t.first) == t.second; });
+    return is_lasting_ && std::ranges::all_of(slots_, is_as_it_was) &&
+           std::ranges::all_of(tensors_, [](const auto& t) { return look_at(t.first) == t.second; });
   }
 
   bool has_any_gradient() const {
-    return std::any_of(slots_.begin(), slots_.end(),
-                       [](const Slot& slot) { return THPVariable_Unpack(std::get<2>(slot).ptr()).grad().defined(); });
+    return std::ranges::any_of(
+        slots_, [](const Slot& slot) { return THPVariable_Unpack(std::get<2>(slot).ptr()).grad().defined(); });
   }
 
  private:

@@ -74,8 +74,7 @@ bool unwrap_for_fused_adam(const c10::OperatorHandle& op, torch::jit::Stack& sta
     return v.isTensor() && v.toTensor().key_set().has(c10::DispatchKey::Python);
   };
   const c10::ArrayRef<c10::IValue> steps = arguments[kListsOfShards].toListRef();
-  if (std::any_of(arguments, stack.end(), is_subclass) || std::any_of(steps.begin(), steps.end(), is_subclass))
-    return false;
+  if (std::any_of(arguments, stack.end(), is_subclass) || std::ranges::any_of(steps, is_subclass)) return false;
   const py::gil_scoped_acquire gil;
   const c10::ArrayRef<c10::IValue> shards = arguments->toListRef();
   std::array<std::vector<at::Tensor>, kListsOfShards> lists;

@@ -27,13 +27,11 @@ class PythonStore final : public ParameterStore {
   }
 
   at::Tensor parameter(std::size_t parameter) override {
-    const py::gil_scoped_acquire gil;
-    return store_->attr("parameter")(parameter).cast<std::optional<at::Tensor>>().value_or(at::Tensor());
+    return call<std::optional<at::Tensor>>("parameter", parameter).value_or(at::Tensor());
   }
 
   std::vector<at::Tensor> adopt(const std::vector<at::Tensor>& gathered) override {
-    const py::gil_scoped_acquire gil;
-    return or_undefined(store_->attr("adopt")(gathered).cast<MaybeTensors>());
+    return or_undefined(call<MaybeTensors>("adopt", gathered));
   }
 
   std::vector<at::Tensor> gradients() override {
@@ -45,19 +43,12 @@ class PythonStore final : public ParameterStore {
     return or_undefined(store_->attr("gradients")().cast<MaybeTensors>());
   }
 
-  std::int64_t count_gradient_writes() override {
-    const py::gil_scoped_acquire gil;
-    return store_->attr("count_gradient_writes")().cast<std::int64_t>();
-  }
+  std::int64_t count_gradient_writes() override { return call<std::int64_t>("count_gradient_writes"); }
 
-  at::Tensor assembled(std::size_t parameter) override {
-    const py::gil_scoped_acquire gil;
-    return store_->attr("assembled")(parameter).cast<at::Tensor>();
-  }
+  at::Tensor assembled(std::size_t parameter) override { return call<at::Tensor>("assembled", parameter); }
 
   at::Tensor unwrap_gradient(std::size_t parameter, const at::Tensor& gradient) override {
-    const py::gil_scoped_acquire gil;
-    return store_->attr("unwrap_gradient")(parameter, gradient).cast<at::Tensor>();
+    return call<at::Tensor>("unwrap_gradient", parameter, gradient);
   }
 
   void show_gathered() override { call("show_gathered"); }
@@ -82,10 +73,10 @@ class PythonStore final : public ParameterStore {
     return !snapshot.is_none() && snapshot.cast<const Snapshot&>().still_holds() ? snapshot : py::none();
   }
 
-  template <typename... Arguments>
-  void call(const char* method, const Arguments&... arguments) {
+  template <typename Result = void, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) {
     const py::gil_scoped_acquire gil;
-    store_->attr(method)(arguments...);
+    return store_->attr(method)(arguments...).template cast<Result>();
   }
 
   std::shared_ptr<py::object> store_;

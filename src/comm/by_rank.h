@@ -43,7 +43,7 @@ class ByRank {
   // The first run whose value passes, or null.
   template <typename Test>
   const Run* find(const Test& test) const {
-    const auto run = std::find_if(runs_.begin(), runs_.end(), [&](const Run& r) { return test(r.value); });
+    const auto run = std::ranges::find_if(runs_, [&](const Run& r) { return test(r.value); });
     return run == runs_.end() ? nullptr : &*run;
   }
 
@@ -57,12 +57,6 @@ class ByRank {
     ByRank<std::decay_t<std::invoke_result_t<Change, const T&>>> result;
     for (const Run& run : runs_) result.add(run.first, run.end, change(run.value));
     return result;
-  }
-
-  std::vector<T> expanded() const {
-    std::vector<T> values;
-    for (const Run& run : runs_) values.insert(values.end(), run.end - run.first, run.value);
-    return values;
   }
 
   bool operator==(const ByRank&) const = default;

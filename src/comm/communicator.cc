@@ -60,7 +60,7 @@ void Meter::catch_up(std::int64_t last_transfer) {
 }
 
 int Communicator::place_in(const Members& members) const {
-  return static_cast<int>(std::find(members.begin(), members.end(), rank_) - members.begin());
+  return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
 }
 
 template <typename Start, typename Blank>

@@ -1,3 +1,4 @@
+#include <ATen/core/functional.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -143,14 +144,12 @@ void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
                                   .native_reduction = own.native_reduction};
   const std::vector<Introduction> all = gather_from_all(groups, own, introduction);
   parts.settings = agree_on(own, all);
-  std::vector<std::uint64_t> hosts(all.size());
-  std::transform(all.begin(), all.end(), hosts.begin(), std::mem_fn(&Introduction::host));
-  parts.ranks_per_host = ranks_per_host_among(hosts);
+  parts.ranks_per_host = ranks_per_host_among(c10::fmap(all, [](const Introduction& each) { return each.host; }));
   // With no groups of their own, both levels would run among all ranks, which is slower than one.
   if (!groups.subgroup && parts.ranks_per_host < std::ssize(all)) parts.ranks_per_host = 1;
   parts.roll_call = RollCall(c10d_calls::counters_of(*groups.data), static_cast<int>(all.size()), all.front().token);
   const auto is_here = [&](const Introduction& other) { return other.machine == machine; };
-  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/std::all_of(all.begin(), all.end(), is_here));
+  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/std::ranges::all_of(all, is_here));
   move_to_shared_memory_if_chosen(parts);
 }
 

@@ -81,12 +81,4 @@ T decode(std::string_view bytes) {
   return value;
 }
 
-template <typename T>
-std::vector<T> decode_each(const std::vector<std::string>& messages) {
-  std::vector<T> values;
-  values.reserve(messages.size());
-  for (const std::string& message : messages) values.push_back(decode<T>(message));
-  return values;
-}
-
 }  // namespace isoshard::wire

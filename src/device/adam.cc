@@ -45,8 +45,7 @@ AdamWOptions options_for(const std::vector<AdamWTensors>& tensors, AdamWOptions 
   if (at::Tensor& scale = options.further_scale; scale.defined() && !is_usable(scale)) {
     options.gradient_scale *= std::exchange(scale, {}).item<double>();
   }
-  const bool counts_on_device =
-      std::all_of(tensors.begin(), tensors.end(), [&](const AdamWTensors& t) { return is_usable(t.step); });
+  const bool counts_on_device = std::ranges::all_of(tensors, [&](const AdamWTensors& t) { return is_usable(t.step); });
   if (at::Tensor& rate = options.learning_rate_tensor; rate.defined() && !(is_usable(rate) && counts_on_device)) {
     options.learning_rate = std::exchange(rate, {}).item<double>();
   }
@@ -81,7 +80,7 @@ class DenseTensors {
 
 bool has_formats(const AdamWTensors& tensors) {
   const auto arrays = arrays_of(tensors);
-  return std::all_of(arrays.begin(), arrays.end(), [](const at::Tensor* array) {
+  return std::ranges::all_of(arrays, [](const at::Tensor* array) {
     return !array->defined() || (has_format(array->scalar_type()) && !is_subclass(*array));
   });
 }

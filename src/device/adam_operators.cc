@@ -1,5 +1,6 @@
 // One operator for each rounding: fused ones, such as `addcmul`, may round differently at the end of a tensor.
 #include <ATen/TensorOperators.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_div.h>
@@ -77,10 +78,7 @@ class Several {
 };
 
 std::vector<at::Tensor> column_of(const std::vector<AdamWTensors>& rows, at::Tensor AdamWTensors::*member) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(rows.size());
-  for (const AdamWTensors& row : rows) tensors.push_back(row.*member);
-  return tensors;
+  return c10::fmap(rows, [&](const AdamWTensors& row) { return row.*member; });
 }
 
 struct ScheduleFactors {

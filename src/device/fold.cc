@@ -93,8 +93,7 @@ class FoldBatch {
 
 bool job_suits_kernels(const FoldJob& job) {
   return suits_kernels(job.total) && (!job.previous.defined() || suits_kernels(job.previous)) &&
-         std::all_of(job.terms.begin(), job.terms.end(),
-                     [](auto& run) { return run.device().is_cpu() && has_format(run.dtype()); });
+         std::ranges::all_of(job.terms, [](auto& run) { return run.device().is_cpu() && has_format(run.dtype()); });
 }
 
 void fold_with_kernels(const FoldJob& job, const FoldRule& rule) {
@@ -121,8 +120,7 @@ bool job_suits_kernels_on(c10::Device device, const FoldJob& job) {
     return run.device() == device && has_format(run.dtype()) && run.is_evenly_spaced();
   };
   return suits_kernels_on(device, job.total) && (!job.previous.defined() || suits_kernels_on(device, job.previous)) &&
-         job.terms.size() <= Launches<cuda::Fold>::Table::kCapacity &&
-         std::all_of(job.terms.begin(), job.terms.end(), suits);
+         job.terms.size() <= Launches<cuda::Fold>::Table::kCapacity && std::ranges::all_of(job.terms, suits);
 }
 
 cuda::Fold::Head kernel_head_for(const FoldJob& job, const FoldRule& rule) {

@@ -20,33 +20,22 @@
 namespace isoshard {
 namespace {
 
-thread_local const KernelChoice* kernel_choice = nullptr;
+thread_local std::optional<const Launcher*> kernel_choice;
 std::atomic<std::int64_t> launches_so_far = 0;
 
-// A device that is no GPU can still run the kernels' text, as the tests' simulator does. It exports this function.
-class ExportedLauncher final : public Launcher {
- public:
-  using Launch = void(const char* kernel, unsigned blocks, const void* table);
-  static Launch* find() { return reinterpret_cast<Launch*>(dlsym(RTLD_DEFAULT, "isoshard_launch_on_private_device")); }
-
-  void launch(const char* kernel, unsigned blocks, const void* table) override { launch_(kernel, blocks, table); }
-
- private:
-  Launch* launch_ = find();
-};
-
 // Null if the device is of a kind that has none.
-std::unique_ptr<Launcher> load_kernels(c10::Device device) {
+Launcher load_kernels(c10::Device device) {
   if (device.is_cuda() && !at::detail::getCUDAHooks().hasROCM()) return load_on_cuda(device.index());
-  if (device.is_privateuseone() && ExportedLauncher::find() != nullptr) return std::make_unique<ExportedLauncher>();
-  return nullptr;
+  if (!device.is_privateuseone()) return nullptr;
+  // A device that is no GPU can still run the kernels' text, as the tests' simulator does. It exports this function.
+  return reinterpret_cast<LaunchKernel*>(dlsym(RTLD_DEFAULT, "isoshard_launch_on_private_device"));
 }
 
-void check_against_aten(Launcher& launcher, c10::Device device) {
+void check_against_aten(const Launcher& launcher, c10::Device device) {
   // More than one block of every kernel, with a ragged end.
   constexpr std::int64_t kElements = 40003;
   const at::NoGradGuard no_grad;
-  const auto results_with = [](Launcher* chosen, const KernelTrial& trial) {
+  const auto results_with = [](const Launcher* chosen, const KernelTrial& trial) {
     const KernelChoice choice(chosen);
     return trial.run();
   };
@@ -63,7 +52,7 @@ void check_against_aten(Launcher& launcher, c10::Device device) {
 }
 
 struct LoadedKernels {
-  std::unique_ptr<Launcher> launcher;
+  Launcher launcher;
   std::string why_none;
 };
 
@@ -71,9 +60,9 @@ LoadedKernels load_and_check(c10::Device device) {
   std::string reason;
   try {
     const c10::DeviceGuard guard(device);
-    std::unique_ptr<Launcher> launcher = load_kernels(device);
+    Launcher launcher = load_kernels(device);
     if (!launcher) return {nullptr, "they are written for NVIDIA's GPUs"};
-    check_against_aten(*launcher, device);
+    check_against_aten(launcher, device);
     return {std::move(launcher)};
   } catch (const c10::Error& error) {
     reason = error.what_without_backtrace();
@@ -107,13 +96,15 @@ c10::Device with_index(c10::Device device) {
 
 }  // namespace
 
-KernelChoice::KernelChoice(Launcher* launcher) : launcher_(launcher), outer_(std::exchange(kernel_choice, this)) {}
+KernelChoice::KernelChoice(const Launcher* launcher) : outer_(std::exchange(kernel_choice, launcher)) {}
 KernelChoice::~KernelChoice() { kernel_choice = outer_; }
 
-Launcher* kernels_on(c10::Device device) {
+const Launcher* kernels_on(c10::Device device) {
   if (device.is_cpu() || device.is_meta()) return nullptr;
-  if (kernel_choice != nullptr) return kernel_choice->launcher();
-  return is_aten_asked_for() ? nullptr : loaded_on(with_index(device)).launcher.get();
+  if (kernel_choice) return *kernel_choice;
+  if (is_aten_asked_for()) return nullptr;
+  const Launcher& launcher = loaded_on(with_index(device)).launcher;
+  return launcher ? &launcher : nullptr;
 }
 
 std::string why_no_kernels(c10::Device device) {
@@ -122,7 +113,7 @@ std::string why_no_kernels(c10::Device device) {
 }
 
 void count_launch() {
-  if (kernel_choice == nullptr) ++launches_so_far;
+  if (!kernel_choice) ++launches_so_far;
 }
 
 std::int64_t count_launches() { return launches_so_far; }

@@ -5,7 +5,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "device/formats.h"
 #include "kernels/cuda/tables.h"
@@ -14,30 +16,23 @@ namespace isoshard {
 
 namespace cuda = kernels::cuda;
 
-class Launcher {
- public:
-  virtual ~Launcher() = default;
-
-  // `kernel` is one of `cuda::Names`. The table has been copied when this returns.
-  virtual void launch(const char* kernel, unsigned blocks, const void* table) = 0;
-};
+// `kernel` is one of `cuda::Names`. The table has been copied when the call returns.
+using LaunchKernel = void(const char* kernel, unsigned blocks, const void* table);
+using Launcher = std::function<LaunchKernel>;
 
 // Null where ATen must do the work: on the CPU, on devices other than CUDA's, and if the kernels fail their check.
-Launcher* kernels_on(c10::Device device);
+const Launcher* kernels_on(c10::Device device);
 
 // While it lives, `kernels_on` gives this thread the launcher, or null, for every accelerator.
 class KernelChoice {
  public:
-  explicit KernelChoice(Launcher* launcher);
+  explicit KernelChoice(const Launcher* launcher);
   KernelChoice(const KernelChoice&) = delete;
   KernelChoice& operator=(const KernelChoice&) = delete;
   ~KernelChoice();
 
-  Launcher* launcher() const { return launcher_; }
-
  private:
-  Launcher* launcher_;
-  const KernelChoice* outer_;
+  std::optional<const Launcher*> outer_;
 };
 
 void count_launch();
@@ -81,7 +76,7 @@ class Launches {
   void launch() {
     if (blocks_ == 0) return;
     const bool is_small = table_->row_count <= cuda::Table<Kernel, cuda::kSmallTable>::kCapacity;
-    launcher_->launch(is_small ? cuda::Names<Kernel>::kSmall : cuda::Names<Kernel>::kLarge, blocks_, table_.get());
+    (*launcher_)(is_small ? cuda::Names<Kernel>::kSmall : cuda::Names<Kernel>::kLarge, blocks_, table_.get());
     count_launch();
     table_->row_count = 0;
     blocks_ = 0;
@@ -91,7 +86,7 @@ class Launches {
   static_assert(sizeof(Table) <= cuda::kLargeTable);
 
   c10::Device device_;
-  Launcher* launcher_;
+  const Launcher* launcher_;
   typename Kernel::Head head_;
   std::unique_ptr<Table> table_;
   unsigned blocks_ = 0;

@@ -190,7 +190,7 @@ QueuedNorm PowerSum::queue_norm(double max_norm) const {
     std::copy(from_host.begin(), from_host.end(), head.from_host);
     return norm_with_kernels(integers, head);
   }
-  if (std::any_of(from_host.begin(), from_host.end(), std::identity())) {
+  if (std::ranges::any_of(from_host, std::identity())) {
     const at::Tensor others = fetched_to(integers.device(), at::tensor(from_host, at::kLong));
     integers = std::isinf(power_) ? integers.maximum(others) : integers + others;
   }

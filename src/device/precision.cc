@@ -16,9 +16,8 @@ bool is_castable(c10::ScalarType dtype) {
 }
 
 bool matches_any(const std::string& pattern, const std::vector<std::string>& names) {
-  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
-    return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
-  });
+  return std::ranges::any_of(
+      names, [&](const std::string& name) { return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0; });
 }
 
 // The fewest edits that make the pattern match some stretch of the name.
@@ -33,7 +32,7 @@ std::size_t edits_to_match(const std::string& pattern, const std::string& name) 
     }
     edits = std::move(next);
   }
-  return *std::min_element(edits.begin(), edits.end());
+  return *std::ranges::min_element(edits);
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ struct Parcels {
     const std::int64_t end = segments.back().packed_offset + aligned(segments.back().bytes);
     return segments.front().packed_offset % kAlignment == 0 &&
            end == segments.front().packed_offset + segments.front().packed_stride &&
-           std::all_of(segments.begin(), segments.end(), [](const Segment& s) { return s.stride == s.bytes; });
+           std::ranges::all_of(segments, [](const Segment& s) { return s.stride == s.bytes; });
   }
 };
 
@@ -93,7 +93,7 @@ void copy_with_operators(const std::vector<Segment>& segments, const std::vector
                          const at::Tensor& packed, bool is_packing) {
   std::vector<Parcels> runs;
   for (const Segment& segment : segments) {
-    const auto run = std::find_if(runs.begin(), runs.end(), [&](const Parcels& other) {
+    const auto run = std::ranges::find_if(runs, [&](const Parcels& other) {
       const Segment& last = other.segments.back();
       return last.count == segment.count && last.packed_stride == segment.packed_stride &&
              last.packed_offset + aligned(last.bytes) == segment.packed_offset;

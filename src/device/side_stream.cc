@@ -76,15 +76,13 @@ Fence SideStream::run(c10::Device device, Waiter waiter, const std::function<voi
   }
   const c10::StreamGuard guard(overlaps_ ? *stream_ : caller);
   Fence(caller, guard.current_stream(), Waiter::Stream).wait();
-  std::exception_ptr failure;
   try {
     work();
   } catch (...) {
-    failure = std::current_exception();
+    const Fence queued(guard.current_stream(), caller, waiter);  // What failed work has queued is waited for too.
+    throw;
   }
-  Fence done(guard.current_stream(), caller, waiter);  // What failed work has queued is waited for too.
-  if (failure) std::rethrow_exception(failure);
-  return done;
+  return {guard.current_stream(), caller, waiter};
 }
 
 }  // namespace isoshard

@@ -39,7 +39,7 @@ std::int64_t even_cut_dimension(const std::vector<std::int64_t>& shape, int shar
   if (elements == 0 || (shape.size() < 3 && elements < kFewestMatrixElements)) return 0;
   const auto largest_shard = [&](std::int64_t size) { return elements / size * owned_rows(size, 0, shards).count; };
   const auto best =
-      std::min_element(shape.begin(), shape.end(), [&](auto a, auto b) { return largest_shard(a) < largest_shard(b); });
+      std::ranges::min_element(shape, [&](auto a, auto b) { return largest_shard(a) < largest_shard(b); });
   return 3 * largest_shard(*best) <= 2 * largest_shard(shape.front()) ? best - shape.begin() : 0;
 }
 

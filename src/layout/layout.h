@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <tuple>
 #include <vector>
 
 #include "isoshard/rows.h"
@@ -58,10 +58,7 @@ struct Packing {
     int without = -1;        // This owner's is empty.
     int ranks_per_host = 1;  // Every host's first rank comes first, then every host's second, and so on.
 
-    bool operator<(const Style& other) const {
-      return std::tie(is_padded, without, ranks_per_host) <
-             std::tie(other.is_padded, other.without, other.ranks_per_host);
-    }
+    auto operator<=>(const Style&) const = default;
   };
 
   std::vector<Segment> segments;
@@ -89,7 +86,7 @@ class Layout {
   const std::vector<ByteRange>& pieces_in_whole(int owner) const;
 
   bool is_cut_evenly() const {
-    return std::all_of(extents_.begin(), extents_.end(), [&](const Extent& each) { return each.rows % ranks_ == 0; });
+    return std::ranges::all_of(extents_, [&](const Extent& each) { return each.rows % ranks_ == 0; });
   }
   // Rank 0's parcel is never smaller than another's.
   std::int64_t parcel_bytes(int owner) const;

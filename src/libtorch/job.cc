@@ -1,5 +1,7 @@
 #include "isoshard/job.h"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <set>
 
@@ -26,7 +28,7 @@ Job::Job(c10::Device device, const Settings& settings)
     : registry_(std::make_shared<Registry>(groups_from_environment(device, settings), settings)) {}
 
 Job::Job(const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device, const Settings& settings)
-    : registry_(std::make_shared<Registry>(groups_from(group, device, settings), settings)) {}
+    : registry_(std::make_shared<Registry>(groups_from(group, device), settings)) {}
 
 const Engine& Job::engine() const { return registry_->engine; }
 
@@ -48,7 +50,8 @@ std::shared_ptr<ModuleUnit> Job::make_unit(const std::shared_ptr<Module>& module
     }
   }
 
-  const Unit core(engine(), module->name(), store, strategy, options.precision, {options.replicas, registry_->device});
+  const Unit core(module->name(),
+                  {{engine(), store, strategy, options.precision, {options.replicas, registry_->device}}});
   core.set_behaviour({.reshard_after_forward = options.reshard_after_forward});
   store->take(engine(), registry_->device, strategy, options);
   auto unit = std::make_shared<ModuleUnit>(ModuleUnit{registry_, store, core, strategy, options});
@@ -61,8 +64,7 @@ std::shared_ptr<ModuleUnit> Job::make_unit(const std::shared_ptr<Module>& module
   registry_->add(*module, unit);
   Unit::link(registry_->units_under(*module));
   if (strategy == Strategy::Replicate) {
-    std::vector<at::Tensor> values;
-    for (const StoredParameter& stored : store->stored()) values.push_back(stored.values);
+    const auto values = c10::fmap(store->stored(), [](const StoredParameter& stored) { return stored.values; });
     engine().broadcast("the copying of rank 0's parameters", values);
     unit->copy_buffers_from_first_rank(engine());
   }
@@ -70,8 +72,7 @@ std::shared_ptr<ModuleUnit> Job::make_unit(const std::shared_ptr<Module>& module
 }
 
 std::vector<Unit> Job::units(const Module& model) const {
-  std::vector<Unit> units;
-  for (const auto& entry : registry_->units_under(model)) units.push_back(entry.second);
+  std::vector<Unit> units = c10::fmap(registry_->units_under(model), [](const auto& entry) { return entry.second; });
   if (units.empty()) throw Error("this ", model.name(), " has no unit of this job. Shard or replicate it first.");
   return units;
 }

@@ -1,6 +1,7 @@
 #include "isoshard/launch.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/util/env.h>
 
 #include <algorithm>
 #include <array>
@@ -46,10 +47,7 @@ constexpr std::array kLaunchers{
     LauncherVariables{"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"},
 };
 
-std::string text_of(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
+std::string text_of(const char* name) { return c10::utils::get_env(name).value_or(""); }
 
 int number_in(const char* name, int least, int most) {
   const std::string text = text_of(name);
@@ -128,8 +126,8 @@ constexpr std::chrono::milliseconds kPollInterval(20);
 std::shared_ptr<c10d::ProcessGroup> shared(const Group& group) { return {std::make_shared<Group>(group), group.get()}; }
 
 auto network_device(bool is_on_one_host) {
-  if (const char* names = std::getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != '\0') {
-    return Gloo::createDeviceForInterface(std::string(names, std::strcspn(names, ",")));
+  if (const std::string names = text_of("GLOO_SOCKET_IFNAME"); !names.empty()) {
+    return Gloo::createDeviceForInterface(names.substr(0, names.find(',')));
   }
   return is_on_one_host ? Gloo::createDeviceForHostname("127.0.0.1") : Gloo::createDefaultDevice();
 }
@@ -183,7 +181,7 @@ c10::intrusive_ptr<c10d::Store> fresh_keys(const c10::intrusive_ptr<c10d::Store>
 ProcessGroups with_gloo_subgroups(const Group& group, bool is_on_one_host, c10::Device device,
                                   const Settings& settings) {
   const auto subgroup = [=](const std::vector<int>& ranks) {
-    const auto rank = static_cast<int>(std::find(ranks.begin(), ranks.end(), group->getRank()) - ranks.begin());
+    const auto rank = static_cast<int>(std::ranges::find(ranks, group->getRank()) - ranks.begin());
     const auto store = fresh_keys(group->getStore(), "isoshard/" + c10::Join(",", ranks) + "/", rank);
     return shared(make_gloo_group(store, rank, static_cast<int>(ranks.size()), is_on_one_host, device, settings));
   };
@@ -199,8 +197,6 @@ c10::Device take_device() {
   at::accelerator::setDeviceIndex(index);
   return {at::accelerator::getAccelerator().value_or(c10::kCPU), index};
 }
-
-ProcessGroups groups_from_environment(const Settings& settings) { return groups_from_environment(c10::kCPU, settings); }
 
 ProcessGroups groups_from_environment(c10::Device device, const Settings& settings) {
   const std::optional<Launch> launch = launch_from_environment();
@@ -222,10 +218,10 @@ ProcessGroups groups_from_environment(c10::Device device, const Settings& settin
   }
 }
 
-ProcessGroups groups_from(const Group& group, c10::Device device, const Settings& /*settings*/) {
+ProcessGroups groups_from(const Group& group, c10::Device device) {
   if (!group) throw Error("the process group is null. To find the ranks from the environment, pass no group.");
   const std::vector<c10::Device> devices = group->getDeviceTypes();
-  const bool carries_cpu = std::any_of(devices.begin(), devices.end(), std::mem_fn(&c10::Device::is_cpu));
+  const bool carries_cpu = std::ranges::any_of(devices, std::mem_fn(&c10::Device::is_cpu));
   return {shared(group), carries_cpu ? shared(group) : nullptr, device};
 }
 

@@ -1,5 +1,6 @@
 #include "libtorch/module_store.h"
 
+#include <ATen/core/functional.h>
 #include <torch/nn/modules/embedding.h>
 
 #include <unordered_map>
@@ -79,10 +80,7 @@ const std::vector<StoredParameter>& ModuleStore::parameters() {
 }
 
 std::vector<bool> ModuleStore::trainable() {
-  std::vector<bool> flags;
-  flags.reserve(stored_.size());
-  for (const StoredParameter& stored : stored_) flags.push_back(stored.values.requires_grad());
-  return flags;
+  return c10::fmap(stored_, [](const StoredParameter& stored) { return stored.values.requires_grad(); });
 }
 
 std::vector<at::Tensor> ModuleStore::adopt(const std::vector<at::Tensor>& gathered) {
@@ -107,10 +105,7 @@ void ModuleStore::show(bool members) {
 }
 
 std::vector<at::Tensor> ModuleStore::gradients() {
-  std::vector<at::Tensor> gradients;
-  gradients.reserve(stored_.size());
-  for (const StoredParameter& stored : stored_) gradients.push_back(stored.values.grad());
-  return gradients;
+  return c10::fmap(stored_, [](const StoredParameter& stored) { return stored.values.grad(); });
 }
 
 void ModuleStore::set_gradients(const std::vector<at::Tensor>& gradients) {

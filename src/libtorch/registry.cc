@@ -67,8 +67,7 @@ void Registry::require_overrides_to_match(const ModuleUnit& unit) const {
       const std::shared_ptr<ModuleUnit> other = entry.second.lock();
       if (!other) continue;
       const std::vector<Override>& its = other->options.precision.overrides;
-      if (std::none_of(its.begin(), its.end(), [&](const Override& o) { return o.pattern == wanted.pattern; }))
-        continue;
+      if (std::ranges::none_of(its, [&](const Override& o) { return o.pattern == wanted.pattern; })) continue;
       for (const StoredParameter& stored : other->store->stored()) {
         names.insert(names.end(), stored.names.begin(), stored.names.end());
       }

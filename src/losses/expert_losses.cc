@@ -1,6 +1,7 @@
 #include "isoshard/expert_losses.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/searchsorted.h>
@@ -17,10 +18,7 @@ namespace isoshard {
 namespace {
 
 std::vector<at::Tensor> as_weights(const std::vector<at::Tensor>& masks) {
-  std::vector<at::Tensor> weights;
-  weights.reserve(masks.size());
-  for (const at::Tensor& mask : masks) weights.push_back(mask.flatten() != 0);
-  return weights;
+  return c10::fmap(masks, [](const at::Tensor& mask) { return mask.flatten() != 0; });
 }
 
 // [tokens, experts], in fp32 or wider. Padding becomes zero, so that a NaN there cannot reach the gradient.
@@ -121,9 +119,8 @@ double ExpertLosses::load_balancing_value() const {
 at::Tensor ExpertLosses::router_z(std::size_t micro_batch, const std::vector<at::Tensor>& logits) {
   if (logits.empty()) throw Error("there are no router logits. Give them for each routed layer.");
   const at::Tensor mask = z_.weights_of(micro_batch);
-  std::vector<at::Tensor> losses;
-  losses.reserve(logits.size());
-  for (const at::Tensor& layer : logits) losses.push_back(by_token(layer, mask).logsumexp(-1).square());
+  const auto losses =
+      c10::fmap(logits, [&](const at::Tensor& layer) { return by_token(layer, mask).logsumexp(-1).square(); });
   return z_.of(micro_batch, at::stack(losses).mean(0));
 }
 

@@ -108,7 +108,7 @@ void flag_the_much_worse_run(Diagnosis& pair, const std::array<double, 2>& typic
 // Two runs that both have nothing but zeros agree, and are both broken.
 void flag_if_all_zero(const Evidence& evidence, std::vector<Verdict>& verdicts) {
   const auto is_zero = [](const Pair& p) { return p.sides[0].survey.nonzeros + p.sides[1].survey.nonzeros == 0; };
-  if (!std::all_of(evidence.pairs.begin(), evidence.pairs.end(), is_zero)) return;
+  if (!std::ranges::all_of(evidence.pairs, is_zero)) return;
   for (Verdict& verdict : verdicts) {
     if (is_finding(verdict.cause)) continue;
     verdict.cause = Cause::AllZero;
@@ -166,7 +166,7 @@ Diagnosis Comparison::diagnose() const {
   const std::vector<parity::Pair>& pairs = evidence_->pairs;
   const parity::Expectation expectation(*evidence_);
   const bool weights_differ =
-      std::any_of(pairs.begin(), pairs.end(), [](const parity::Pair& p) { return p.weights_differ.value_or(false); });
+      std::ranges::any_of(pairs, [](const parity::Pair& p) { return p.weights_differ.value_or(false); });
   Diagnosis diagnosis{.compute_dtype = expectation.dtype(),
                       .typical_error = expectation.typical_error(),
                       .typical_limit = expectation.typical_limit()};
@@ -233,7 +233,7 @@ Diagnosis judge_by_reference(Diagnosis pair, const Diagnosis& first, const Diagn
   }
   parity::flag_the_much_worse_run(pair, {first.typical_error, second.typical_error});
   for (const std::string& assumption : first.assumptions) {
-    if (std::find(pair.assumptions.begin(), pair.assumptions.end(), assumption) == pair.assumptions.end()) {
+    if (std::ranges::find(pair.assumptions, assumption) == pair.assumptions.end()) {
       pair.assumptions.push_back(assumption);
     }
   }

@@ -44,9 +44,9 @@ double median(std::vector<double> values) { return quantile(std::move(values), 0
 std::string module_of(const Pair& pair) { return pair.name.substr(0, pair.name.rfind('.') + 1); }
 
 bool has_layer(const Evidence& evidence, const char* part) {
-  return std::any_of(evidence.runs.begin(), evidence.runs.end(), [&](const ComparedRun& run) {
-    return std::any_of(run.layers.begin(), run.layers.end(),
-                       [&](const std::string& layer) { return layer.find(part) != std::string::npos; });
+  return std::ranges::any_of(evidence.runs, [&](const ComparedRun& run) {
+    return std::ranges::any_of(run.layers,
+                               [&](const std::string& layer) { return layer.find(part) != std::string::npos; });
   });
 }
 
@@ -54,8 +54,8 @@ bool has_layer(const Evidence& evidence, const char* part) {
 // vector does not count. If its terms cancel, as a key's bias's do, what is left has few digits in any dtype.
 bool any_has_short_values(const Evidence& evidence, std::size_t side) {
   const auto is_matrix = [](const Pair& pair) { return pair.dimensions() > 1 && !pair.is_table(); };
-  const bool has_matrices = std::any_of(evidence.pairs.begin(), evidence.pairs.end(), is_matrix);
-  return std::any_of(evidence.pairs.begin(), evidence.pairs.end(), [&](const Pair& pair) {
+  const bool has_matrices = std::ranges::any_of(evidence.pairs, is_matrix);
+  return std::ranges::any_of(evidence.pairs, [&](const Pair& pair) {
     return pair.sides.at(side).has_short_values.value_or(false) && (has_matrices ? is_matrix(pair) : !pair.is_table());
   });
 }
@@ -181,7 +181,7 @@ void Expectation::set_limit(const Evidence& evidence) {
   typical_limit_ = widest_limit_;
   if (holds_weights) return;
   const auto count = [&](const auto& is_one) {
-    return static_cast<double>(std::count_if(evidence.pairs.begin(), evidence.pairs.end(), is_one));
+    return static_cast<double>(std::ranges::count_if(evidence.pairs, is_one));
   };
   const bool has_kinks = has_layer(evidence, "ReLU") || has_layer(evidence, "MaxPool");
   const bool may_have_kinks = has_kinks || evidence.runs[0].layers.empty() || has_layer(evidence, "BatchNorm");
@@ -231,7 +231,7 @@ ErrorRange Expectation::range_for(const Pair& pair) const {
   const double limit = usual_limit(pair);
   if (limit == 0) return {};
   if (!pair.healthy_errors.empty()) {
-    const auto [least, most] = std::minmax_element(pair.healthy_errors.begin(), pair.healthy_errors.end());
+    const auto [least, most] = std::ranges::minmax_element(pair.healthy_errors);
     return {*least / kMeasuredSpread, std::max(limit, kMeasuredSpread * *most)};
   }
   const double norm = pair.distance->norms[0];

@@ -1,5 +1,6 @@
 #include "isoshard/gradient_dump.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/util/accumulate.h>
 #include <torch/version.h>
@@ -49,10 +50,8 @@ bool is_replaceable(const std::filesystem::path& path) {
 }
 
 std::string object_of(const std::map<std::string, std::string>& texts) {
-  std::vector<std::string> members;
-  members.reserve(texts.size());
-  for (const auto& [key, value] : texts) members.push_back(json::member(key, json::text(value)));
-  return json::object(members);
+  return json::object(
+      c10::fmap(texts, [](const auto& each) { return json::member(each.first, json::text(each.second)); }));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "isoshard/ledger_lines.h"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -33,9 +35,7 @@ std::string ledger_step(std::int64_t step, const Named<std::vector<std::uint32_t
                         const std::vector<double>& rates, std::vector<std::int64_t> ranks) {
   std::vector<std::string> members{json::member("step", std::to_string(step))};
   for (const auto& [name, array] : fingerprints) members.push_back(json::member(name, ledger_array(array)));
-  std::vector<std::string> numbers(rates.size());
-  std::ranges::transform(rates, numbers.begin(), json_number);
-  members.push_back(json::member("lr", '[' + c10::Join(",", numbers) + ']'));
+  members.push_back(json::member("lr", '[' + c10::Join(",", c10::fmap(rates, json_number)) + ']'));
   // Ranks that repeat are written once.
   const std::int64_t period = ranks.empty() ? 0 : std::ranges::max(ranks) + 1;
   if (period < std::ssize(ranks) && std::equal(ranks.begin() + period, ranks.end(), ranks.begin()))

@@ -1,3 +1,5 @@
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cmath>
@@ -36,7 +38,7 @@ void name_untied(const Evidence& evidence, const Expectation& expectation, std::
                  adds_up ? ", where their gradients add up to the tied one's." : "."),
         "Tie them again after to_empty, loading or resizing, and wrap their modules in one unit."};
     for (Verdict& verdict : verdicts) {
-      const bool is_in_tie = std::find(tie.names.begin(), tie.names.end(), verdict.name) != tie.names.end();
+      const bool is_in_tie = std::ranges::find(tie.names, verdict.name) != tie.names.end();
       if (is_in_tie) naming.give_to(verdict, tie.is_recorded ? Confidence::Certain : Confidence::Likely);
     }
   }
@@ -49,15 +51,12 @@ std::optional<Naming> naming_by_rows(const Pair& table, const Evidence& evidence
   if (std::min(table.sides[0].survey.nonzeros, table.sides[1].survey.nonzeros) > table.elements / 50 * 49) return {};
   const RowPattern& rows = table.rows;
   const double tolerance = std::clamp(expectation.typical_limit(), 1e-3, 0.1);
-  std::vector<RowFit> parallel;
-  std::copy_if(rows.fits.begin(), rows.fits.end(), std::back_inserter(parallel),
-               [&](const RowFit& fit) { return fit.factor > 0 && fit.error_left < tolerance; });
+  const auto parallel =
+      c10::filter(rows.fits, [&](const RowFit& fit) { return fit.factor > 0 && fit.error_left < tolerance; });
   if (parallel.size() < std::max(kFewestRows, rows.fits.size() / 10)) return {};
-  std::vector<double> factors;
-  factors.reserve(parallel.size());
-  for (const RowFit& fit : parallel) factors.push_back(fit.factor);
+  const std::vector<double> factors = c10::fmap(parallel, [](const RowFit& fit) { return fit.factor; });
   const double usual = quantile(factors, 0.5);
-  const auto scaled = static_cast<std::size_t>(std::count_if(parallel.begin(), parallel.end(), [&](const RowFit& fit) {
+  const auto scaled = static_cast<std::size_t>(std::ranges::count_if(parallel, [&](const RowFit& fit) {
     return std::abs(std::log(fit.factor / usual)) > std::max(6 * fit.error_left, 1.5 * tolerance);
   }));
 
@@ -131,7 +130,7 @@ class Unreduced {
     }
     // A matrix that is off too may be the origin of it all.
     for (std::size_t index = 0; index < verdicts_.size(); ++index) {
-      const bool is_other = std::find(struck.begin(), struck.end(), index) == struck.end();
+      const bool is_other = std::ranges::find(struck, index) == struck.end();
       if (is_other && verdicts_[index].cause == Cause::Unexplained && evidence_.pairs[index].dimensions() > 1) return;
     }
     for (const std::size_t index : struck) {
@@ -156,19 +155,18 @@ class Unreduced {
  private:
   template <typename Measure>
   double quantile_of(const std::vector<std::size_t>& members, double share, const Measure& measure) const {
-    std::vector<double> values;
-    values.reserve(members.size());
-    for (const std::size_t index : members)
-      values.push_back(measure(evidence_.pairs[index].distance.value_or(Distance())));
-    return quantile(values, share);
+    const auto measured = [&](std::size_t index) {
+      return measure(evidence_.pairs[index].distance.value_or(Distance()));
+    };
+    return quantile(c10::fmap(members, measured), share);
   }
 
   bool is_struck(const std::vector<std::size_t>& members, bool are_all_norms) const {
     const auto error = [](const Distance& distance) { return distance.relative_error(); };
     const auto error_left = [](const Distance& distance) { return distance.error_after_factor(); };
     const double noise = std::max({expectation_.typical_error(), expectation_.rounding(), 1e-3});
-    const bool has_finding = std::any_of(members.begin(), members.end(),
-                                         [&](std::size_t index) { return is_finding(verdicts_[index].cause); });
+    const bool has_finding =
+        std::ranges::any_of(members, [&](std::size_t index) { return is_finding(verdicts_[index].cause); });
     const double typical = quantile_of(members, 0.5, error);
     if (!has_finding &&
         !(are_all_norms && members.size() > 2 && typical > 3 * std::max(noise, expectation_.high_error())))
@@ -198,7 +196,7 @@ void name_patterns(const Evidence& evidence, const Expectation& expectation, std
   if (evidence.runs[0].holds_weights || evidence.runs[1].holds_weights) return;
   name_untied(evidence, expectation, verdicts);
   const auto has_other_weights = [](const Verdict& verdict) { return verdict.cause == Cause::DifferentWeights; };
-  if (std::any_of(verdicts.begin(), verdicts.end(), has_other_weights)) return;
+  if (std::ranges::any_of(verdicts, has_other_weights)) return;
   name_by_rows(evidence, expectation, verdicts);
   if (!expectation.is_all_off() && !expectation.common_factor()) Unreduced(evidence, expectation, verdicts).name();
 }

@@ -26,7 +26,7 @@ std::vector<int> likely_rank_counts(int first_ranks, int second_ranks) {
     if (are_known && ranks > 0 && first_ranks % ranks != 0 && second_ranks % ranks != 0) continue;
     // One rank has no shards, but may have loaded some.
     if (first_ranks == 1 && second_ranks == 1 && ranks > 8) continue;
-    if (ranks > 1 && std::find(counts.begin(), counts.end(), ranks) == counts.end()) counts.push_back(ranks);
+    if (ranks > 1 && std::ranges::find(counts, ranks) == counts.end()) counts.push_back(ranks);
   }
   return counts;
 }

@@ -1,5 +1,7 @@
 #include "reduce/costs.h"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <map>
 
@@ -25,12 +27,6 @@ std::int64_t count_bytes(const PlannedUnit& unit, const PlannedUnit::DtypeOf& dt
 
 double whole_bytes_in(const PlannedUnit& unit, const PlannedUnit::DtypeOf& dtype_of) {
   return static_cast<double>(count_bytes(unit, dtype_of));
-}
-
-std::vector<at::ScalarType> dtypes_in(const PlannedUnit& unit, const PlannedUnit::DtypeOf& dtype_of) {
-  std::vector<at::ScalarType> dtypes(unit.parameters().size());
-  std::transform(unit.parameters().begin(), unit.parameters().end(), dtypes.begin(), dtype_of);
-  return dtypes;
 }
 
 // All ranks together have `bytes`, of which each gives an equal part to every rank of its group.
@@ -97,9 +93,9 @@ class Reductions {
       shapes.push_back({extent.rows, extent.row_bytes});
     }
     ByRank<ReadyGradients> ready;
-    ready.add(0, job_.ranks, {.dtypes = dtypes_in(unit_, term_dtype_), .place = place});
+    ready.add(0, job_.ranks, {.dtypes = c10::fmap(unit_.parameters(), term_dtype_), .place = place});
     const StagedPlan plan(Cut(std::move(shapes), job_.ranks / count_copies(), count_copies()), ready, job_.tree,
-                          dtypes_in(unit_, planned_sum_dtype), 0, route_.team);
+                          c10::fmap(unit_.parameters(), planned_sum_dtype), 0, route_.team);
     add_own_part(cost, plan.within_team());
     if (plan.between_teams() == nullptr) return;
     add_own_part(cost, *plan.between_teams());
@@ -190,11 +186,7 @@ PlannedUnit::PlannedUnit(std::vector<PlannedParameter> parameters, int shards, b
 }
 
 Layout PlannedUnit::layout(const DtypeOf& dtype_of) const {
-  std::vector<Extent> extents;
-  extents.reserve(parameters_.size());
-  for (const PlannedParameter& parameter : parameters_)
-    extents.push_back(extent_of(parameter.shape, dtype_of(parameter)));
-  return {std::move(extents), shards_};
+  return {c10::fmap(parameters_, [&](const PlannedParameter& p) { return extent_of(p.shape, dtype_of(p)); }), shards_};
 }
 
 at::ScalarType planned_sum_dtype(const PlannedParameter& parameter) {

@@ -31,10 +31,10 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
       first_of_all_(own.first_of_all),
       own_first_(own.first),
       is_absent_(own.by_parameter.size()),
-      grad_dtypes_(plan_->grad_dtypes()) {
+      grad_dtypes_(plan_->grad_dtypes) {
   const TraceRange range("exchange", group_->name());
   const c10::Device device = group_->device();
-  if (plan_->creates_graph()) graph_stream_ = current_stream(device);
+  if (plan_->creates_graph) graph_stream_ = current_stream(device);
   group_->count_exchange();
   const Charge charge = group_->charge_exchange(network.meter());
   for (std::size_t index = 0; own.is_absent_everywhere && index < is_absent_.size(); ++index) {
@@ -43,13 +43,13 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
   // The store may have to convert them, which is work for the computing's stream. They must outlive the fold.
   if (stream.is_beside(device)) existing_ = existing_gradients(*group_);
   const auto start = [&] {
-    Communicator& team = network.shards(plan_->route().team);
-    if (const auto& staged = plan_->staged()) {
+    Communicator& team = network.shards(plan_->route.team);
+    if (const auto& staged = plan_->staged) {
       terms_ = {staged->send_within_team(own.by_parameter, device, team),
                 [staged](const Arrival& arrival) { return staged->terms_within_team(arrival); }};
     } else {
       terms_ = sums_natively_ ? sum_natively(*group_, grad_dtypes_, own.by_parameter, team)
-                              : send_terms(plan_->direct(), own.by_parameter, team);
+                              : send_terms(plan_->direct, own.by_parameter, team);
     }
   };
   // The computing waits for the packing alone, and can then reuse the gradients' memory.
@@ -64,8 +64,8 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
 // For the stages that bring terms.
 Exchange::Stage Exchange::stage_after(Stage stage) const {
   if (stage == Stage::SummingReplicas || !changes_gradients()) return Stage::Stored;
-  if (plan_->route().kind == Route::Kind::Relayed) return sums_natively_ ? Stage::SummingReplicas : Stage::Relaying;
-  if (stage == Stage::Exchanging && plan_->route().team < network_.ranks()) return Stage::Crossing;
+  if (plan_->route.kind == Route::Kind::Relayed) return sums_natively_ ? Stage::SummingReplicas : Stage::Relaying;
+  if (stage == Stage::Exchanging && plan_->route.team < network_.ranks()) return Stage::Crossing;
   const bool spreads = group_->is_replicated() ? network_.ranks() > 1 : group_->replicas() > 1;
   return spreads ? Stage::Spreading : Stage::Stored;
 }
@@ -75,7 +75,7 @@ std::int64_t Exchange::end_of_all() const {
 }
 
 void Exchange::fold_into_gradients(std::vector<Total>& totals) {
-  if (!plan_->follows_tree()) return fold_from_left(*group_, totals);
+  if (!plan_->follows_tree) return fold_from_left(*group_, totals);
   fold_on_tree(*group_, totals, {first_of_all_, end_of_all(), plan_->place().backward});
 }
 
@@ -96,7 +96,7 @@ void Exchange::take_stage() {
   if (stage_ == Stage::Spreading) return finish_spreading();
   const Arrival arrival = terms_.work.wait();
   const Stage ended = std::exchange(stage_, stage_after(stage_));
-  if (ended == Stage::Crossing) return fold(plan_->staged()->sums_between_teams(arrival, origin()));
+  if (ended == Stage::Crossing) return fold(plan_->staged->sums_between_teams(arrival, origin()));
   if (stage_ == Stage::SummingReplicas) {
     terms_.work = network_.replicas(group_->owners()).all_reduce(arrival.bytes, Reduction::Sum);
     return;
@@ -108,7 +108,7 @@ void Exchange::take_terms(Pieces terms) {
   if (stage_ == Stage::Relaying) return start_relay(std::move(terms));
   const TreePlace& place = plan_->place();
   // The back end's sum stands for every rank's term.
-  const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route().team);
+  const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route.team);
   const std::int64_t first = own_first_ - member * (place.team > 1 ? 1 : place.branch);
   std::vector<Terms> sums = plan_->placed(std::move(terms), network_.rank() - member, first);
   if (place.team > 1) add_to_team_branch(sums);
@@ -123,7 +123,7 @@ void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
     if (plan_->count_senders(index) > 0) branch.note_terms(is_absent_[index]);
     is_absent_[index] = branch.is_absent;
   }
-  const std::vector<TreeJob> jobs = jobs_for(sums, plan_->sum_dtypes());
+  const std::vector<TreeJob> jobs = jobs_for(sums, plan_->sum_dtypes);
   const int team = plan_->place().team;
   if (changes_gradients()) {
     close_branches(jobs, group_->step().tree(), group_->fold_rule().divisor);
@@ -144,17 +144,17 @@ void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
 }
 
 void Exchange::start_crossing(std::vector<Terms> sums) {
-  const int team = plan_->route().team;
+  const int team = plan_->route.team;
   if (const TreePlace& place = plan_->place(); place.team == 1) {
     const std::int64_t first = own_first_ - network_.rank() % team * place.branch;
-    fold_branches(jobs_for(sums, plan_->sum_dtypes()), plan_->tree(), first, first + team * place.branch,
+    fold_branches(jobs_for(sums, plan_->sum_dtypes), plan_->tree, first, first + team * place.branch,
                   group_->fold_rule().divisor);
   }
   std::vector<at::Tensor> earlier;
-  for (std::size_t index = 0; plan_->has_replica_sums() && index < sums.size(); ++index) {
+  for (std::size_t index = 0; plan_->has_replica_sums && index < sums.size(); ++index) {
     earlier.push_back(std::exchange(group_->parameters()[index]->kept.for_replicas, {}));
   }
-  terms_.work = plan_->staged()->send_between_teams(earlier, sums, origin(), group_->device(), network_.replicas(team));
+  terms_.work = plan_->staged->send_between_teams(earlier, sums, origin(), group_->device(), network_.replicas(team));
 }
 
 void Exchange::fold(std::vector<Terms> sums) {
@@ -165,7 +165,7 @@ void Exchange::fold(std::vector<Terms> sums) {
     std::vector<Total> totals;
     totals.reserve(targets.size());
     for (const auto& [index, previous, total] : targets) {
-      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous, total});
+      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes[index], previous, total});
     }
     fold_into_gradients(totals);
   });
@@ -173,8 +173,7 @@ void Exchange::fold(std::vector<Terms> sums) {
 
 // Its whole is a replicated unit's gradients, or this rank's shards of them.
 Layout Exchange::layout_of_spread() const {
-  return plan_->staged() ? group_->layouts().among_replicas(grad_dtypes_)
-                         : group_->layouts().among_owners(grad_dtypes_);
+  return plan_->staged ? group_->layouts().among_replicas(grad_dtypes_) : group_->layouts().among_owners(grad_dtypes_);
 }
 
 void Exchange::fold_and_spread(std::vector<Terms>& sums) {
@@ -188,10 +187,10 @@ void Exchange::fold_and_spread(std::vector<Terms>& sums) {
       at::Tensor previous = existing[index];
       if (previous.defined()) {
         const at::Tensor rows =
-            plan_->staged() ? group_->parameters()[index]->flat_rows(previous) : previous.contiguous();
+            plan_->staged ? group_->parameters()[index]->flat_rows(previous) : previous.contiguous();
         previous = owned_piece(rows, folders.rank(), folders.ranks());
       }
-      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes()[index], previous,
+      totals.push_back({index, std::move(sums[index]), plan_->sum_dtypes[index], previous,
                         view_bytes(buffer, pieces[index], grad_dtypes_[index])});
     }
     fold_into_gradients(totals);
@@ -215,20 +214,20 @@ void Exchange::finish_spreading() {
 void Exchange::store(const GradientWriter& write) {
   stage_ = Stage::Stored;
   std::vector<at::ScalarType> dtypes = grad_dtypes_;
-  const bool has_stand_ins = std::any_of(is_absent_.begin(), is_absent_.end(), [](auto& each) { return bool(each); });
+  const bool has_stand_ins = std::ranges::any_of(is_absent_, [](auto& each) { return bool(each); });
   if (has_stand_ins && !group_->device().is_cpu()) current_stream(group_->device()).synchronize();
   for (std::size_t index = 0; index < dtypes.size(); ++index) {
     if (is_absent_[index] && is_absent_[index]()) dtypes[index] = kUnused;
   }
   store_gradients(*group_, dtypes, graph_stream_, write);
   if (!group_->step().follows_tree()) return;
-  if (!plan_->follows_tree()) group_->step().tree_state().forget();
+  if (!plan_->follows_tree) group_->step().tree_state().forget();
   group_->step().tree_state().end_fold(end_of_all() % group_->step().tree().period() != 0, group_->device().is_cpu());
 }
 
 void Exchange::start_relay(Pieces terms) {
   const bool relays = group_->behaviour().sync_replicas;
-  std::vector<at::ScalarType> sum_dtypes = plan_->sum_dtypes();
+  std::vector<at::ScalarType> sum_dtypes = plan_->sum_dtypes;
   std::vector<at::Tensor> kept_sums(terms.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
     Parameter& parameter = *group_->parameters()[index];

@@ -56,45 +56,44 @@ void connect_route(const ParameterGroup& group, Network& network) {
   network.replicas(team).connect_pairs(network.device());
 }
 
-ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> ready, const Network& network)
-    : ready_(std::move(ready)),
-      has_replica_sums_(!ready_.all([](const ReadyGradients& each) { return !each.has_replica_sums; })),
-      follows_tree_(group.step().follows_tree() && !has_replica_sums_),
-      tree_(follows_tree_ ? group.step().tree() : ReductionTree()),
-      route_(route_of(group, ready_, has_replica_sums_, network)),
-      grad_dtypes_(group.parameters().size(), kUnused),
-      sum_dtypes_(grad_dtypes_) {
-  for (const auto& [first, end, theirs] : ready_.runs()) {
-    creates_graph_ = creates_graph_ || theirs.creates_graph;
+ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> by_rank, const Network& network)
+    : ready(std::move(by_rank)),
+      has_replica_sums(!ready.all([](const ReadyGradients& each) { return !each.has_replica_sums; })),
+      follows_tree(group.step().follows_tree() && !has_replica_sums),
+      tree(follows_tree ? group.step().tree() : ReductionTree()),
+      route(route_of(group, ready, has_replica_sums, network)),
+      grad_dtypes(group.parameters().size(), kUnused),
+      sum_dtypes(grad_dtypes) {
+  for (const auto& [first, end, theirs] : ready.runs()) {
+    creates_graph = creates_graph || theirs.creates_graph;
     for (const auto* dtypes : {&theirs.dtypes, &theirs.earlier_dtypes}) {
       for (std::size_t index = 0; index < dtypes->size(); ++index) {
         if ((*dtypes)[index] == kUnused) continue;
-        promote(grad_dtypes_[index], group.parameters()[index]->grad_dtype((*dtypes)[index]));
-        promote(sum_dtypes_[index], group.parameters()[index]->sum_dtype((*dtypes)[index]));
+        promote(grad_dtypes[index], group.parameters()[index]->grad_dtype((*dtypes)[index]));
+        promote(sum_dtypes[index], group.parameters()[index]->sum_dtype((*dtypes)[index]));
       }
     }
   }
-  if (route_.kind == Route::Kind::Staged) {
-    staged_ =
-        std::make_shared<StagedPlan>(group.layouts().cut(), ready_, tree_, sum_dtypes_, group.rank(), route_.team);
+  if (route.kind == Route::Kind::Staged) {
+    staged = std::make_shared<StagedPlan>(group.layouts().cut(), ready, tree, sum_dtypes, group.rank(), route.team);
   } else {
-    direct_ = std::make_shared<DirectPlan>(group, ready_);
+    direct = std::make_shared<DirectPlan>(group, ready);
   }
 }
 
 int ExchangePlan::count_senders(std::size_t parameter) const {
   int senders = 0;
-  for (const auto& [first, end, theirs] : ready_.runs())
+  for (const auto& [first, end, theirs] : ready.runs())
     senders += theirs.dtypes[parameter] == kUnused ? 0 : end - first;
   return senders;
 }
 
 std::vector<Terms> ExchangePlan::placed(Pieces terms, int first_rank, std::int64_t first) const {
   const std::int64_t span = place().team > 1 ? 1 : place().branch;
-  const int level = tree_.level_of(span);
+  const int level = tree.level_of(span);
   std::vector<Terms> sums(terms.size());
   for (std::size_t index = 0; index < terms.size(); ++index) {
-    auto senders = ready_.runs().begin();
+    auto senders = ready.runs().begin();
     int rank = first_rank;
     for (TermRun& run : terms[index]) {
       while (senders->end <= rank || senders->value.dtypes[index] == kUnused) ++senders;

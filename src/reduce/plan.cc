@@ -1,5 +1,6 @@
 #include "isoshard/plan.h"
 
+#include <ATen/core/functional.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -30,14 +31,6 @@ std::int64_t first_ranks_bytes(const Layout& layout) {
   std::int64_t bytes = 0;
   for (const ByteRange& piece : layout.pieces_in_parcel(0)) bytes += piece.size;
   return bytes;
-}
-
-bool are_alike(const std::vector<PlannedParameter>& first, const std::vector<PlannedParameter>& second) {
-  const auto facts = [](const PlannedParameter& p) {
-    return std::tie(p.shape, p.stored_dtype, p.compute_dtype, p.is_table, p.is_cut_evenly);
-  };
-  return std::equal(first.begin(), first.end(), second.begin(), second.end(),
-                    [&](auto& a, auto& b) { return facts(a) == facts(b); });
 }
 
 void require_plannable(const PlannedJob& job) {
@@ -72,7 +65,7 @@ class Planner {
     for (auto parameters = units.begin(); parameters != units.end(); ++parameters) {
       const PlannedUnit unit(*parameters, sharding_.shards, sharding_.is_replicated);
       // A model's blocks are mostly alike, and the tables of a large job take a while.
-      if (parameters == units.begin() || !are_alike(*parameters, parameters[-1])) {
+      if (parameters == units.begin() || *parameters != parameters[-1]) {
         reductions = cost_of_reductions(unit, job_, turns_);
       }
       add_reductions(unit, reductions);
@@ -173,10 +166,7 @@ std::vector<Plan> plan(const PlannedModel& units, const PlannedJob& job) {
                                   {.name = "zero2", .shards = job.ranks, .reshards = false},
                                   {.name = "full", .shards = job.ranks}};
   if (job.shards < job.ranks) shardings.push_back({"hsdp", job.shards});
-  std::vector<Plan> plans;
-  plans.reserve(shardings.size());
-  for (const Sharding& sharding : shardings) plans.push_back(Planner(job, sharding).plan(units));
-  return plans;
+  return c10::fmap(shardings, [&](const Sharding& sharding) { return Planner(job, sharding).plan(units); });
 }
 
 Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::int64_t device_bytes) {
@@ -196,7 +186,7 @@ Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::
       choices.push_back({other, result, result.total() <= device_bytes / 4 * 3});
     }
   }
-  return *std::min_element(choices.begin(), choices.end(), [&](auto& a, auto& b) { return cost(a) < cost(b); });
+  return *std::ranges::min_element(choices, [&](auto& a, auto& b) { return cost(a) < cost(b); });
 }
 
 std::vector<std::string> warnings_about(const PlannedModel& units, const PlannedJob& job) {

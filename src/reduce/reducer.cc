@@ -10,8 +10,7 @@ std::shared_ptr<const ExchangePlan> Reducer::plan_for(const GroupRef& group, ByR
   if (!plans_.contains(group->id()))
     std::erase_if(plans_, [](const auto& entry) { return entry.second.group.expired(); });
   auto& recent = plans_.try_emplace(group->id(), Plans{group}).first->second.recent;
-  const auto known =
-      std::find_if(recent.begin(), recent.end(), [&](const auto& plan) { return plan->ready() == ready; });
+  const auto known = std::ranges::find_if(recent, [&](const auto& plan) { return plan->ready == ready; });
   if (known != recent.end()) return *known;
   if (recent.size() == kMostPlans) recent.pop_front();
   return recent.emplace_back(std::make_shared<ExchangePlan>(*group, std::move(ready), network_));
@@ -22,8 +21,7 @@ void Reducer::reduce(const GroupRef& group, const OwnTerms& own, ByRank<ReadyGra
 }
 
 bool Reducer::is_reducing(const ParameterGroup& group) const {
-  return std::any_of(exchanges_.begin(), exchanges_.end(),
-                     [&](const Exchange& e) { return e.group().get() == &group; });
+  return std::ranges::any_of(exchanges_, [&](const Exchange& e) { return e.group().get() == &group; });
 }
 
 void Reducer::advance(std::size_t count) {

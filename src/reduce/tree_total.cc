@@ -33,7 +33,7 @@ bool is_rounded(const Total& total, const FoldRule& rule) {
 // Takes the finished branches out of the terms, and returns the sum that has them once `folds` have run.
 at::Tensor add_finished_branches(Total& total, bool owns_previous, int top, c10::Device device,
                                  std::vector<FoldJob>& folds) {
-  const auto open = std::find_if(total.terms.begin(), total.terms.end(), [&](auto& sum) { return sum.level < top; });
+  const auto open = std::ranges::find_if(total.terms, [&](auto& sum) { return sum.level < top; });
   std::vector<TermRun> finished = runs_of({total.terms.begin(), open});
   total.terms.erase(total.terms.begin(), open);
   if (finished.empty() && (owns_previous || !total.previous.defined())) return total.previous;

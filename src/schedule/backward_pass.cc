@@ -1,5 +1,6 @@
 #include "schedule/backward_pass.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/StringUtil.h>
 
@@ -31,9 +32,8 @@ void require_all_can_share(const Requests& requests) {
 
 // Without this, a rank that tries a failed backward again would join what is left of the others' first try.
 void require_same_backward(const Requests& requests) {
-  const auto [behind, ahead] =
-      std::minmax_element(requests.runs().begin(), requests.runs().end(),
-                          [](auto& a, auto& b) { return a.value.earlier_rounds < b.value.earlier_rounds; });
+  const auto [behind, ahead] = std::ranges::minmax_element(
+      requests.runs(), [](auto& a, auto& b) { return a.value.earlier_rounds < b.value.earlier_rounds; });
   if (behind->value.earlier_rounds == ahead->value.earlier_rounds) return;
   throw Error("ranks are out of step. Rank ", behind->first, " has begun a new backward, and rank ", ahead->first,
               " is part way through one, so a backward failed on some ranks only. ",
@@ -107,7 +107,7 @@ std::vector<GatherRequest> BackwardPass::choose_prefetch(const ScheduledRef& gro
   std::vector<GatherRequest> requests;
   const auto ask_for = [&](const ScheduledRef& next) {
     if (!next || next == group || next->is_replicated() || next->residence() != Residence::Sharded) return;
-    const bool is_asked_for = std::count(requests.begin(), requests.end(), gather_request_for(*next)) > 0;
+    const bool is_asked_for = std::ranges::count(requests, gather_request_for(*next)) > 0;
     if (!is_asked_for && next->behaviour().gather_in_backward && !progress_.has_passed(*next)) {
       requests.push_back(gather_request_for(*next));
     }
@@ -145,8 +145,8 @@ void BackwardPass::finish() {
   if (!leaves_exchanges_running_ && !is_local) coordinator_.carry_out(request, [&] { mesh_->reducer().finish(); });
   const auto could_have_come = [&](const Parameter* parameter) { return has_nested_ || outlook_.reaches(*parameter); };
   if (!is_local) {
-    coordinator_.end_backward(
-        pass_, is_repeatable_ && !creates_graph_ && std::none_of(missing_.begin(), missing_.end(), could_have_come));
+    coordinator_.end_backward(pass_,
+                              is_repeatable_ && !creates_graph_ && std::ranges::none_of(missing_, could_have_come));
   }
   if (leaves_exchanges_running_) mesh_->leave_exchanges_running();
   // Every rank served the same groups, whichever of them it ran.
@@ -158,10 +158,8 @@ void BackwardPass::finish() {
     keep_gradients(*group, creates_graph_);
   }
   // One that gave a model no gradient on any rank, as when the model is frozen, is none of its micro-batches.
-  std::vector<ScheduledRef> exchanged;
-  std::copy_if(groups.begin(), groups.end(), std::back_inserter(exchanged),
-               [&](const ScheduledRef& group) { return ever_offered_.contains(group->id()); });
-  if (!leaves_exchanges_running_) pass_wave(exchanged);
+  const auto was_offered = [&](const ScheduledRef& group) { return ever_offered_.contains(group->id()); };
+  if (!leaves_exchanges_running_) pass_wave(c10::filter(groups, was_offered));
   end();
 }
 
@@ -207,7 +205,7 @@ bool BackwardPass::may_precede_step(const ScheduledGroup& group) const {
 // As under DDP, ranks may then run different numbers of backwards.
 bool BackwardPass::needs_no_other_rank(const std::vector<ScheduledRef>& groups) const {
   const auto keeps_its_own = [](const ScheduledRef& g) { return g->is_replicated() && !g->behaviour().sync_gradients; };
-  return rounds_ == 0 && !groups.empty() && std::all_of(groups.begin(), groups.end(), keeps_its_own);
+  return rounds_ == 0 && !groups.empty() && std::ranges::all_of(groups, keeps_its_own);
 }
 
 bool BackwardPass::is_done_with(const ScheduledGroup& group) const {
@@ -270,9 +268,9 @@ void BackwardPass::note_missing_gradients(const ScheduledGroup& group) {
 const ReadyGradients* BackwardPass::foreseen_offer(const ScheduledGroup& group) const {
   const Request* const request = coordinator_.foreseen_request(pass_);
   if (request == nullptr) return nullptr;
-  const auto offer = std::find_if(request->ready.begin(), request->ready.end(), [&](const ReadyGradients& ready) {
+  const auto offer = std::ranges::find_if(request->ready, [&](const ReadyGradients& ready) {
     return ready.group.id == group.id() && ready.dtypes.size() == group.parameters().size() &&
-           std::count(ready.dtypes.begin(), ready.dtypes.end(), kUnused) < std::ssize(ready.dtypes);
+           std::ranges::count(ready.dtypes, kUnused) < std::ssize(ready.dtypes);
   });
   return offer == request->ready.end() ? nullptr : &*offer;
 }

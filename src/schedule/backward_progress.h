@@ -43,9 +43,7 @@ class BackwardProgress {
     GroupId group;
     int kind;
 
-    bool operator<(const CallBoundary& other) const {
-      return std::tie(sequence, group, kind) < std::tie(other.sequence, other.group, other.kind);
-    }
+    auto operator<=>(const CallBoundary&) const = default;
   };
   std::vector<CallBoundary> take_boundaries() { return std::exchange(boundaries_, {}); }
 

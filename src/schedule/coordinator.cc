@@ -33,25 +33,17 @@ Coordinator::Coordinator(Network& network) : network_(network), replayer_(networ
   network_.during_long_waits([this] { look_for_leavers(); });
 }
 
-Round Coordinator::meet(Request request, const std::optional<Opening>& opening) {
+Round Coordinator::meet(Request request, const std::optional<Opening>& opening, Tally* tally) {
   if (Round recorded = replay(request, opening)) return recorded;
   Envelope own{std::move(request)};
-  Tally none;
-  return hold_round(own, opening, none);
-}
-
-Round Coordinator::meet(Request request, Tally& tally) {
-  replay(request, {});  // No recording has a share.
-  Envelope own{std::move(request)};
-  return hold_round(own, {}, tally);
+  return hold_round(own, opening, tally);
 }
 
 void Coordinator::close_forward(PassNumber pass, const ScheduledGroup& root, bool is_repeatable) {
   Envelope own{{.purpose = Purpose::EndForward, .subject = root.name(), .needed = {root.id()}}};
-  replay(own.request, {});  // Nor this round.
+  replay(own.request, {});  // No recording has this round.
   own.is_repeatable = is_repeatable;
-  Tally none;
-  hold_round(own, {}, none, &is_repeatable);
+  hold_round(own, {}, nullptr, &is_repeatable);
   replayer_.end_forward(pass, root.id(), is_repeatable);
 }
 
@@ -89,7 +81,7 @@ void Coordinator::serve_remaining_transfers(const Request& request) {
   }
 }
 
-Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& opening, Tally& tally, bool* is_repeatable) {
+Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& opening, Tally* tally, bool* is_repeatable) {
   const RecordingRef left = replayer_.replayed();
   if (left) {
     note_place(own);
@@ -105,8 +97,8 @@ Round Coordinator::hold_round(Envelope& own, const std::optional<Opening>& openi
   own.opens = opening.has_value();
   own.recording = opening ? replayer_.offer(*opening, own.request) : 0;
 
-  Bundle bundle = share(own.request, wire::encode(own), std::move(tally));
-  tally = std::move(bundle.tally);
+  Bundle bundle = share(own.request, wire::encode(own), tally != nullptr ? std::move(*tally) : Tally());
+  if (tally != nullptr) *tally = std::move(bundle.tally);
   const Envelopes envelopes = decoded<Envelope>(bundle);
   wait_for(own.request, [&] { require_none_has_finished(envelopes); });
   watch_.reset();

@@ -24,9 +24,8 @@ class Coordinator {
   ~Coordinator() { network_.during_long_waits({}); }
 
   // Returns every rank's request. Throws on all ranks if the requests cannot be served together, or one has a failure.
-  Round meet(Request request, const std::optional<Opening>& opening = {});
-  // The same, and `tally` becomes that of all ranks.
-  Round meet(Request request, Tally& tally);
+  // A `tally` becomes that of all ranks. No recording has a round with one.
+  Round meet(Request request, const std::optional<Opening>& opening = {}, Tally* tally = nullptr);
 
   // For the pass whose opening round has just been met.
   PassNumber current_pass() const { return replayer_.current_pass(); }
@@ -84,7 +83,7 @@ class Coordinator {
   };
 
   Round replay(Request& request, const std::optional<Opening>& opening);
-  Round hold_round(Envelope& own, const std::optional<Opening>& opening, Tally& tally, bool* is_repeatable = nullptr);
+  Round hold_round(Envelope& own, const std::optional<Opening>& opening, Tally* tally, bool* is_repeatable = nullptr);
   void check(const Envelopes& envelopes, const Requests& requests, const Recording* left, const Request& own);
   void compare_replicas(const Envelopes& envelopes, const Request& own);
   void note_place(Envelope& own) const;

@@ -1,4 +1,5 @@
 // The calls of `Engine` that move tensors of the caller's: `broadcast`, `deliver` and `gather`.
+#include <ATen/core/functional.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -27,13 +28,11 @@ std::vector<std::int64_t> bytes_by_peer(const std::vector<Delivery>& deliveries,
 // Each one's place among the parcels, which begin at `starts`.
 std::vector<at::Tensor> places_in(const at::Tensor& parcels, std::vector<std::int64_t> starts,
                                   const std::vector<Delivery>& deliveries) {
-  std::vector<at::Tensor> places;
-  places.reserve(deliveries.size());
-  for (const Delivery& delivery : deliveries) {
-    places.push_back(view_bytes(parcels, {starts[delivery.peer], bytes_in(delivery)}, delivery.tensor.scalar_type()));
-    starts[delivery.peer] += aligned(bytes_in(delivery));
-  }
-  return places;
+  return c10::fmap(deliveries, [&](const Delivery& delivery) {
+    const ByteRange place{starts[delivery.peer], bytes_in(delivery)};
+    starts[delivery.peer] += aligned(place.size);
+    return view_bytes(parcels, place, delivery.tensor.scalar_type());
+  });
 }
 
 // Tensors from any rank to any other, in one all-to-all.
@@ -95,10 +94,11 @@ void hand_to_first_rank(const std::vector<at::Tensor>& batch, int source, Networ
 
 // Rank 0 owns all of a parameter that has one row, so gathering such parameters is a broadcast.
 void send(const std::vector<at::Tensor>& batch, Network& network) {
-  std::vector<Extent> extents;
-  extents.reserve(batch.size());
-  for (const at::Tensor& part : batch) extents.push_back({1, part.numel()});
-  const Layout layout(std::move(extents), network.ranks());
+  const Layout layout(c10::fmap(batch,
+                                [](const at::Tensor& part) {
+                                  return Extent{1, part.numel()};
+                                }),
+                      network.ranks());
   const auto write = [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
     std::vector<Cast> copies;
     for (std::size_t index = 0; index < batch.size(); ++index) {

@@ -53,15 +53,12 @@ std::string Engine::transport() const { return mesh_->network().transport(); }
 Traffic Engine::traffic() const { return mesh_->network().traffic(); }
 
 std::vector<std::string> Engine::share(const std::string& purpose, const std::string& message) const {
-  Tally none;
-  return messages_of(*scheduler_->share(mesh_, {.subject = purpose, .message = message}, none));
+  return messages_of(*scheduler_->share(mesh_, {.subject = purpose, .message = message}));
 }
 
 void Engine::together(const std::string& purpose, const std::function<void()>& step) const {
-  Tally none;
   const std::string failure = failure_on(rank(), step);
-  scheduler_->share(mesh_, {.subject = purpose, .failure = failure.empty() ? "" : "in " + purpose + ", " + failure},
-                    none);
+  scheduler_->share(mesh_, {.subject = purpose, .failure = failure.empty() ? "" : "in " + purpose + ", " + failure});
 }
 
 Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>& count) const {
@@ -71,7 +68,7 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
   Tally tally;
   std::vector<std::int64_t>& on_host = counts.takes_maximum ? tally.maxima : tally.sums;
   on_host = counts.on_host;
-  const auto headers = scheduler_->share(mesh_, request, tally)->map([](const Request& each) {
+  const auto headers = scheduler_->share(mesh_, request, &tally)->map([](const Request& each) {
     return wire::decode<CountsHeader>(each.message);
   });
   counts.on_host = on_host;

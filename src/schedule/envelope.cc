@@ -91,8 +91,8 @@ std::string explain_leaving(const Envelopes& envelopes) {
   const auto place_of = [](const Envelope& e) { return std::tie(e.standing, e.rounds_followed, e.transfers_started); };
   if (envelopes.all([&](const Envelope& envelope) { return place_of(envelope) == place_of(envelopes.front()); }))
     return {};
-  const auto* leaver = &*std::min_element(envelopes.runs().begin(), envelopes.runs().end(),
-                                          [&](auto& a, auto& b) { return place_of(a.value) < place_of(b.value); });
+  const auto* leaver = &*std::ranges::min_element(
+      envelopes.runs(), [&](auto& a, auto& b) { return place_of(a.value) < place_of(b.value); });
   const std::string cause =
       leaver->value.was_abandoned
           ? c10::str("Rank ", leaver->first, " stopped part way through one, so a backward failed on some ranks only.")

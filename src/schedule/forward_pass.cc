@@ -155,7 +155,7 @@ std::vector<GatherRequest> ForwardPass::choose_prefetch(const ScheduledRef& grou
     if (!next || next == group || next->is_replicated() || !next->is_related_to(*first_)) return false;
     if (is_fresh(*next) || next->is_in_use() || next->residence() == Residence::Gathering) return false;
     const auto is_it = [&](const GatherRequest& request) { return request.id == next->id(); };
-    if (next->trust().is_lost() || std::any_of(requests.begin(), requests.end(), is_it)) return false;
+    if (next->trust().is_lost() || std::ranges::any_of(requests, is_it)) return false;
     coordinator_.store_writes(*next);
     next->release();
     next->refresh();

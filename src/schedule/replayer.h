@@ -40,7 +40,7 @@ class Recordings {
  public:
   // Null unless that pass has repeated often enough.
   RecordingRef find(std::uint64_t key) const {
-    const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& e) { return e.key == key; });
+    const auto entry = std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == key; });
     return entry != entries_.end() && entry->backoff.is_over() ? entry->recording : nullptr;
   }
 
@@ -65,7 +65,7 @@ class Recordings {
   };
 
   Entry& entry_for(std::uint64_t key) {
-    const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& e) { return e.key == key; });
+    const auto entry = std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == key; });
     if (entry != entries_.end()) return *entry;
     if (entries_.size() == kMostEntries) entries_.pop_front();
     return entries_.emplace_back(Entry{key});

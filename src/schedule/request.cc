@@ -18,7 +18,10 @@ std::string activity_of(const Request& request) {
 }
 
 std::vector<std::string> messages_of(const Requests& requests) {
-  return requests.map([](const Request& request) { return request.message; }).expanded();
+  std::vector<std::string> messages;
+  for (const auto& [first, end, request] : requests.runs())
+    messages.insert(messages.end(), end - first, request.message);
+  return messages;
 }
 
 bool all_need_the_same(const Requests& requests) {
@@ -28,7 +31,7 @@ bool all_need_the_same(const Requests& requests) {
 std::vector<GroupId> agreed_prefetch(const Requests& requests) {
   std::vector<GroupId> groups;
   for (const GatherRequest& wanted : requests.front().prefetch) {
-    const auto wants = [&](const Request& r) { return std::count(r.prefetch.begin(), r.prefetch.end(), wanted) > 0; };
+    const auto wants = [&](const Request& r) { return std::ranges::count(r.prefetch, wanted) > 0; };
     if (requests.all(wants)) groups.push_back(wanted.id);
   }
   return groups;

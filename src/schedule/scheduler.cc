@@ -84,14 +84,14 @@ void Scheduler::after_forward(const ScheduledRef& group, const std::vector<at::T
 
 void Scheduler::abandon_forward(const ScheduledRef& group, std::uintptr_t tag) {
   const auto is_open = [&](const ForwardRef& forward) {
-    return std::any_of(forward->frames.begin(), forward->frames.end(),
-                       [&](const Frame& frame) { return frame.tag == tag && frame.group == group; });
+    return std::ranges::any_of(forward->frames,
+                               [&](const Frame& frame) { return frame.tag == tag && frame.group == group; });
   };
   ForwardRef forward;
   {
     const Mesh::Entry entry(*group->mesh());
     const std::lock_guard lock(mutex_);
-    if (tag != 0 && std::none_of(forwards_.begin(), forwards_.end(), is_open)) return;
+    if (tag != 0 && std::ranges::none_of(forwards_, is_open)) return;
     forward = pop_frame(group).first;
   }
   end_if_over(forward, /*has_failed=*/true);
@@ -265,17 +265,17 @@ void Scheduler::leave_exchanges_running(const Model& model) {
   for (const std::shared_ptr<Mesh>& mesh : model.meshes) backward_on(mesh)->leave_exchanges_running();
 }
 
-Round Scheduler::share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally) {
+Round Scheduler::share(const std::shared_ptr<Mesh>& mesh, Request request, Tally* tally) {
   Mesh::Entry{*mesh}.require_idle_engine(request.subject);
   const std::shared_ptr<BackwardPass> pass = internals::in_backward() ? backward_on(mesh) : nullptr;
   const Mesh::Entry entry(*mesh);
   // In a backward, ranks may come to it in different rounds. The one after they all have is for this alone.
   if (pass) pass->wait_for_all_in(request.subject);
-  return mesh->coordinator().meet(std::move(request), tally);
+  return mesh->coordinator().meet(std::move(request), {}, tally);
 }
 
 bool Scheduler::Backward::claims_this_thread() {
-  if (std::find(threads.begin(), threads.end(), std::this_thread::get_id()) != threads.end()) return true;
+  if (std::ranges::find(threads, std::this_thread::get_id()) != threads.end()) return true;
   if (task.is_current()) threads.push_back(std::this_thread::get_id());
   return task.is_current();
 }
@@ -317,7 +317,7 @@ std::shared_ptr<BackwardPass> Scheduler::backward_on(const std::shared_ptr<Mesh>
       BackwardProgress(mesh->calls(), [this](internals::Node& node, const Call& call) { hook_node(node, call); }));
   const std::lock_guard lock(mutex_);
   // A pass must not outlive the task whose graph it reads, so one that begins in a nested backward ends with that.
-  const auto current = std::find_if(backwards_.begin(), backwards_.end(), [](auto& b) { return b->task.is_current(); });
+  const auto current = std::ranges::find_if(backwards_, [](auto& b) { return b->task.is_current(); });
   return (current == backwards_.end() ? begin_backward() : *current)->passes[mesh->number()] = pass;
 }
 

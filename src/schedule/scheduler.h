@@ -23,7 +23,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   std::shared_ptr<Mesh> add_mesh(std::unique_ptr<Network> network);
 
-  // See `Unit::before_tagged_forward`. Zero is no tag.
+  // See `Unit::before_forward`. Zero is no tag.
   void before_forward(const ScheduledRef& group, std::uintptr_t tag);
   void after_forward(const ScheduledRef& group, const std::vector<at::Tensor>& outputs, bool more_follows);
   void abandon_forward(const ScheduledRef& group, std::uintptr_t tag);
@@ -38,7 +38,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void leave_exchanges_running(const Model& model);
 
   // A round for `request`, within this thread's backward if it is in one. `tally` becomes that of all ranks.
-  Round share(const std::shared_ptr<Mesh>& mesh, Request request, Tally& tally);
+  Round share(const std::shared_ptr<Mesh>& mesh, Request request, Tally* tally = nullptr);
 
  private:
   struct Frame {

@@ -160,7 +160,7 @@ void Step::stand_by(bool has_joined) const {
 }
 
 void Step::add_loss(const at::Tensor& loss) {
-  if (std::none_of(model_.begin(), model_.end(), std::mem_fn(&Unit::runs_filler)))
+  if (std::ranges::none_of(model_, std::mem_fn(&Unit::runs_filler)))
     losses_.push_back(loss.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true));
 }
 

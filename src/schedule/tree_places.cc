@@ -59,9 +59,8 @@ void place_in_step(const ParameterGroup& group, std::int64_t wave, OwnTerms& own
 void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready) {
   const auto& parameters = group.parameters();
   ready.has_replica_sums =
-      group.replicas() > 1 &&
-      (!group.behaviour().sync_replicas ||
-       std::any_of(parameters.begin(), parameters.end(), [](auto& p) { return p->kept.for_replicas.defined(); }));
+      group.replicas() > 1 && (!group.behaviour().sync_replicas ||
+                               std::ranges::any_of(parameters, [](auto& p) { return p->kept.for_replicas.defined(); }));
   if (ready.has_replica_sums && ready.place.branch > 1) {
     throw Error("unit '", group.name(),
                 "' holds gradients from backwards with requires_all_reduce off, and this step is ",

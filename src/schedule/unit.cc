@@ -18,16 +18,12 @@ void join_in_one_model(const GroupsByMesh& by_mesh, const std::vector<ScheduledR
   for (const auto& [number, groups] : by_mesh) model->meshes.push_back(groups.front()->mesh());
   for (const auto& [number, groups] : by_mesh) {
     for (const ScheduledRef& group : groups) {
-      group->join(model, std::count(root.begin(), root.end(), group) > 0, /*has_siblings=*/groups.size() > 1);
+      group->join(model, std::ranges::count(root, group) > 0, /*has_siblings=*/groups.size() > 1);
     }
   }
 }
 
 }  // namespace
-
-Unit::Unit(const Engine& engine, const std::string& name, std::shared_ptr<ParameterStore> store, Strategy strategy,
-           Precision precision, Placement placement)
-    : Unit(name, {{engine, std::move(store), strategy, std::move(precision), placement}}) {}
 
 Unit::Unit(std::shared_ptr<Scheduler> scheduler, Groups groups)
     : scheduler_(std::move(scheduler)), groups_(std::move(groups)) {}
@@ -49,8 +45,7 @@ Unit::Unit(const std::string& name, std::vector<GroupOptions> groups) {
       const auto mesh = weak_mesh.lock();
       if (!scheduler || !mesh)
         throw Error("", purpose, " needs its model, which has been deleted. Keep the model alive.");
-      Tally none;
-      return messages_of(*scheduler->share(mesh, {.subject = purpose, .message = message}, none));
+      return messages_of(*scheduler->share(mesh, {.subject = purpose, .message = message}));
     };
     group->connect(scheduler_->gate_for(group), share);
     by_mesh[engine.mesh_->number()].push_back(group);
@@ -63,7 +58,7 @@ void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
   std::vector<std::pair<Scheduler*, GroupsByMesh>> parts;
   for (const auto& [name, unit] : model) {
     Scheduler* const scheduler = unit.scheduler_.get();
-    auto part = std::find_if(parts.begin(), parts.end(), [&](const auto& each) { return each.first == scheduler; });
+    auto part = std::ranges::find_if(parts, [&](const auto& each) { return each.first == scheduler; });
     if (part == parts.end()) part = parts.insert(part, {scheduler, {}});
     for (const ScheduledRef& group : unit.groups_) {
       group->rename(name);
@@ -76,7 +71,7 @@ void Unit::link(const std::vector<std::pair<std::string, Unit>>& model) {
       Mesh& mesh = *groups.front()->mesh();
       const Mesh::Entry entry(mesh);
       const auto is_new = [](const ScheduledRef& group) { return group->id() == kNoGroup; };
-      if (std::any_of(groups.begin(), groups.end(), is_new)) mesh.coordinator().enrol(groups);
+      if (std::ranges::any_of(groups, is_new)) mesh.coordinator().enrol(groups);
     }
   }
 }
@@ -132,7 +127,7 @@ std::vector<at::Tensor> Unit::after_forward(std::vector<at::Tensor> outputs, boo
     // The gathered memory is about to be used for something else. The copy is part of the user's graph.
     for (at::Tensor& output : outputs) {
       const auto lends = [&](const ScheduledRef& group) { return group->shares_memory_with(output); };
-      if (std::any_of(groups_.begin(), groups_.end(), lends)) output = output.clone();
+      if (std::ranges::any_of(groups_, lends)) output = output.clone();
     }
     while (open > 0) scheduler_->after_forward(groups_[--open], outputs, more_follows);
   } catch (...) {
@@ -186,8 +181,7 @@ std::vector<std::vector<std::weak_ptr<ScheduledGroup>>> Unit::groups_to_prefetch
   for (const Unit& unit : units) {
     bool has_any = false;
     for (const ScheduledRef& theirs : unit.groups_) {
-      const auto ours =
-          std::find_if(groups_.begin(), groups_.end(), [&](auto& g) { return g->mesh() == theirs->mesh(); });
+      const auto ours = std::ranges::find_if(groups_, [&](auto& g) { return g->mesh() == theirs->mesh(); });
       if (ours == groups_.end()) continue;
       lists[ours - groups_.begin()].push_back(theirs);
       has_any = true;
@@ -230,11 +224,6 @@ void Unit::finish_reduce() const {
     mesh->finish_exchanges();
     mesh->announce_gradients();
   }
-}
-
-void Unit::exchange_kept_gradients() const {
-  start_reduce();
-  finish_reduce();
 }
 
 void Unit::discard_kept_gradients() const { for_each_locked(groups_, isoshard::discard_kept_gradients); }

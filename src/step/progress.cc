@@ -24,8 +24,8 @@ void TreeState::end_fold(bool is_within_tree, bool watches_values) {
 }
 
 bool TreeState::hides_any() const {
-  return std::any_of(hidden_.begin(), hidden_.end(),
-                     [](const HiddenSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0; });
+  return std::ranges::any_of(
+      hidden_, [](const HiddenSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0; });
 }
 
 bool TreeState::was_gradient_changed() const {

@@ -27,7 +27,7 @@ ReductionTree::ReductionTree(std::vector<std::int64_t> fan_in) : fan_in_(std::mo
 }
 
 int ReductionTree::level_of(std::int64_t span) const {
-  const auto found = std::find(spans_.begin(), spans_.end(), span);
+  const auto found = std::ranges::find(spans_, span);
   return found == spans_.end() ? -1 : static_cast<int>(found - spans_.begin());
 }
 

@@ -28,7 +28,7 @@ at::Tensor new_gradient(const ParameterGroup& group, const Parameter& parameter,
 }
 
 bool keeps_any(const ParameterGroup& group) {
-  return std::any_of(group.parameters().begin(), group.parameters().end(), [](auto& p) { return !p->kept.is_empty(); });
+  return std::ranges::any_of(group.parameters(), [](auto& p) { return !p->kept.is_empty(); });
 }
 
 bool is_mean(const ParameterGroup& group) { return group.fold_rule().divisor == group.ranks(); }
@@ -50,7 +50,7 @@ std::vector<at::Tensor> follow_user(ParameterGroup& group) {
 // What autograd has brought, by parameter. Every term leaves through here, so that a ledger sees each once.
 std::vector<at::Tensor> take_local_gradients(ParameterGroup& group) {
   std::vector<at::Tensor> gradients = c10::fmap(group.parameters(), [](const auto& p) { return p->gradient().take(); });
-  const auto first = std::find_if(gradients.begin(), gradients.end(), [](const at::Tensor& g) { return g.defined(); });
+  const auto first = std::ranges::find_if(gradients, [](const at::Tensor& g) { return g.defined(); });
   if (group.behaviour().fingerprints_terms && first != gradients.end()) {
     const auto as_part = [&](const at::Tensor& g) {
       return TensorPart{.values = g, .divisor = group.fold_rule().divisor};
@@ -178,8 +178,7 @@ bool widen_lookups(const ParameterGroup& group, const std::vector<at::Tensor>& o
 }
 
 bool awaits_gradients(const ParameterGroup& group, const internals::GraphTask& task) {
-  return std::any_of(group.parameters().begin(), group.parameters().end(),
-                     [&](const auto& p) { return p->taps().awaits_gradient(task); });
+  return std::ranges::any_of(group.parameters(), [&](const auto& p) { return p->taps().awaits_gradient(task); });
 }
 
 std::vector<at::Tensor> existing_gradients(const ParameterGroup& group) {
@@ -205,7 +204,7 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& group) {
 
 bool has_gradients_to_exchange(const ParameterGroup& group) {
   const bool ends_branch = group.step().turn() && group.step().turn()->ends_branch;
-  return std::any_of(group.parameters().begin(), group.parameters().end(), [&](const auto& parameter) {
+  return std::ranges::any_of(group.parameters(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
            parameter->kept.count_submitted() > 0 ||
            (group.behaviour().sync_replicas && parameter->kept.for_replicas.defined()) ||
@@ -344,8 +343,7 @@ void keep_gradients(ParameterGroup& group, bool creates_graph) {
   }
   receive_assigned_gradients(group);
   if (const std::optional<std::int64_t>& wave = group.step().micro_batch().held_wave) hold_gradients(group, *wave);
-  const bool has_new =
-      std::any_of(parameters.begin(), parameters.end(), [](auto& p) { return !p->gradient().is_empty(); });
+  const bool has_new = std::ranges::any_of(parameters, [](auto& p) { return !p->gradient().is_empty(); });
   if (has_new && group.is_replicated()) return show_kept_gradients(group, creates_graph);
   const bool needs_stand_ins = !group.is_replicated() && group.store().needs_stand_in_gradients();
   if (needs_stand_ins && keeps_any(group)) follow_user(group);

@@ -1,5 +1,6 @@
 #include "unit/parameter_group.h"
 
+#include <ATen/core/functional.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -87,7 +88,7 @@ bool ParameterGroup::is_offloaded() const {
 }
 
 bool ParameterGroup::is_trained() const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().requires_grad; });
+  return std::ranges::any_of(parameters_, [](const auto& p) { return p->stored().requires_grad; });
 }
 
 FoldRule ParameterGroup::fold_rule() const {
@@ -128,12 +129,8 @@ std::int64_t ParameterGroup::count_changes() const {
 }
 
 std::vector<std::uint64_t> ParameterGroup::fingerprint_shards() const {
-  std::vector<std::uint64_t> fingerprints;
-  fingerprints.reserve(parameters_.size());
-  for (const auto& parameter : parameters_) {
-    fingerprints.push_back(parameter->stored().is_assembled ? 0 : fingerprint_of(parameter->stored().values));
-  }
-  return fingerprints;
+  return c10::fmap(parameters_,
+                   [](const auto& p) { return p->stored().is_assembled ? 0 : fingerprint_of(p->stored().values); });
 }
 
 void ParameterGroup::watch_values(bool may_wait) {
@@ -297,16 +294,12 @@ void ParameterGroup::start_gather(Work work) {
   residence_ = Residence::Gathering;
 }
 
-at::Tensor ParameterGroup::wait_for_gather() {
-  if (!meter_) return arrival_.wait().bytes;
-  const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
-  return arrival_.wait().bytes;
-}
-
 void ParameterGroup::finish_gather(bool keeps_team_copy) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
-  at::Tensor whole = wait_for_gather();
+  std::optional<Charge> charge;
+  if (meter_) charge.emplace(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
+  at::Tensor whole = arrival_.wait().bytes;
   if (behaviour_.keep_gathered_memory && !whole.is_same(kept_whole_)) {
     if (!kept_whole_.defined()) kept_whole_ = allocate_bytes(layout_.whole_bytes(), device());
     cast_all({{view_bytes(whole, {0, layout_.whole_bytes()}), kept_whole_}});
@@ -405,16 +398,15 @@ std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
 }
 
 bool ParameterGroup::has_written_parameter() const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_written; });
+  return std::ranges::any_of(parameters_, [](const auto& p) { return p->stored().is_written; });
 }
 
 bool ParameterGroup::has_assembled_parameter() const {
-  return std::any_of(parameters_.begin(), parameters_.end(), [](const auto& p) { return p->stored().is_assembled; });
+  return std::ranges::any_of(parameters_, [](const auto& p) { return p->stored().is_assembled; });
 }
 
 bool ParameterGroup::shares_memory_with(const at::Tensor& tensor) const {
-  return std::any_of(parameters_.begin(), parameters_.end(),
-                     [&](const auto& p) { return p->shares_memory_with(tensor); });
+  return std::ranges::any_of(parameters_, [&](const auto& p) { return p->shares_memory_with(tensor); });
 }
 
 }  // namespace isoshard

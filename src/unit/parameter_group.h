@@ -147,7 +147,6 @@ class ParameterGroup {
   void rebuild(const std::vector<StoredParameter>& stored);
   Work all_gather_shards(Communicator& communicator) const;
   Work all_gather_team_copy(Communicator& team) const;
-  at::Tensor wait_for_gather();
   void keep_team_copy(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   void apply(const Behaviour& asked, const MicroBatch& micro_batch);

@@ -152,7 +152,7 @@ class LayerStack {
     std::vector<std::pair<std::string, Unit>> named;
     for (int layer = 0; layer < layers; ++layer) {
       stores.push_back(std::make_shared<LayerStore>(weights_of_layer(layer), engine.rank() % owners, owners));
-      units.emplace_back(engine, "", stores.back(), strategy, Precision{}, Placement{replicas});
+      units.push_back(Unit("", {{engine, stores.back(), strategy, Precision{}, Placement{replicas}}}));
       units.back().set_behaviour({.divide_factor = 1});
       named.emplace_back("layer " + std::to_string(layer), units.back());
     }

@@ -200,10 +200,11 @@ TEST(Replicate, NoRanksBuffersGrowWhenThereAreMoreRanksThanRows) {
     on_threads(ranks, [&](int rank) {
       const Engine engine = Engine::over(cluster.connect(rank));
       const auto store = std::make_shared<LayerStore>(std::vector{arbitrary({2, 40000}, 0)}, 0, 1);
-      const Unit unit(engine, "experts", store, Strategy::Replicate, Precision{});
+      const Unit unit("experts", {{engine, store, Strategy::Replicate}});
       Unit::link({{"experts", unit}});
       Step::submit(rank, unit, {at::ones({2, 40000})});
-      unit.exchange_kept_gradients();
+      unit.start_reduce();
+      unit.finish_reduce();
       EXPECT_TRUE(store->has_own_rows_of({at::ones({2, 40000})}));
       if (rank == 0) peak = engine.traffic().peak_buffer_bytes;
     });
@@ -292,7 +293,8 @@ TEST(ReductionTree, OrdersTermsThatAreAccumulatedByIndex) {
           Step::submit(k, model.units[layer], plain_gradients(kTreeLayers, k)[layer]);
         }
       }
-      model.units[0].exchange_kept_gradients();
+      model.units[0].start_reduce();
+      model.units[0].finish_reduce();
       EXPECT_TRUE(model.has(expected));
     }
   });

@@ -15,13 +15,6 @@
 namespace isoshard::c10d_calls {
 namespace {
 
-template <typename Options>
-Options options_with(const Settings& settings) {
-  Options options;
-  if (settings.timeout) options.timeout = *settings.timeout;
-  return options;
-}
-
 // Gloo keeps a copy of its caller's thread-local state with each collective, and its own thread may be the last to let
 // go of that. A Python object in it, such as a backward's context, then needs the GIL. If the interpreter is ending,
 // asking for the GIL aborts the process. So collectives start with no state but the profiler's.
@@ -68,24 +61,15 @@ auto start_reduce_scatter(Group& group, Arguments&&... arguments) {
 constexpr std::chrono::milliseconds kInterruptInterval{100};
 
 // A wait for a collective on the CPU can give up without harm to the collective. It says so only by throwing.
-bool ends_soon(c10d::Work& work) {
+bool ends_soon(c10d::Work& work, bool can_pause) {
   try {
-    work.wait(kInterruptInterval);
+    can_pause ? work.wait(kInterruptInterval) : work.wait();
     return true;
-  } catch (const c10::Error& error) {
-    if (error.msg().find("Operation timed out!") == std::string::npos) throw;
-    return false;
-  }
-}
-
-template <typename Wait>
-bool checked_wait(const Wait& wait) {
-  try {
-    return wait();
-  } catch (const c10::Error& error) {
-    throw CommunicationFailure(std::string(kGroupFailed) + error.what_without_backtrace());
   } catch (const std::exception& error) {
-    throw CommunicationFailure(std::string(kGroupFailed) + error.what());
+    const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+    if (can_pause && from_torch != nullptr && from_torch->msg().find("Operation timed out!") != std::string::npos)
+      return false;
+    throw CommunicationFailure(kGroupFailed + cause_of(error));
   }
 }
 
@@ -167,8 +151,7 @@ class Running {
 
   Arrival wait() {
     was_awaited_ = true;
-    const bool can_pause = output_.is_cpu() && check_interrupt_;
-    while (!checked_wait([&] { return can_pause ? ends_soon(*work_) : (work_->wait(), true); })) {
+    while (!ends_soon(*work_, /*can_pause=*/output_.is_cpu() && check_interrupt_)) {
       // The others may never start this collective, and Gloo's destructor would wait for it.
       auto hanging_up = c10::make_scope_exit([&] { hang_up(*group_); });
       check_interrupt_();
@@ -237,7 +220,8 @@ class GroupCollectives final : public Collectives {
  private:
   template <typename Options, typename Start>
   Work start(at::Tensor output, at::Tensor input, const Start& call) const {
-    auto options = options_with<Options>(settings_);
+    Options options;
+    if (settings_.timeout) options.timeout = *settings_.timeout;
     // NCCL's own stream has normal priority, so its kernels would wait behind the computing's. Ours do not.
     options.asyncOp = output.is_cpu();
     c10::intrusive_ptr<c10d::Work> work = with_fresh_state([&] { return call(output, input, options); });

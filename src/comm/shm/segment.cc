@@ -13,12 +13,7 @@ namespace {
 // A record lock belongs to one process: the kernel drops it when that process dies, and forked children, such
 // as DataLoader workers, do not inherit it. An open socket would outlive a rank in its children.
 struct flock presence_lock(int rank) {
-  struct flock lock {};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
 }
 
 }  // namespace

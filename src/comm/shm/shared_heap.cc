@@ -41,7 +41,8 @@ SharedHeap::Block SharedHeap::take(std::int64_t bytes) {
   }
   Block block;
   std::int64_t end = 0;
-  for (const Claim& claim : wire::decode_each<Claim>(board_->share(wire::encode(own)))) {
+  for (const std::string& message : board_->share(wire::encode(own))) {
+    const auto claim = wire::decode<Claim>(message);
     for (const std::int64_t offset : claim.released) count_release(offset);
     block.portions.push_back({end, claim.bytes});
     end = aligned(end + claim.bytes);

@@ -132,7 +132,7 @@ std::map<int, Descriptor> Listener::connect(int rank, const std::vector<int>& pe
                                             const std::vector<Endpoint>& endpoints, const Settings& settings) const {
   std::map<int, Descriptor> connected;
   const auto is_awaited = [&](std::int64_t peer) {
-    return std::count(peers.begin(), peers.end(), peer) > 0 && !connected.contains(static_cast<int>(peer));
+    return std::ranges::count(peers, peer) > 0 && !connected.contains(static_cast<int>(peer));
   };
   // Returns whether it is over, for better or worse.
   const auto advance = [&](Handshake& handshake) {
@@ -158,8 +158,8 @@ std::map<int, Descriptor> Listener::connect(int rank, const std::vector<int>& pe
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (connected.size() < peers.size()) {
     for (const int peer : peers) {
-      const bool is_ringing = peer > rank || std::any_of(handshakes.begin(), handshakes.end(),
-                                                         [&](const Handshake& h) { return h.callee == peer; });
+      const bool is_ringing =
+          peer > rank || std::ranges::any_of(handshakes, [&](const Handshake& h) { return h.callee == peer; });
       if (!is_awaited(peer) || (is_ringing && std::chrono::steady_clock::now() < deadline)) continue;
       throw CommunicationFailure(c10::str("rank ", peer, " did not answer, and ", kGroupFailed,
                                           "no TCP connection could be made. If it is running, let the hosts reach ",

@@ -38,7 +38,7 @@ class DriverCall {
   int (*describe_)(int, const char**);
 };
 
-class DriverLauncher final : public Launcher {
+class DriverLauncher {
  public:
   DriverLauncher(const Library& driver, int ordinal, std::function<void*()> current_stream)
       : current_stream_(std::move(current_stream)),
@@ -69,7 +69,7 @@ class DriverLauncher final : public Launcher {
     });
   }
 
-  void launch(const char* kernel, unsigned blocks, const void* table) override {
+  void operator()(const char* kernel, unsigned blocks, const void* table) const {
     void* argument = const_cast<void*>(table);
     CudaHandle stream = current_stream_();
     in_context(
@@ -100,11 +100,11 @@ class DriverLauncher final : public Launcher {
 
 }  // namespace
 
-std::unique_ptr<Launcher> load_with_driver(const Library& driver, int device, std::function<void*()> current_stream) {
-  return std::make_unique<DriverLauncher>(driver, device, std::move(current_stream));
+Launcher load_with_driver(const Library& driver, int device, std::function<void*()> current_stream) {
+  return DriverLauncher(driver, device, std::move(current_stream));
 }
 
-std::unique_ptr<Launcher> load_on_cuda(int device) {
+Launcher load_on_cuda(int device) {
   // It is part of torch's stable C interface, so the engine need not link against torch's CUDA libraries.
   const auto read_stream =
       open_torch_library("libtorch_cuda.so").function<int(int, void**)>("aoti_torch_get_current_cuda_stream");

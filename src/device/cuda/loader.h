@@ -30,9 +30,9 @@ std::string describe_compilation(int architecture);
 std::string cached_on_disk(const std::string& key, const std::function<std::string()>& compile);
 
 // Loads the kernels onto a GPU. `current_stream` gives the calling thread's stream, as the driver names it.
-std::unique_ptr<Launcher> load_with_driver(const Library& driver, int device, std::function<void*()> current_stream);
+Launcher load_with_driver(const Library& driver, int device, std::function<void*()> current_stream);
 
 // Loads them with the machine's driver, to run on torch's streams.
-std::unique_ptr<Launcher> load_on_cuda(int device);
+Launcher load_on_cuda(int device);
 
 }  // namespace isoshard

@@ -79,8 +79,8 @@ class Loader : public WithNvrtc {
 TEST_F(Loader, LaunchesEveryKernelOnTheCallersStreamAndLeavesNoContextBehind) {
   const Library driver(ISOSHARD_STAND_IN_DRIVER);
   int stream = 0;
-  const std::unique_ptr<Launcher> launcher = load_with_driver(driver, 0, [&] { return &stream; });
-  const KernelChoice choice(launcher.get());
+  const Launcher launcher = load_with_driver(driver, 0, [&] { return &stream; });
+  const KernelChoice choice(&launcher);
   const std::vector<KernelTrial> on_cpu = kernel_trials(c10::kCPU, 9001);
   const std::vector<KernelTrial> through_driver = kernel_trials({simulator::kType, 0}, 9001);
   for (std::size_t trial = 0; trial < on_cpu.size(); ++trial) {
