@@ -8,10 +8,9 @@
 
 #include "comm/c10d/process_group.h"
 #include "comm/network.h"
-#include "comm/shm/handover.h"
+#include "comm/shm/segment.h"
 #include "comm/shm/shm_communicator.h"
-#include "comm/tcp/dialling.h"
-#include "comm/tcp/links.h"
+#include "comm/tcp/sockets.h"
 #include "comm/wire.h"
 #include "isoshard/error.h"
 

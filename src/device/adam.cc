@@ -12,7 +12,7 @@
 #include "device/launcher.h"
 #include "isoshard/adamw.h"
 #include "isoshard/error.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard {
 namespace {

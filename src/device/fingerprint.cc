@@ -12,7 +12,7 @@
 #include "device/launcher.h"
 #include "isoshard/error.h"
 #include "kernels/arithmetic.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard {
 namespace {

@@ -10,7 +10,7 @@
 #include "device/bytes.h"
 #include "device/launcher.h"
 #include "isoshard/error.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard {
 namespace {

@@ -16,7 +16,7 @@
 #include "device/bytes.h"
 #include "device/fold.h"
 #include "device/launcher.h"
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard {
 namespace {

@@ -1,6 +1,9 @@
 // The direct exchange: in one hop, brings each owner the terms that it must fold.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,10 +12,20 @@
 #include "comm/by_rank.h"
 #include "comm/network.h"
 #include "device/fold.h"
+#include "layout/layout.h"
 #include "reduce/ready_gradients.h"
 #include "unit/parameter_group.h"
 
 namespace isoshard {
+
+// The exchange can send only those rows of a table's gradient that a micro-batch touched. The owner puts the zeros
+// back, so the fold sees the same bits. Each owner's piece has room for the same number of records: a row's place in
+// that owner's shard, or -1, then the row.
+//
+// Returns how many records each piece gets, or zero if the whole gradient should travel. It goes by the number of
+// lookups, and not by which rows they touched, so that it is known before the backward and is the same from step to
+// step.
+std::int64_t row_capacity_for(const at::Tensor& gradient, std::int64_t lookups, int owners);
 
 // By parameter, the flat pieces that this rank must fold, in rank order.
 using Pieces = std::vector<std::vector<TermRun>>;

@@ -19,7 +19,7 @@ struct GatherRequest {
 
 inline GatherRequest gather_request_for(ParameterGroup& unit) { return {unit.id(), unit.signature()}; }
 
-// A table whose gradient travels as in touched_rows.h.
+// A table whose gradient travels as in direct.h.
 struct PackedTable {
   std::uint32_t parameter = 0;
   std::int64_t row_capacity = 0;

@@ -8,7 +8,7 @@
 
 #include "isoshard/error.h"
 #include "kernels/hash.h"
-#include "reduce/touched_rows.h"
+#include "reduce/direct.h"
 #include "schedule/tree_places.h"
 
 namespace isoshard {

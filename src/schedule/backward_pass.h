@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "schedule/backward_outlook.h"
+#include "schedule/backward_progress.h"
 #include "schedule/mesh.h"
 #include "schedule/request.h"
 

@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard::kernels {
 

@@ -1,11 +1,11 @@
-#include "comm/shm/handover.h"
-
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <array>
 #include <cstring>
 #include <random>
+
+#include "comm/shm/segment.h"
 
 namespace isoshard::shm {
 namespace {

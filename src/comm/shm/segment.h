@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "comm/descriptor.h"
 
@@ -44,6 +45,33 @@ class Segment {
   std::int64_t reserved_ = 0;
   char* data_ = nullptr;
   char* private_data_ = nullptr;
+};
+
+// These two pass a segment's file to other processes of the same user, over a Unix socket that has no file.
+// Reaching that socket is also the proof that two ranks can share memory: a shared host name is not.
+class DescriptorSender {
+ public:
+  explicit DescriptorSender(int receivers);
+
+  const std::string& address() const { return address_; }
+
+  // Serves receivers that have already connected, so it never blocks.
+  void send(const Descriptor& descriptor);
+
+ private:
+  std::string address_;
+  Descriptor socket_;
+};
+
+class DescriptorReceiver {
+ public:
+  explicit DescriptorReceiver(const std::string& address);
+
+  // Call it once the sender has sent, so that it never blocks.
+  Descriptor receive();
+
+ private:
+  Descriptor socket_;
 };
 
 }  // namespace isoshard::shm

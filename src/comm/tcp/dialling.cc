@@ -1,5 +1,3 @@
-#include "comm/tcp/dialling.h"
-
 #include <c10/util/StringUtil.h>
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -17,6 +15,7 @@
 #include <random>
 
 #include "comm/control.h"
+#include "comm/tcp/sockets.h"
 
 namespace isoshard::tcp {
 namespace {

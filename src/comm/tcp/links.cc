@@ -1,5 +1,3 @@
-#include "comm/tcp/links.h"
-
 #include <c10/util/StringUtil.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -9,6 +7,7 @@
 #include <deque>
 
 #include "comm/control.h"
+#include "comm/tcp/sockets.h"
 #include "comm/wire.h"
 
 namespace isoshard::tcp {

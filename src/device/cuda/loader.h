@@ -1,14 +1,47 @@
 // Compiles the kernels with the NVRTC that torch ships, keeps them on disk, and launches them through CUDA's driver.
 #pragma once
 
+#include <dlfcn.h>
+
+#include <array>
+#include <climits>
+#include <filesystem>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
-#include "device/cuda/library.h"
 #include "device/launcher.h"
 
 namespace isoshard {
+
+// A shared library that is opened while the program runs, so that the build needs neither it nor its headers. It is
+// never closed.
+class Library {
+ public:
+  explicit Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
+    if (handle_ == nullptr) throw std::runtime_error(dlerror());
+  }
+
+  std::filesystem::path folder() const {
+    std::array<char, PATH_MAX> origin{};
+    if (dlinfo(handle_, RTLD_DI_ORIGIN, origin.data()) != 0) throw std::runtime_error(dlerror());
+    return origin.data();
+  }
+
+  // The libraries that it depends on are searched too.
+  bool has(const char* name) const { return dlsym(handle_, name) != nullptr; }
+
+  template <typename Signature>
+  Signature* function(const char* name) const {
+    void* const address = dlsym(handle_, name);
+    if (address == nullptr) throw std::runtime_error(dlerror());
+    return reinterpret_cast<Signature*>(address);
+  }
+
+ private:
+  void* handle_;
+};
 
 // Opens one of torch's own libraries, such as libtorch_cuda.so.
 Library open_torch_library(const std::string& name);

@@ -10,6 +10,13 @@
 namespace isoshard {
 namespace {
 
+// The library that has this function.
+std::filesystem::path file_of(const void* function) {
+  Dl_info place{};
+  if (dladdr(function, &place) == 0) throw std::runtime_error("a loaded library could not be found");
+  return place.dli_fname;
+}
+
 constexpr std::array kOptions{"--std=c++20", "--device-as-default-execution-space", "--device-int128",
                               "--ptxas-options=-v",
                               // Each operation rounds once, as on the CPU, and subnormals are kept.

@@ -1,4 +1,4 @@
-#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
 
 namespace isoshard::kernels {
 

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "kernels/formats.h"
 
@@ -56,5 +57,10 @@ struct Kernels {
   std::uint64_t (*fingerprint)(const void* data, std::size_t bytes);
   std::uint32_t (*hash_elements)(Input values, std::size_t count, std::uint32_t first_index, float divisor);
 };
+
+// The variants that this CPU can run, slowest first. dispatch.cc chooses them at run time.
+std::vector<const Kernels*> supported();
+
+const Kernels& fastest();
 
 }  // namespace isoshard::kernels

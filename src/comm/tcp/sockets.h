@@ -9,8 +9,10 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <vector>
 
+#include "comm/butterfly.h"
 #include "comm/descriptor.h"
 #include "isoshard/settings.h"
 
@@ -42,5 +44,11 @@ class Listener {
   Endpoint endpoint_;
   std::vector<Descriptor> sockets_;
 };
+
+// Carries control messages over the sockets that `Listener::connect` has opened.
+//
+// A rank that cannot go on sends its peers an alarm, which they pass on. A peer that closes its socket without one has
+// died, and a peer that does not return one has stalled. So the alarm can carry the name of the rank that is to blame.
+std::unique_ptr<Links> make_links(int rank, std::map<int, Descriptor> sockets, const Settings& settings);
 
 }  // namespace isoshard::tcp
