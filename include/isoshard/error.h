@@ -4,7 +4,6 @@
 #include <c10/util/StringUtil.h>
 
 #include <stdexcept>
-#include <string>
 
 namespace isoshard {
 

@@ -237,9 +237,7 @@ bool reaches_our_hooks(const std::vector<at::Tensor>& outputs) {
   };
   for (const at::Tensor& output : outputs) visit(output.grad_fn().get());
   for (; !nearest_first.empty(); nearest_first.pop_front()) {
-    for (const auto& hook : nearest_first.front()->pre_hooks()) {
-      if (dynamic_cast<const Hook*>(hook.get()) != nullptr) return true;
-    }
+    if (!std::ranges::all_of(nearest_first.front()->pre_hooks(), is_users_pre_hook)) return true;
     for (const autograd::Edge& edge : nearest_first.front()->next_edges()) visit(edge.function.get());
   }
   return false;
@@ -273,9 +271,7 @@ std::vector<GraphTask::Entry> GraphTask::nodes() const {
   for (Node* node : *static_cast<const NodeSet*>(nodes_)) {
     if (node->sequence_nr() != kUnordered) entries.push_back({node->thread_id(), node->sequence_nr(), node});
   }
-  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::tie(a.thread, a.sequence) < std::tie(b.thread, b.sequence);
-  });
+  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.thread, entry.sequence); });
   return entries;
 }
 

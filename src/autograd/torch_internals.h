@@ -1,5 +1,5 @@
 // What the engine needs from autograd and storage beyond torch's public API. A new torch release breaks this file,
-// its namesake in the bindings, and c10d_calls.cc, and no other.
+// its namesake in the bindings, and comm/c10d/process_group.cc, and no other.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "comm/communicator.h"
 #include "isoshard/settings.h"

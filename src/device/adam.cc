@@ -8,7 +8,6 @@
 #include <unordered_map>
 
 #include "device/bytes.h"
-#include "device/fold.h"
 #include "device/launcher.h"
 #include "isoshard/adamw.h"
 #include "isoshard/error.h"

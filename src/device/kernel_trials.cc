@@ -6,7 +6,6 @@
 #include <random>
 
 #include "device/adam.h"
-#include "device/bytes.h"
 #include "device/fold.h"
 #include "device/norm.h"
 #include "device/segments.h"

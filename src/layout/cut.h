@@ -7,18 +7,14 @@
 #include <utility>
 #include <vector>
 
-#include "isoshard/rows.h"
+#include "layout/layout.h"
 
 namespace isoshard {
 
 class Cut {
  public:
-  struct Shape {
-    std::int64_t rows = 0;
-    std::int64_t row_elements = 0;
-  };
-
-  Cut(std::vector<Shape> shapes, int shards, int replicas)
+  // The `shapes` count elements, as if each were one byte.
+  Cut(std::vector<Extent> shapes, int shards, int replicas)
       : shapes_(std::move(shapes)), shards_(shards), replicas_(replicas) {}
 
   std::size_t parameters() const { return shapes_.size(); }
@@ -38,7 +34,7 @@ class Cut {
   }
 
  private:
-  std::vector<Shape> shapes_;
+  std::vector<Extent> shapes_;
   int shards_;
   int replicas_;
 };

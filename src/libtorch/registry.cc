@@ -1,29 +1,22 @@
 #include "libtorch/registry.h"
 
-#include "isoshard/error.h"
 #include "isoshard/rows.h"
 
 namespace isoshard {
-namespace {
 
 using torch::nn::Module;
-using ModuleVisitor = std::function<bool(const std::string&, const std::shared_ptr<Module>&)>;
-
-void walk_under(const Module& parent, const std::string& prefix, const ModuleVisitor& visit) {
-  for (const auto& child : parent.named_children()) {
-    const std::string path = child.key() == kWrappedName ? prefix : prefix + child.key() + '.';
-    if (visit(path, child.value())) walk_under(*child.value(), path, visit);
-  }
-}
-
-}  // namespace
 
 std::string layer_of(const Module& module) {
   std::string name = module.name().substr(module.name().rfind(':') + 1);
   return name.ends_with("Impl") ? name.substr(0, name.size() - 4) : name;
 }
 
-void walk(const Module& root, const ModuleVisitor& visit) { walk_under(root, "", visit); }
+void walk(const Module& root, const ModuleVisitor& visit, const std::string& prefix) {
+  for (const auto& child : root.named_children()) {
+    const std::string path = child.key() == kWrappedName ? prefix : prefix + child.key() + '.';
+    if (visit(path, child.value())) walk(*child.value(), visit, path);
+  }
+}
 
 const Module& unwrapped(const Module& module) {
   return dynamic_cast<const Wrapper*>(&module) == nullptr ? module : *module.children().front();

@@ -42,8 +42,8 @@ struct ModelParameter {
 
 // Calls `visit` on each module under `root`, with the prefix of its plain names. It enters those for which that is
 // true.
-void walk(const torch::nn::Module& root,
-          const std::function<bool(const std::string& prefix, const std::shared_ptr<torch::nn::Module>&)>& visit);
+using ModuleVisitor = std::function<bool(const std::string& prefix, const std::shared_ptr<torch::nn::Module>&)>;
+void walk(const torch::nn::Module& root, const ModuleVisitor& visit, const std::string& prefix = "");
 const torch::nn::Module& unwrapped(const torch::nn::Module& module);
 // "torch::nn::LinearImpl" is "Linear", as in Python.
 std::string layer_of(const torch::nn::Module& module);

@@ -27,13 +27,6 @@ PowerSum powers_of(const std::vector<Gradients>& gradients, double norm_type) {
   return total;
 }
 
-PowerSum over_stages(const PowerSum& own, const Engine& stages, double norm_type) {
-  PowerSum total(norm_type);
-  total.add(stages.add_up(c10::str("clipping a pipeline by the ", norm_type, "-norm"),
-                          [&] { return own.counts(stages.device()); }));
-  return total;
-}
-
 }  // namespace
 
 QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options) {
@@ -41,7 +34,11 @@ QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const Cli
   if (!(options.max_norm >= 0)) throw Error("max_norm is ", options.max_norm, ". Use a number that is not negative.");
   const at::NoGradGuard no_grad;
   PowerSum powers = powers_of(gradients, options.norm_type);
-  if (options.stages) powers = over_stages(powers, *options.stages, options.norm_type);
+  if (const std::optional<Engine>& stages = options.stages) {
+    const PowerSum own = std::exchange(powers, PowerSum(options.norm_type));
+    powers.add(stages->add_up(c10::str("clipping a pipeline by the ", options.norm_type, "-norm"),
+                              [&] { return own.counts(stages->device()); }));
+  }
   const auto [norm, scale, narrow_norm] = powers.queue_norm(options.max_norm);
   if (options.error_if_nonfinite && !std::isfinite(norm.item<double>())) {
     throw Error("the gradient norm is non-finite (", norm.item<double>(),

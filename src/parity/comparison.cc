@@ -167,9 +167,9 @@ Diagnosis Comparison::diagnose() const {
   const parity::Expectation expectation(*evidence_);
   const bool weights_differ =
       std::ranges::any_of(pairs, [](const parity::Pair& p) { return p.weights_differ.value_or(false); });
-  Diagnosis diagnosis{.compute_dtype = expectation.dtype(),
-                      .typical_error = expectation.typical_error(),
-                      .typical_limit = expectation.typical_limit()};
+  Diagnosis diagnosis{.compute_dtype = expectation.dtype,
+                      .typical_error = expectation.typical_error,
+                      .typical_limit = expectation.typical_limit};
   for (const parity::Pair& pair : pairs) {
     Verdict verdict = parity::figures_of(pair, expectation);
     verdict.position = static_cast<std::int64_t>(diagnosis.verdicts.size());
@@ -179,7 +179,7 @@ Diagnosis Comparison::diagnose() const {
   }
   parity::name_patterns(*evidence_, expectation, diagnosis.verdicts);
   parity::flag_if_all_zero(*evidence_, diagnosis.verdicts);
-  if (!expectation.assumption().empty()) diagnosis.assumptions.push_back(expectation.assumption());
+  if (!expectation.assumption.empty()) diagnosis.assumptions.push_back(expectation.assumption);
   for (const ComparedRun& run : evidence_->runs) {
     if (run.ranks > 0) continue;
     diagnosis.assumptions.push_back(run.name +

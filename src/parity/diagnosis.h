@@ -13,6 +13,21 @@
 
 namespace isoshard::parity {
 
+// A cause, with the words that go with it.
+struct Naming {
+  Cause cause;
+  std::string explanation;
+  std::string fix;
+
+  void give_to(Verdict& verdict, Confidence confidence = Confidence::Likely) const {
+    verdict.cause = cause;
+    verdict.confidence = confidence;
+    verdict.explanation = explanation;
+    verdict.fix = fix;
+    verdict.factor = Verdict::kUnset;
+  }
+};
+
 // Names the cause of one parameter's difference, and its fix. `any_weights_differ` is for the whole run.
 void name_cause(const Pair& pair, const Evidence& evidence, const Expectation& expectation, bool any_weights_differ,
                 Verdict& verdict);

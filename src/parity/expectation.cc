@@ -90,19 +90,19 @@ Expectation::Expectation(const Evidence& evidence) {
   choose_dtype(evidence);
   survey_errors(evidence);
   set_limit(evidence);
-  if (!common_factor_) return;
+  if (!common_factor) return;
   // Gradients of other data have some ratio too, and those of nearly the same data are nearly parallel.
-  const double times = std::max(std::abs(*common_factor_), 1 / std::abs(*common_factor_));
-  const bool is_whole = times > 1.5 && std::abs(times / std::round(times) - 1) < 0.01 + typical_error_ / 4;
-  if (typical_error_ <= (is_whole ? 1 : 0.5) * typical_limit_ + 1e-6) return;
-  common_factor_.reset();
-  is_all_off_ = true;
-  limit_ = std::min(limit_, typical_limit_);
+  const double times = std::max(std::abs(*common_factor), 1 / std::abs(*common_factor));
+  const bool is_whole = times > 1.5 && std::abs(times / std::round(times) - 1) < 0.01 + typical_error / 4;
+  if (typical_error <= (is_whole ? 1 : 0.5) * typical_limit + 1e-6) return;
+  common_factor.reset();
+  is_all_off = true;
+  limit_ = std::min(limit_, typical_limit);
 }
 
 void Expectation::choose_dtype(const Evidence& evidence) {
   if (evidence.compute_dtype) {
-    dtype_ = *evidence.compute_dtype;
+    dtype = *evidence.compute_dtype;
     return;
   }
   // One coarse layer's noise reaches every gradient.
@@ -111,23 +111,23 @@ void Expectation::choose_dtype(const Evidence& evidence) {
     for (std::size_t index = 0; index < 2; ++index) {
       const Side& side = pair.sides.at(index);
       is_recorded.at(index) = is_recorded.at(index) || side.compute_dtype;
-      for (const auto dtype : {side.compute_dtype, side.stored_dtype, std::optional(side.dtype)}) {
-        if (!dtype || elementSize(*dtype) == 1 || rounding_of(*dtype) <= rounding()) continue;
-        dtype_ = c10::toRealValueType(*dtype);
+      for (const auto used : {side.compute_dtype, side.stored_dtype, std::optional(side.dtype)}) {
+        if (!used || elementSize(*used) == 1 || rounding_of(*used) <= rounding()) continue;
+        dtype = c10::toRealValueType(*used);
       }
     }
   }
   if (is_recorded[0] && is_recorded[1]) return;
-  const bool is_narrow = elementSize(dtype_) == 2;
+  const bool is_narrow = elementSize(dtype) == 2;
   if (is_narrow && (is_recorded[0] || is_recorded[1])) return;
   std::string reason = "it is the narrowest dtype in the files";
   for (std::size_t index = 0; index < 2 && !is_narrow; ++index) {
     if (!any_has_short_values(evidence, index)) continue;
-    dtype_ = at::kBFloat16;
+    dtype = at::kBFloat16;
     reason = "the values in " + evidence.runs.at(index).name + " have as few digits as 16-bit arithmetic leaves";
   }
-  assumption_ = c10::str("No compute dtype is recorded. It is assumed to be ", dtype_name(dtype_), ", since ", reason,
-                         ". --dtype overrides that.");
+  assumption = c10::str("No compute dtype is recorded. It is assumed to be ", dtype_name(dtype), ", since ", reason,
+                        ". --dtype overrides that.");
 }
 
 void Expectation::survey_errors(const Evidence& evidence) {
@@ -158,27 +158,27 @@ void Expectation::survey_errors(const Evidence& evidence) {
     errors = std::move(of_matrices);
     factors = std::move(factors_of_matrices);
   }
-  typical_error_ = median(errors);
-  high_error_ = quantile(errors, 0.9);
+  typical_error = median(errors);
+  high_error = quantile(errors, 0.9);
   typical_size_ = median(sizes);
   typical_healthy_error_ = median(healthy);
   if (factors.empty()) return;
   const double factor = median(factors);
-  const double noise = std::max({4 * rounding(), std::sqrt(rounding()) / 4, 1.5 * typical_error_, 1e-6});
-  if (factor < 0 || std::abs(std::log(factor)) > noise) common_factor_ = factor;
+  const double noise = std::max({4 * rounding(), std::sqrt(rounding()) / 4, 1.5 * typical_error, 1e-6});
+  if (factor < 0 || std::abs(std::log(factor)) > noise) common_factor = factor;
 }
 
 void Expectation::set_limit(const Evidence& evidence) {
   const double root = std::sqrt(rounding());
   const bool holds_weights = evidence.runs[0].holds_weights || evidence.runs[1].holds_weights;
-  const double in_fp32 = dtype_ == at::kFloat && !holds_weights ? 1 : 0;
+  const double in_fp32 = dtype == at::kFloat && !holds_weights ? 1 : 0;
   const bool is_trained = !holds_weights && !is_untrained(evidence);
   // A trained model has a few tensors that are far noisier than the rest.
-  const double for_outliers = is_trained ? kSpread / 2 * std::min(typical_error_, kTypicalTrained * root) : 0;
-  const double spread = is_trained && dtype_ == at::kFloat ? kSpreadInFp32 : kSpread;
-  widest_limit_ = std::max({kSmoothMost * root, in_fp32 * kOneFlip, for_outliers});
-  limit_ = std::clamp(spread * typical_error_, kSmoothLeast * root, widest_limit_);
-  typical_limit_ = widest_limit_;
+  const double for_outliers = is_trained ? kSpread / 2 * std::min(typical_error, kTypicalTrained * root) : 0;
+  const double spread = is_trained && dtype == at::kFloat ? kSpreadInFp32 : kSpread;
+  widest_limit = std::max({kSmoothMost * root, in_fp32 * kOneFlip, for_outliers});
+  limit_ = std::clamp(spread * typical_error, kSmoothLeast * root, widest_limit);
+  typical_limit = widest_limit;
   if (holds_weights) return;
   const auto count = [&](const auto& is_one) {
     return static_cast<double>(std::ranges::count_if(evidence.pairs, is_one));
@@ -193,22 +193,22 @@ void Expectation::set_limit(const Evidence& evidence) {
   if (has_choices_) {
     limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices),
                         std::min(kWidest, std::max(limit_, in_fp32 * kOneFlip)), kWidest);
-    widest_limit_ = std::max(widest_limit_, limit_);
+    widest_limit = std::max(widest_limit, limit_);
     // So many choices flip in each convolution that all layers are about equally far off.
     const double from_others =
-        std::max({kSpreadOfConvolutions * high_error_, kForEachChoice * root, in_fp32 * kOneFlip});
+        std::max({kSpreadOfConvolutions * high_error, kForEachChoice * root, in_fp32 * kOneFlip});
     if (convolutions > 1) limit_ = std::min(limit_, from_others);
   }
   const double smooth = (is_trained ? kTypicalTrained : kTypicalUntrained) + (has_choices_ ? kTypicalForChoices : 0);
-  typical_limit_ = std::max(smooth, kTypicalForEachConvolution * std::sqrt(convolutions)) * root;
-  typical_limit_ = std::clamp(typical_limit_, in_fp32 * (convolutions > 0 ? kOneFlip : kTypicalInFp32), kWidest);
-  if (typical_healthy_error_ > 0) typical_limit_ = std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
-  is_all_off_ = typical_error_ > typical_limit_ + 1e-6;
-  if (is_all_off_) limit_ = std::min(limit_, typical_limit_);
+  typical_limit = std::max(smooth, kTypicalForEachConvolution * std::sqrt(convolutions)) * root;
+  typical_limit = std::clamp(typical_limit, in_fp32 * (convolutions > 0 ? kOneFlip : kTypicalInFp32), kWidest);
+  if (typical_healthy_error_ > 0) typical_limit = std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
+  is_all_off = typical_error > typical_limit + 1e-6;
+  if (is_all_off) limit_ = std::min(limit_, typical_limit);
 }
 
 bool Expectation::is_narrow_norm(const Pair& pair) const {
-  return pair.is_norm() && (pair.layer.empty() || pair.layer == "LayerNorm") && elementSize(dtype_) == 2;
+  return pair.is_norm() && (pair.layer.empty() || pair.layer == "LayerNorm") && elementSize(dtype) == 2;
 }
 
 double Expectation::usual_limit(const Pair& pair) const {
@@ -235,12 +235,12 @@ ErrorRange Expectation::range_for(const Pair& pair) const {
     return {*least / kMeasuredSpread, std::max(limit, kMeasuredSpread * *most)};
   }
   const double norm = pair.distance->norms[0];
-  const double noise = std::max(kSpread * high_error_, kSmoothLeast * std::sqrt(rounding()));
+  const double noise = std::max(kSpread * high_error, kSmoothLeast * std::sqrt(rounding()));
   // The norm layers' own allowance is already for a sum of large terms.
   const double cancelling = norm == 0 ? 0 : std::min({limit, limit_, noise}) * norm_of_neighbours(pair) / norm;
   // A narrow layer, such as a gate, sees so few choices that one flip can change it wholly.
-  const bool is_narrow = has_choices_ && pair.elements <= kFewElements && !is_all_off_;
-  return {rounding() / 4, std::max({limit, cancelling, is_narrow ? kSpread * typical_error_ : 0})};
+  const bool is_narrow = has_choices_ && pair.elements <= kFewElements && !is_all_off;
+  return {rounding() / 4, std::max({limit, cancelling, is_narrow ? kSpread * typical_error : 0})};
 }
 
 double Expectation::negligible_norm(const Pair& pair) const {

@@ -20,22 +20,22 @@ class Expectation {
  public:
   explicit Expectation(const Evidence& evidence);
 
-  at::ScalarType dtype() const { return dtype_; }
+  at::ScalarType dtype = at::kDouble;
   // Why that dtype, unless it was given or recorded.
-  const std::string& assumption() const { return assumption_; }
-  bool guessed_fp32() const { return !assumption_.empty() && dtype_ == at::kFloat; }
-  double rounding() const { return rounding_of(dtype_); }
+  std::string assumption;
+  bool guessed_fp32() const { return !assumption.empty() && dtype == at::kFloat; }
+  double rounding() const { return rounding_of(dtype); }
   // The median error, with any factor taken out.
-  double typical_error() const { return typical_error_; }
+  double typical_error = 0;
   // The most that rounding explains of that. It does not follow from the errors, so no fault can widen it.
-  double typical_limit() const { return typical_limit_; }
-  bool is_all_off() const { return is_all_off_; }
+  double typical_limit = 0;
+  bool is_all_off = false;
   // The error that nine tensors in ten stay below.
-  double high_error() const { return high_error_; }
+  double high_error = 0;
   // For any tensor, however large the others' errors are.
-  double widest_limit() const { return widest_limit_; }
+  double widest_limit = 0;
   // A factor that most parameters share, and that noise cannot explain.
-  std::optional<double> common_factor() const { return common_factor_; }
+  std::optional<double> common_factor;
 
   ErrorRange range_for(const Pair& pair) const;
   // The same range's top, for a gradient in which nothing cancels.
@@ -50,19 +50,11 @@ class Expectation {
   void set_limit(const Evidence& evidence);
   double norm_of_neighbours(const Pair& pair) const;
 
-  at::ScalarType dtype_ = at::kDouble;
-  std::string assumption_;
-  double typical_error_ = 0;
-  double typical_limit_ = 0;
-  double high_error_ = 0;
-  double widest_limit_ = 0;
-  bool is_all_off_ = false;
   double typical_healthy_error_ = 0;
   double typical_size_ = 0;
   std::map<std::string, double> sizes_by_module_;
   double limit_ = 0;
   bool has_choices_ = false;
-  std::optional<double> common_factor_;
 };
 
 }  // namespace isoshard::parity

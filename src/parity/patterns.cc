@@ -10,26 +10,12 @@
 namespace isoshard::parity {
 namespace {
 
-struct Naming {
-  Cause cause;
-  std::string explanation;
-  std::string fix;
-
-  void give_to(Verdict& verdict, Confidence confidence = Confidence::Likely) const {
-    verdict.cause = cause;
-    verdict.confidence = confidence;
-    verdict.explanation = explanation;
-    verdict.fix = fix;
-    verdict.factor = Verdict::kUnset;
-  }
-};
-
 // These rest on statistics, which a pattern can explain better.
 bool is_open(const Verdict& verdict) { return verdict.cause >= Cause::ConstantFactor; }
 
 void name_untied(const Evidence& evidence, const Expectation& expectation, std::vector<Verdict>& verdicts) {
   for (const BrokenTie& tie : evidence.broken_ties) {
-    const bool adds_up = tie.joint_error <= expectation.widest_limit();
+    const bool adds_up = tie.joint_error <= expectation.widest_limit;
     if (!tie.is_recorded && !adds_up) continue;
     const Naming naming{
         Cause::Untied,
@@ -50,7 +36,7 @@ std::optional<Naming> naming_by_rows(const Pair& table, const Evidence& evidence
   // A table that is also the head has a gradient in every row, and those of rare tokens are parallel for any data.
   if (std::min(table.sides[0].survey.nonzeros, table.sides[1].survey.nonzeros) > table.elements / 50 * 49) return {};
   const RowPattern& rows = table.rows;
-  const double tolerance = std::clamp(expectation.typical_limit(), 1e-3, 0.1);
+  const double tolerance = std::clamp(expectation.typical_limit, 1e-3, 0.1);
   const auto parallel =
       c10::filter(rows.fits, [&](const RowFit& fit) { return fit.factor > 0 && fit.error_left < tolerance; });
   if (parallel.size() < std::max(kFewestRows, rows.fits.size() / 10)) return {};
@@ -85,11 +71,11 @@ std::optional<Naming> naming_by_rows(const Pair& table, const Evidence& evidence
 }
 
 void name_by_rows(const Evidence& evidence, const Expectation& expectation, std::vector<Verdict>& verdicts) {
-  const bool has_factor = expectation.common_factor().has_value();
-  if (expectation.typical_error() < std::max(1.5 * expectation.rounding(), 1e-4)) return;
+  const bool has_factor = expectation.common_factor.has_value();
+  if (expectation.typical_error < std::max(1.5 * expectation.rounding(), 1e-4)) return;
   for (std::size_t index = 0; index < verdicts.size(); ++index) {
     const Pair& table = evidence.pairs[index];
-    if (!table.is_table() || !(is_open(verdicts[index]) || expectation.is_all_off())) continue;
+    if (!table.is_table() || !(is_open(verdicts[index]) || expectation.is_all_off)) continue;
     const std::optional<Naming> naming = naming_by_rows(table, evidence, expectation);
     if (!naming) continue;
     for (Verdict& verdict : verdicts) {
@@ -164,12 +150,12 @@ class Unreduced {
   bool is_struck(const std::vector<std::size_t>& members, bool are_all_norms) const {
     const auto error = [](const Distance& distance) { return distance.relative_error(); };
     const auto error_left = [](const Distance& distance) { return distance.error_after_factor(); };
-    const double noise = std::max({expectation_.typical_error(), expectation_.rounding(), 1e-3});
+    const double noise = std::max({expectation_.typical_error, expectation_.rounding(), 1e-3});
     const bool has_finding =
         std::ranges::any_of(members, [&](std::size_t index) { return is_finding(verdicts_[index].cause); });
     const double typical = quantile_of(members, 0.5, error);
     if (!has_finding &&
-        !(are_all_norms && members.size() > 2 && typical > 3 * std::max(noise, expectation_.high_error())))
+        !(are_all_norms && members.size() > 2 && typical > 3 * std::max(noise, expectation_.high_error)))
       return false;
     if (quantile_of(members, 0.2, error) < 2 * noise || quantile_of(members, 0.5, error_left) < 2.5 * noise)
       return false;
@@ -198,7 +184,7 @@ void name_patterns(const Evidence& evidence, const Expectation& expectation, std
   const auto has_other_weights = [](const Verdict& verdict) { return verdict.cause == Cause::DifferentWeights; };
   if (std::ranges::any_of(verdicts, has_other_weights)) return;
   name_by_rows(evidence, expectation, verdicts);
-  if (!expectation.is_all_off() && !expectation.common_factor()) Unreduced(evidence, expectation, verdicts).name();
+  if (!expectation.is_all_off && !expectation.common_factor) Unreduced(evidence, expectation, verdicts).name();
 }
 
 }  // namespace isoshard::parity

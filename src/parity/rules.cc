@@ -41,10 +41,7 @@ class Rules {
 
  private:
   bool find(Cause cause, Confidence confidence, std::string explanation, std::string fix) {
-    verdict_.cause = cause;
-    verdict_.confidence = confidence;
-    verdict_.explanation = std::move(explanation);
-    verdict_.fix = std::move(fix);
+    Naming{cause, std::move(explanation), std::move(fix)}.give_to(verdict_, confidence);
     return true;
   }
 
@@ -138,7 +135,7 @@ class Rules {
       // Other data touches other rows of a table.
       const double rest = std::sqrt(std::max(0.0, std::pow(error(), 2) - std::pow(share_of(*lost), 2)));
       if (rest > verdict_.expected.high + 1e-6 &&
-          (expectation_.is_all_off() || (pair_.is_table() && 2 * share_of(*lost) < rest))) {
+          (expectation_.is_all_off || (pair_.is_table() && 2 * share_of(*lost) < rest))) {
         continue;
       }
       return find(Cause::MissingShard, Confidence::Likely,
@@ -160,11 +157,11 @@ class Rules {
     const bool is_one_rank = runs_[0].ranks == 1 && runs_[1].ranks == 1;
     const bool is_tiny = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 8;
     if (is_rough && (is_one_rank || pair_.dimensions() == 1)) return false;
-    if (is_tiny && pair_.moved->error_there > 2 * expectation_.typical_error() + 2 * expectation_.rounding())
+    if (is_tiny && pair_.moved->error_there > 2 * expectation_.typical_error + 2 * expectation_.rounding())
       return false;
     if (is_rough && (pair_.moved->shard.rows.count < 4 || side(0).lost || side(1).lost)) return false;
     const bool is_small = pair_.moved->shard.rows.count * pair_.elements / side(0).shape[0] < 16;
-    if (is_rough && (expectation_.is_all_off() || (is_small && expectation_.typical_error() > 0.1))) return false;
+    if (is_rough && (expectation_.is_all_off || (is_small && expectation_.typical_error > 0.1))) return false;
     return find(Cause::MisplacedShard, Confidence::Likely,
                 str("In one run, ", rows_of(pair_.moved->shard), " hold what the other has from row ",
                     pair_.moved->from_row, " on."),
@@ -175,12 +172,12 @@ class Rules {
     const Distance& distance = *pair_.distance;
     if (distance.norms[0] == 0 || distance.norms[1] == 0) return false;
     constexpr double kFromCosine = 1e-6;  // What is lost in taking an error from a cosine.
-    if (const std::optional<double> factor = expectation_.common_factor()) {
+    if (const std::optional<double> factor = expectation_.common_factor) {
       const double ratio = distance.norms[1] / distance.norms[0] / *factor;
       const double left = std::sqrt(std::max(0.0, 1 - 2 * distance.cosine * ratio + ratio * ratio));
       if (left <= verdict_.expected.high + kFromCosine && left < error()) return blame_factor(*factor);
     }
-    if (expectation_.is_all_off()) return false;
+    if (expectation_.is_all_off) return false;
     const double limit = expectation_.usual_limit(pair_);
     const double left = distance.error_after_factor();
     // A layer that was measured to be noisier than the others is as noisy under a factor.
@@ -190,10 +187,9 @@ class Rules {
   }
 
   bool blame_factor(double factor) {
-    verdict_.factor = factor;
     const bool second_is_larger = std::abs(factor) > 1;
     const double times = second_is_larger ? factor : 1 / factor;
-    const double slack = std::max(1e-4, std::min(0.1, 4 * expectation_.rounding() + expectation_.typical_error() / 2));
+    const double slack = std::max(1e-4, std::min(0.1, 4 * expectation_.rounding() + expectation_.typical_error / 2));
     const auto is_near = [&](double value) { return value > 1 && std::abs(times / value - 1) < slack; };
     const std::string explanation = str("It is ", number(times), " times as large in ", run(second_is_larger ? 1 : 0),
                                         " as in ", run(second_is_larger ? 0 : 1), ", and otherwise the same.");
@@ -213,7 +209,9 @@ class Rules {
               "accumulation steps, ranks or tokens. Divide that run's loss by ",
               number(std::round(times)), ".");
     }
-    return find(Cause::ConstantFactor, Confidence::Likely, explanation, fix);
+    find(Cause::ConstantFactor, Confidence::Likely, explanation, fix);
+    verdict_.factor = factor;
+    return true;
   }
 
   // Noise averages out in the rows of frequent tokens. The error of a 16-bit running sum grows there. So does that of
@@ -222,8 +220,8 @@ class Rules {
     const RowPattern& rows = pair_.rows;
     if (rows.profile.empty() || holds_weights_ || pair_.distance->cosine < 0.3) return false;
     const double rounding = std::max(expectation_.rounding(), rounding_of(at::kHalf));
-    const double typical = expectation_.typical_error();
-    if (expectation_.is_all_off()) return false;
+    const double typical = expectation_.typical_error;
+    if (expectation_.is_all_off) return false;
     // In fp32 a 16-bit sum would show in the digits.
     if (expectation_.rounding() < rounding && side(0).has_short_values == false && side(1).has_short_values == false) {
       return false;
@@ -231,7 +229,7 @@ class Rules {
     const std::optional<bool> first = side(0).has_short_values;
     const std::optional<bool> second = side(1).has_short_values;
     const bool one_is_short = first && second && *first != *second;
-    const double noise = one_is_short ? typical : expectation_.high_error();
+    const double noise = one_is_short ? typical : expectation_.high_error;
     const double steepness = pair_.is_table() ? 1.5 : 4;
     const bool grows = rows.heaviest_error > std::max({3 * rounding, 2 * noise, steepness * rows.median_error}) &&
                        (pair_.is_table() || is_out_of_range());
@@ -256,10 +254,9 @@ class Rules {
   bool has_narrow_norm() {
     if (!expectation_.is_narrow_norm(pair_) || !is_out_of_range() || pair_.distance->cosine < 0.5) return false;
     // A sum that has stopped growing is too small throughout, but by no one factor.
-    if (expectation_.common_factor() || pair_.distance->error_after_factor() < 8 * expectation_.rounding())
-      return false;
+    if (expectation_.common_factor || pair_.distance->error_after_factor() < 8 * expectation_.rounding()) return false;
     if (holds_weights_ || pair_.distance->factor() > 1 ||
-        8 * expectation_.typical_error() > expectation_.usual_limit(pair_))
+        8 * expectation_.typical_error > expectation_.usual_limit(pair_))
       return false;
     return find(Cause::LowPrecisionAccumulation, Confidence::Unknown,
                 str("In ", run(1), " it is ", percent(error()), " from ", run(0),
@@ -275,11 +272,11 @@ class Rules {
       return;
     }
     std::string fix = "Compare each run with an fp64 one (--reference), or measure the range with isoshard.parity.";
-    if (expectation_.guessed_fp32() && expectation_.typical_error() < 0.1 && expectation_.typical_error() > 1e-4) {
+    if (expectation_.guessed_fp32() && expectation_.typical_error < 0.1 && expectation_.typical_error > 1e-4) {
       fix = "If a run used autocast, say so with --dtype bfloat16; for TF32, use --dtype float16. " + fix;
     } else if (holds_weights_) {
       fix = "Training makes small differences grow. Compare the gradients of the first step.";
-    } else if (expectation_.is_all_off()) {
+    } else if (expectation_.is_all_off) {
       fix = str("Most parameters differ, so check that the runs have the same ",
                 pair_.weights_differ ? "" : "starting weights, ",
                 "batches, loss and dropout seeds, and weight their micro-batches alike. ", fix);
@@ -295,7 +292,7 @@ class Rules {
     if (error() > expectation_.usual_limit(pair_)) {
       explanation = "It is a small sum, or one whose terms nearly cancel, so rounding weighs more in it.";
     } else if (expectation_.is_narrow_norm(pair_) && error() > 12 * expectation_.rounding() &&
-               error() > 12 * expectation_.typical_error()) {
+               error() > 12 * expectation_.typical_error) {
       explanation = "LayerNorm's CPU kernel sums in its input's dtype, so this grows with the number of tokens.";
     }
     find(Cause::Rounding, Confidence::Likely, explanation, "");

@@ -2,7 +2,6 @@
 
 #include <ATen/core/functional.h>
 
-#include <algorithm>
 #include <map>
 
 #include "comm/network.h"
@@ -48,17 +47,16 @@ class Reductions {
   Reductions(const PlannedUnit& unit, const PlannedJob& job, const Turn& turn)
       : unit_(unit),
         job_(job),
-        replicas_(job.ranks / unit.shards()),
+        replicas_(job.ranks / unit.shards),
         term_dtype_(turn.team == 1 && turn.branch > 1 ? planned_sum_dtype : planned_term_dtype),
         term_bytes_(whole_bytes_in(unit, term_dtype_)),
         sum_bytes_(whole_bytes_in(unit, planned_sum_dtype)),
         route_(
             turn.team > 1
                 ? Route{Route::Kind::Staged, turn.team}
-                : route_for({job.ranks, job.ranks_per_host, unit.shards(), !job.tree.is_left_fold(), false,
+                : route_for({job.ranks, job.ranks_per_host, unit.shards, !job.tree.is_left_fold(), false,
                              count_bytes(unit, &PlannedParameter::compute_dtype), count_bytes(unit, planned_sum_dtype),
-                             unit.is_replicated() && is_cut_unevenly(unit.layout(&PlannedParameter::compute_dtype))})) {
-  }
+                             unit.is_replicated && is_cut_unevenly(unit.layout(&PlannedParameter::compute_dtype))})) {}
 
   // Rank 0's part takes the real tables, and so is counted only on request.
   Cost of_exchange(const TreePlace& place, bool counts_own_part) const {
@@ -78,7 +76,7 @@ class Reductions {
 
  private:
   // The ranks that need each element of the result.
-  int count_copies() const { return unit_.is_replicated() ? job_.ranks : replicas_; }
+  int count_copies() const { return unit_.is_replicated ? job_.ranks : replicas_; }
 
   void add_own_direct_exchange(Cost& cost) const {
     const Layout layout = unit_.layout(term_dtype_);
@@ -87,15 +85,11 @@ class Reductions {
   }
 
   void add_own_stages(Cost& cost, const TreePlace& place) const {
-    std::vector<Cut::Shape> shapes;
-    for (const PlannedParameter& parameter : unit_.parameters()) {
-      const Extent extent = extent_of(parameter.shape, at::kByte);
-      shapes.push_back({extent.rows, extent.row_bytes});
-    }
+    auto shapes = c10::fmap(unit_.parameters, [](const PlannedParameter& p) { return extent_of(p.shape, at::kByte); });
     ByRank<ReadyGradients> ready;
-    ready.add(0, job_.ranks, {.dtypes = c10::fmap(unit_.parameters(), term_dtype_), .place = place});
+    ready.add(0, job_.ranks, {.dtypes = c10::fmap(unit_.parameters, term_dtype_), .place = place});
     const StagedPlan plan(Cut(std::move(shapes), job_.ranks / count_copies(), count_copies()), ready, job_.tree,
-                          c10::fmap(unit_.parameters(), planned_sum_dtype), 0, route_.team);
+                          c10::fmap(unit_.parameters, planned_sum_dtype), 0, route_.team);
     add_own_part(cost, plan.within_team());
     if (plan.between_teams() == nullptr) return;
     add_own_part(cost, *plan.between_teams());
@@ -118,9 +112,9 @@ class Reductions {
     if (route_.kind == Route::Kind::Staged) {
       std::vector<Extent> shards;
       for (std::size_t index = 0; index < layout.parameters(); ++index) {
-        const auto width = static_cast<std::int64_t>(c10::elementSize(unit_.parameters()[index].stored_dtype));
+        const auto width = static_cast<std::int64_t>(c10::elementSize(unit_.parameters[index].stored_dtype));
         shards.push_back(
-            {(unit_.is_replicated() ? layout.in_whole(index) : layout.piece_in_whole(index, 0)).size / width, width});
+            {(unit_.is_replicated ? layout.in_whole(index) : layout.piece_in_whole(index, 0)).size / width, width});
       }
       layout = Layout(std::move(shards), count_copies());
     }
@@ -134,7 +128,7 @@ class Reductions {
 
   // The sum goes through the replicas, and the last sends the result to the others.
   void add_relay(Cost& cost) const {
-    const int on_one_host = count_on_one_host(replicas_, unit_.shards(), job_.ranks_per_host);
+    const int on_one_host = count_on_one_host(replicas_, unit_.shards, job_.ranks_per_host);
     const int hosts = replicas_ / on_one_host;
     const double result_bytes = whole_bytes_in(unit_, &PlannedParameter::stored_dtype);
     cost.between_hosts += sum_bytes_ * (hosts - 1) + result_bytes * (replicas_ - on_one_host);
@@ -167,16 +161,16 @@ std::int64_t hidden_sums_of(const PlannedUnit& unit, const PlannedJob& job, cons
   const int dealt_level = job.tree.level_of(turn.branch);
   const int open = open_levels(dealt_level, job.tree.levels(), turn.branch * (job.ranks / turn.team));
   const bool is_rounded = sums.whole_bytes() != unit.layout(&PlannedParameter::stored_dtype).whole_bytes();
-  const std::int64_t piece = sums.parcel_bytes(0) / (job.ranks / unit.shards());
+  const std::int64_t piece = sums.parcel_bytes(0) / (job.ranks / unit.shards);
   return piece * (open + (open > 0 || is_rounded ? 1 : 0)) +
          sums.whole_bytes() / turn.team * open_levels(0, dealt_level, turn.team);
 }
 
 }  // namespace
 
-PlannedUnit::PlannedUnit(std::vector<PlannedParameter> parameters, int shards, bool is_replicated)
-    : parameters_(std::move(parameters)), shards_(shards), is_replicated_(is_replicated) {
-  for (PlannedParameter& parameter : parameters_) {
+PlannedUnit::PlannedUnit(std::vector<PlannedParameter> uncut, int shards, bool is_replicated)
+    : parameters(std::move(uncut)), shards(shards), is_replicated(is_replicated) {
+  for (PlannedParameter& parameter : parameters) {
     if (is_replicated) continue;
     // Every owner keeps a scalar.
     if (parameter.shape.empty()) parameter.shape = {shards};
@@ -186,7 +180,7 @@ PlannedUnit::PlannedUnit(std::vector<PlannedParameter> parameters, int shards, b
 }
 
 Layout PlannedUnit::layout(const DtypeOf& dtype_of) const {
-  return {c10::fmap(parameters_, [&](const PlannedParameter& p) { return extent_of(p.shape, dtype_of(p)); }), shards_};
+  return {c10::fmap(parameters, [&](const PlannedParameter& p) { return extent_of(p.shape, dtype_of(p)); }), shards};
 }
 
 at::ScalarType planned_sum_dtype(const PlannedParameter& parameter) {

@@ -24,21 +24,15 @@ struct Cost {
 };
 
 // One unit, as a strategy cuts it.
-class PlannedUnit {
- public:
+struct PlannedUnit {
   using DtypeOf = std::function<c10::ScalarType(const PlannedParameter&)>;
 
-  PlannedUnit(std::vector<PlannedParameter> parameters, int shards, bool is_replicated);
-
-  const std::vector<PlannedParameter>& parameters() const { return parameters_; }
-  int shards() const { return shards_; }
-  bool is_replicated() const { return is_replicated_; }
+  PlannedUnit(std::vector<PlannedParameter> uncut, int shards, bool is_replicated);
   Layout layout(const DtypeOf& dtype_of) const;
 
- private:
-  std::vector<PlannedParameter> parameters_;  // With the dimension that is cut first.
-  int shards_;
-  bool is_replicated_;
+  std::vector<PlannedParameter> parameters;  // With the dimension that is cut first.
+  int shards;
+  bool is_replicated;
 };
 
 c10::ScalarType planned_sum_dtype(const PlannedParameter& parameter);

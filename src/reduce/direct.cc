@@ -1,8 +1,5 @@
 #include "reduce/direct.h"
 
-#include <ATen/ops/zeros.h>
-
-#include <algorithm>
 #include <cstring>
 
 #include "device/bytes.h"

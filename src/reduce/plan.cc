@@ -104,7 +104,7 @@ class Planner {
     const Layout stored = unit.layout(&PlannedParameter::stored_dtype);
     const Layout computed = unit.layout(&PlannedParameter::compute_dtype);
     for (std::size_t index = 0; index < stored.parameters(); ++index) {
-      const PlannedParameter& parameter = unit.parameters()[index];
+      const PlannedParameter& parameter = unit.parameters[index];
       plan_.stored += kCopies * stored.in_whole(index).size;
       if (parameter.compute_dtype != parameter.stored_dtype) plan_.gathered += aligned(computed.in_whole(index).size);
     }

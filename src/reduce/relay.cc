@@ -1,7 +1,5 @@
 #include "reduce/relay.h"
 
-#include <ATen/ops/empty.h>
-
 #include "device/bytes.h"
 #include "device/segments.h"
 

@@ -1,7 +1,6 @@
 #include "reduce/staged.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "device/segments.h"
 

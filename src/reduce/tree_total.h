@@ -1,7 +1,6 @@
 // The last step of every reduction: from the terms that have reached a rank to its piece of `.grad`.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "step/terms.h"

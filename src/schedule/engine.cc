@@ -4,7 +4,6 @@
 
 #include "comm/network.h"
 #include "comm/wire.h"
-#include "device/bytes.h"
 #include "device/sums.h"
 #include "isoshard/error.h"
 #include "schedule/scheduler.h"

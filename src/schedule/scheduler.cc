@@ -205,22 +205,8 @@ void Scheduler::settle(const Frame& frame, bool must_stay) {
   }
 }
 
-void Scheduler::start_gather(const ScheduledRef& group) {
-  // A backward has prefetched it if it could.
-  if (internals::in_backward()) return gather(group);
-  const ForwardRef forward = forward_around(*group);
-  const Mesh::Entry entry(*group->mesh());
-  entry.require_idle_engine("a gather");
-  ForwardPass alone(*group->mesh());
-  (forward ? pass_of(*forward, group) : alone).start_gather(group, /*records_graph=*/false);
-  // Ranks may wait for it at different times, and none must then depend on another.
-  group->mesh()->coordinator().carry_out({.purpose = Purpose::Gather, .subject = group->name()},
-                                         [&] { group->mesh()->network().meter().catch_up(); });
-  if (group->residence() == Residence::Gathering && !group->is_replicated()) group->watch_values();
-  group->hold(true);
-}
-
-void Scheduler::gather(const ScheduledRef& group) {
+void Scheduler::gather(const ScheduledRef& group, bool waits) {
+  // A backward has prefetched it if it could, so there the call always waits.
   if (internals::in_backward()) {
     const std::shared_ptr<BackwardPass> pass = backward_for(*group);
     const Mesh::Entry entry(*group->mesh());
@@ -230,7 +216,16 @@ void Scheduler::gather(const ScheduledRef& group) {
   const Mesh::Entry entry(*group->mesh());
   entry.require_idle_engine("a gather");
   ForwardPass alone(*group->mesh());
-  (forward ? pass_of(*forward, group) : alone).gather(group, /*records_graph=*/false);
+  ForwardPass& pass = forward ? pass_of(*forward, group) : alone;
+  if (!waits) {
+    pass.start_gather(group, /*records_graph=*/false);
+    // Ranks may wait for it at different times, and none must then depend on another.
+    group->mesh()->coordinator().carry_out({.purpose = Purpose::Gather, .subject = group->name()},
+                                           [&] { group->mesh()->network().meter().catch_up(); });
+    if (group->residence() == Residence::Gathering && !group->is_replicated()) group->watch_values();
+    return group->hold(true);
+  }
+  pass.gather(group, /*records_graph=*/false);
   group->show_gathered();
   if (!group->is_replicated()) group->watch_values();
   group->hold(true);

@@ -9,7 +9,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <thread>
 #include <vector>
 
@@ -28,8 +27,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void after_forward(const ScheduledRef& group, const std::vector<at::Tensor>& outputs, bool more_follows);
   void abandon_forward(const ScheduledRef& group, std::uintptr_t tag);
 
-  void start_gather(const ScheduledRef& group);
-  void gather(const ScheduledRef& group);
+  // Unless it `waits`, the transfer is left on its way.
+  void gather(const ScheduledRef& group, bool waits);
   static void release(const ScheduledRef& group);
 
   GradientTaps::Gate gate_for(const ScheduledRef& group);

@@ -142,7 +142,7 @@ void Unit::abandon_forward(std::uintptr_t tag) const {
 }
 
 void Unit::start_gather() const {
-  for (const ScheduledRef& group : groups_) scheduler_->start_gather(group);
+  for (const ScheduledRef& group : groups_) scheduler_->gather(group, /*waits=*/false);
 }
 
 bool Unit::has_arrived() const {
@@ -168,7 +168,7 @@ bool Unit::finish_gather() const {
 }
 
 void Unit::gather() const {
-  for (const ScheduledRef& group : groups_) scheduler_->gather(group);
+  for (const ScheduledRef& group : groups_) scheduler_->gather(group, /*waits=*/true);
 }
 
 void Unit::release() const {

@@ -3,7 +3,6 @@
 
 #include <c10/core/ScalarType.h>
 
-#include <cstdint>
 #include <map>
 #include <vector>
 
@@ -20,7 +19,7 @@ class GradientLayouts {
   using Dtypes = std::vector<c10::ScalarType>;
 
   // `shapes` count elements. Each run of `owners` neighbours divides a gradient, of which a rank stores 1 in `shards`.
-  GradientLayouts(std::vector<Cut::Shape> shapes, int rank, int ranks, int owners, int shards)
+  GradientLayouts(std::vector<Extent> shapes, int rank, int ranks, int owners, int shards)
       : shapes_(std::move(shapes)), rank_(rank), ranks_(ranks), owners_(owners), shards_(shards) {}
 
   std::vector<Extent> extents_for(const Dtypes& dtypes) const {
@@ -54,7 +53,7 @@ class GradientLayouts {
   Cut cut() const { return {shapes_, shards_, ranks_ / shards_}; }
 
  private:
-  std::vector<Cut::Shape> shapes_;
+  std::vector<Extent> shapes_;
   int rank_;
   int ranks_;
   int owners_;

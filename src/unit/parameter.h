@@ -1,7 +1,6 @@
 // One parameter of a unit: the stored values, the tensor that the forward computes with, and the way of its gradient.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>

@@ -212,10 +212,9 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   parameters_ = std::move(parameters);
   is_adopted_ = true;
   compute_bytes_ = 0;
-  std::vector<Cut::Shape> shapes;
+  std::vector<Extent> shapes;
   for (const auto& parameter : parameters_) {
-    const auto [rows, columns] = extent_of(parameter->cut_shape(), at::kByte);
-    shapes.push_back({rows, columns});
+    const auto [rows, columns] = shapes.emplace_back(extent_of(parameter->cut_shape(), at::kByte));
     compute_bytes_ += rows * columns * static_cast<std::int64_t>(c10::elementSize(parameter->compute_dtype()));
   }
   layouts_ = {std::move(shapes), rank_, ranks_, owners(), is_replicated() ? 1 : owners()};

@@ -10,7 +10,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "comm/collectives.h"
 #include "comm/roll_call.h"

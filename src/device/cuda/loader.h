@@ -7,7 +7,6 @@
 #include <climits>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <stdexcept>
 #include <string>
 
