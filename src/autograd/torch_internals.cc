@@ -16,7 +16,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <tuple>
 #include <unordered_set>
 
 namespace isoshard::internals {

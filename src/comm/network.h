@@ -21,7 +21,7 @@
 
 namespace isoshard {
 
-enum class Medium : std::uint8_t { Solo, SharedMemory, ProcessGroup, Local, DryRun };
+enum class Medium : std::uint8_t { Solo, SharedMemory, ProcessGroup, DryRun };
 
 class Network {
  public:

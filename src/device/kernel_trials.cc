@@ -5,10 +5,10 @@
 #include <cmath>
 #include <random>
 
-#include "device/adam.h"
 #include "device/fold.h"
 #include "device/norm.h"
 #include "device/segments.h"
+#include "isoshard/adamw.h"
 #include "isoshard/device_kernels.h"
 #include "isoshard/fingerprint.h"
 

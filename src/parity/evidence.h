@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "isoshard/comparison.h"
-#include "parity/shard_faults.h"
 #include "parity/statistics.h"
 
 namespace isoshard::parity {

@@ -23,8 +23,6 @@ class Expectation {
   at::ScalarType dtype = at::kDouble;
   // Why that dtype, unless it was given or recorded.
   std::string assumption;
-  bool guessed_fp32() const { return !assumption.empty() && dtype == at::kFloat; }
-  double rounding() const { return rounding_of(dtype); }
   // The median error, with any factor taken out.
   double typical_error = 0;
   // The most that rounding explains of that. It does not follow from the errors, so no fault can widen it.
@@ -32,11 +30,13 @@ class Expectation {
   bool is_all_off = false;
   // The error that nine tensors in ten stay below.
   double high_error = 0;
-  // For any tensor, however large the others' errors are.
+  // The limit for any tensor, however large the others' errors are.
   double widest_limit = 0;
   // A factor that most parameters share, and that noise cannot explain.
   std::optional<double> common_factor;
 
+  bool guessed_fp32() const { return !assumption.empty() && dtype == at::kFloat; }
+  double rounding() const { return rounding_of(dtype); }
   ErrorRange range_for(const Pair& pair) const;
   // The same range's top, for a gradient in which nothing cancels.
   double usual_limit(const Pair& pair) const;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "isoshard/comparison.h"
+#include "isoshard/rows.h"
 
 namespace isoshard::parity {
 
@@ -75,5 +76,38 @@ RowPattern row_pattern(const at::Tensor& first, const at::Tensor& second, std::i
 // Whether most values have so few significant bits that they must be short sums of 16-bit numbers, divided by
 // `ranks`. Unset if there are too few to tell.
 std::optional<bool> has_short_values(const at::Tensor& flat, int ranks);
+
+// What follows looks for the traces of a lost or misplaced shard: stretches of rows, cut as `torch.chunk` cuts them.
+struct Shard {
+  int owner;
+  int ranks;
+  Rows rows;
+};
+
+// The rank counts to try: those that are known, or else the usual ones.
+std::vector<int> likely_rank_counts(int first_ranks, int second_ranks);
+
+struct LostShard {
+  Shard shard;
+  double norm_elsewhere;  // What the other tensor has in those rows.
+  std::int64_t nonzeros_elsewhere;
+};
+
+// A shard that lies within one tensor's `zeros`, and that is not zero in `other`.
+std::optional<LostShard> find_lost_shard(Span zeros, const at::Tensor& other, std::int64_t rows,
+                                         const std::vector<int>& rank_counts);
+
+struct MovedShard {
+  Shard shard;
+  std::int64_t from_row;
+  double error_there;
+};
+
+// A shard of `moved` that is much closer to other rows of `fixed` than to its own. It looks around element `near`.
+std::optional<MovedShard> find_moved_shard(const at::Tensor& moved, const at::Tensor& fixed, std::int64_t rows,
+                                           std::int64_t near, double largest, const std::vector<int>& rank_counts);
+
+// The rank count on which a tensor of the `whole` shape has a shard of the shape `part`.
+std::optional<int> ranks_that_cut(at::IntArrayRef whole, at::IntArrayRef part, const std::vector<int>& rank_counts);
 
 }  // namespace isoshard::parity

@@ -1,6 +1,6 @@
 #include "unit/kept_gradient.h"
 
-#include "autograd/local_gradient.h"
+#include "autograd/gradient_taps.h"
 #include "device/bytes.h"
 #include "device/fold.h"
 #include "isoshard/error.h"

@@ -216,7 +216,7 @@ LocalCluster::LocalCluster(Options options)
 
 std::unique_ptr<Network> LocalCluster::connect(int rank) const {
   const int ranks = options_.ranks;
-  Network::Parts parts = begin_network(Medium::Local, options_.settings, c10::kCPU);
+  Network::Parts parts = begin_network(Medium::ProcessGroup, options_.settings, c10::kCPU);
   const auto own =
       std::make_shared<LocalRank>(LocalRank{hub_, rank, options_.ranks_per_host, parts.settings, options_.longest_delay,
                                             std::minstd_rand(options_.seed * ranks + rank + 1)});
