@@ -18,10 +18,10 @@ struct AdamWOptions {
   // Gives the bits that scaling the gradients first would, without that pass over them. See `ClipOptions`.
   double gradient_scale = 1;
 
-  // Scalars that may lie on the parameters' accelerator, where the host does not wait for them. Either may be
+  // Scalars that may lie on the parameters' accelerator, where the CPU does not wait for them. Either may be
   // undefined.
   at::Tensor further_scale;         // fp64, as from `queue_clipping`. It multiplies `gradient_scale`.
-  at::Tensor learning_rate_tensor;  // It replaces `learning_rate`. The host reads it unless `step` lies there too.
+  at::Tensor learning_rate_tensor;  // It replaces `learning_rate`. The CPU reads it unless `step` lies there too.
 };
 
 // One parameter's shard and its state, all of one shape but `step`, which is a scalar. With `step` on

@@ -39,7 +39,7 @@ struct QueuedClipping {
 };
 
 // Collective on each engine named, even where this rank has no tensors. Scales the gradients as
-// `torch.nn.utils.clip_grad_norm_` does. The host does not wait for an accelerator, unless `error_if_nonfinite` is on.
+// `torch.nn.utils.clip_grad_norm_` does. The CPU does not wait for an accelerator, unless `error_if_nonfinite` is on.
 QueuedClipping queue_clipping(const std::vector<Gradients>& gradients, const ClipOptions& options);
 
 }  // namespace isoshard

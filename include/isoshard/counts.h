@@ -10,8 +10,8 @@
 namespace isoshard {
 
 struct Counts {
-  std::vector<std::int64_t> on_host;
-  // Flat int64 on the engine's accelerator, or undefined, which counts as zeros. The host does not wait for it.
+  std::vector<std::int64_t> on_cpu;
+  // Flat int64 on the engine's accelerator, or undefined, which counts as zeros. The CPU does not wait for it.
   at::Tensor on_device;
   // The largest of each, in place of the sum. None may then be negative.
   bool takes_maximum = false;

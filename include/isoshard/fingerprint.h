@@ -9,7 +9,7 @@
 namespace isoshard {
 
 // A hash of a plain tensor's elements in row order. It is the same for one build on one kind of device, so it is not
-// for files that last. On an accelerator it makes the host wait.
+// for files that last. On an accelerator it makes the CPU wait.
 std::uint64_t fingerprint_of(const at::Tensor& tensor);
 
 struct TensorPart {
@@ -20,7 +20,7 @@ struct TensorPart {
   double divisor = 1;  // Of floating-point values, once they are widened.
 };
 
-// One int64 for each part, on the `device` where all lie. The host does not wait for them. Only the low 32 bits count,
+// One int64 for each part, on the `device` where all lie. The CPU does not wait for them. Only the low 32 bits count,
 // and in those the parts of a tensor add up to the whole, however it is cut. Ledgers hold them, so they never change.
 at::Tensor additive_fingerprints(const std::vector<TensorPart>& parts, c10::Device device);
 

@@ -77,7 +77,7 @@ class Job {
   // Returns the norm before clipping.
   // NOLINTNEXTLINE(readability-identifier-naming): it is torch's name.
   double clip_grad_norm_(const torch::nn::Module& model, double max_norm, double norm_type = 2) const;
-  // The same, but the norm is an fp64 scalar, and the host does not wait for an accelerator.
+  // The same, but the norm is an fp64 scalar, and the CPU does not wait for an accelerator.
   at::Tensor queue_clipping(const torch::nn::Module& model, double max_norm, double norm_type = 2) const;
 
   // All of a parameter, or of a tensor that is cut like it, such as its gradient.

@@ -55,7 +55,7 @@ struct Turn {
 // in each turn, and adds those up by itself. The teams exchange their sums when their branches end.
 class Deal {
  public:
-  // In turn: micro-batch k goes to rank k mod W, however many there are.
+  // Round-robin: micro-batch k goes to rank k mod W, however many there are.
   explicit Deal(int ranks) : ranks_(ranks) {}
   // Of the deals that take no more turns than that, the one that sends the least between hosts.
   Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host);

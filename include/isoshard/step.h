@@ -27,10 +27,10 @@ std::uint64_t derive_seed(std::string_view purpose, const std::vector<std::uint6
 struct StepOptions {
   std::uint64_t seed = 0;   // The run's.
   std::int64_t number = 0;  // How many steps came before.
-  // Over all ranks. Unset for a loop that does not say, whose micro-batches go to the ranks in turn.
+  // Over all ranks. Unset for a loop that does not say, whose micro-batches are dealt round-robin.
   std::optional<std::int64_t> micro_batches;
   // Whole branches of this tree go to one rank or one host where they fit, which saves traffic and changes no bit. It
-  // is the model's tree, or else the left fold, which deals in turn. Unset, the deal is in turn too, but the model
+  // is the model's tree, or else the left fold, which deals round-robin. Unset, so is the deal, but the model
   // counts for itself, so it may go on from an earlier step's `.grad` or switch synchronisation off.
   std::optional<ReductionTree> dealt_by = ReductionTree();
 };
@@ -61,9 +61,10 @@ class Step {
   void begin(std::int64_t k, bool is_filler) const;
   void end() const;
 
-  // For a pipeline, whose micro-batches overlap and are dealt in turn. After `hold(k)`, backwards add to a sum on this
-  // rank, and nothing is exchanged. A negative k drops their gradients, and none goes back to exchanging. `submit(k)`
-  // gives that sum to the next exchange. Each is folded in its own place, whatever the order of these calls.
+  // For a pipeline, whose micro-batches overlap and are dealt round-robin. After `hold(k)`, backwards add to a sum on
+  // this rank, and nothing is exchanged. A negative k drops their gradients, and none goes back to exchanging.
+  // `submit(k)` gives that sum to the next exchange. Each is folded in its own place, whatever the order of these
+  // calls.
   void hold(std::optional<std::int64_t> k) const;
   void submit(std::int64_t k) const;
   // Submits a unit's whole gradients, by position, that you computed yourself. Undefined ones are absent. If the unit's
@@ -74,7 +75,7 @@ class Step {
   // is out of inputs and takes no more steps, so its `.grad` is cleared if the others' has been.
   void stand_by(bool has_joined) const;
 
-  // Adds a micro-batch's loss to the step's, unless it is a filler's. The host does not wait.
+  // Adds a micro-batch's loss to the step's, unless it is a filler's. The CPU does not wait.
   void add_loss(const at::Tensor& loss);
   // Collective. The exact sum of what all ranks have added, the same on any number of them.
   double total_loss() const;

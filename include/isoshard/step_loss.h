@@ -28,7 +28,7 @@ at::Tensor loss_weights(const at::Tensor& labels, Weighting weighting, std::int6
 class StepLoss {
  public:
   // Collective. `weights` has one tensor for each of this rank's micro-batches, not counting a filler.
-  // The model's units must be in SUM mode. The host does not wait for weights on an accelerator, so if one is negative
+  // The model's units must be in SUM mode. The CPU does not wait for weights on an accelerator, so if one is negative
   // or not finite, every loss is NaN, and `value` and `total_weight` throw.
   StepLoss(Engine engine, std::vector<Unit> model, std::vector<at::Tensor> weights);
 
@@ -46,7 +46,7 @@ class StepLoss {
   // Collective. What to log: the whole step's loss, from exact sums, the same on every rank.
   double value() const;
 
-  // The host waits, if any rank's weights are on an accelerator.
+  // The CPU waits, if any rank's weights are on an accelerator.
   double total_weight() const;
 
   // Undefined during a filler.

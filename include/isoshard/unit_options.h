@@ -29,7 +29,7 @@ struct Behaviour {
   bool reshard_after_backward = true;
   // If not zero, each run of this many neighbours keeps a copy between them from the forward, and gathers from that
   // for the backward. It must divide the number of shards. It saves nothing in shared memory, and is not done there.
-  int team_after_forward = 0;
+  int shards_after_forward = 0;
   // Off for a unit whose backward does not read its parameters.
   bool gather_in_backward = true;
 

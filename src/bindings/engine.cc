@@ -77,7 +77,7 @@ void bind_engine(py::module_& module) {
       .def(
           "add_up",
           [](const Engine& engine, const std::string& purpose, const std::vector<std::int64_t>& integers) {
-            return engine.add_up(purpose, [&] { return Counts{.on_host = integers}; }).on_host;
+            return engine.add_up(purpose, [&] { return Counts{.on_cpu = integers}; }).on_cpu;
           },
           WithoutGil())
       .def("broadcast", &Engine::broadcast, py::arg(), py::arg(), py::arg("source") = 0, WithoutGil());

@@ -37,7 +37,7 @@ kernels::AdamFactors factors_for(const AdamWOptions& options, double step) {
           .step_size = static_cast<float>(schedule.step_size)};
 }
 
-// Reads those options that lie in tensors, and that these parameters' update needs on the host.
+// Reads those options that lie in tensors, and that these parameters' update needs on the CPU.
 AdamWOptions options_for(const std::vector<AdamWTensors>& tensors, AdamWOptions options) {
   const c10::Device device = tensors.front().parameter.device();
   const auto is_usable = [&](const at::Tensor& scalar) { return !device.is_cpu() && scalar.device() == device; };
@@ -176,19 +176,19 @@ void update_in_batches(const std::vector<AdamWTensors>& tensors, const AdamWOpti
 void update_on_one_device(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options) {
   const c10::Device device = tensors.front().parameter.device();
   const bool has_kernels = kernels_on(device) != nullptr;
-  std::vector<AdamWTensors> counted_on_host;
+  std::vector<AdamWTensors> counted_on_cpu;
   std::vector<AdamWTensors> counted_on_device;
   std::vector<AdamWTensors> others;
   for (const AdamWTensors& t : tensors) {
     if (device.is_cpu() && has_formats(t)) {
       update_on_cpu(t, options);
     } else if (has_kernels && suits_accelerator(t, options)) {
-      (t.step.is_cpu() ? counted_on_host : counted_on_device).push_back(t);
+      (t.step.is_cpu() ? counted_on_cpu : counted_on_device).push_back(t);
     } else {
       others.push_back(t);
     }
   }
-  update_on_accelerator(counted_on_host, options);
+  update_on_accelerator(counted_on_cpu, options);
   update_on_accelerator(counted_on_device, options);
   update_in_batches(others, options);
 }

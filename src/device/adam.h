@@ -7,7 +7,7 @@
 
 namespace isoshard {
 
-// What follows from the options and a step count that the host knows.
+// What follows from the options and a step count that the CPU knows.
 struct AdamSchedule {
   AdamSchedule(const AdamWOptions& options, double step);
 
@@ -16,7 +16,7 @@ struct AdamSchedule {
   double step_size;
 };
 
-// Adds one to a step count, and returns it. The host waits if it lies on an accelerator.
+// Adds one to a step count, and returns it. The CPU waits if it lies on an accelerator.
 double count_step(const at::Tensor& step);
 
 // For parameters on one device and with one widened dtype, of which all or none have AMSGrad's state. Their step counts

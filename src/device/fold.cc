@@ -165,7 +165,7 @@ void fold_in_place(const std::vector<FoldJob>& jobs, const FoldRule& rule) {
 }
 
 // Under offload, the totals and what is already there lie on the CPU.
-void fold_for_host(const std::vector<FoldJob>& jobs, const FoldRule& rule, c10::Device device) {
+void fold_for_cpu(const std::vector<FoldJob>& jobs, const FoldRule& rule, c10::Device device) {
   std::vector<FoldJob> staged = jobs;
   for (FoldJob& job : staged) {
     for (TermRun& run : job.terms) {
@@ -202,7 +202,7 @@ void queue_copy(const at::Tensor& from, const at::Tensor& to) {
   if (from.device() == to.device()) {
     to.copy_(from);
   } else {
-    // A conversion on the way would be made on the host, after a wait.
+    // A conversion on the way would be made on the CPU, after a wait.
     to.copy_(from.to(to.scalar_type()), /*non_blocking=*/to.is_pinned());
   }
 }
@@ -284,7 +284,7 @@ void fold_all(const std::vector<FoldJob>& jobs, const FoldRule& rule) {
     if (job.previous.defined()) require_same_count(job.previous.numel(), job.total);
   }
   const c10::Device device = jobs.front().terms.back().device();
-  jobs.front().total.is_cpu() && !device.is_cpu() ? fold_for_host(jobs, rule, device) : fold_in_place(jobs, rule);
+  jobs.front().total.is_cpu() && !device.is_cpu() ? fold_for_cpu(jobs, rule, device) : fold_in_place(jobs, rule);
 }
 
 }  // namespace isoshard

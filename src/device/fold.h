@@ -23,10 +23,10 @@ struct Cast {
 // A whole unit's, each as `cast_into`.
 void cast_all(const std::vector<Cast>& casts);
 
-// Sets `is_equal`, a bool on the accelerator, to false if `cast_all` would change a value. The host does not wait.
+// Sets `is_equal`, a bool on the accelerator, to false if `cast_all` would change a value. The CPU does not wait.
 void compare_casts(const std::vector<Cast>& casts, const at::Tensor& is_equal);
 
-// Copies between the host and a device that do not wait for pinned memory. The host must wait for a `Fence` before it
+// Copies between the CPU and a device that do not wait for pinned memory. The CPU must wait for a `Fence` before it
 // touches that memory again.
 at::Tensor fetched_to(c10::Device device, const at::Tensor& tensor);
 void queue_copy(const at::Tensor& from, const at::Tensor& to);

@@ -158,40 +158,40 @@ void PowerSum::note(const at::Tensor& bits) {
   largest = largest.defined() ? largest.maximum(bits.to(largest.device())) : bits;
 }
 
-std::vector<std::int64_t> PowerSum::on_host() const {
-  return std::isinf(power_) ? std::vector{std::bit_cast<std::int64_t>(std::abs(largest_))} : sum_.on_host().integers();
+std::vector<std::int64_t> PowerSum::on_cpu() const {
+  return std::isinf(power_) ? std::vector{std::bit_cast<std::int64_t>(std::abs(largest_))} : sum_.on_cpu().integers();
 }
 
 const at::Tensor& PowerSum::on_device() const { return std::isinf(power_) ? largest_on_device_ : sum_.on_device(); }
 
 Counts PowerSum::counts(c10::Device device) const {
   if (!std::isinf(power_)) return sum_.counts(device);
-  if (!on_device().defined() || on_device().device() == device) return {on_host(), on_device(), /*takes_maximum=*/true};
-  return {{std::max(on_host().front(), on_device().item<std::int64_t>())}, {}, /*takes_maximum=*/true};
+  if (!on_device().defined() || on_device().device() == device) return {on_cpu(), on_device(), /*takes_maximum=*/true};
+  return {{std::max(on_cpu().front(), on_device().item<std::int64_t>())}, {}, /*takes_maximum=*/true};
 }
 
 void PowerSum::add(const Counts& counts) {
   if (!counts.takes_maximum) return sum_.add(counts);
-  note(std::bit_cast<double>(counts.on_host.front()));
+  note(std::bit_cast<double>(counts.on_cpu.front()));
   if (counts.on_device.defined()) note(counts.on_device);
 }
 
 QueuedNorm PowerSum::queue_norm(double max_norm) const {
   if (!on_device().defined()) {
-    const double sum = sum_.on_host().value();
+    const double sum = sum_.on_cpu().value();
     const double norm = std::isinf(power_) ? largest_ : power_ == 2 ? std::sqrt(sum) : std::pow(sum, 1 / power_);
     const at::Tensor wide = at::scalar_tensor(norm, at::kDouble);
     return {wide, at::scalar_tensor(kernels::clipping_scale(max_norm, norm), at::kDouble), wide.to(at::kFloat)};
   }
-  const std::vector<std::int64_t> from_host = on_host();
+  const std::vector<std::int64_t> from_cpu = on_cpu();
   at::Tensor integers = on_device();
   if (has_kernels() && kernels_on(integers.device()) != nullptr) {
     cuda::Norm::Head head{{}, max_norm, kernel_power(power_)};
-    std::copy(from_host.begin(), from_host.end(), head.from_host);
+    std::copy(from_cpu.begin(), from_cpu.end(), head.from_cpu);
     return norm_with_kernels(integers, head);
   }
-  if (std::ranges::any_of(from_host, std::identity())) {
-    const at::Tensor others = fetched_to(integers.device(), at::tensor(from_host, at::kLong));
+  if (std::ranges::any_of(from_cpu, std::identity())) {
+    const at::Tensor others = fetched_to(integers.device(), at::tensor(from_cpu, at::kLong));
     integers = std::isinf(power_) ? integers.maximum(others) : integers + others;
   }
   at::Tensor norm = std::isinf(power_) ? integers.view(at::kDouble).squeeze() : rounded_with_operators(integers);
@@ -200,14 +200,14 @@ QueuedNorm PowerSum::queue_norm(double max_norm) const {
 }
 
 void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor) {
-  std::optional<double> on_host;
+  std::optional<double> on_cpu;
   Launches<cuda::Scale> launches(factor.device(), {factor.const_data_ptr<double>()});
   std::vector<at::Tensor> others;
   // Backwards: the last gradients are still in cache from the norm, and the optimizer will want the first ones next.
   for (auto values = tensors.rbegin(); values != tensors.rend(); ++values) {
     if (values->is_cpu()) {
-      if (!on_host) on_host = factor.item<double>();
-      if (*on_host != 1) scale_on_cpu(*values, *on_host);
+      if (!on_cpu) on_cpu = factor.item<double>();
+      if (*on_cpu != 1) scale_on_cpu(*values, *on_cpu);
     } else if (launches && suits_kernels_on(factor.device(), *values)) {
       launches.add(cuda::ValuesRow{output_from(*values, 0), values->numel()}, cuda::blocks_for(values->numel()));
     } else {

@@ -27,7 +27,7 @@ class PowerSum {
   Counts counts(c10::Device device) const;
   void add(const Counts& counts);
 
-  // The host does not wait.
+  // The CPU does not wait.
   QueuedNorm queue_norm(double max_norm) const;
 
  private:
@@ -41,7 +41,7 @@ class PowerSum {
   void note(const at::Tensor& bits);
 
   // The state's two parts, as integers. The second may be undefined.
-  std::vector<std::int64_t> on_host() const;
+  std::vector<std::int64_t> on_cpu() const;
   const at::Tensor& on_device() const;
 
   double power_;
@@ -50,7 +50,7 @@ class PowerSum {
   at::Tensor largest_on_device_;  // The bits of a double, which are in its order, with NaN last.
 };
 
-// Multiplies in the widened dtype, and rounds once. `factor` is an fp64 scalar. The host waits only if that is on an
+// Multiplies in the widened dtype, and rounds once. `factor` is an fp64 scalar. The CPU waits only if that is on an
 // accelerator and a tensor is not.
 void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor);
 

@@ -38,7 +38,7 @@ class Fence::State {
  private:
   void wait(c10::Stream stream) {
     was_awaited_ = true;
-    waiter_ == Waiter::Host ? event_.synchronize() : event_.block(stream);
+    waiter_ == Waiter::Cpu ? event_.synchronize() : event_.block(stream);
   }
 
   c10::Event event_;

@@ -21,8 +21,8 @@ c10::Stream current_stream(c10::Device device);
 // Runs the work on that stream, if there is one, and keeps it in order with the current stream's.
 void run_on(std::optional<c10::Stream> stream, const std::function<void()>& work);
 
-// Who must wait for a piece of work: the host too, if the work reads or writes its memory.
-enum class Waiter : std::uint8_t { Stream, Host };
+// Who must wait for a piece of work: the CPU too, if the work reads or writes its memory.
+enum class Waiter : std::uint8_t { Stream, Cpu };
 
 // The end of a piece of work. Copies share it, and dropping the last one waits for it.
 class Fence {
@@ -48,7 +48,7 @@ class SideStream {
   bool is_beside(c10::Device device) const { return overlaps_ && !device.is_cpu(); }
 
   [[nodiscard]] Fence run(c10::Device device, Waiter waiter, const std::function<void()>& work);
-  // The host waits for all the work so far.
+  // The CPU waits for all the work so far.
   void synchronize(c10::Device device) const {
     (overlaps_ && stream_ ? *stream_ : current_stream(device)).synchronize();
   }

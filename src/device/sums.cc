@@ -54,9 +54,9 @@ at::Tensor integers_of(const at::Tensor& doubles) {
 }
 
 kernels::ExactSum read_sum(const at::Tensor& integers) {
-  const at::Tensor host = integers.cpu();
-  const auto* first = host.const_data_ptr<std::int64_t>();
-  return kernels::ExactSum::from_integers({first, first + host.numel()});
+  const at::Tensor copy = integers.cpu();
+  const auto* first = copy.const_data_ptr<std::int64_t>();
+  return kernels::ExactSum::from_integers({first, first + copy.numel()});
 }
 
 // After two steps no digit is over 2^32. One that is passes its carry on through every full digit above it.
@@ -98,12 +98,12 @@ void TensorSum::add(const std::vector<at::Tensor>& tensors) {
   for_each_slice(tensors, [&](const at::Tensor& slice) {
     const at::Tensor doubles = slice.to(at::kDouble).contiguous();
     if (!doubles.is_cpu()) return add_integers(integers_of(doubles));
-    for (const double term : c10::ArrayRef(doubles.const_data_ptr<double>(), doubles.numel())) on_host_.add(term);
+    for (const double term : c10::ArrayRef(doubles.const_data_ptr<double>(), doubles.numel())) on_cpu_.add(term);
   });
 }
 
 void TensorSum::add_integers(const at::Tensor& integers) {
-  if (integers.is_cpu()) return on_host_.add(read_sum(integers));
+  if (integers.is_cpu()) return on_cpu_.add(read_sum(integers));
   on_device_ = on_device_.defined() ? on_device_ + integers.to(on_device_.device()) : integers;
 }
 
@@ -114,17 +114,17 @@ const at::Tensor& TensorSum::integers_on(c10::Device device) {
 }
 
 Counts TensorSum::counts(c10::Device device) const {
-  if (on_device_.defined() && on_device_.device() == device) return {on_host_.integers(), on_device_};
+  if (on_device_.defined() && on_device_.device() == device) return {on_cpu_.integers(), on_device_};
   return {total().integers()};
 }
 
 void TensorSum::add(const Counts& counts) {
-  on_host_.add(kernels::ExactSum::from_integers(counts.on_host));
+  on_cpu_.add(kernels::ExactSum::from_integers(counts.on_cpu));
   if (counts.on_device.defined()) add_integers(counts.on_device);
 }
 
 kernels::ExactSum TensorSum::total() const {
-  kernels::ExactSum sum = on_host_;
+  kernels::ExactSum sum = on_cpu_;
   if (on_device_.defined()) sum.add(read_sum(on_device_));
   return sum;
 }

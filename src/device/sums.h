@@ -1,4 +1,4 @@
-// Exact sums over tensors on any device. The host waits for a device only when it reads a result.
+// Exact sums over tensors on any device. The CPU waits for a device only when it reads a result.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -18,19 +18,19 @@ void for_each_slice(const std::vector<at::Tensor>& tensors, const std::function<
 // the CPU's result.
 class TensorSum {
  public:
-  void add(double term) { on_host_.add(term); }
-  void add(const kernels::ExactSum& sum) { on_host_.add(sum); }
+  void add(double term) { on_cpu_.add(term); }
+  void add(const kernels::ExactSum& sum) { on_cpu_.add(sum); }
   void add(const std::vector<at::Tensor>& tensors);
 
   // What lies on `device` stays there.
   Counts counts(c10::Device device) const;
   void add(const Counts& counts);
 
-  // The host waits.
+  // The CPU waits.
   kernels::ExactSum total() const;
 
   // The two parts of the total. The second is undefined if nothing has been added on an accelerator.
-  const kernels::ExactSum& on_host() const { return on_host_; }
+  const kernels::ExactSum& on_cpu() const { return on_cpu_; }
   const at::Tensor& on_device() const { return on_device_; }
   // For a kernel to add to. They lie where they first did.
   const at::Tensor& integers_on(c10::Device device);
@@ -38,7 +38,7 @@ class TensorSum {
  private:
   void add_integers(const at::Tensor& integers);
 
-  kernels::ExactSum on_host_;
+  kernels::ExactSum on_cpu_;
   at::Tensor on_device_;
 };
 

@@ -189,7 +189,7 @@ void Ledger::end(double learning_rate) {
   const Step step = *std::exchange(step_, std::nullopt);
   LedgerFile::Arrays arrays;
   for (const char* array : {"weights", "inputs", "terms", "terms_by_parameter", "sum", "update"}) {
-    const auto totals = engine.add_up(kLedgerPurpose, [&] { return Counts{.on_host = sums_[array]}; }).on_host;
+    const auto totals = engine.add_up(kLedgerPurpose, [&] { return Counts{.on_cpu = sums_[array]}; }).on_cpu;
     arrays.emplace_back(array, std::vector<std::uint32_t>(totals.begin(), totals.end()));
   }
   engine.together(kLedgerPurpose, [&] {

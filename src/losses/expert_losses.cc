@@ -59,7 +59,7 @@ Counts count_assignments(const std::vector<at::Tensor>& logits, const std::vecto
   std::vector<at::Tensor> layers;
   for (std::size_t layer = 0; layer < logits.size(); ++layer) {
     const std::int64_t experts = logits[layer].size(-1);
-    counts.on_host.resize(counts.on_host.size() + experts + 1);
+    counts.on_cpu.resize(counts.on_cpu.size() + experts + 1);
     counts.kind += std::to_string(experts) + ",";
     if (!mask.defined() || mask.numel() == 0) continue;
     layers.push_back(fetched_to(engines_device, count_choices(choices[layer], mask, experts)));
@@ -67,7 +67,7 @@ Counts count_assignments(const std::vector<at::Tensor>& logits, const std::vecto
   if (layers.empty()) return counts;
   at::Tensor all = at::cat(layers);
   if (all.is_cpu()) {
-    std::copy_n(all.const_data_ptr<std::int64_t>(), all.numel(), counts.on_host.begin());
+    std::copy_n(all.const_data_ptr<std::int64_t>(), all.numel(), counts.on_cpu.begin());
   } else {
     counts.on_device = std::move(all);
   }
@@ -94,7 +94,7 @@ at::Tensor ExpertLosses::load_balancing(std::size_t micro_batch, const std::vect
   const at::Tensor mask = balance_.weights_of(micro_batch);
   const Counts all = balance_.engine().add_up(
       "the load-balancing loss", [&] { return count_assignments(logits, choices, mask, balance_.engine().device()); });
-  at::Tensor remaining = all.on_device.defined() ? all.on_device : at::tensor(all.on_host, at::kLong);
+  at::Tensor remaining = all.on_device.defined() ? all.on_device : at::tensor(all.on_cpu, at::kLong);
   std::vector<at::Tensor> losses;
   for (const at::Tensor& layer : logits) {
     const std::int64_t experts = layer.size(-1);

@@ -61,7 +61,7 @@ class Reductions {
   // Rank 0's part takes the real tables, and so is counted only on request.
   Cost of_exchange(const TreePlace& place, bool counts_own_part) const {
     Cost cost;
-    add_all_to_all(cost, term_bytes_ * job_.ranks, route_.team, 1, job_);
+    add_all_to_all(cost, term_bytes_ * job_.ranks, route_.cell, 1, job_);
     if (route_.kind == Route::Kind::Staged && counts_own_part) add_own_stages(cost, place);
     if (route_.kind != Route::Kind::Staged) add_own_direct_exchange(cost);
     if (!place.ends_branch) return cost;
@@ -69,7 +69,7 @@ class Reductions {
       add_relay(cost);
       return cost;
     }
-    if (route_.team < job_.ranks) add_crossing(cost, place);
+    if (route_.cell < job_.ranks) add_crossing(cost, place);
     if (count_copies() > 1) add_spread(cost);
     return cost;
   }
@@ -89,22 +89,22 @@ class Reductions {
     ByRank<ReadyGradients> ready;
     ready.add(0, job_.ranks, {.dtypes = c10::fmap(unit_.parameters, term_dtype_), .place = place});
     const StagedPlan plan(Cut(std::move(shapes), job_.ranks / count_copies(), count_copies()), ready, job_.tree,
-                          c10::fmap(unit_.parameters, planned_sum_dtype), 0, route_.team);
-    add_own_part(cost, plan.within_team());
-    if (plan.between_teams() == nullptr) return;
-    add_own_part(cost, *plan.between_teams());
-    if (!job_.tree.is_left_fold()) cost.buffers += plan.between_teams()->sent_starts.back();  // Before they are packed.
+                          c10::fmap(unit_.parameters, planned_sum_dtype), 0, route_.cell);
+    add_own_part(cost, plan.within_cell());
+    if (plan.between_cells() == nullptr) return;
+    add_own_part(cost, *plan.between_cells());
+    if (!job_.tree.is_left_fold()) cost.buffers += plan.between_cells()->sent_starts.back();  // Before they are packed.
   }
 
   void add_crossing(Cost& cost, const TreePlace& place) const {
-    const int teams = job_.ranks / route_.team;
+    const int cells = job_.ranks / route_.cell;
     double bytes = 0;
-    for (int team = 0; team < teams; ++team) {
-      for (const Branch& branch : branches_of_team(job_.tree, place, team, route_.team)) {
+    for (int cell = 0; cell < cells; ++cell) {
+      for (const Branch& branch : branches_of_cell(job_.tree, place, cell, route_.cell)) {
         bytes += branch.is_folded ? sum_bytes_ : term_bytes_;
       }
     }
-    add_all_to_all(cost, bytes, teams, route_.team, job_);
+    add_all_to_all(cost, bytes, cells, route_.cell, job_);
   }
 
   void add_spread(Cost& cost) const {

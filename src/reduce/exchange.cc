@@ -43,19 +43,19 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
   // The store may have to convert them, which is work for the computing's stream. They must outlive the fold.
   if (stream.is_beside(device)) existing_ = existing_gradients(*group_);
   const auto start = [&] {
-    Communicator& team = network.shards(plan_->route.team);
+    Communicator& cell = network.shards(plan_->route.cell);
     if (const auto& staged = plan_->staged) {
-      terms_ = {staged->send_within_team(own.by_parameter, device, team),
-                [staged](const Arrival& arrival) { return staged->terms_within_team(arrival); }};
+      terms_ = {staged->send_within_cell(own.by_parameter, device, cell),
+                [staged](const Arrival& arrival) { return staged->terms_within_cell(arrival); }};
     } else {
-      terms_ = sums_natively_ ? sum_natively(*group_, grad_dtypes_, own.by_parameter, team)
-                              : send_terms(plan_->direct, own.by_parameter, team);
+      terms_ = sums_natively_ ? sum_natively(*group_, grad_dtypes_, own.by_parameter, cell)
+                              : send_terms(plan_->direct, own.by_parameter, cell);
     }
   };
   // The computing waits for the packing alone, and can then reuse the gradients' memory.
   stream.run(device, Waiter::Stream, start).wait();
   if (!stream.is_beside(device)) return;
-  // On a GPU, `wait` does not block the host, so queue every stage now. The compute stream joins in the next round.
+  // On a GPU, `wait` does not block the CPU, so queue every stage now. The compute stream joins in the next round.
   stored_ = stream.run(device, group_->waiter(), [&] {
     while (stage_ != Stage::Stored) take_stage();
   });
@@ -65,7 +65,7 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
 Exchange::Stage Exchange::stage_after(Stage stage) const {
   if (stage == Stage::SummingReplicas || !changes_gradients()) return Stage::Stored;
   if (plan_->route.kind == Route::Kind::Relayed) return sums_natively_ ? Stage::SummingReplicas : Stage::Relaying;
-  if (stage == Stage::Exchanging && plan_->route.team < network_.ranks()) return Stage::Crossing;
+  if (stage == Stage::Exchanging && plan_->route.cell < network_.ranks()) return Stage::Crossing;
   const bool spreads = group_->is_replicated() ? network_.ranks() > 1 : group_->replicas() > 1;
   return spreads ? Stage::Spreading : Stage::Stored;
 }
@@ -96,7 +96,7 @@ void Exchange::take_stage() {
   if (stage_ == Stage::Spreading) return finish_spreading();
   const Arrival arrival = terms_.work.wait();
   const Stage ended = std::exchange(stage_, stage_after(stage_));
-  if (ended == Stage::Crossing) return fold(plan_->staged->sums_between_teams(arrival, origin()));
+  if (ended == Stage::Crossing) return fold(plan_->staged->sums_between_cells(arrival, origin()));
   if (stage_ == Stage::SummingReplicas) {
     terms_.work = network_.replicas(group_->owners()).all_reduce(arrival.bytes, Reduction::Sum);
     return;
@@ -108,7 +108,7 @@ void Exchange::take_terms(Pieces terms) {
   if (stage_ == Stage::Relaying) return start_relay(std::move(terms));
   const TreePlace& place = plan_->place();
   // The back end's sum stands for every rank's term.
-  const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route.team);
+  const int member = network_.rank() % (sums_natively_ ? network_.ranks() : plan_->route.cell);
   const std::int64_t first = own_first_ - member * (place.team > 1 ? 1 : place.branch);
   std::vector<Terms> sums = plan_->placed(std::move(terms), network_.rank() - member, first);
   if (place.team > 1) add_to_team_branch(sums);
@@ -144,17 +144,17 @@ void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
 }
 
 void Exchange::start_crossing(std::vector<Terms> sums) {
-  const int team = plan_->route.team;
+  const int cell = plan_->route.cell;
   if (const TreePlace& place = plan_->place(); place.team == 1) {
-    const std::int64_t first = own_first_ - network_.rank() % team * place.branch;
-    fold_branches(jobs_for(sums, plan_->sum_dtypes), plan_->tree, first, first + team * place.branch,
+    const std::int64_t first = own_first_ - network_.rank() % cell * place.branch;
+    fold_branches(jobs_for(sums, plan_->sum_dtypes), plan_->tree, first, first + cell * place.branch,
                   group_->fold_rule().divisor);
   }
   std::vector<at::Tensor> earlier;
   for (std::size_t index = 0; plan_->has_replica_sums && index < sums.size(); ++index) {
     earlier.push_back(std::exchange(group_->parameters()[index]->kept.for_replicas, {}));
   }
-  terms_.work = plan_->staged->send_between_teams(earlier, sums, origin(), group_->device(), network_.replicas(team));
+  terms_.work = plan_->staged->send_between_cells(earlier, sums, origin(), group_->device(), network_.replicas(cell));
 }
 
 void Exchange::fold(std::vector<Terms> sums) {

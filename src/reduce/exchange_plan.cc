@@ -51,9 +51,9 @@ bool stages_replica_sums(const ParameterGroup& group) {
 
 void connect_route(const ParameterGroup& group, Network& network) {
   if (network.device().is_cpu() || network.sums_natively() || !group.is_trained()) return;
-  const int team = route_for(arrangement_of(group, network)).team;
-  network.shards(team).connect_pairs(network.device());
-  network.replicas(team).connect_pairs(network.device());
+  const int cell = route_for(arrangement_of(group, network)).cell;
+  network.shards(cell).connect_pairs(network.device());
+  network.replicas(cell).connect_pairs(network.device());
 }
 
 ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> by_rank, const Network& network)
@@ -75,7 +75,7 @@ ExchangePlan::ExchangePlan(const ParameterGroup& group, ByRank<ReadyGradients> b
     }
   }
   if (route.kind == Route::Kind::Staged) {
-    staged = std::make_shared<StagedPlan>(group.layouts().cut(), ready, tree, sum_dtypes, group.rank(), route.team);
+    staged = std::make_shared<StagedPlan>(group.layouts().cut(), ready, tree, sum_dtypes, group.rank(), route.cell);
   } else {
     direct = std::make_shared<DirectPlan>(group, ready);
   }

@@ -43,7 +43,7 @@ class Relay {
   std::vector<at::ScalarType> sum_dtypes_;
   std::vector<at::ScalarType> grad_dtypes_;
   Communicator& replicas_;
-  int holder_ = 0;  // The replica whose turn it is.
+  int holder_ = 0;  // The replica that has the running sum.
   Work hop_;
   std::vector<at::Tensor> results_;
 };

@@ -38,7 +38,7 @@ struct Route {
   };
 
   Kind kind = Kind::Direct;
-  int team = 1;  // The neighbours that exchange first.
+  int cell = 1;  // How many neighbours exchange first.
 };
 
 inline Route route_for(const Arrangement& of) {

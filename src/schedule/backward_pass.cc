@@ -150,7 +150,7 @@ void BackwardPass::finish() {
   }
   if (leaves_exchanges_running_) mesh_->leave_exchanges_running();
   // Every rank served the same groups, whichever of them it ran.
-  for (const ScheduledRef& group : served_) group->drop_team_copy();
+  for (const ScheduledRef& group : served_) group->drop_post_forward_shard();
   for (const ScheduledRef& group : groups) {
     group->forget_recomputations();
     // With no step due, a copy that the user asked to keep is still good.
@@ -236,12 +236,12 @@ void BackwardPass::make_offers() {
       add_to_own_branch(group);
     }
     if (!synchronises(group)) return true;
-    const bool is_first_turn = !ever_offered_.contains(group.id());
-    const bool has_terms = has_gradients_to_exchange(group) || (is_first_turn && foreseen_offer(group) != nullptr);
+    const bool is_first_offer = !ever_offered_.contains(group.id());
+    const bool has_terms = has_gradients_to_exchange(group) || (is_first_offer && foreseen_offer(group) != nullptr);
     if (has_terms && is_exchanging(group)) return false;
     // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same groups.
     unsent_bytes_ += group.is_trained() ? group.compute_bytes() : 0;
-    if (is_first_turn) note_missing_gradients(group);
+    if (is_first_offer) note_missing_gradients(group);
     const std::int64_t wave = first_wave(group);
     if (has_terms) make_offer(entry.second, wave);
     return wave == kLastWave;
@@ -301,7 +301,7 @@ void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const 
 
 void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   const Network& network = mesh_->network();
-  // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the host.
+  // In shared memory, looking for the rows takes as long as copying them. On a GPU it would stall the CPU.
   const bool packs = network.works_in_background() && !network.is_dry_run() && !network.sums_natively() &&
                      group->device().is_cpu() && !group->step().folds_own_branch() &&
                      can_send_touched_rows(*group, network);

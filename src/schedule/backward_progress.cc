@@ -109,7 +109,7 @@ void BackwardOutlook::add_settings(ScheduledGroup& group) {
   const Behaviour& behaviour = group.behaviour();
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
                           group.is_asked_to_wait(), group.step().is_filler(), group.step().has_joined(),
-                          group.has_team_copy(), group.is_running()}) {
+                          group.has_post_forward_shard(), group.is_running()}) {
     add(flag ? 1 : 0);
   }
   if (group.step().progress() != nullptr) {

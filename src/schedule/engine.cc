@@ -65,12 +65,12 @@ Counts Engine::add_up(const std::string& purpose, const std::function<Counts()>&
   Request request{.subject = purpose, .failure = failure_on(rank(), [&] { counts = count(); })};
   request.message = wire::encode(CountsHeader{counts.kind, counts.on_device.defined() ? counts.on_device.numel() : 0});
   Tally tally;
-  std::vector<std::int64_t>& on_host = counts.takes_maximum ? tally.maxima : tally.sums;
-  on_host = counts.on_host;
+  std::vector<std::int64_t>& on_cpu = counts.takes_maximum ? tally.maxima : tally.sums;
+  on_cpu = counts.on_cpu;
   const auto headers = scheduler_->share(mesh_, request, &tally)->map([](const Request& each) {
     return wire::decode<CountsHeader>(each.message);
   });
-  counts.on_host = on_host;
+  counts.on_cpu = on_cpu;
   if (const auto* other =
           headers.find([&](const CountsHeader& header) { return header.kind != headers.front().kind; })) {
     throw Error("ranks 0 and ", other->first, " gave ", counts.if_different, ". Pass the same on each.");

@@ -11,7 +11,7 @@ namespace {
 
 bool should_compare_replicas(ParameterGroup& group) {
   group.note_changes(/*are_from_step=*/false);
-  return group.doubt().is_due(/*host_waits=*/!group.device().is_cpu());
+  return group.doubt().is_due(/*cpu_waits=*/!group.device().is_cpu());
 }
 
 }  // namespace
@@ -52,16 +52,16 @@ void ForwardPass::release_own_copies() const {
   for (const ScheduledRef& group : coordinator_.groups()) {
     if (pass_ == 0 || !group->was_gathered_in(number_) || group->is_in_use()) continue;
     group->release();
-    group->drop_team_copy();
+    group->drop_post_forward_shard();
   }
 }
 
-// The host waits for each upload only while it must expect a write to those shards before the pass ends.
+// The CPU waits for each upload only while it must expect a write to those shards before the pass ends.
 Waiter ForwardPass::note_upload(const ScheduledRef& group) {
   if (!group->is_offloaded() || !spans_groups_) return group->waiter();
   const bool stays_unchanged = group->late_writes() == LateWrites::Absent && !group->trust().is_lost();
   if (!uploads_.contains(group) || !group->was_gathered_in(number_)) {
-    uploads_[group] = {group->count_changes(), stays_unchanged ? Waiter::Stream : Waiter::Host};
+    uploads_[group] = {group->count_changes(), stays_unchanged ? Waiter::Stream : Waiter::Cpu};
   }
   return uploads_[group].waiter;
 }
@@ -82,7 +82,7 @@ void ForwardPass::check_uploads() const {
 
 void ForwardPass::end() {
   drop_prefetch();
-  if (!uploads_.empty()) mesh_.wait_on_host_for_gathers();
+  if (!uploads_.empty()) mesh_.wait_on_cpu_for_gathers();
   first_.reset();
   last_gathered_.reset();
 }
@@ -96,15 +96,15 @@ bool ForwardPass::is_fresh(const ScheduledGroup& group) const {
 
 void ForwardPass::gather(const ScheduledRef& group, bool records_graph) {
   start_gather(group, records_graph);
-  const bool keeps_team_copy = std::exchange(keeps_team_copy_, false);
+  const bool keeps_post_forward_shard = std::exchange(keeps_post_forward_shard_, false);
   if (group->residence() != Residence::Gathering) return;
   coordinator_.wait_for({.purpose = Purpose::Gather, .subject = group->name()},
-                        [&] { group->finish_gather(keeps_team_copy); });
+                        [&] { group->finish_gather(keeps_post_forward_shard); });
   prefetched_.erase(group);
 }
 
 void ForwardPass::start_gather(const ScheduledRef& group, bool records_graph) {
-  keeps_team_copy_ = false;
+  keeps_post_forward_shard_ = false;
   // A call, or a backward on another thread, is computing with this very memory.
   if (group->is_running() || (group->is_in_use() && group->residence() != Residence::Sharded)) return;
   coordinator_.store_writes(*group);
@@ -173,7 +173,7 @@ std::vector<GatherRequest> ForwardPass::choose_prefetch(const ScheduledRef& grou
 
 // The ranks agreed on the group when they prefetched it. A later round is sure to come, and checks the order.
 bool ForwardPass::needs_no_round(const ScheduledRef& group) const {
-  const bool is_plain = group->order().in_forward.empty() && group->behaviour().team_after_forward == 0;
+  const bool is_plain = group->order().in_forward.empty() && group->behaviour().shards_after_forward == 0;
   const bool more_are_fetched = prefetched_.size() > 1;
   const bool is_trusted = group->trust().is_trusted() && !must_compare_replicas(*group);
   return opener_ && is_plain && more_are_fetched && is_trusted && group->residence() == Residence::Gathering;
@@ -199,14 +199,14 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
   if (needs_no_round(group)) return coordinator_.note_use(group->id());
 
   const bool compares_replicas = must_compare_replicas(*group);
-  const bool has_teams = group->behaviour().team_after_forward > 0 && mesh_.network().works_in_background();
+  const bool reshards_in_part = group->behaviour().shards_after_forward > 0 && mesh_.network().works_in_background();
   const Request request{.purpose = Purpose::Gather,
                         .subject = group->name(),
                         .needed = gather_request_for(*group),
                         .is_on_its_way = group->residence() == Residence::Gathering,
                         .was_watched = was_watched,
                         .was_stale = was_stale,
-                        .wants_team_copy = has_teams && records_graph,
+                        .wants_post_forward_shard = reshards_in_part && records_graph,
                         .prefetch = choose_prefetch(group),
                         .shards = compares_replicas ? group->fingerprint_shards() : std::vector<std::uint64_t>()};
   const bool opens = spans_groups_ && !opener_;
@@ -223,9 +223,9 @@ void ForwardPass::ask_for_shards(const ScheduledRef& group, bool records_graph, 
   const bool was_stale_on_any = round->find(std::mem_fn(&Request::was_stale)) != nullptr;
   group->trust().judge(all(&Request::was_watched), was_stale_on_any);
   if (compares_replicas || round->runs().size() > 1) is_repeatable_ = false;
-  keeps_team_copy_ = all(&Request::wants_team_copy);
+  keeps_post_forward_shard_ = all(&Request::wants_post_forward_shard);
   const auto start = [&](const ScheduledRef& wanted) {
-    wanted->drop_team_copy();
+    wanted->drop_post_forward_shard();
     wanted->start_gather(mesh_.start_all_gather(*wanted, note_upload(wanted)));
   };
   coordinator_.carry_out(request, [&] {

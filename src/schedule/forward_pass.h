@@ -51,15 +51,15 @@ class ForwardPass {
   PassNumber pass_ = 0;
   // The next forward of this model would send the same requests.
   bool is_repeatable_ = true;
-  bool keeps_team_copy_ = false;  // Of the group that was last asked for.
+  bool keeps_post_forward_shard_ = false;  // Of the group that was last asked for.
   ScheduledRef last_gathered_;
   std::uint64_t path_ = 1;
   std::set<ScheduledRef> prefetched_;
 
-  // The device reads offloaded shards some time after the host has asked it to.
+  // The device reads offloaded shards some time after the CPU has asked it to.
   struct Upload {
     std::int64_t changes = 0;  // Of the shards, when it was asked for.
-    Waiter waiter = Waiter::Host;
+    Waiter waiter = Waiter::Cpu;
   };
   std::map<ScheduledRef, Upload> uploads_;
 };

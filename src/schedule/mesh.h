@@ -49,7 +49,7 @@ class Mesh {
   Work start_all_gather(ParameterGroup& group, std::optional<Waiter> waiter = {}) {
     return group.start_all_gather(*network_, gather_stream_, waiter.value_or(group.waiter()));
   }
-  void wait_on_host_for_gathers() { gather_stream_.synchronize(network_->device()); }
+  void wait_on_cpu_for_gathers() { gather_stream_.synchronize(network_->device()); }
 
   // For exchanges that have outlived their backward. The first lets them run, and the second waits for them.
   void leave_exchanges_running();

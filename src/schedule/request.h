@@ -33,7 +33,7 @@ struct Request {
   bool is_on_its_way = false;  // `needed` was prefetched.
   bool was_watched = false;    // That, or it is on trial.
   bool was_stale = false;      // Its shards have changed since.
-  bool wants_team_copy = false;
+  bool wants_post_forward_shard = false;
   std::vector<GatherRequest> prefetch;
   std::vector<std::uint64_t> shards;  // Under HSDP, the fingerprints of `needed`'s, if they are new.
 
@@ -47,8 +47,8 @@ struct Request {
 
   bool operator==(const Request&) const = default;
   auto fields() {
-    return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, wants_team_copy, prefetch, shards,
-                    stage, earlier_rounds, ready, message, failure, used_before);
+    return std::tie(purpose, subject, needed, is_on_its_way, was_watched, was_stale, wants_post_forward_shard, prefetch,
+                    shards, stage, earlier_rounds, ready, message, failure, used_before);
   }
 };
 

@@ -54,7 +54,7 @@ struct PrefetchOrder {
   std::vector<std::weak_ptr<ScheduledGroup>> in_backward;
 };
 
-// Whether a group's shards stay as they are between a prefetch and its turn. A momentum encoder's do not.
+// Whether a group's shards stay as they are between a prefetch and its forward. A momentum encoder's do not.
 //
 //   Untried --begin_trial--> OnTrial --judge--> Trusted or Never
 class PrefetchTrust {

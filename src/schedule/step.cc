@@ -85,7 +85,7 @@ void Step::run(const std::function<void(std::int64_t k)>& body) const {
     const std::int64_t k = micro_batch(index);
     const std::int64_t real = k % *options_.micro_batches;
     const std::uint64_t seed = seed_for(real, "micro-batch");
-    const auto on_host = seeded(c10::kCPU, seed);
+    const auto on_cpu = seeded(c10::kCPU, seed);
     const auto on_device = seeded(engine_.device(), seed);
     const auto ending = c10::make_scope_exit([&] { end(); });
     begin(k, is_filler(k));

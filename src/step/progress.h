@@ -48,7 +48,7 @@ class TreeState {
   bool was_last_fold(const FoldPlace& place) const { return place == folded_; }
   // By parameter.
   std::vector<HiddenSums>& begin_fold(const FoldPlace& place, std::size_t parameters);
-  // Call it once `.grad` has the result. On an accelerator, looking at values would make the host wait.
+  // Call it once `.grad` has the result. On an accelerator, looking at values would make the CPU wait.
   void end_fold(bool is_within_tree, bool watches_values);
 
   bool hides_any() const;

@@ -46,7 +46,7 @@ void CopyCheck::compare_with_shards(const Parameters& parameters, const std::str
   if (!is_equal_.defined()) is_equal_ = at::ones({}, casts.front().to.options().dtype(at::kBool));
   compare_casts(casts, is_equal_);
   if (method_ == Method::Shards) return assert_on_device(is_equal_, unit_name);
-  // The host may wait in a first forward. A unit that changes its own shards there will probably go on doing so.
+  // The CPU may wait in a first forward. A unit that changes its own shards there will probably go on doing so.
   method_ = is_equal_.item<bool>() ? Method::Shards : Method::Hashes;
 }
 

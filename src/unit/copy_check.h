@@ -1,4 +1,4 @@
-// Finds, on an accelerator, a write to a group's gathered copies or shards that has moved no version counter. The host
+// Finds, on an accelerator, a write to a group's gathered copies or shards that has moved no version counter. The CPU
 // cannot learn of one without waiting, so it fails an assertion on the device, as a bad index does.
 //
 // The cheap way is to compare this rank's rows of each copy with its shard when a forward ends. That also finds a shard

@@ -36,7 +36,7 @@ Description describe(const ParameterGroup& group) {
   add("the reduction tree is", group.step().tree().text());
   add("reproducible mode is", group.step().is_reproducible() ? "on" : "off");
   add("embedding gradients are summed in", group.behaviour().widen_lookups ? "float32" : "bfloat16");
-  add("a number for reshard_after_forward is", std::to_string(group.behaviour().team_after_forward));
+  add("a number for reshard_after_forward is", std::to_string(group.behaviour().shards_after_forward));
   add("requires_all_reduce is", group.behaviour().sync_replicas ? "True" : "False");
   return facts;
 }

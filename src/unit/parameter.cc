@@ -181,7 +181,7 @@ at::Tensor Parameter::own_rows(const at::Tensor& whole) const {
   return whole.narrow(stored_.shard_dim, rows.first, rows.count);
 }
 
-// Between them the ranks' own rows cover the copy. On an accelerator, looking at those would make the host wait.
+// Between them the ranks' own rows cover the copy. On an accelerator, looking at those would make the CPU wait.
 std::optional<std::uint64_t> Parameter::fingerprint_copy() const {
   if (!must_keep_writes()) return {};
   if (!has_run_forward_ || has_hidden_writes_) return fingerprint_of(copy_->values());

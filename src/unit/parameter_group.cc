@@ -52,8 +52,8 @@ void ParameterGroup::apply(const Behaviour& asked, const MicroBatch& micro_batch
     throw Error("the gradient divide factor is ", factor,
                 ". Use a positive number that fp32 can hold; 1 gives the sum.");
   }
-  if (const int team = behaviour.team_after_forward; team < 0 || (team > 0 && owners() % team != 0)) {
-    throw Error("reshard_after_forward is ", team, ". Use True, False, or a divisor of the ", owners(), " shards.");
+  if (const int shards = behaviour.shards_after_forward; shards < 0 || (shards > 0 && owners() % shards != 0)) {
+    throw Error("reshard_after_forward is ", shards, ". Use True, False, or a divisor of the ", owners(), " shards.");
   }
   if (micro_batch.turn && !(behaviour.sync_gradients && behaviour.sync_replicas)) {
     throw Error("no_sync cannot be used on unit '", name_, "' in a step that was dealt by its reduction tree, which ",
@@ -61,7 +61,7 @@ void ParameterGroup::apply(const Behaviour& asked, const MicroBatch& micro_batch
   }
   if (micro_batch.held_wave) behaviour.sync_gradients = false;
   const auto shared = [](const Behaviour& b) {
-    return std::tie(b.divide_factor, b.widen_lookups, b.team_after_forward, b.sync_replicas);
+    return std::tie(b.divide_factor, b.widen_lookups, b.shards_after_forward, b.sync_replicas);
   };
   if (shared(behaviour) != shared(behaviour_)) signature_.reset();
   if (!behaviour.keep_gathered_memory) kept_whole_.reset();
@@ -174,7 +174,7 @@ void ParameterGroup::validate(const StoredParameter& stored) const {
 
 void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   release();
-  drop_team_copy();
+  drop_post_forward_shard();
   std::vector<std::shared_ptr<Parameter>> parameters;
   std::vector<at::Tensor> gathered;
   std::vector<Extent> extents;
@@ -218,7 +218,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
     compute_bytes_ += rows * columns * static_cast<std::int64_t>(c10::elementSize(parameter->compute_dtype()));
   }
   layouts_ = {std::move(shapes), rank_, ranks_, owners(), is_replicated() ? 1 : owners()};
-  layout_ = team_layout_ =
+  layout_ = post_forward_layout_ =
       Layout(std::move(extents), is_replicated() ? 1 : owners(), device().is_cpu() ? kAlignment : kDeviceAlignment);
   copy_check_ = CopyCheck(/*may_compare=*/!device().is_cpu() && !is_offloaded() && !is_replicated());
   kept_whole_.reset();
@@ -239,8 +239,9 @@ Work ParameterGroup::start_all_gather(Network& network, SideStream& stream, Wait
   const Charge charge(meter_->traffic, stats_, stats_.seconds_waiting_for_gathers);
   Work work;
   Fence started = stream.run(device(), waiter, [&] {
-    work = has_team_copy() ? all_gather_team_copy(network.gathering_shards(team_layout_.ranks()))
-                           : all_gather_shards(network.gathering_shards(owners()));
+    work = has_post_forward_shard()
+               ? all_gather_post_forward_shard(network.gathering_shards(post_forward_layout_.ranks()))
+               : all_gather_shards(network.gathering_shards(owners()));
   });
   if (!started.is_pending()) return work;
   // The unpacking is left to the caller's stream. Done early, it would double the memory of a prefetched unit.
@@ -266,25 +267,26 @@ Work ParameterGroup::all_gather_shards(Communicator& communicator) const {
       kept_whole_);
 }
 
-Work ParameterGroup::all_gather_team_copy(Communicator& team) const {
-  return team.all_gather(
-      team_layout_, device(),
+Work ParameterGroup::all_gather_post_forward_shard(Communicator& holders) const {
+  return holders.all_gather(
+      post_forward_layout_, device(),
       [&](const std::vector<ByteRange>& pieces, const at::Tensor& buffer) {
-        copy_pieces(team_copy_, team_layout_.pieces_in_parcel(team.rank()), buffer, pieces);
+        copy_pieces(post_forward_shard_, post_forward_layout_.pieces_in_parcel(holders.rank()), buffer, pieces);
       },
       kept_whole_);
 }
 
-void ParameterGroup::keep_team_copy(const at::Tensor& whole) {
-  if (team_layout_.ranks() != behaviour_.team_after_forward)
-    team_layout_ = layout_.recut(behaviour_.team_after_forward);
-  const int member = rank_ % team_layout_.ranks();
-  team_copy_ = allocate_bytes(team_layout_.parcel_bytes(member), device());
-  copy_pieces(whole, team_layout_.pieces_in_whole(member), team_copy_, team_layout_.pieces_in_parcel(member));
+void ParameterGroup::keep_post_forward_shard(const at::Tensor& whole) {
+  if (post_forward_layout_.ranks() != behaviour_.shards_after_forward)
+    post_forward_layout_ = layout_.recut(behaviour_.shards_after_forward);
+  const int member = rank_ % post_forward_layout_.ranks();
+  post_forward_shard_ = allocate_bytes(post_forward_layout_.parcel_bytes(member), device());
+  copy_pieces(whole, post_forward_layout_.pieces_in_whole(member), post_forward_shard_,
+              post_forward_layout_.pieces_in_parcel(member));
 }
 
 void ParameterGroup::start_gather(Work work) {
-  if (!team_copy_.defined()) {
+  if (!post_forward_shard_.defined()) {
     for (const auto& parameter : parameters_) parameter->note_gather();
     changes_at_gather_ = count_changes();
   }
@@ -293,7 +295,7 @@ void ParameterGroup::start_gather(Work work) {
   residence_ = Residence::Gathering;
 }
 
-void ParameterGroup::finish_gather(bool keeps_team_copy) {
+void ParameterGroup::finish_gather(bool keeps_post_forward_shard) {
   if (residence_ != Residence::Gathering) return;
   residence_ = Residence::Sharded;
   std::optional<Charge> charge;
@@ -307,7 +309,7 @@ void ParameterGroup::finish_gather(bool keeps_team_copy) {
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index]->attach(view_bytes(whole, layout_.in_whole(index)), behaviour_.keep_gathered_memory);
   }
-  if (keeps_team_copy) keep_team_copy(whole);
+  if (keeps_post_forward_shard) keep_post_forward_shard(whole);
   watched_values_.clear();
   stats_.gathered_bytes = whole.numel();
   residence_ = Residence::Gathered;
@@ -392,7 +394,7 @@ std::optional<std::uint64_t> ParameterGroup::store_writes(bool ends_forward) {
     fingerprint = mix_into(fingerprint.value_or(1), fingerprint_of(parameter->gathered_values()));
   }
   if (!watched_values_.empty()) watched_values_ = fingerprint_shards();
-  if (fingerprint) drop_team_copy();
+  if (fingerprint) drop_post_forward_shard();
   return fingerprint;
 }
 

@@ -74,7 +74,7 @@ class ParameterGroup {
   const std::vector<std::shared_ptr<Parameter>>& parameters() const { return parameters_; }
   c10::Device device() const;
   bool is_offloaded() const;
-  Waiter waiter() const { return is_offloaded() ? Waiter::Host : Waiter::Stream; }
+  Waiter waiter() const { return is_offloaded() ? Waiter::Cpu : Waiter::Stream; }
   const Precision& precision() const { return precision_; }
   FoldRule fold_rule() const;
   // The size of all its parameters, whole, in their compute dtypes.
@@ -100,7 +100,7 @@ class ParameterGroup {
 
   // Whether the stored values have changed since the gather that is under way or done, or else since `watch_values`.
   // It sees what moves a version counter. From `watch_values` until a gather ends it sees any change, but on an
-  // accelerator only if the host `may_wait`.
+  // accelerator only if the CPU `may_wait`.
   bool is_stale() const;
   void watch_values(bool may_wait = false);
 
@@ -114,16 +114,17 @@ class ParameterGroup {
   // A hash of its description, as of the last refresh.
   std::uint64_t signature();
 
-  // Collective unless the unit is replicated. The unit's state does not change. Unless the host is the `waiter`, an
-  // offloaded unit's shards must stay as they are until the host has waited for the stream.
+  // Collective unless the unit is replicated. The unit's state does not change. Unless the CPU is the `waiter`, an
+  // offloaded unit's shards must stay as they are until the CPU has waited for the stream.
   Work start_all_gather(Network& network, SideStream& stream, Waiter waiter);
 
   void start_gather(Work work);
-  // All ranks must keep a team copy, and drop it, at the same point. In between, `start_all_gather` gathers from it.
-  void finish_gather(bool keeps_team_copy = false);
+  // All ranks must keep a post-forward shard, and drop it, at the same point. In between, `start_all_gather` gathers
+  // from it.
+  void finish_gather(bool keeps_post_forward_shard = false);
   void release();
-  void drop_team_copy() { team_copy_.reset(); }
-  bool has_team_copy() const { return team_copy_.defined(); }
+  void drop_post_forward_shard() { post_forward_shard_.reset(); }
+  bool has_post_forward_shard() const { return post_forward_shard_.defined(); }
   bool has_arrived() const { return arrival_.is_complete(); }
 
   // The user has asked for this copy to last. `release` ends that.
@@ -146,8 +147,8 @@ class ParameterGroup {
  private:
   void rebuild(const std::vector<StoredParameter>& stored);
   Work all_gather_shards(Communicator& communicator) const;
-  Work all_gather_team_copy(Communicator& team) const;
-  void keep_team_copy(const at::Tensor& whole);
+  Work all_gather_post_forward_shard(Communicator& holders) const;
+  void keep_post_forward_shard(const at::Tensor& whole);
   void validate(const StoredParameter& stored) const;
   void apply(const Behaviour& asked, const MicroBatch& micro_batch);
   bool has_replicas() const { return is_replicated() ? ranks_ > 1 : replicas() > 1; }
@@ -180,9 +181,9 @@ class ParameterGroup {
   Residence residence_ = Residence::Sharded;
   Work arrival_;
   bool is_held_ = false;
-  at::Tensor kept_whole_;  // What every gather fills, under `keep_gathered_memory`.
-  at::Tensor team_copy_;   // This rank's parcel of it.
-  Layout team_layout_{{}, 1};
+  at::Tensor kept_whole_;          // What every gather fills, under `keep_gathered_memory`.
+  at::Tensor post_forward_shard_;  // This rank's parcel of it.
+  Layout post_forward_layout_{{}, 1};
   std::int64_t changes_at_gather_ = 0;
   std::vector<std::uint64_t> watched_values_;
   CopyCheck copy_check_;

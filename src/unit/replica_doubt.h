@@ -19,8 +19,8 @@ class ReplicaDoubt {
   void raise() { is_raised_ = true; }
   void settle() { is_raised_ = false; }
 
-  // Where comparing makes the host wait, a script that writes in every step is checked ever later.
-  bool is_due(bool host_waits) { return is_raised_ && (!host_waits || std::has_single_bit(++forwards_in_doubt_)); }
+  // Where comparing makes the CPU wait, a script that writes in every step is checked ever later.
+  bool is_due(bool cpu_waits) { return is_raised_ && (!cpu_waits || std::has_single_bit(++forwards_in_doubt_)); }
 
  private:
   std::optional<std::int64_t> changes_seen_;

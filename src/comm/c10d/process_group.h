@@ -5,7 +5,7 @@
 //   - Split sizes must add up to the buffer's size, and may be zero. Counts and offsets are 64 bits wide.
 //   - Without `asyncOp`, NCCL queues a collective on the current stream, holds none of its tensors, and gives no
 //   `Work`.
-//   - On an accelerator, `wait()` with a timeout would block the host, so it gets none.
+//   - On an accelerator, `wait()` with a timeout would block the CPU, so it gets none.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// AdamW with clipping, in one pass, and the counting of steps for a run that the host takes no part in.
+// AdamW with clipping, in one pass, and the counting of steps for a run that the CPU takes no part in.
 #pragma once
 
 #include "kernels/cuda/packs.h"
@@ -18,7 +18,7 @@ inline Pair product(Pair a, Pair b) {
   return {sum, low - (sum - high)};
 }
 
-// CUDA's `pow` may be two units off, where the host's is all but correctly rounded. So is this.
+// CUDA's `pow` may be two units off, where the CPU's is all but correctly rounded. So is this.
 inline double power_of(double base, float step) {
   Pair power{1, 0};
   Pair square{base, 0};

@@ -138,7 +138,7 @@ inline void run(const Norm::Head& head, const Norm::Row* row, Place place) {
   const bool takes_maximum = head.power == Power::Infinite;
   if (place.phase == 0 && place.thread < (takes_maximum ? 1 : kSumIntegers)) {
     const Count own = read<Count>(row->integers + place.thread);
-    const Count other = head.from_host[place.thread];
+    const Count other = head.from_cpu[place.thread];
     integers[place.thread] = takes_maximum ? (own > other ? own : other) : own + other;
   }
   if (place.phase == 0 || place.thread != 0) return;

@@ -1,5 +1,5 @@
 // The program that NVRTC compiles. It has all that is particular to CUDA, so that the kernels themselves also compile
-// for the host, where tests/simulator/host_kernels.cc takes this file's place.
+// for the CPU, where tests/simulator/host_kernels.cc takes this file's place.
 #include "kernels/cuda/tables.h"
 
 namespace isoshard::kernels::cuda {

@@ -127,7 +127,7 @@ struct NormResult {
 struct Norm {
   static constexpr int kPhases = 2;
   struct Head {
-    Count from_host[kSumIntegers];
+    Count from_cpu[kSumIntegers];
     double max_norm;
     Power power;
   };
@@ -166,7 +166,7 @@ struct Adam : OnePhase {
     AdamFactors factors;  // But for the two that each row has, and the scale.
     double gradient_scale;
     const double* further_scale;      // Or null.
-    const StepFactors* step_factors;  // Null, or `CountStep`'s, which replace the host's.
+    const StepFactors* step_factors;  // Null, or `CountStep`'s, which replace the CPU's.
   };
   struct Row {
     void* parameter;
