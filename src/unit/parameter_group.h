@@ -12,9 +12,9 @@
 #include "device/fold.h"
 #include "device/side_stream.h"
 #include "isoshard/precision.h"
+#include "isoshard/traffic.h"
 #include "isoshard/unit_options.h"
 #include "step/progress.h"
-#include "unit/charge.h"
 #include "unit/copy_check.h"
 #include "unit/description.h"
 #include "unit/gradient_layouts.h"
@@ -22,6 +22,27 @@
 #include "unit/replica_doubt.h"
 
 namespace isoshard {
+
+// What an engine sends or waits for while a charge lives is added to one unit's figures. Charges must not nest.
+class Charge {
+ public:
+  Charge(const Traffic& traffic, UnitStats& stats, double& seconds_waiting)
+      : traffic_(traffic), before_(traffic), stats_(stats), seconds_waiting_(seconds_waiting) {}
+  Charge(const Charge&) = delete;
+  Charge& operator=(const Charge&) = delete;
+
+  ~Charge() {
+    stats_.gather_bytes += traffic_.gather_bytes - before_.gather_bytes;
+    stats_.exchange_bytes += traffic_.exchange_bytes - before_.exchange_bytes;
+    seconds_waiting_ += traffic_.seconds_waiting - before_.seconds_waiting;
+  }
+
+ private:
+  const Traffic& traffic_;
+  Traffic before_;
+  UnitStats& stats_;
+  double& seconds_waiting_;
+};
 
 enum class Residence : std::uint8_t { Sharded, Gathering, Gathered };
 
