@@ -14,7 +14,7 @@ class Arena {
  public:
   // The lowest gap that fits: memory that was just used, and is still in cache, is used again.
   // Both ends of the range are multiples of `alignment`.
-  ByteRange allocate(std::int64_t bytes, std::int64_t alignment) {
+  ByteRange allocate(std::int64_t bytes, std::int64_t alignment = kAlignment) {
     // An empty range takes room too, since its offset is its name.
     ByteRange range{0, aligned(std::max<std::int64_t>(bytes, 1), alignment)};
     for (const auto& [offset, size] : sizes_by_offset_) {

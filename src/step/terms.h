@@ -1,7 +1,7 @@
 // The store of unfinished sums, and the arithmetic of a reduction tree on it.
 //
-// Wherever a parameter's gradient waits for the rest of its step, it waits in `Terms`: a pipeline's micro-batches and a
-// dealt branch before their exchange, and after it the sums that `.grad` cannot show.
+// A gradient that keeps its place in the step's order waits in `Terms`: a pipeline's micro-batches and a dealt branch
+// before their exchange, and after it the sums that `.grad` cannot show.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct Branch {
   bool is_folded = false;  // Or else it is one of the leaves, as it came.
 };
 
-// The fewest that cover the micro-batches from `first` up to `end`. Each leaf has `leaf_span` of them.
+// The fewest branches that cover the micro-batches from `first` up to `end`. Each leaf has `leaf_span` of them.
 std::vector<Branch> branches_within(const ReductionTree& tree, std::int64_t first, std::int64_t end,
                                     std::int64_t leaf_span);
 
@@ -32,7 +32,7 @@ struct PartialSum {
   TermRun run;
   std::int64_t first = 0;  // The k at which the first of them begins.
   int level = 0;
-  bool is_divided = false;  // By the mean's divisor. Only a micro-batch's own term is not.
+  bool is_divided = false;  // The mean's divisor was applied. Only a micro-batch's own term lacks it.
   bool is_own = false;      // Nothing else has its memory, so it may be kept, and added to in place.
   bool is_held = false;     // Backwards may still add to it, so no exchange may take it.
 };
@@ -47,7 +47,7 @@ void put_term(Terms& terms, std::int64_t k, at::Tensor term, bool is_held);
 
 struct TreeJob {
   Terms* sums;
-  at::ScalarType dtype;  // In which they add up.
+  at::ScalarType dtype;  // The sums add up in it.
 };
 
 inline constexpr std::int64_t kEndOfStep = std::numeric_limits<std::int64_t>::max();

@@ -63,8 +63,8 @@ TEST_F(SharedMemory, MessagesOfAnySizeArriveWhole) {
   on_ranks([](const shm::Channels& channels) {
     for (const std::size_t size : {0, 1, 4050, 4096, 100'000}) {
       const auto message_of = [&](int rank) { return std::string(size * rank, static_cast<char>('a' + rank)); };
-      const std::vector<std::string> messages =
-          channels.control->share(message_of(channels.world->rank())).messages.expanded();
+      const ByRank<std::string> messages = channels.control->share(message_of(channels.world->rank())).messages;
+      ASSERT_EQ(messages.count(), kRanks);
       for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(messages[rank], message_of(rank));
     }
   });

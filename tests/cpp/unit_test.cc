@@ -40,7 +40,7 @@ class OneTable : public testing::Test {
   }
 
   std::shared_ptr<TableStore> store_ = std::make_shared<TableStore>(at::ones({3, 2}));
-  Unit unit_{Engine(), "embedding", store_, Strategy::Shard, {.param_dtype = at::kBFloat16}};
+  Unit unit_{"embedding", {{Engine(), store_, Strategy::Shard, {.param_dtype = at::kBFloat16}}}};
 };
 
 TEST_F(OneTable, LookupsAreSummedInFp32AndAddToTheGradientThatIsThere) {
