@@ -4,12 +4,13 @@ A schedule interleaves micro-batches, and may finish them in any order. So what 
 on the rank, and is exchanged once it and all earlier ones are whole.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._torch.internals import count_micro_batches, pipeline_stage_class, stages_of
-from .._torch.patching import around, when_imported
+from .._torch.patching import around, require_called, when_imported
 from .._training.dealer import Dealer
 from .._wrap.runtime.handles import ReductionHandle
 from .._wrap.runtime.model import named_units
@@ -45,8 +46,18 @@ class _Stage:
             reduction.wait()
 
 
-def watch(clock: Clock) -> None:
+def watch(clock: Clock) -> Callable[[], None]:
+    """Returns a check that a pipeline, if one has trained, has gone through these patches."""
     running: dict[Any, _Stage] = {}
+    made: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def make_stage(make: Callable[..., None], stage: Any, *args: Any, **kwargs: Any) -> None:
+        make(stage, *args, **kwargs)
+        made.add(stage)
+
+    def require_adapted() -> None:
+        if any(stage.has_backward for stage in made):
+            require_called("torch", "_PipelineStageBase.forward_one_chunk", "_PipelineStageBase.backward_one_chunk")
 
     def step(run: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) -> Any:
         stages, chunks = stages_of(schedule), count_micro_batches(schedule)
@@ -63,7 +74,10 @@ def watch(clock: Clock) -> None:
                 count_waves(max((each.exchanged for each in ended), default=0))
 
     def begin(stage: Any, chunk: int, purpose: str) -> _Stage | None:
-        if (state := running.get(stage)) is not None:
+        if (state := running.get(stage)) is None and stage.has_backward and named_units(stage.submod):
+            cause = "a pipeline's stage runs outside the step of a schedule that isoshard knows"
+            clock.object_to(cause, "Derive the schedule from PipelineScheduleSingle or PipelineScheduleMulti.")
+        elif state is not None:
             state.dealer.hold(state.first_wave + chunk)
             clock.seed_wave(state.first_wave + chunk, purpose, stage.stage_index)
         return state
@@ -94,8 +108,10 @@ def watch(clock: Clock) -> None:
     def adapt(schedules: Any) -> None:
         around(schedules.PipelineScheduleSingle, "step")(step)
         around(schedules.PipelineScheduleMulti, "step")(step)
-        around(pipeline_stage_class(), "forward_one_chunk")(forward)
-        around(pipeline_stage_class(), "backward_one_chunk")(backward)
+        around(pipeline_stage_class(), "__init__")(make_stage)
+        around(pipeline_stage_class(), "forward_one_chunk", is_checked=True)(forward)
+        around(pipeline_stage_class(), "backward_one_chunk", is_checked=True)(backward)
         around(pipeline_stage_class(), "backward_weight_one_chunk")(backward_weight)
 
     when_imported("torch.distributed.pipelining.schedules", adapt)
+    return require_adapted

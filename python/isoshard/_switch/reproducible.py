@@ -47,7 +47,6 @@ def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
 
 def _install(clock: Clock) -> None:
     _pin_operators()
-    compiling.specialize_on_every_input()
     replace_fsdp2()
     _refuse_stock_wrappers()
     _watch_seeding(clock)
@@ -56,8 +55,7 @@ def _install(clock: Clock) -> None:
     shard_sums.make_exact()
     wrapping.watch(clock)
     loaders.watch(clock)
-    steps.watch(clock)
-    pipelines.watch(clock)
+    steps.watch(clock, [compiling.specialize_on_every_input(), pipelines.watch(clock), trainers.require_adapted])
     resuming.watch(clock)
     trainers.adapt_to_reproducible_mode(clock)
 

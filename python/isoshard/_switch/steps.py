@@ -20,12 +20,12 @@ from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import live_units, unit_holding
-from . import scaling, shard_sums, trainers
+from . import scaling, shard_sums
 from .auditing import Finding, audit, in_optimizer
 from .clock import Clock
 
 
-def watch(clock: Clock) -> None:
+def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
     audited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @around(torch.autograd, "backward", is_checked=True)
@@ -48,6 +48,11 @@ def watch(clock: Clock) -> None:
             backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
 
+    def require_reproducible(optimizer: Optimizer) -> None:
+        for check in checks_of_patches if clock.has_trained else ():
+            check()
+        _require_reproducible(optimizer, clock)
+
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if clock.loop is not None and clock.loop.count > 1 and _trains_a_unit(optimizer):
             raise RuntimeError(
@@ -63,7 +68,7 @@ def watch(clock: Clock) -> None:
             or not (clock.has_trained or has_closure(args, kwargs) or not live_units)
         ):
             return
-        _require_reproducible(optimizer, clock)
+        require_reproducible(optimizer)
         if not has_closure(args, kwargs):
             audited.add(optimizer)
 
@@ -72,7 +77,7 @@ def watch(clock: Clock) -> None:
             return
         clock.end_step()
         if optimizer not in audited or clock.steps_seen == 1:  # For what its closure, or the last micro-batch, showed.
-            _require_reproducible(optimizer, clock)
+            require_reproducible(optimizer)
             audited.add(optimizer)
 
     register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
@@ -103,8 +108,6 @@ def _require_reproducible(optimizer: Optimizer, clock: Clock) -> None:
         if not live_units and dist.is_initialized() and dist.get_world_size() > 1:
             _warn_of_no_unit()
         return
-    if clock.has_trained:
-        trainers.require_adapted()
     clock.observations.compare_buffers(for_last_time=clock.steps_seen > 0)
     models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
     findings = [finding for model in models for finding in audit(model)] + list(in_optimizer(optimizer))

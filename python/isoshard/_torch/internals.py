@@ -446,6 +446,10 @@ CHOOSE_DYNAMIC_SIZES = builder, "_automatic_dynamic"
 SET_STANCE = set_stance, "__init__"
 
 
+def count_compiled_graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
 def static_compilation() -> Any:
     """In this context, the compiler takes every size and Python number for a constant."""
     return torch._dynamo.config.patch(

@@ -73,7 +73,7 @@ _UNDER_THE_SWITCH = {
     "convert_frame._compile convert_frame.exceeds_recompile_limit builder._automatic_dynamic set_stance.__init__": (
         "Compiles each input shape for itself"
     ),
-    "_PipelineStageBase.*_one_chunk": "Gives each of a pipeline's micro-batches its seed and its place in the sum",
+    "_PipelineStageBase.__init__ _PipelineStageBase.*_one_chunk": "Seeds each micro-batch, and orders the sum",
 }
 _OF_ACCELERATE = {
     "Accelerator.backward Accelerator.num_processes Accelerator.gradient_accumulation_steps": (

@@ -49,9 +49,9 @@ def around(owner: Any, name: str, *, is_checked: bool = False) -> Callable[[Call
     return install
 
 
-def require_called(library: str, target: str) -> None:
+def require_called(library: str, *targets: str) -> None:
     """A newer release may keep a function that is patched, and no longer call it."""
-    if target not in called:
+    if target := next((target for target in targets if target not in called), None):
         raise RuntimeError(
             f"isoshard: this run has not called {target}, which reproducible mode adapts, so its bits would depend "
             f"on the ranks. isoshard is tested with {library} {TESTED[library]}. Install that, or upgrade isoshard."

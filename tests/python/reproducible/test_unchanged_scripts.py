@@ -90,6 +90,37 @@ def test_a_patch_that_is_never_called_stops_the_run(output_of, tmp_path, script,
         output_of("isoshard", "run", "--reproducible", tmp_path / "train.py", tmp_path / "run", ranks=1)
 
 
+GOING_ROUND_TORCH = """
+import inspect, torch, torch.distributed.pipelining as pipelining, isoshard
+from torch._dynamo.variables import builder
+owner, name = {owner}, "{name}"
+setattr(owner, name, inspect.unwrap(getattr(owner, name)))
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model = isoshard.fully_shard(torch.nn.Linear(2, 2))
+stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"))
+loss_of = torch.compile(lambda output, target: (output - target).square().sum(), backend="eager")
+pipelining.ScheduleGPipe(stage, 2, loss_of).step(torch.ones(2, 2), target=torch.ones(2, 2))
+try:
+    torch.optim.SGD(model.parameters()).step()
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("builder._automatic_dynamic", "has not called builder._automatic_dynamic"),
+        ("pipelining.stage._PipelineStageBase.forward_one_chunk", "has not called _PipelineStageBase.forward_one"),
+        ("pipelining.schedules.PipelineScheduleSingle.step", "outside the step of a schedule"),
+    ],
+)
+def test_so_does_a_patch_of_the_compiler_or_of_pipelines(output_of, tmp_path, target, message):
+    owner, _, name = target.rpartition(".")
+    (tmp_path / "train.py").write_text(GOING_ROUND_TORCH.format(owner=owner, name=name))
+    assert message in output_of("isoshard", "run", "--reproducible", tmp_path / "train.py")
+
+
 PATCHING_EVERYTHING = """
 import sys, torch, torch.distributed.pipelining, accelerate, lightning, transformers.trainer, isoshard
 from isoshard._torch import patching
