@@ -7,7 +7,7 @@ from _isoshard_command.builds import extension_folder as _extension_folder
 
 __path__.append(_extension_folder())
 
-from torch.distributed.fsdp import UnshardHandle
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, UnshardHandle
 
 from ._checkpoints import Checkpoints, load, save
 from ._switch.auditing import Finding, audit
@@ -15,7 +15,11 @@ from ._switch.micro_batches import micro_batches
 from ._switch.replacing import replace_fsdp2
 from ._switch.reproducible import reproducible
 from ._tools.ledger.recording import Ledger
-from ._tools.parity import Parity, Report, SetUp, Verdict, assert_parity, compare, dump_gradients, parity
+from ._tools.parity.capture import dump_gradients
+from ._tools.parity.comparing import compare
+from ._tools.parity.measuring import Parity, assert_parity, parity
+from ._tools.parity.report import Report, Verdict
+from ._tools.parity.set_ups import SetUp
 from ._tools.pretrained.loading import load_pretrained
 from ._training.initializing import initialize
 from ._training.losses import ExpertLosses, StepLoss, loss_weights
@@ -28,7 +32,7 @@ from ._wrap.api.full_parameters import full_parameters
 from ._wrap.api.modules import FSDPModule, ReplicatedModule, register_fsdp_forward_method, share_comm_ctx
 from ._wrap.api.statistics import Stats, stats
 from ._wrap.api.wrap import fully_shard, replicate
-from ._wrap.precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ._wrap.precision.policies import MixedPrecisionPolicy
 
 __all__ = [
     "AdamW",

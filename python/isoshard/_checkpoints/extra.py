@@ -108,7 +108,7 @@ def read(reader: Reader, models: Models) -> Any:
                 f"only rank 0's shard of {label} was saved in {reader.path}. Read the model and the optimizer with "
                 "torch.distributed.checkpoint.load, and save them again."
             )
-    reader.read(blanks)
+    reader.data.read(blanks)
     return extra
 
 
@@ -121,6 +121,6 @@ def _blank(reader: Reader, key: str, models: Models, like: str | None, dim: int 
         return torch.empty_like(parameter, dtype=info.properties.dtype, requires_grad=False)
     mesh = next((p.device_mesh for p in models.parameters.values() if isinstance(p, DTensor)), None)
     if mesh is None:
-        return reader.blank(key)  # type: ignore[no-any-return]
+        return torch.empty(info.size, dtype=info.properties.dtype, device="cpu")
     placements = [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
     return dtensor.empty(info.size, dtype=info.properties.dtype, device_mesh=mesh, placements=placements)

@@ -7,23 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._torch.internals import local_of
 from .._wrap.parameters.slots import plain_name
 from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.ranks import Ranks
+from .._wrap.runtime.reduction_tree import declare
 from . import buffers, extra, names, optimizers, reduction_trees, runs, signals
 from .names import Models
 from .reader import ATTEMPTS, Reader
 from .regions import is_quantized
-from .storage.locations import Location
+from .storage.locations import AnyPath
 from .storage.manifest import Damaged
 
 
 def load(
     path: str | os.PathLike[str],
     model: nn.Module | Sequence[nn.Module],
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     weights_only: bool = True,
 ) -> Any:
@@ -37,13 +39,7 @@ def load(
     return load_on(Ranks.holding(nn.ModuleList(modules), "a load"), path, modules, listed, weights_only)
 
 
-def load_on(
-    ranks: Ranks,
-    path: str | os.PathLike[str] | Location,
-    modules: list[nn.Module],
-    listed: list[torch.optim.Optimizer],
-    weights_only: bool,
-) -> Any:
+def load_on(ranks: Ranks, path: AnyPath, modules: list[nn.Module], listed: list[Optimizer], weights_only: bool) -> Any:
     for attempts_left in reversed(range(ATTEMPTS)):
         with signals.doing("a load"), Reader(path, ranks, weights_only) as reader:
             plan = _Plan(reader, modules, listed)
@@ -62,7 +58,7 @@ def load_on(
 
 
 class _Plan:
-    def __init__(self, reader: Reader, modules: list[nn.Module], listed: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, reader: Reader, modules: list[nn.Module], listed: list[Optimizer]) -> None:
         self._reader, self._modules, self._optimizers = reader, modules, listed
 
     def look_at_models(self) -> str:
@@ -79,6 +75,7 @@ class _Plan:
         """Everything is read and verified here, and no weight changes. With `is_part`, other ranks hold the rest."""
         reader = self._reader
         self._keys: dict[str, dict[str, str]] = {}
+        self._values: dict[str, Any] = {}
         for section, wanted in self._models.by_section().items():
             keys = reader.model_keys(wanted) if section == "model" else reader.keys_in((section,), wanted)
             if not keys and wanted:
@@ -91,23 +88,19 @@ class _Plan:
                         f"'{name}' has shape {list(value.shape)} in the model and {info and list(info.size)} in "
                         f"{reader.path}. Build the model as it was when it was saved."
                     )
-                reader.require_whole(keys[name])
+                self._values[keys[name]] = value
             self._keys[section] = keys
         self._optimizer_states = optimizers.read_states(reader, self._models, self._optimizers, is_part)
         self._buffers = buffers.to_restore(reader, self._models)
         self._trees = reduction_trees.to_restore(reader, self._models)
         self.extra = extra.read(reader, self._models)
-        self._values = {
-            self._keys[section][name]: value
-            for section, wanted in self._models.by_section().items()
-            for name, value in wanted.items()
-        }
-        self._put_in_place = reader.prepare(self._values)
+        self._put_in_place = reader.data.prepare(self._values)
 
     def carry_out(self) -> None:
         for unit in self._units:
             unit.core.discard_kept_gradients()
-        reduction_trees.restore(self._trees)
+        for units, tree in self._trees:
+            declare(units, tree)
         self._put_in_place()
         for module, section, state in zip(self._modules, self._models.sections, self._models.states, strict=True):
             self._load_model(module, state, self._keys[section])

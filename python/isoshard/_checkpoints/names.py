@@ -39,7 +39,10 @@ class Models:
 
     def __init__(self, modules: list[nn.Module], are_apart: bool = False) -> None:
         self.modules = modules
-        self.states = [_state_of(module) for module in modules]
+        self.states = [module.state_dict() for module in modules]
+        for key, value in (item for state in self.states for item in state.items()):
+            if isinstance(value, Tensor) and value.is_meta:
+                raise RuntimeError(f"'{key}' is on the meta device. Call to_empty first.")
         names = [plain_name(name) for state in self.states for name in state]
         are_apart = are_apart or len(set(names)) < len(names)
         self.sections = [numbered("model", place if are_apart else 0) for place in range(len(modules))]
@@ -85,14 +88,6 @@ class Models:
                         "Pass a module that holds all of the optimizer's parameters, or a list of them."
                     )
         return [{names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
-
-
-def _state_of(model: nn.Module) -> dict[str, Any]:
-    state = model.state_dict()
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.is_meta:
-            raise RuntimeError(f"'{key}' is on the meta device. Call to_empty first.")
-    return state
 
 
 def digest(names: Iterable[str]) -> str:

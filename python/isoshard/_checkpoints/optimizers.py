@@ -1,6 +1,5 @@
 """Optimizers' state in a checkpoint, laid out as stock `get_optimizer_state_dict` does it."""
 
-import functools
 import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -25,6 +24,7 @@ _OWN_OPTIONS = ("foreach", "fused", "capturable", "differentiable", "param_names
 # Releases of torch have added these to optimizers that lacked them.
 _LATE_OPTIONS = ("maximize", "decoupled_weight_decay")
 _KIND = "isoshard_kind"
+_STOCK_KINDS = {kind for kind in vars(torch.optim).values() if isinstance(kind, type) and Optimizer in kind.__mro__[1:]}
 
 
 def listed(optimizer: Optimizers) -> list[Optimizer]:
@@ -134,15 +134,16 @@ def _read_state(
     keys = {(_find(path[0], parameters), *path[1:]): key for path, key in reader.under((*section, "state")).items()}
     keys = {path: key for path, key in keys.items() if path[0] in parameters}
     values = {key: _blank(reader, key, path, parameters[str(path[0])], optimizer) for path, key in keys.items()}
-    reader.read(values)
+    reader.data.read(values)
     states = nest({path: values[key] for path, key in keys.items()}) if keys else {}
     return {"state": {numbers[name]: state for name, state in states.items()}, "param_groups": groups}
 
 
 def _blank(reader: Reader, key: str, path: KeyPath, parameter: Tensor, optimizer: Optimizer) -> Any:
+    """`None` for a value that is read whole."""
     info = reader.tensor_info(key)
     if info is None or info.size != parameter.shape or path[-1] == "step":
-        return reader.blank(key)
+        return None
     if (quantized := quantized_state_for(optimizer, parameter, str(path[-1]))) is not None:
         return quantized
     # Optimizers use `zeros_like`, so a tensor subclass has that one.
@@ -158,14 +159,8 @@ def _find(saved_name: object, known: Collection[str]) -> str:
 def _kind_of(optimizer: Optimizer) -> str:
     """The class of torch's that it is, or else its own. AdamW is Adam with a switch."""
     inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-    stock = [kind for kind in type(inner).__mro__ if kind in _stock_kinds()]
+    stock = [kind for kind in type(inner).__mro__ if kind in _STOCK_KINDS]
     return f"torch.optim.{stock[-1].__name__}" if stock else type(inner).__name__
-
-
-@functools.cache
-def _stock_kinds() -> list[type]:
-    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type) and issubclass(kind, Optimizer)]
-    return [kind for kind in kinds if kind is not Optimizer]
 
 
 def _require_same_kind(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any], path: Location) -> None:
@@ -174,7 +169,7 @@ def _require_same_kind(optimizer: Optimizer, own: dict[str, Any], saved: dict[st
     is_stock = kind.startswith("torch.")
     # Another library's AdamW may well load torch's state, and has switches of its own.
     both_stock = is_stock and (saved_kind or kind).startswith("torch.")
-    stock_options = {name for stock in _stock_kinds() for name in inspect.signature(stock).parameters}
+    stock_options = {name for stock in _STOCK_KINDS for name in inspect.signature(stock).parameters}
     telling = stock_options - {*_OWN_OPTIONS, *_LATE_OPTIONS} if both_stock else set()
     numeric = {name for name, value in optimizer.defaults.items() if isinstance(value, float | tuple)}
     lacking = [name for name in optimizer.defaults if name not in saved and name in numeric | telling]

@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch import nn
-
 from .._wrap.parameters.slots import plain_name
 from .reader import Reader
 
@@ -42,21 +40,16 @@ def to_save(model: Any) -> dict[str, str]:
     if adapters := getattr(model, "peft_config", None):
         active = getattr(model, "active_adapter", None)
         origin.adapters = {name: adapters[name].to_dict() for name in sorted(adapters, key=lambda name: name != active)}
-        origin.trained = _trained_in(model)
+        origin.trained = [plain_name(n) for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
     text = json.dumps(
         {"version": VERSION, **asdict(origin)}, default=lambda v: sorted(v) if isinstance(v, set) else str(v)
     )
     return {CONFIG: config.to_json_string(), SECTION: text}  # type: ignore[union-attr]
 
 
-def _trained_in(model: nn.Module) -> list[str]:
-    named = model.named_parameters(remove_duplicate=False)
-    return [plain_name(name) for name, parameter in named if parameter.requires_grad]
-
-
 def read(reader: Reader) -> tuple[dict[str, Any] | None, Origin]:
     """The model's configuration too, if there is one."""
-    texts = reader.read({key: None for key in (CONFIG, SECTION) if key in reader.paths})
+    texts = reader.data.read({key: None for key in (CONFIG, SECTION) if key in reader.paths})
     saved = json.loads(texts.get(SECTION, "{}"))
     if (version := saved.pop("version", VERSION)) != VERSION:
         raise RuntimeError(f"isoshard: '{SECTION}' in {reader.path} has version {version!r}. Upgrade isoshard.")

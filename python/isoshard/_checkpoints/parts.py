@@ -5,27 +5,28 @@ own *part*, and the job's n-th parts in one folder are merged. A part waits for 
 would replace has tensors that it lacks.
 """
 
+import contextlib
 import copy
-import os
 import secrets
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from .._torch.internals import data_file_sizes, job_store, stored_pieces
+from .._torch.internals import SET_DEFAULT_GROUP, data_file_sizes, forget_meshes, job_store
+from .._torch.patching import around
 from .._wrap.runtime.ranks import Ranks
-from . import attempts, fingerprints
+from . import fingerprints
 from .storage import locks, manifest
 from .storage.home import MANIFEST, AnyHome, read_index
-from .storage.locations import Remote
+from .storage.locations import Remote, names_in, real_name
 
-_ATTRIBUTE = "isoshard_part"
+LABEL = "isoshard_part"  # The attribute of an index that has its `Label`.
 
 # For each optimizer section, a digest of the parameters in each of its groups.
 Groups = dict[str, list[str]]
@@ -46,14 +47,9 @@ _saves: Counter[tuple[str, str]] = Counter()
 
 def name_of_next_save(home: AnyHome) -> str:
     """The same on all ranks of the job that have saved there as often."""
-    job = attempts.current_name()
-    path = str(home.path) if isinstance(home.path, Remote) else os.path.realpath(home.path)
+    job, path = _name_of_attempt(), real_name(home.path)
     _saves[job, path] += 1
     return f"{job}.{_saves[job, path]}"
-
-
-def attach(index: Metadata, label: Label) -> None:
-    setattr(index, _ATTRIBUTE, label)
 
 
 def merged_groups(parts: list[Groups]) -> Groups:
@@ -92,13 +88,13 @@ def commit(home: AnyHome, staging: str, save_name: str, ranks: Ranks) -> None:
 
 
 def _label_of(index: Metadata | None) -> Any:
-    return getattr(index, _ATTRIBUTE, {})
+    return getattr(index, LABEL, {})
 
 
 @contextmanager
 def _turn_in_job(path: Remote) -> Iterator[None]:
     """An object store has no locks, so the slices use the job's own store."""
-    key, mine = f"isoshard/turn/{attempts.current_name()}/{path}", secrets.token_hex(6)
+    key, mine = f"isoshard/turn/{_name_of_attempt()}/{path}", secrets.token_hex(6)
     pauses = locks.pauses(path)
     while job_store().compare_set(key, "", mine).decode() != mine:
         next(pauses)
@@ -116,7 +112,8 @@ def _try_to_commit(home: AnyHome, staging: str, save_name: str, rank: int) -> st
         if is_this_save and rank in _label_of(current)["ranks"]:
             return None
         in_force = _label_of(current)["ranks"] if is_this_save else []
-        indices = {source / MANIFEST: read_index(source) for source in home.sealed_stagings(save_name)}
+        stagings = [home.path / name for name in home.stagings_of(save_name)]
+        indices = {source / MANIFEST: read_index(source) for source in stagings if MANIFEST in names_in(source)}
         # A part that is in force may lose its staging folder at any moment.
         parts = {file: part for file, part in indices.items() if part and _label_of(part)["ranks"][0] not in in_force}
         if home.path / staging / MANIFEST not in parts:
@@ -152,10 +149,64 @@ def _merge(parts: list[Metadata]) -> Metadata:
             if (new_key := ".".join(map(str, path))) not in merged.state_dict_metadata:
                 merged.state_dict_metadata[new_key], merged.planner_data[new_key] = info, path
                 new_keys[key] = new_key
-        for piece, place in stored_pieces(part).items():
+        for piece, place in part.storage_data.items():
             if piece.fqn in new_keys:
-                stored_pieces(merged)[MetadataIndex(new_keys[piece.fqn], piece.offset, piece.index)] = place
+                merged.storage_data[MetadataIndex(new_keys[piece.fqn], piece.offset, piece.index)] = place
     ranks = sorted({rank for label in labels for rank in label["ranks"]})
     known = fingerprints.merged(label["fingerprints"] for label in labels)
-    attach(merged, Label(**labels[0] | {"ranks": ranks, "groups": groups, "fingerprints": known}))  # type: ignore
+    setattr(merged, LABEL, {**labels[0], "ranks": ranks, "groups": groups, "fingerprints": known})
     return merged
+
+
+_ATTEMPT_KEY = "isoshard/attempt"
+
+_own_start = ""  # Tells this rank from the one that had its number before a restart.
+
+
+def _name_of_attempt() -> str:
+    """All ranks of this attempt of the job know it, with no collective.
+
+    torchrun keeps its store across restarts, and each of its agents counts them differently. So rank 0 draws a name as
+    the process group starts, and leaves it in the store.
+    """
+    deadline = time.monotonic() + locks.timeout_seconds()
+    while time.monotonic() < deadline:
+        if name := _join_attempt():
+            return name
+        time.sleep(0.05)
+    raise RuntimeError("isoshard: the job has restarted, and rank 0 has not said so. Import isoshard on every rank.")
+
+
+def _join_attempt() -> str | None:
+    """`None` until rank 0 has replaced an earlier attempt's name. With none there yet, any rank may draw it."""
+    store = job_store()
+    name = store.compare_set(_ATTEMPT_KEY, "", _own_start).decode()
+    first_to_join = store.compare_set(f"{_ATTEMPT_KEY}/{name}/{dist.get_rank()}", "", _own_start).decode()
+    if first_to_join == _own_start:
+        return name
+    if dist.get_rank() > 0:
+        return None
+    store.set(_ATTEMPT_KEY, _own_start)
+    return _join_attempt()
+
+
+def _begin_attempt() -> None:
+    global _own_start
+    _own_start = secrets.token_hex(6)
+    forget_meshes()
+    # Some stores, such as MPI's and etcd's, cannot compare and set. Only a save of a pipeline's stages needs that.
+    with contextlib.suppress(RuntimeError, ValueError):
+        if dist.get_rank() == 0 and dist.get_world_size() > 1 and dist.get_backend() != "fake":
+            _join_attempt()
+
+
+@around(*SET_DEFAULT_GROUP)
+def _(set_group: Callable[[dist.ProcessGroup | None], None], pg: dist.ProcessGroup | None) -> None:
+    """A job may destroy its process group, and start another with its ranks renumbered."""
+    set_group(pg)
+    if pg is not None:
+        _begin_attempt()
+
+
+if dist.is_initialized():
+    _begin_attempt()

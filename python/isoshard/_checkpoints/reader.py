@@ -1,22 +1,20 @@
 """Opens a checkpoint, ours or stock PyTorch's: checks its index, and finds the model and optimizer in it."""
 
-import os
+import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from .._torch.internals import data_file_sizes, stored_pieces
+from .._torch.internals import data_file_sizes
 from .._wrap.parameters.slots import plain_name
 from .._wrap.runtime.ranks import Ranks
-from .coverage import is_covered
 from .reading import DataFiles
 from .storage import home_at, manifest
 from .storage.home import METADATA, contents_of, is_own_data_file, was_saved
-from .storage.locations import Location, Remote, full_name, names_in, once_visible, require_reachable, sizes_in
+from .storage.locations import AnyPath, Location, Remote, full_name, names_in, once_visible, require_reachable, sizes_in
 from .storage.manifest import Checksum, Damaged, Manifest
 from .unpickling import ForbiddenName, load_index
 from .writing import KeyPath
@@ -34,14 +32,13 @@ class _SeenCheckpoint(NamedTuple):
     inode: int  # With the path, it tells copies apart.
 
 
-class Reader:
+class Reader(ExitStack):
     """While it is open, no save removes the files of a checkpoint in a folder."""
 
-    def __init__(self, path: str | os.PathLike[str] | Location, ranks: Ranks, weights_only: bool = True) -> None:
+    def __init__(self, path: AnyPath, ranks: Ranks, weights_only: bool = True) -> None:
         """Collective. When it returns, the index has been verified, and all data files have their sizes."""
+        super().__init__()
         self._ranks, self.weights_only = ranks, weights_only
-        self._held = ExitStack()
-        self._known_whole: set[str] = set()
         for attempts_left in reversed(range(ATTEMPTS)):
             ranks.each(lambda: self._find(path))
             try:
@@ -51,15 +48,6 @@ class Reader:
                 if not attempts_left or not self.was_replaced():
                     raise
 
-    def __enter__(self) -> "Reader":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._held.close()
-
     def was_replaced(self) -> bool:
         """Collective."""
         return any(self._ranks.each(self._has_changed))
@@ -67,7 +55,7 @@ class Reader:
     def _has_changed(self) -> bool:
         return self._home.stamp() != self._stamp
 
-    def _find(self, path: str | os.PathLike[str] | Location) -> None:
+    def _find(self, path: AnyPath) -> None:
         self._home: Any = home_at(path)
         self.path: Location = self._home.path
         self._stamp = self._home.stamp()
@@ -78,20 +66,18 @@ class Reader:
         # Only what rank 0 has seen in the same folder is worth waiting for.
         is_waiting = ranks.rank > 0 and first.path == full_name(self.path)
         self._gives_up = self._has_changed if is_waiting else lambda: True
-        seen = ranks.each(lambda: self._once_visible(lambda: self._look_for(first)) if ranks.rank else first)
+        look = functools.partial(once_visible, self.path, lambda: self._look_for(first), self._gives_up)
+        seen = ranks.each(look if ranks.rank else lambda: first)
         # Hosts may each have a copy, whose readers then share its checking.
         sharers = [rank for rank, theirs in enumerate(seen) if theirs == seen[ranks.rank]]
         ranks.each(lambda: self._parse(checks_sizes=ranks.rank == sharers[0]))
         share = sorted(self._listed.items())[sharers.index(ranks.rank) :: len(sharers)]
         ranks.each(lambda: self._verify_whole_files(dict(share)))
 
-    def _once_visible(self, look: Callable[[], Any]) -> Any:
-        return once_visible(self.path, look, self._gives_up)
-
     def _look(self) -> _SeenCheckpoint:
         self._manifest_file = listing = self._home.manifest_in_force()
         if listing is not None and self._ranks.rank == 0:
-            self._held.enter_context(self._home.hold(listing))
+            self.enter_context(self._home.hold(listing))
         file = self.path / METADATA
         self._manifest_bytes = b"" if listing is None else manifest.fetch(listing)
         try:
@@ -143,8 +129,8 @@ class Reader:
         if self._manifest_file is None and any(map(is_own_data_file, sizes)):
             self._require_waiver(checksum)
         if checks_sizes:
-            self._once_visible(lambda: self._require_sizes(sizes))
-        self._data = DataFiles(self.path, self._metadata, self._listed, self._gives_up, self.weights_only)
+            once_visible(self.path, lambda: self._require_sizes(sizes), self._gives_up)
+        self.data = DataFiles(self.path, self._metadata, self._listed, self._gives_up, self.weights_only)
         nesting = self._metadata.planner_data or {}
         self.paths: dict[str, KeyPath] = {key: nesting.get(key, (key,)) for key in self._metadata.state_dict_metadata}
 
@@ -171,44 +157,15 @@ class Reader:
             if isinstance(expected, Checksum):
                 manifest.require_same(self.path / name, Checksum.of(self.path / name), expected)
 
-    def require_whole(self, key: str) -> None:
-        if key in self._known_whole or (info := self.tensor_info(key)) is None:
-            return
-        places = [MetadataIndex(key, chunk.offsets) for chunk in info.chunks if chunk.sizes.numel()]
-        if not is_covered(info) or not all(place in stored_pieces(self._metadata) for place in places):
-            raise RuntimeError(
-                f"the pieces of '{key}' in {self.path} do not hold each of its elements once, so not all ranks took "
-                "part in its save. Load another checkpoint."
-            )
-        self._known_whole.add(key)
-
     def tensor_info(self, key: str) -> TensorStorageMetadata | None:
         info = self._metadata.state_dict_metadata[key]
         return info if isinstance(info, TensorStorageMetadata) else None
-
-    def blank(self, key: str) -> Any:
-        """Somewhere to read the whole of a value into."""
-        info = self.tensor_info(key)
-        return None if info is None else torch.empty(info.size, dtype=info.properties.dtype, device="cpu")
-
-    def read(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Fills the tensors in place, and replaces the other values."""
-        for key in values:
-            self.require_whole(key)
-        self._data.read(values)
-        return values
-
-    def prepare(self, values: dict[str, Any]) -> Callable[[], None]:
-        """As `read`, but no tensor changes until the result is called. By then all has been verified."""
-        for key in values:
-            self.require_whole(key)
-        return self._data.prepare(values)
 
     def read_whole(self, keys: Mapping[KeyPath, str]) -> Any:
         """`None` if there are no keys."""
         if not keys:
             return None
-        values = self.read({key: self.blank(key) for key in keys.values()})
+        values = self.data.read(dict.fromkeys(keys.values()))
         return nest({path: values[key] for path, key in keys.items()})
 
     def under(self, section: KeyPath) -> dict[KeyPath, str]:

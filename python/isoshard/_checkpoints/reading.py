@@ -1,7 +1,9 @@
 """Reads the pieces that a rank needs from a checkpoint's data files, and verifies each on the way."""
 
+import functools
 import io
 import math
+import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,10 +17,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._torch.internals import stored_pieces, untransformed
-from .archives import Window, is_intact
+from .._torch.internals import untransformed
 from .quantized import Draft, dequantized
-from .regions import Regions, is_quantized, narrowed
+from .regions import Regions, is_covered, is_quantized, narrowed
 from .storage.locations import Location, Remote, once_visible, open_to_read
 from .storage.manifest import Damaged, Manifest, PieceChecksums, piece_checksum
 from .unpickling import ForbiddenName, load_archive
@@ -61,12 +62,10 @@ class DataFiles:
         self._folder, self._index, self._listed, self._gives_up = folder, index, listed, gives_up
         self._regions, self._weights_only = Regions(), weights_only
 
-    def read(self, values: dict[str, Any]) -> None:
+    def read(self, values: dict[str, Any]) -> dict[str, Any]:
         """Fills the tensors in place, and replaces the other values. After a failure they hold anything."""
-        requests, drafts = self._plan(values)
-        self._fill(requests, values)
-        for draft in drafts:
-            draft.put_in_place()
+        self._fill(*self._plan(values), values)
+        return values
 
     def prepare(self, values: dict[str, Any]) -> Callable[[], None]:
         """As `read`, but no tensor changes until the result is called. By then all has been verified."""
@@ -74,47 +73,39 @@ class DataFiles:
         room = math.inf if isinstance(self._folder, Remote) else MOST_HELD_BYTES
         held: list[tuple[Tensor, Tensor]] = []
         again: list[_Request] = []
-        for request, stream in self._in_order(requests):
-            piece = self._read_piece(request, stream)
-            if not self._is_taken(request, piece, values):
-                needed = request.needed_of(piece)
-                if (room := room - needed.nbytes) < 0:
-                    again.append(request)
-                else:
-                    held.append((request.target, needed if needed.shape == piece.shape else needed.clone()))
+        for request, piece in self._plain_pieces(requests, values, in_place=False):
+            needed = request.needed_of(piece)
+            if (room := room - needed.nbytes) < 0:
+                again.append(request)
+            else:
+                held.append((request.target, needed if needed.shape == piece.shape else needed.clone()))
 
         def put_in_place() -> None:
             while held:
                 Tensor.copy_(*held.pop())
-            self._fill(again, values)
-            for draft in drafts:
-                draft.put_in_place()
+            self._fill(again, drafts, values)
 
         return put_in_place
 
-    def _fill(self, requests: list[_Request], values: dict[str, Any]) -> None:
-        for request, stream in self._in_order(requests):
-            target = None if request.shard is None or request.draft else request.target
-            piece = self._read_piece(request, stream, target)
-            if not self._is_taken(request, piece, values) and piece is not target:
-                request.target.copy_(request.needed_of(piece))
-
-    @staticmethod
-    def _is_taken(request: _Request, piece: Any, values: dict[str, Any]) -> bool:
-        """Deals with what does not go straight into a tensor."""
-        if request.item is None:
-            values[request.key] = piece
-        elif request.draft is not None:
-            request.draft.take(piece, request.item)
-        return request.item is None or request.draft is not None
+    def _fill(self, requests: list[_Request], drafts: list[Draft], values: dict[str, Any]) -> None:
+        for request, piece in self._plain_pieces(requests, values, in_place=True):
+            request.target.copy_(request.needed_of(piece))
+        for draft in drafts:
+            draft.put_in_place()
 
     def _plan(self, values: dict[str, Any]) -> tuple[list[_Request], list[Draft]]:
-        places, requests, drafts = stored_pieces(self._index), [], []
+        places, requests, drafts = self._index.storage_data, [], []
         for key, value in values.items():
             info = self._index.state_dict_metadata[key]
             if not isinstance(info, TensorStorageMetadata):
                 requests.append(_Request(key, places[MetadataIndex(key)]))
                 continue
+            stored = (MetadataIndex(key, chunk.offsets) in places for chunk in info.chunks if chunk.sizes.numel())
+            if not is_covered(info) or not all(stored):
+                raise RuntimeError(
+                    f"the pieces of '{key}' in {self._folder} do not hold each of its elements once, so not all ranks "
+                    "took part in its save. Load another checkpoint."
+                )
             if not isinstance(value, Tensor):
                 value = values[key] = torch.empty(info.size, dtype=info.properties.dtype, device="cpu")
             for region in self._regions.of(key, value):
@@ -131,57 +122,63 @@ class DataFiles:
                         requests.append(_Request(key, place, item, shape, info.properties.dtype, region.values, draft))
         return requests, drafts
 
-    def _in_order(self, requests: list[_Request]) -> Iterator[tuple[_Request, IO[bytes]]]:
+    def _plain_pieces(
+        self, requests: list[_Request], values: dict[str, Any], in_place: bool
+    ) -> Iterator[tuple[_Request, Tensor]]:
+        """Yields those that are still to be copied. The others go to `values`, to a draft, or straight in place."""
         by_file = defaultdict(list)
         for request in sorted(requests, key=lambda request: request.place.offset):
             by_file[request.place.relative_path].append(request)
         for name, own in by_file.items():
-            span = own[-1].place.offset + own[-1].place.length - own[0].place.offset
-            with self._open(self._folder / name, min(span, _READ_AHEAD)) as stream:
-                for request in own:
-                    yield request, stream
-
-    def _open(self, file: Location, read_ahead: int) -> IO[bytes]:
-        try:
-            return once_visible(self._folder, lambda: open_to_read(file, read_ahead), self._gives_up)
-        except FileNotFoundError:
-            raise Damaged.because(file, "is missing") from None
-
-    def _read_piece(self, request: _Request, stream: IO[bytes], target: Tensor | None = None) -> Any:
-        """The result is `target` if the piece could go straight there."""
-        try:
-            return self._read_verified(request, stream, target)
-        except FileNotFoundError:  # In an object store, an open file can still go.
-            raise Damaged.because(self._folder / request.place.relative_path, "is missing") from None
+            file, span = self._folder / name, own[-1].place.offset + own[-1].place.length - own[0].place.offset
+            open_file = functools.partial(open_to_read, file, min(span, _READ_AHEAD))
+            try:
+                with once_visible(self._folder, open_file, self._gives_up) as stream:
+                    for request in own:
+                        target = request.target if in_place and request.item and not request.draft else None
+                        piece = self._read_verified(request, stream, target)
+                        if request.item is None:
+                            values[request.key] = piece
+                        elif request.draft is not None:
+                            request.draft.take(piece, request.item)
+                        elif piece is not target:
+                            yield request, piece
+            except FileNotFoundError:  # In an object store, even an open file can go.
+                raise Damaged.because(file, "is missing") from None
 
     def _read_verified(self, request: _Request, stream: IO[bytes], target: Tensor | None) -> Any:
+        """The result is `target` if the piece could go straight there."""
         place, file = request.place, self._folder / request.place.relative_path
         expected, start = self._checksum_of(place, file)
         shape, dtype = request.shape, request.dtype
         if expected is None and not isinstance(file, Remote):  # A copy of its bytes is spared.
-            return self._decode(Window(stream, place.offset, place.length), request, file)  # type: ignore[arg-type]
+            return self._decode(_Window(stream, place.offset, place.length), request, file)  # type: ignore[arg-type]
         stream.seek(place.offset)
         if start and shape is not None and dtype is not None:
             fits = target is not None and type(target) is Tensor and target.is_cpu and target.is_contiguous()
             if target is None or not fits or target.is_conj() or (target.shape, target.dtype) != (shape, dtype):
                 target = torch.empty(shape, dtype=dtype, device="cpu")
             bare = target.view(-1).view(torch.uint8).numpy()
-            crc = zlib.crc32(_read(stream, start, file))
+            crc = zlib.crc32(stream.read(start))
             for offset in range(0, len(bare), _BLOCK):
                 block = bare[offset : offset + _BLOCK]
-                _require_length(stream.readinto(block.data), len(block), file)  # type: ignore[attr-defined]
+                stream.readinto(block.data)  # type: ignore[attr-defined]
                 crc = zlib.crc32(block.data, crc)
-            content = _read(stream, place.length - start - len(bare), file)
+            content = stream.read(max(0, place.length - start - len(bare)))
         else:
-            target, crc, content = None, 0, _read(stream, place.length, file)
-        if expected is not None and piece_checksum(zlib.crc32(content, crc), start) != expected:
+            target, crc, content = None, 0, stream.read(max(0, place.length))
+        is_whole = stream.tell() == place.offset + place.length
+        if not is_whole or (expected is not None and piece_checksum(zlib.crc32(content, crc), start) != expected):
             raise Damaged.altered(file)
         return self._decode(io.BytesIO(content), request, file) if target is None else target
 
     def _decode(self, content: IO[bytes], request: _Request, file: Location) -> Any:
         stream = untransformed(content, request.place)
-        if not self._listed and not is_intact(stream):
-            raise Damaged.because(file, f"was altered: '{request.key}' does not match its own checksum")
+        if not self._listed:
+            try:
+                verify_checksums(stream)
+            except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError):
+                raise Damaged.because(file, f"was altered: '{request.key}' does not match its own checksum") from None
         with explaining(f"'{request.key}' in {file}"):
             return load_archive(stream, None if request.item is None else "cpu", self._weights_only)
 
@@ -198,17 +195,6 @@ class DataFiles:
         raise Damaged.because(file, "has a piece that its manifest does not list")
 
 
-def _read(stream: IO[bytes], length: int, file: Location) -> bytes:
-    content = stream.read(max(length, 0))
-    _require_length(len(content), length, file)
-    return content
-
-
-def _require_length(found: int, expected: int, file: Location) -> None:
-    if found != expected:
-        raise Damaged.altered(file)
-
-
 @contextmanager
 def explaining(what: str) -> Iterator[None]:
     """Says what could not be unpickled, and why."""
@@ -223,3 +209,37 @@ def explaining(what: str) -> Iterator[None]:
             f"{what} cannot be read ({type(error).__name__}: {error}). Install the packages that it was saved with, "
             "or load another checkpoint."
         ) from error
+
+
+class _Window(io.RawIOBase):
+    """A range of a stream, as a stream of its own."""
+
+    def __init__(self, stream: IO[bytes], start: int, length: int) -> None:
+        self._stream, self._start, self._length, self._position = stream, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._start + self._position)
+        wanted = memoryview(buffer).cast("B")[: max(0, self._length - self._position)]
+        count: int = self._stream.readinto(wanted)  # type: ignore[attr-defined]
+        self._position += count
+        return count
+
+
+def verify_checksums(stream: IO[bytes]) -> None:
+    """Checks an archive of `torch.save`. Torch never reads its CRC-32s, and writes 0 if told to leave them out."""
+    with zipfile.ZipFile(stream) as archive:
+        for member in filter(lambda member: member.CRC, archive.infolist()):
+            with archive.open(member) as content:
+                while content.read(1 << 20):
+                    pass
+    stream.seek(0)

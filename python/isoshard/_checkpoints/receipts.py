@@ -4,7 +4,6 @@ Receipts grow with the model and only rank 0 needs them, so they pass through th
 end in the background, where it must not use the ranks' own channels.
 """
 
-import contextlib
 import pickle
 import threading
 import time
@@ -18,8 +17,8 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from .._torch.internals import empty_index, stored_piece, stored_pieces
-from .coverage import is_covered
+from .._torch.internals import empty_index, stored_piece
+from .regions import is_covered
 from .storage.locations import Location, names_in, read_all, write_whole
 from .storage.locks import timeout_seconds
 from .storage.manifest import Manifest, PieceChecksums
@@ -27,14 +26,9 @@ from .unpickling import load_index
 from .writing import Label, Receipt
 
 
-def send(staging: Location, rank: int, receipt: Receipt) -> None:
+def send(staging: Location, rank: int, receipt: Receipt | str) -> None:
+    """A string tells of a failure."""
     write_whole(staging / f"receipt-{rank}", pickle.dumps(receipt))
-
-
-def send_failure(staging: Location, rank: int, error: Exception) -> None:
-    """If even this fails, rank 0 hears of it in the next round between ranks."""
-    with contextlib.suppress(Exception):
-        write_whole(staging / f"receipt-{rank}", pickle.dumps(f"{error} (seen on rank {rank})"))
 
 
 def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> list[Receipt]:
@@ -61,7 +55,7 @@ def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> lis
 def index_of(receipts: Sequence[Receipt]) -> tuple[Metadata, Manifest]:
     """Of pieces that several ranks have written, it keeps the lowest rank's."""
     index = empty_index()
-    infos, places = index.state_dict_metadata, stored_pieces(index)
+    infos, places = index.state_dict_metadata, index.storage_data
     for receipt in receipts:
         for label, offset, length in receipt.places:
             if label.key not in infos:

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from .. import _C
 from .._wrap.runtime.model import named_units, unit_holding
-from .._wrap.runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
+from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
 from .._wrap.runtime.unit import Unit
 from .names import Models
 from .reader import Reader
@@ -30,7 +30,10 @@ def to_restore(reader: Reader, models: Models) -> Trees:
     for name, parameter in models.parameters.items():
         if name not in saved or (unit := unit_holding(parameter)) is None:
             continue
-        fan_in = _fan_in_from(saved[name], reader)
+        entry = json.loads(saved[name])
+        if (version := entry["version"]) != VERSION:
+            raise RuntimeError(f"the reduction tree in {reader.path} has version {version!r}. Upgrade isoshard.")
+        fan_in = tuple(entry["fan_in"])
         if by_unit.setdefault(unit, fan_in) != fan_in:
             raise RuntimeError(
                 f"the parameters of '{unit.label}' have the reduction trees {by_unit[unit]} and {fan_in} in "
@@ -43,18 +46,6 @@ def to_restore(reader: Reader, models: Models) -> Trees:
             stacklevel=1,
         )
     return _by_model_and_tree(models, by_unit)
-
-
-def restore(trees: Trees) -> None:
-    for units, tree in trees:
-        declare(units, tree)
-
-
-def _fan_in_from(text: str, reader: Reader) -> FanIn:
-    entry = json.loads(text)
-    if entry["version"] != VERSION:
-        raise RuntimeError(f"the reduction tree in {reader.path} has version {entry['version']!r}. Upgrade isoshard.")
-    return tuple(entry["fan_in"])
 
 
 def _by_model_and_tree(models: Models, by_unit: dict[Unit, FanIn]) -> Trees:

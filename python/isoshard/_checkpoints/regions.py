@@ -1,13 +1,15 @@
 """Which parts of a tensor this rank holds, as PyTorch's distributed checkpoints count them."""
 
-from collections.abc import Mapping
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.utils import find_tensor_shard
 from torch.distributed.tensor import DTensor
@@ -92,3 +94,26 @@ def narrowed(tensor: Tensor, offsets: torch.Size, sizes: torch.Size) -> Tensor:
         if size != tensor.shape[dim]:
             tensor = tensor.narrow(dim, offset, size)
     return tensor
+
+
+def is_covered(tensor: TensorStorageMetadata) -> bool:
+    """Whether the pieces hold each element once. Torch loads whatever there is, and leaves the rest."""
+    shape = tuple(tensor.size)
+    if any(len(chunk.offsets) != len(shape) or len(chunk.sizes) != len(shape) for chunk in tensor.chunks):
+        return False
+    if 0 in shape:
+        return True
+    boxes = [list(zip(chunk.offsets, chunk.sizes, strict=True)) for chunk in tensor.chunks if 0 not in chunk.sizes]
+    cut = [dim for dim, size in enumerate(shape) if any(box[dim] != (0, size) for box in boxes)]
+    # A box is a signed sum of the regions beyond its corners. So the boxes add up to the whole if their corners do.
+    corners: Counter[tuple[int, ...]] = Counter()
+    for box in boxes:
+        _add_corners(corners, [box[dim] for dim in cut], 1)
+    _add_corners(corners, [(0, shape[dim]) for dim in cut], -1)
+    return not any(corners.values())
+
+
+def _add_corners(corners: Counter[tuple[int, ...]], box: Sequence[tuple[int, int]], sign: int) -> None:
+    for are_far in itertools.product((0, 1), repeat=len(box)):
+        corner = tuple(start + size * is_far for (start, size), is_far in zip(box, are_far, strict=True))
+        corners[corner] += sign * (-1) ** sum(are_far)

@@ -12,7 +12,7 @@ from torch import nn
 
 from .storage import home_at
 from .storage.home import DATA_SUFFIX, LOCK, METADATA, RETIRED, contents_of, manifests_among, stagings_among, was_saved
-from .storage.locations import Location, Remote, flush, names_in, require_reachable, subfolders_in
+from .storage.locations import Location, Remote, flush, names_in, real_name, require_reachable, subfolders_in
 
 _MOST_FOLDERS_SEARCHED = 200
 
@@ -43,7 +43,8 @@ def steps_in(folder: Location) -> dict[int, Location]:
 def finished_in(folder: Location, after: int = -1) -> dict[int, Location]:
     """The steps whose save has ended, newest first. Some may have been damaged since, or be links to nowhere."""
     later = {step: path for step, path in steps_in(folder).items() if step > after}
-    return {step: path for step, path in later.items() if was_saved(contents_of(path)) or _is_broken_link(path)}
+    broken = {step for step, path in later.items() if _is_link(path) and not os.path.exists(str(path))}
+    return {step: path for step, path in later.items() if step in broken or was_saved(contents_of(path))}
 
 
 def note_load(modules: list[nn.Module], path: Location, run: str | None, leaves_optimizer: bool) -> None:
@@ -51,7 +52,7 @@ def note_load(modules: list[nn.Module], path: Location, run: str | None, leaves_
     is_step = re.fullmatch(r"step-[0-9]+", path.name) or isinstance(path, Remote)
     step = path if is_step else Path(os.path.realpath(str(path)))
     for module in modules:
-        _loaded[module] = _Load(_identity_of(step.parent), run, step.name, leaves_optimizer)
+        _loaded[module] = _Load(real_name(step.parent), run, step.name, leaves_optimizer)
 
 
 class Run:
@@ -69,7 +70,7 @@ class Run:
         """If the model was resumed from this folder, this is the run that saved it."""
         loads = {module: _loaded.get(module, _Load()) for module in modules}
         (folder, name), *others = {(load.folder, load.run) for load in loads.values()}
-        if name is None or others or folder != _identity_of(self._folder):
+        if name is None or others or folder != real_name(self._folder):
             return
         if is_resume or all(load.is_resume or self._is_plainly_resume(load) for load in loads.values()):
             self.name, self._foreign = name, set()
@@ -160,16 +161,8 @@ class Run:
         return self._owners[step][1]
 
 
-def _identity_of(folder: Location) -> str:
-    return str(folder) if isinstance(folder, Remote) else os.path.realpath(folder)
-
-
 def _is_link(path: Location) -> bool:
     return isinstance(path, Path) and path.is_symlink()
-
-
-def _is_broken_link(path: Location) -> bool:
-    return _is_link(path) and not os.path.exists(str(path))
 
 
 def _has_leftovers(files: list[str]) -> bool:

@@ -1,31 +1,35 @@
-"""`save`."""
+"""`save`, and a save that ends in the background."""
 
 import os
+import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from .. import _C
+from .._torch.internals import before_threads_end
 from .._wrap.runtime.model import group_holding
-from .._wrap.runtime.ranks import Ranks
+from .._wrap.runtime.ranks import Ranks, start_task
 from . import buffers, fingerprints, names, optimizers, origin, parts, receipts, reduction_trees, signals, writing
 from . import extra as extras
 from .names import Models
 from .regions import require_current_meshes
 from .storage import home, home_at
-from .storage.locations import Location, full_name, once_visible
+from .storage.locations import AnyPath, Location, full_name, once_visible
 
 
 def save(
     path: str | os.PathLike[str],
     model: nn.Module | Sequence[nn.Module],
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     extra: Any = None,
 ) -> None:
     """Writes a checkpoint to a folder or a URL, or replaces the one that is there. Call it on every rank.
@@ -36,7 +40,7 @@ def save(
     """
     modules, listed = names.modules_in(model), optimizers.listed(optimizer)
     with signals.doing("a save"):
-        Save(path, Ranks.holding(nn.ModuleList(modules), "a save"), modules, listed, extra).carry_out()
+        Save(path, Ranks.holding(nn.ModuleList(modules), "a save"), modules, listed, extra, run=None).carry_out()
 
 
 @dataclass
@@ -55,12 +59,12 @@ class Save:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | Location,
+        path: AnyPath,
         ranks: Ranks,
         modules: list[nn.Module],
-        listed: list[torch.optim.Optimizer],
+        listed: list[Optimizer],
         extra: Any,
-        run: str | None = None,
+        run: str | None,
     ) -> None:
         self._ranks, self._run = ranks, run
         self._is_whole_job = ranks.are_whole_job  # The process group may be gone before the save ends.
@@ -80,13 +84,7 @@ class Save:
             by_digest = dict(zip(digests, self._state[section]["param_groups"], strict=True))
             self._state[section]["param_groups"] = [by_digest.get(digest, {}) for digest in self._groups[section]]
 
-    def _prepare(
-        self,
-        path: str | os.PathLike[str] | Location,
-        modules: list[nn.Module],
-        listed: list[torch.optim.Optimizer],
-        extra: Any,
-    ) -> _Intent:
+    def _prepare(self, path: AnyPath, modules: list[nn.Module], listed: list[Optimizer], extra: Any) -> _Intent:
         self._home = home_at(path)
         steps = signals.steps_if_in_handler()
         models = Models(modules)
@@ -172,7 +170,8 @@ class Save:
             if rank:
                 receipts.send(staging, rank, self._receipt)
         except Exception as error:
-            receipts.send_failure(staging, rank, error)
+            with suppress(Exception):  # Rank 0 then hears of the failure in the next round between ranks.
+                receipts.send(staging, rank, f"{error} (seen on rank {rank})")
             raise
 
     def commit(self) -> None:
@@ -189,7 +188,7 @@ class Save:
             label = parts.Label(
                 save=self._name, ranks=self._ranks.in_job, groups=self._groups, shards=self._shards, fingerprints=known
             )
-            parts.attach(index, label)
+            setattr(index, parts.LABEL, label)
             home.describe(staging, index, data_files)
 
     def discard(self) -> None:
@@ -213,3 +212,49 @@ def _require_shared(staging: Location) -> None:
         raise RuntimeError(
             f"{staging.parent} is not the folder that rank 0 sees. Save to storage that all ranks share."
         ) from None
+
+
+class BackgroundSave:
+    """Lets a save end on a thread of its own, which uses the storage and nothing else."""
+
+    def __init__(self, save: Save, ranks: Ranks, after_commit: Callable[[], None]) -> None:
+        """`save` has begun. `after_commit` runs on rank 0."""
+
+        def write_and_commit() -> None:
+            save.write()
+            if ranks.rank == 0:
+                save.commit()
+                save.discard()
+                after_commit()
+
+        self._save, self._ranks, self.process = save, ranks, os.getpid()
+        self.task = start_task(write_and_commit)
+        _unfinished.append(self)
+
+    def finish(self, is_alone: bool = False) -> None:
+        """Collective, unless `is_alone` or the process group is gone."""
+        ranks = Ranks() if is_alone or self._ranks.have_parted else self._ranks
+        try:
+            with self._save.explaining():
+                ranks.wait_for(self.task)
+        except RuntimeError:
+            self._save.is_abandoned.set()
+            wait([self.task])
+            _unfinished.remove(self)
+            self._save.discard()
+            raise
+        _unfinished.remove(self)
+
+
+_unfinished: list[BackgroundSave] = []
+
+
+@before_threads_end
+def _finish_at_exit() -> None:
+    """The other ranks may be gone, so each reports its own failure. Rank 0's covers them all."""
+    for save in [save for save in _unfinished if save.process == os.getpid()]:
+        try:
+            save.finish(is_alone=True)
+        except RuntimeError as error:
+            print(error, file=sys.stderr, flush=True)
+            _C.fail_at_exit()

@@ -16,12 +16,10 @@ from torch import nn
 
 from .._wrap.runtime.ranks import Ranks
 from . import names, optimizers
-from .background import BackgroundSave
 from .loading import load_on
-from .preemption import Preemption
 from .runs import Run, name_of
-from .saving import Save
-from .signals import doing
+from .saving import BackgroundSave, Save
+from .signals import Preemption, doing
 from .storage.locations import Remote, locate
 from .storage.manifest import Damaged
 from .writing import Snapshots
@@ -78,7 +76,11 @@ class Checkpoints:
             is_due, number = self._agree(ranks, step, force or step % self._every == 0)
             if is_due or number is not None:
                 self._wait()
-                self._save(ranks, step, modules, listed, extra, background and number is None)
+                if self.step is None:
+                    ranks.first(lambda: self._run.follow(modules))
+                ranks.first(lambda: self._run.claim(step, may_be_behind=self.step is None or step < self.step))
+                save = Save(self._folder / name_of(step), ranks, modules, listed, extra, self._run.name)
+                self._carry_out(save, ranks, step, background and number is None)
         if number is not None:
             if ranks.rank == 0:
                 print(f"isoshard: saved step {step} on {signal.Signals(number).name}. Exiting.", file=sys.stderr)
@@ -122,7 +124,7 @@ class Checkpoints:
 
     def _agree(self, ranks: Ranks, step: int, is_due: bool) -> tuple[bool, int | None]:
         """Also returns a signal that any rank has received."""
-        has_failed = self._pending is not None and self._pending.has_failed
+        has_failed = self._pending is not None and self._pending.task.done() and bool(self._pending.task.exception())
         told = ranks.each(lambda: (step, is_due, has_failed, self._preemption.received))
         steps, are_due, have_failed, numbers = zip(*told, strict=True)
         if len(set(steps)) > 1:
@@ -134,7 +136,7 @@ class Checkpoints:
             self._preemption.answer()
             try:
                 self._wait()
-            except RuntimeError as error:  # It must not stand in the way of the last chance to save.
+            except RuntimeError as error:  # An earlier failure must not cost the last chance to save.
                 warnings.warn(str(error), stacklevel=3)
         if any(have_failed):
             self._wait()
@@ -149,19 +151,7 @@ class Checkpoints:
                 raise
             self._pending = None
 
-    def _save(
-        self,
-        ranks: Ranks,
-        step: int,
-        modules: list[nn.Module],
-        listed: list[torch.optim.Optimizer],
-        extra: Any,
-        background: bool,
-    ) -> None:
-        if self.step is None:
-            ranks.first(lambda: self._run.follow(modules))
-        ranks.first(lambda: self._run.claim(step, may_be_behind=self.step is None or step < self.step))
-        save = Save(self._folder / name_of(step), ranks, modules, listed, extra, self._run.name)
+    def _carry_out(self, save: Save, ranks: Ranks, step: int, background: bool) -> None:
         rotate = functools.partial(self._run.rotate, step, self._keep)
         if background:
             try:

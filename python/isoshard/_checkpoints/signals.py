@@ -1,13 +1,24 @@
-"""A signal's handler runs between any two lines of the main thread, where the weights need not be of one step."""
+"""Puts off a scheduler's signal until the job has saved, and guards a save that a script makes in its own handler.
+
+A signal's handler runs between any two lines of the main thread, where the weights need not be of one step.
+"""
 
 import inspect
+import os
+import signal
+import sys
 import threading
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 from .._torch.internals import frames
+from .._wrap.runtime import clearing
 from .._wrap.runtime.advice import running_optimizer
-from .._wrap.runtime.clearing import steps_taken
+from .storage.locks import timeout_seconds
 
 _FIX = "Set a flag in the handler, and save after the step. Agree on the flag first, as by an all_reduce."
 
@@ -31,7 +42,7 @@ def steps_if_in_handler() -> int | None:
         return None
     if (optimizer := running_optimizer()) is not None:
         raise RuntimeError(f"a signal's handler has interrupted the step of {type(optimizer).__name__}. {_FIX}")
-    return steps_taken()
+    return clearing.steps_taken
 
 
 def require_same_step(by_rank: list[int | None]) -> None:
@@ -50,3 +61,66 @@ def _is_in_handler() -> bool:
         if frame.f_back is not None and any(argument is frame.f_back for argument in arguments):
             return True
     return False
+
+
+class Preemption:
+    """The signals act as they did before once it is collected, and in a forked child."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.received: int | None = None
+        self._process = os.getpid()
+        self._deadline: threading.Timer | None = None
+        for number in numbers:
+            if threading.current_thread() is not threading.main_thread():
+                warnings.warn(
+                    "isoshard: only the main thread can handle signals, so a preemption will not save. Make "
+                    "Checkpoints there, or pass signals=().",
+                    stacklevel=3,
+                )
+                break
+            signal.signal(number, _Handler(self, signal.getsignal(number)))
+
+    def note(self, number: int) -> bool:
+        """Returns whether the signal is put off. A repeat changes nothing: a scheduler and a launcher each send one."""
+        if os.getpid() != self._process:
+            return False
+        if self.received is None:
+            self.received = number
+            self._deadline = threading.Timer(timeout_seconds(), _give_up, [number])
+            self._deadline.daemon = True
+            self._deadline.start()
+        return True
+
+    def answer(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+
+
+def _give_up(number: int) -> None:
+    print(
+        f"isoshard: Checkpoints.save was not called within {timeout_seconds():g} s of {signal.Signals(number).name}, "
+        "so the job ends with no save. Call it after every step, and set the interval with `every`.",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(128 + number)
+
+
+class _Handler:
+    def __init__(self, preemption: Preemption, previous: Any) -> None:
+        self._preemption = weakref.ref(preemption)
+        while isinstance(previous, _Handler) and previous._preemption() is None:
+            previous = previous._previous
+        self._previous: Any = previous
+
+    def __call__(self, number: int, frame: FrameType | None, is_put_off: bool = False) -> None:
+        preemption, previous = self._preemption(), self._previous
+        is_put_off |= preemption is not None and preemption.note(number)
+        if isinstance(previous, _Handler):
+            previous(number, frame, is_put_off)
+        elif callable(previous):
+            if not (is_put_off and previous is signal.default_int_handler):
+                previous(number, frame)
+        elif not is_put_off and previous != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

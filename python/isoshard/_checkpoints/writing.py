@@ -5,7 +5,6 @@ No plan is dealt. Each rank knows which pieces are its own, and tells rank 0 aft
 
 import io
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
@@ -66,16 +65,13 @@ def pieces_of(values: dict[str, Any], paths: dict[str, KeyPath], ranks: int, wit
         for region in regions.of(key, value):
             # Only a DTensor says who else holds its region.
             is_whole = not isinstance(value, DTensor) and region.chunk.sizes == region.whole_shape
-            if (is_whole and not with_plain) or _is_written_by_another(value, ranks):
+            is_anothers = isinstance(value, DTensor) and value.device_mesh.size() <= ranks and is_later_replica(value)
+            if (is_whole and not with_plain) or is_anothers:
                 continue
             local = region.values.detach()
             piece = pieces.setdefault(_identity_of(local) or (key, region.chunk.offsets), Piece(local, []))
             piece.labels.append(Label(key, paths[key], region.chunk, region.whole_shape, local.dtype))
     return list(pieces.values())
-
-
-def _is_written_by_another(tensor: Tensor, ranks: int) -> bool:
-    return isinstance(tensor, DTensor) and tensor.device_mesh.size() <= ranks and is_later_replica(tensor)
 
 
 def _identity_of(tensor: Tensor) -> object:
@@ -92,10 +88,10 @@ class Snapshots:
 
     def take(self, pieces: list[Piece]) -> None:
         """When it returns, the pieces no longer depend on the model. The last ones must have been written."""
-        old, self._buffers, devices = _drain(self._buffers), [], set()
+        old, self._buffers, devices = self._buffers[::-1], [], set()
 
         def copy(tensor: Tensor) -> Tensor:
-            buffer = next(old, None)
+            buffer = old.pop() if old else None
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
                 # As inference tensors, they could not be written to in a later save.
                 with torch.inference_mode(False):
@@ -110,13 +106,6 @@ class Snapshots:
         for device in devices:
             if device.type != "cpu":
                 torch.accelerator.current_stream(device).synchronize()
-
-
-def _drain(buffers: list[Tensor]) -> Iterator[Tensor]:
-    """One that does not fit is freed before its successor is made."""
-    buffers.reverse()
-    while buffers:
-        yield buffers.pop()
 
 
 def write(pieces: list[Piece], file: Location, receipt: Receipt) -> None:

@@ -6,9 +6,8 @@ from torch.distributed import fsdp
 
 from .._torch.internals import fsdp2_namespaces, replicate_namespaces
 from .._torch.patching import importers_of, replace
-from .._wrap.api.composable_replicate import replicate_like_ddp
 from .._wrap.api.modules import register_fsdp_forward_method, share_comm_ctx
-from .._wrap.api.wrap import fully_shard, replicate_as_dtensors
+from .._wrap.api.wrap import fully_shard, replicate_as_dtensors, replicate_like_ddp
 from . import trainers
 
 _STOCK = {ours: getattr(fsdp, ours.__name__) for ours in (fully_shard, register_fsdp_forward_method, share_comm_ctx)}

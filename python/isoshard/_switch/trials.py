@@ -1,4 +1,4 @@
-"""Steps a stand-in for an optimizer on tensors of its own. Nothing that the run uses can be reached from it."""
+"""Steps a copy of an optimizer on tensors of its own. Nothing that the run uses can be reached from it."""
 
 import enum
 import functools

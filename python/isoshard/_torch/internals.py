@@ -144,14 +144,8 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def with_real_tensors(function: Function) -> Function:
-    """For a function that reads a mesh, whose ranks are a tensor."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with unset_fake_temporarily():
-            return function(*args, **kwargs)
-
-    return cast(Function, call)
+    """Decorates a function that reads a mesh, whose ranks are a tensor."""
+    return unset_fake_temporarily()(function)
 
 
 def inner_tensors(wrapper: Any) -> dict[str, Tensor] | None:
@@ -326,20 +320,16 @@ def count_micro_batches(schedule: Any) -> int:
 SHAPE_FINDING_METHODS = frozenset({"_initialize_stage", "_initialize_stages"})
 
 
-def mark_as_sharded(module: nn.Module) -> None:
+def mark_as_sharded(module: nn.Module, is_sharded: bool = True) -> None:
     """By this, `transformers` keeps a rank that has finished generating in step with the others.
 
     The compiler drops its guards on such a module, so no other is marked.
     """
-    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    vars(module).update(_is_fsdp_managed_module=is_sharded, _fsdp_use_orig_params=True)
 
 
 def is_marked_as_sharded(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
-def unmark_as_sharded(module: nn.Module) -> None:
-    vars(module)["_is_fsdp_managed_module"] = False
 
 
 def is_joining(joinable: Any) -> bool:
@@ -467,41 +457,21 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-@functools.cache
-def keep_our_backwards_on_the_calling_thread(is_ours: Callable[[list[Tensor]], bool]) -> None:
-    """Other backwards keep autograd's device threads.
+def adapt_backwards(change_input: Callable[[Any], Any], keeps_thread: Callable[[Sequence[Any]], bool]) -> None:
+    """Changes each of a backward's `inputs`, which no `__torch_function__` is asked about.
 
-    Such a thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad` while the
-    modules still show their gathered parameters. Ctrl-C would not reach it either.
+    Where `keeps_thread` is true of the outputs, the backward also runs on the calling thread.
     """
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     @functools.wraps(run_backward)
     def run(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        # A `GradientEdge` has no tensor to start the search from.
-        if all(isinstance(output, Tensor) for output in outputs) and not is_ours(list(outputs)):
-            return run_backward(outputs, *args, **kwargs)
-        with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(outputs, *args, **kwargs)
-
-    _replace_run_backward(run)
-
-
-def map_inputs_of_backwards(change: Callable[[Any], Any]) -> None:
-    """Applies it to each of a backward's `inputs`, which no `__torch_function__` is asked about."""
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    @functools.wraps(run_backward)
-    def run(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        # They follow the outputs' gradients, `retain_graph` and `create_graph`.
+        # The inputs follow the outputs' gradients, `retain_graph` and `create_graph`.
         if len(args) > 3 and args[3]:
-            args = (*args[:3], tuple(map(change, args[3])), *args[4:])
-        return run_backward(outputs, *args, **kwargs)
+            args = (*args[:3], tuple(map(change_input, args[3])), *args[4:])
+        with torch.autograd.set_multithreading_enabled(False) if keeps_thread(outputs) else nullcontext():
+            return run_backward(outputs, *args, **kwargs)
 
-    _replace_run_backward(run)
-
-
-def _replace_run_backward(run: Callable[..., Any]) -> None:
     for module in (torch.autograd, torch.autograd.graph):  # torch.compile's tracing restores the first from the second.
         patching.replace(module, "_engine_run_backward", run)
 
@@ -534,16 +504,29 @@ def _compiled_modules() -> "weakref.WeakSet[Any]":
     return found
 
 
+class _WithoutStrides(dcp_metadata.TensorProperties):
+    """Newer torch stores a sixth property, the strides, which older torch refuses. No reader here needs them."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:5] if len(state) == 6 else state)
+        self.__class__ = dcp_metadata.TensorProperties  # type: ignore[assignment]  # An index may be pickled again.
+
+
+# The classes in a checkpoint's index, by their bare names, since some have moved between modules.
+INDEX_CLASSES: dict[str, type] = {
+    **{name: getattr(dcp_metadata, name) for name in dcp_metadata.__all__},
+    **dict.fromkeys(("MEM_FORMAT_ENCODING", "_MEM_FORMAT_ENCODING"), dcp_metadata._MEM_FORMAT_ENCODING),
+    **({} if hasattr(dcp_metadata.TensorProperties, "strides") else {"TensorProperties": _WithoutStrides}),
+    "_StorageInfo": dcp_filesystem._StorageInfo,
+}
+
+
 def empty_index() -> Any:
     return dcp_metadata.Metadata({}, {}, {}, dcp_metadata.StorageMeta(), dcp_filesystem.CURRENT_DCP_VERSION)
 
 
 def stored_piece(file: str, offset: int, length: int) -> Any:
     return dcp_filesystem._StorageInfo(file, offset, length)
-
-
-def view_of_piece(file: Any, place: Any) -> Any:
-    return dcp_filesystem._create_file_view(file, place.offset, place.length)
 
 
 def untransformed(content: Any, place: Any) -> Any:
@@ -565,11 +548,6 @@ def before_threads_end(function: Function) -> Function:
     importlib.import_module("concurrent.futures.thread")  # The last to register runs first.
     threading._register_atexit(function)  # type: ignore[attr-defined]
     return function
-
-
-def stored_pieces(checkpoint_metadata: Any) -> dict[Any, Any]:
-    """Where in the files each piece lies, by its `MetadataIndex`."""
-    return checkpoint_metadata.storage_data
 
 
 def torch_globals() -> dict[str, Any]:

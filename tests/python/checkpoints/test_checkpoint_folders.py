@@ -21,7 +21,7 @@ import isoshard
 from checks import assert_same_bits, rank, run_backwards, weights_of, whole, wrap
 from faults import before_file_operation
 from isoshard._checkpoints import parts
-from isoshard._checkpoints.coverage import is_covered
+from isoshard._checkpoints.regions import is_covered
 from models import Perceptron, feature_batches, square_loss
 
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import isoshard
 from checks import assert_same_bits, rank, run_backwards, weights_of, whole, wrap
-from isoshard._checkpoints.unpickling.unpicklers import load_index
+from isoshard._checkpoints.unpickling import load_index
 from models import LanguageModel
 from places import DATA
 from training import Trainee, fingerprint, train

@@ -185,7 +185,7 @@ def test_a_scripts_save_on_a_full_disk_is_one_line(tmp_path):
 
 @pytest.fixture
 def mismatched(tmp_path):
-    """A folder with the package as it is after torch has changed, and with a stand-in for that torch."""
+    """A folder with the package as it is after torch has changed, and with a mock of that torch."""
     package = shutil.copytree(ROOT / "python/isoshard", tmp_path / "isoshard", ignore=shutil.ignore_patterns("_builds"))
     shutil.copytree(ROOT / "python/_isoshard_command", tmp_path / "_isoshard_command")
     (tmp_path / "isoshard-1.dist-info").mkdir()

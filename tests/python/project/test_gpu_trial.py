@@ -1,4 +1,4 @@
-"""The trial's driver, on stand-in stages. `make gpu-trial DEVICE=simulated` rehearses the real ones."""
+"""The trial's driver, on mock stages. `make gpu-trial DEVICE=simulated` rehearses the real ones."""
 
 import os
 import re

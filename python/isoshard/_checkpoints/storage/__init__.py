@@ -1,13 +1,11 @@
 """Where checkpoints lie: in folders, or in object stores."""
 
-import os
-
 from .bucket import Bucket
 from .folder import Folder
 from .home import AnyHome
-from .locations import Location, Remote, locate
+from .locations import AnyPath, Remote, locate
 
 
-def home_at(path: str | os.PathLike[str] | Location) -> AnyHome:
-    location = path if isinstance(path, Remote) else locate(path)
+def home_at(path: AnyPath) -> AnyHome:
+    location = locate(path)
     return Bucket(location) if isinstance(location, Remote) else Folder(location)

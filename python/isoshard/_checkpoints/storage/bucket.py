@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from ..._torch.internals import data_file_sizes
 from . import home
-from .home import LOCK, METADATA, STAGING, Home, describes_metadata, files_listed_in, generation_of, stagings_among
+from .home import LOCK, METADATA, Home, describes_metadata, files_listed_in, generation_of, stagings_among
 from .locations import Remote, names_in, write_whole
 from .manifest import Manifest
 
@@ -22,12 +22,6 @@ class Bucket(Home[Remote]):
             return self.path.fs.ukey((self.path / METADATA).key)
         except FileNotFoundError:
             return None
-
-    def hold(self, manifest_file: Remote) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def require_replaceable(self) -> None:
         super().require_replaceable()
@@ -40,9 +34,6 @@ class Bucket(Home[Remote]):
     def stage(self, staging_name: str) -> None:
         write_whole(self.path / staging_name / LOCK, str(time.time()).encode())
 
-    def folder_for_data(self, staging_name: str) -> Remote:
-        return self.path
-
     def commit(self, staging_name: str, index: Metadata, data_files: Manifest, run: str | None) -> None:
         stock_index = None if self.manifest_in_force() else home.read_index(self.path)
         index_bytes, manifest_bytes = home.serialise(index, data_files, run)
@@ -51,20 +42,7 @@ class Bucket(Home[Remote]):
         with contextlib.suppress(OSError):
             self._remove_data_files(data_file_sizes(stock_index) if stock_index else (), data_files)
 
-    def discard(self, staging_name: str) -> None:
-        self._discard([staging_name])
-
-    def remove(self, run: str) -> None:
-        self._remove_checkpoint()
-        self.sweep(run)
-
-    def sweep(self, run: str) -> None:
-        self._discard([name for name in stagings_among(names_in(self.path)) if name.startswith(f"{STAGING}-{run}-")])
-        with contextlib.suppress(Exception):  # Most stores have no folders to remove.
-            if not names_in(self.path) and self.path.fs.isdir(self.path.key):
-                self.path.fs.rmdir(self.path.key)
-
-    def _discard(self, ended: list[str]) -> None:
+    def discard(self, *ended: str) -> None:
         # What a failure leaves here, a later save removes.
         with contextlib.suppress(Exception):
             for name in {*ended, *filter(self._is_dead, stagings_among(names_in(self.path)))}:
@@ -74,8 +52,19 @@ class Bucket(Home[Remote]):
                     (self.path / f"isoshard-manifest.{generation}.json").unlink(missing_ok=True)
                 own = [file for file in names_in(self.path) if file.split(".")[1:2] == [generation]]
                 self._remove_data_files(own, self._files_listed(but_for=[]))
-                _remove_all(self.path / name)
+                with contextlib.suppress(FileNotFoundError):
+                    self.path.fs.rm((self.path / name).key, recursive=True)
             self._remove_replaced()
+
+    def remove(self, run: str) -> None:
+        self._remove_checkpoint()
+        self.sweep(run)
+
+    def sweep(self, run: str) -> None:
+        self.discard(*self.stagings_of(run))
+        with contextlib.suppress(Exception):  # Most stores have no folders to remove.
+            if not names_in(self.path) and self.path.fs.isdir(self.path.key):
+                self.path.fs.rmdir(self.path.key)
 
     def _remove_replaced(self) -> None:
         """The order of these reads matters: a manifest whose save had ended, and is not in force, never will be."""
@@ -100,8 +89,3 @@ class Bucket(Home[Remote]):
             return time.time() - float((self.path / staging_name / LOCK).read_bytes()) > home.LONGEST_SAVE
         except FileNotFoundError:
             return False
-
-
-def _remove_all(folder: Remote) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        folder.fs.rm(folder.key, recursive=True)

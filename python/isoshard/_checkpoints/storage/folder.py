@@ -11,7 +11,6 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from torch.distributed.checkpoint.metadata import Metadata
@@ -37,13 +36,8 @@ class Folder(Home[Path]):
 
         return [identity(name) for name in (METADATA, MANIFEST, _NEXT_MANIFEST)]
 
-    @contextlib.contextmanager
-    def hold(self, manifest_file: Path) -> Iterator[None]:
-        lock = locks.Lock(manifest_file, is_shared=True)
-        try:
-            yield
-        finally:
-            lock.release()
+    def hold(self, manifest_file: Path) -> contextlib.AbstractContextManager[object]:
+        return contextlib.closing(locks.Lock(manifest_file, is_shared=True))
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         return locks.turn(self.path / LOCK)
@@ -85,7 +79,7 @@ class Folder(Home[Path]):
 
     def discard(self, staging_name: str) -> None:
         if self._staging_lock is not None:
-            self._staging_lock.release()
+            self._staging_lock.close()
         shutil.rmtree(self.path / staging_name, ignore_errors=True)
 
     def remove(self, run: str) -> None:

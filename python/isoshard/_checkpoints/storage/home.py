@@ -110,7 +110,7 @@ def read_index(place: Location) -> Metadata | None:
 
 
 def files_listed_in(file: Location) -> Manifest:
-    """A damaged checkpoint must not stand in the way of a good one."""
+    """Empty if the manifest is damaged, so that a good checkpoint can replace it."""
     try:
         return manifest.read(file)
     except (FileNotFoundError, RuntimeError):
@@ -159,9 +159,8 @@ class Home(ABC, Generic[Place]):
         if METADATA in names and not is_checkpoint and read_index(self.path) is None:
             raise RuntimeError(f"{self.path / METADATA} is not a checkpoint's, and would be lost. Save elsewhere.")
 
-    def sealed_stagings(self, save_name: str) -> list[Place]:
-        stagings = [self.path / name for name in names_in(self.path) if name.startswith(f"{STAGING}-{save_name}-")]
-        return [staging for staging in stagings if MANIFEST in names_in(staging)]
+    def stagings_of(self, save_name: str) -> list[str]:
+        return [name for name in stagings_among(names_in(self.path)) if name.startswith(f"{STAGING}-{save_name}-")]
 
     def _remove_data_files(self, names: Iterable[str], in_force: Collection[str]) -> None:
         unused = [name for name in names if name not in in_force and name.endswith(DATA_SUFFIX)]
@@ -175,31 +174,31 @@ class Home(ABC, Generic[Place]):
             self._remove_data_files(files_listed_in(self.path / name), ())
             (self.path / name).unlink(missing_ok=True)
 
+    def hold(self, manifest_file: Place) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile no save removes the checkpoint's files, where there are locks."""
+        return contextlib.nullcontext()
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """One job at a time, where there are locks."""
+        return contextlib.nullcontext()
+
+    def folder_for_data(self, staging_name: str) -> Place:
+        return self.path
+
     @abstractmethod
     def stamp(self) -> object:
         """It changes when another checkpoint comes into force."""
-
-    @abstractmethod
-    def hold(self, manifest_file: Place) -> contextlib.AbstractContextManager[object]:
-        """Meanwhile no save removes the checkpoint's files, where that can be seen to."""
-
-    @abstractmethod
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        """One job at a time, where that is needed."""
 
     @abstractmethod
     def stage(self, staging_name: str) -> None:
         """Makes the folder in which a save's ranks leave word for each other."""
 
     @abstractmethod
-    def folder_for_data(self, staging_name: str) -> Place: ...
-
-    @abstractmethod
     def commit(self, staging_name: str, index: Metadata, data_files: Manifest, run: str | None) -> None:
         """Call it during a turn. The data files are any save's that is staged or in force."""
 
     @abstractmethod
-    def discard(self, staging_name: str) -> None:
+    def discard(self, staging_name: str, /) -> None:
         """Removes what that save has written, unless it is in force."""
 
     @abstractmethod

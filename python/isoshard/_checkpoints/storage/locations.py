@@ -55,9 +55,12 @@ class Remote:
 
 
 Location = Path | Remote
+AnyPath = str | os.PathLike[str] | Remote
 
 
-def locate(path: str | os.PathLike[str]) -> Location:
+def locate(path: AnyPath) -> Location:
+    if isinstance(path, Remote):
+        return path
     text = os.fspath(path)
     if re.match(r"[A-Za-z][\w+.-]+::", text):
         raise RuntimeError(f"isoshard: {text} is a chain of URLs, whose cache could hide a save. Give the last alone.")
@@ -93,6 +96,10 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def full_name(location: Location) -> str:
     return str(location) if isinstance(location, Remote) else os.path.abspath(location)
+
+
+def real_name(location: Location) -> str:
+    return str(location) if isinstance(location, Remote) else os.path.realpath(location)
 
 
 def names_in(folder: Location) -> list[str]:
@@ -163,10 +170,6 @@ def sizes_in(folder: Location) -> dict[str, int]:
         with contextlib.suppress(FileNotFoundError):
             sizes[name] = (folder / name).stat().st_size
     return sizes
-
-
-def size_of(file: Location) -> int:
-    return int(file.fs.size(file.key)) if isinstance(file, Remote) else file.stat().st_size
 
 
 def open_to_read(file: Location, read_ahead: int = 1 << 20) -> IO[bytes]:

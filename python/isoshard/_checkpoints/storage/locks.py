@@ -29,7 +29,7 @@ class Lock:
         # NFS wants a file that is open for writing for an exclusive lock.
         flags = (os.O_RDONLY if is_shared else os.O_RDWR) | (os.O_CREAT if creates else 0)
         self.descriptor = os.open(file, flags, 0o666)
-        self.release = weakref.finalize(self, os.close, self.descriptor)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
         try:
             fcntl.flock(self.descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             self.is_held = self.is_real = True
@@ -55,14 +55,14 @@ def turn(file: Path) -> Iterator[None]:
     """One process at a time. The file is there only meanwhile."""
     waits = pauses(file)
     while not (lock := Lock(file, creates=True)).is_on(file):
-        lock.release()
+        lock.close()
         next(waits)
     try:
         with nullcontext() if lock.is_real else _turn_by_folder(file.with_name(f"{file.name}.held")):
             yield
     finally:
         file.unlink(missing_ok=True)
-        lock.release()
+        lock.close()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..._wrap.runtime.ranks import KnownFault
-from .locations import Location, open_to_read, size_of
+from .locations import Location, Remote, open_to_read
 
 FORMAT, VERSION = "isoshard-manifest", 2
 
@@ -34,7 +34,7 @@ class Damaged(KnownFault):
 
 @dataclass(frozen=True)
 class Checksum:
-    """Of a whole file: the index, or a data file of version 1."""
+    """The checksum of a whole file: the index, or a data file of version 1."""
 
     size: int
     sha256: str
@@ -55,7 +55,7 @@ class Checksum:
 
 @dataclass(frozen=True)
 class PieceChecksums:
-    """Of a data file. Each piece has its offset, its checksum, and where in it the bare values start, or 0."""
+    """Each piece of a data file has its offset, its checksum, and where in it the bare values start, or 0."""
 
     size: int
     pieces: list[tuple[int, int, int]]
@@ -75,16 +75,13 @@ Manifest = dict[str, Checksum | PieceChecksums]
 
 def encode(manifest: Manifest, run: str | None) -> bytes:
     """`run` names the run of `Checkpoints` that is saving, if one is."""
-    files = {
-        name: {field.name: getattr(checksums, field.name) for field in fields(checksums)}
-        for name, checksums in manifest.items()
-    }
+    files = {name: {f.name: getattr(entry, f.name) for f in fields(entry)} for name, entry in manifest.items()}
     content = {"format": FORMAT, "version": VERSION, "run": run, "files": files}
     return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
 
 def fetch(file: Location) -> bytes:
-    if size_of(file) > _MOST_BYTES:
+    if (file.fs.size(file.key) if isinstance(file, Remote) else file.stat().st_size) > _MOST_BYTES:
         raise Damaged.because(file, f"is damaged: it is larger than {_MOST_BYTES >> 20} MiB")
     return file.read_bytes()
 

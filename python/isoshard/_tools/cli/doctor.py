@@ -13,6 +13,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,12 +26,10 @@ from ..._wrap.api.wrap import fully_shard
 from ..._wrap.precision.policies import MixedPrecisionPolicy
 from ..._wrap.runtime.engines import default_device_type, default_mesh, device_of
 from ..._wrap.runtime.ranks import Ranks
-from . import device_checks
-from .checks import Check, worst
+from .checks import DEVICE_VARIABLES, Check, check_devices, worst
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TIMEOUT = timedelta(seconds=60)
-_OLDEST_TORCH = "2.10"
 _ROOM = 1 << 20  # Bytes, for the local ranks' store and report.
 _ROWS = 8  # For each rank.
 _PREMULSUM_FIX = (
@@ -96,7 +95,7 @@ def _examine_group() -> list[Check]:
     accelerator = default_device_type()
     is_served = dist.get_backend() != "gloo" and carries(cast(dist.ProcessGroup, dist.group.WORLD), accelerator)
     device = device_of(default_mesh(accelerator if is_served else "cpu"))
-    checks = _check_installation(ranks, device) + device_checks.check(ranks, device)
+    checks = _check_installation(ranks, device) + check_devices(ranks, device)
     probes: dict[str, Callable[[], str]] = {}
     for label, dtype in _DTYPES.items():
         for operation in ("SUM", "AVG", "PreMulSum"):
@@ -120,24 +119,19 @@ def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "torch's CPU kernels": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),
-    } | device_checks.settings_that_change_bits(device)
+    } | {name: os.environ.get(name, "not set") for name in DEVICE_VARIABLES if device.type != "cpu"}
     everyone = ranks.each(lambda: facts)
-    checks = [Check("back end", "ok", f"{_back_end_for(device)} on {ranks.count} rank{'s' * (ranks.count > 1)}")]
+    # `get_backend` says "undefined" of a group that was left to choose its own.
+    back_end = dict(pair.split(":") for pair in dist.get_backend_config().split(","))[device.type]
+    checks = [Check("back end", "ok", f"{back_end} on {ranks.count} rank{'s' * (ranks.count > 1)}")]
     for name, first in everyone[0].items():
         odd = next((rank for rank, theirs in enumerate(everyone) if theirs[name] != first), None)
         if odd is not None:
             detail = f"{first} on rank 0 and {everyone[odd][name]} on rank {odd}. Equal bits need the same on all."
             checks.append(Check(name, "wrong", detail))
-        elif name == "torch" and torch.__version__ < _OLDEST_TORCH:
-            checks.append(Check(name, "wrong", f"{first}. Install {_OLDEST_TORCH} or later."))
         else:
             checks.append(Check(name, "ok", first))
     return checks
-
-
-def _back_end_for(device: torch.device) -> str:
-    """`get_backend` says "undefined" of a group that was left to choose its own."""
-    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))[device.type]
 
 
 def _attempt(name: str, probe: Callable[[], str]) -> Check:
@@ -185,7 +179,7 @@ def _train(transport: str, dtype: torch.dtype, device: torch.device) -> str:
     values = _known_values(dist.get_rank(), device)
     layer = nn.Linear(1, len(values), bias=False, device=device)
     layer.weight.data = _known_values(0, device)[:, None]
-    with _variables(ISOSHARD_TRANSPORT=transport, ISOSHARD_TIMEOUT=str(_TIMEOUT.seconds)):
+    with mock.patch.dict(os.environ, ISOSHARD_TRANSPORT=transport, ISOSHARD_TIMEOUT=str(_TIMEOUT.seconds)):
         fully_shard(layer, mesh=default_mesh(device.type), mp_policy=MixedPrecisionPolicy(dtype))
     set_gradient_reduce_sum(layer)
     output = layer(torch.ones(1, device=device))
@@ -195,15 +189,3 @@ def _train(transport: str, dtype: torch.dtype, device: torch.device) -> str:
     return _fault_in("a gather", output.detach(), _known_values(0, device)) or _fault_in(
         "an exchange", local_of(layer.weight.grad).flatten(), mine
     )
-
-
-@contextmanager
-def _variables(**values: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

@@ -23,7 +23,8 @@ from ..._torch.patches import PATCHES, TESTED
 from ..._wrap.runtime.reduction_tree import tree_from
 from ..ledger.diverging import Pairing
 from ..ledger.timeline import timeline_of
-from ..parity import compare, html_of, require_room_for_page, write_page
+from ..parity.comparing import compare
+from ..parity.page import html_of, require_room_for_page, write_page
 from ..pretrained.export import Options, export
 from .doctor import examine
 from .plan import model_for, plan_for

@@ -67,58 +67,29 @@ class Plan:
     warnings: list[str]
 
     def __str__(self) -> str:
-        memory = [
-            (
-                *map(_size, (row.stored, row.gathered, row.buffers, row.hidden_sums, row.connections, row.total)),
-                self._share(row),
-            )
-            for row in self.strategies
-        ]
-        traffic = [
-            (*map(_size, (row.within_host, row.between_hosts, row.ring_between_hosts)), str(row.hops))
-            for row in self.strategies
-        ]
-        return "\n".join(
-            [
-                f"{self.model}: {self.parameters:,} parameters in {self.units} units, on {self.ranks:,} ranks, "
-                f"{self.ranks_per_host} to a host.",
-                f"A step has {self.micro_batches:,} micro-batches, and the reduction tree is {self.fan_in}.",
-                "\nMemory of the rank with the largest shards, with AdamW, and without activations:",
-                *self._table(
-                    (
-                        "Stored",
-                        "Gathered",
-                        "Buffers",
-                        "Hidden sums",
-                        "NCCL",
-                        "Total",
-                        f"Of {_size(self.device_memory)}",
-                    ),
-                    memory,
-                ),
-                "\nWhat a host sends in a step, and the hops from a gradient to .grad:",
-                *self._table(("Within it", "To others", "Rings would", "Hops"), traffic),
-                "",
-                *(f"Warning: {warning}" for warning in self.warnings),
-                self._advice(),
-            ]
-        )
-
-    def _share(self, row: Strategy) -> str:
-        return f"{row.total / self.device_memory:.0%}"
-
-    def _table(self, heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-        hsdp = f"hsdp ({self.ranks // self.shards} x {self.shards})"
-        names = [hsdp if row.strategy == "hsdp" else row.strategy for row in self.strategies]
-        lines = zip(["Strategy", *names], [heads, *rows], strict=True)
-        return [f"{name:20}" + "".join(cell.rjust(13) for cell in cells) for name, cells in lines]
-
-    def _advice(self) -> str:
-        best = self.recommendation
+        device = f"Of {_size(self.device_memory)}"
+        memory = [["Strategy", "Stored", "Gathered", "Buffers", "Hidden sums", "NCCL", "Total", device]]
+        traffic = [["Strategy", "Within it", "To others", "Rings would", "Hops"]]
+        for row in self.strategies:
+            name = f"hsdp ({self.ranks // self.shards} x {self.shards})" if row.strategy == "hsdp" else row.strategy
+            held = row.stored, row.gathered, row.buffers, row.hidden_sums, row.connections, row.total
+            sent = row.within_host, row.between_hosts, row.ring_between_hosts
+            memory.append([name, *map(_size, held), f"{row.total / self.device_memory:.0%}"])
+            traffic.append([name, *map(_size, sent), str(row.hops)])
+        best, warnings = self.recommendation, "".join(f"Warning: {warning}\n" for warning in self.warnings)
         return (
-            f"Recommended: a mesh of shape {best.mesh} with fan_in={best.fan_in}. It takes {_size(best.plan.total)} "
-            f"a rank, and a host sends {_size(best.plan.between_hosts)} to others."
+            f"{self.model}: {self.parameters:,} parameters in {self.units} units, on {self.ranks:,} ranks, "
+            f"{self.ranks_per_host} to a host.\n"
+            f"A step has {self.micro_batches:,} micro-batches, and the reduction tree is {self.fan_in}.\n\n"
+            f"Memory of the rank with the largest shards, with AdamW, and without activations:\n{_table(memory)}\n\n"
+            f"What a host sends in a step, and the hops from a gradient to .grad:\n{_table(traffic)}\n\n"
+            f"{warnings}Recommended: a mesh of shape {best.mesh} with fan_in={best.fan_in}. It takes "
+            f"{_size(best.plan.total)} a rank, and a host sends {_size(best.plan.between_hosts)} to others."
         )
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "\n".join(f"{name:20}" + "".join(cell.rjust(13) for cell in cells) for name, *cells in rows)
 
 
 def _size(count: int) -> str:
@@ -185,11 +156,15 @@ def model_for(source: str) -> nn.Module:
     if path.suffix == ".json" and not path.is_file():
         raise RuntimeError(f"there is no file {path}. Give a config.json, its folder, or a model's name on the hub.")
     try:
-        options = _read(path) if path.is_file() else transformers.PretrainedConfig.get_config_dict(source)[0]
+        if path.is_file() and path.stat().st_size > LARGEST_CONFIGURATION:
+            raise ValueError(f"it is larger than {LARGEST_CONFIGURATION >> 20} MiB")
+        on_hub = transformers.PretrainedConfig.get_config_dict
+        options = dict(json.loads(path.read_bytes())) if path.is_file() else on_hub(source)[0]
         skeletons.require_modest(options)  # Before the seconds that importing the model's class takes.
         if "model_type" not in options:
             raise ValueError("it has no model_type")
-        model: nn.Module = skeletons.build(skeletons.class_for(options) or _usual_class(options["model_type"]), options)
+        kind = skeletons.class_for(options) or _usual_class(transformers, options["model_type"])
+        model: nn.Module = skeletons.build(kind, options)
         if (count := sum(parameter.numel() for parameter in model.parameters())) > MOST_PARAMETERS:
             raise ValueError(f"it has {count:,} parameters, and the limit is {MOST_PARAMETERS:,}")
         return model
@@ -198,15 +173,7 @@ def model_for(source: str) -> nn.Module:
         raise RuntimeError(f"cannot build a model from {source}: {reason}. Give a Hugging Face config.json.") from error
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > LARGEST_CONFIGURATION:
-        raise ValueError(f"it is larger than {LARGEST_CONFIGURATION >> 20} MiB")
-    return dict(json.loads(path.read_bytes()))
-
-
-def _usual_class(model_type: str) -> Any:
-    import transformers
-
+def _usual_class(transformers: Any, model_type: str) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model_type {model_type!r}")
     config = transformers.CONFIG_MAPPING[model_type]

@@ -136,7 +136,7 @@ def difference_in(a: Record, b: Record, follows_agreement: bool) -> Divergence |
     if (names := _parameters_unlike(a, b, "terms_by_parameter")) or terms:
         return found("term", next(iter(terms), None), names, _of_terms(a, b, terms, inputs))
     if names := _parameters_unlike(a, b, "sum"):
-        return found("sum", None, names, _OF_SUM)
+        return found("sum", None, names, _of_sum())
     if names := _parameters_unlike(a, b, "update"):
         return found("update", None, names, _of_update(a, b))
     return None
@@ -194,12 +194,12 @@ def _of_terms(a: Record, b: Record, terms: list[int], inputs: list[int]) -> tupl
     )
 
 
-_OF_SUM = (
-    "summation",
-    "Every term is the same, so the runs add them in another order, or round the sum otherwise. Use the same "
-    "reduction tree, and reproducible mode or SUM mode without no_sync. If both do, something has changed .grad after "
-    "the backward.",
-)
+def _of_sum() -> tuple[str, str]:
+    return "summation", (
+        "Every term is the same, so the runs add them in another order, or round the sum otherwise. Use the same "
+        "reduction tree, and reproducible mode or SUM mode without no_sync. If both do, something has changed .grad "
+        "after the backward."
+    )
 
 
 def _of_update(a: Record, b: Record) -> tuple[str, str]:

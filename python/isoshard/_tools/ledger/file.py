@@ -85,9 +85,8 @@ class Reader:
             names = (*BY_PARAMETER, *BY_MICRO_BATCH)
             arrays = {name: np.frombuffer(base64.b64decode(fields[name], validate=True), "<u4") for name in names}
             ranks, count = [int(rank) for rank in fields["ranks"]], len(arrays["inputs"])
-            if {len(arrays[name]) for name in BY_PARAMETER} != {len(header.parameters)} or len(
-                arrays["terms"]
-            ) != count:
+            lengths = {len(arrays[name]) for name in BY_PARAMETER}
+            if lengths != {len(header.parameters)} or len(arrays["terms"]) != count:
                 raise ValueError("its lists do not fit each other")
             ranks = [ranks[k % len(ranks)] for k in range(count)]
             return Record(step, header, arrays, ranks, [float(rate) for rate in fields["lr"]])

@@ -10,7 +10,6 @@ import copy
 import functools
 import inspect
 import io
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +21,7 @@ from ..._torch.pytrees import map_tensors, tensors_in
 from ..._training import seeds
 from ..._training.dealer import Dealer
 from ..._wrap.runtime import listeners
+from ..._wrap.runtime.engines import share_json
 from ..._wrap.runtime.unit import Unit
 from .totals import blame, listed, minority_ranks
 from .watching import OnHost, Taken, WatchedModel
@@ -49,6 +49,7 @@ class Rechecker:
     def __init__(self, every: int) -> None:
         self._every = every
         self._steps = self._turns = 0
+        self._source = 0  # The rank whose micro-batch is repeated.
         self._has_passed = False
         self._covered: set[int] = set()  # The ranks that fillers have checked since the last turn.
         self._suspected_fault: str | None = None
@@ -63,7 +64,7 @@ class Rechecker:
         is_turn, self._steps = self._steps % self._every == 0, self._steps + 1
         self._is_due = (is_turn and len(self._covered) < ranks_in_job) or self._suspected_fault is not None
         self._covered = set() if is_turn else self._covered
-        self._root, self._recipe = root, None
+        self._root, self._recipe, self._source = root, None, self._turns % ranks_in_job
 
     def before_forward(self, root: Unit, micro_batch: int, arguments: Any) -> None:
         """Not for a filler."""
@@ -89,11 +90,6 @@ class Rechecker:
                 tensor.register_hook(functools.partial(keep, self._recipe, place))
         self._is_capturing = False
 
-    @property
-    def _source(self) -> int:
-        assert self._root is not None
-        return self._turns % self._root.engine.ranks
-
     def note_forwards(self, forwards: list[tuple[int, int, int]], step: int) -> None:
         """Takes the fingerprints of all ranks' forwards in a step with fillers."""
         by_inputs: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -115,8 +111,8 @@ class Rechecker:
         if (recipe := _from_rank(source, root, recipe if own else None)) is None:
             self._is_due = self._suspected_fault is not None
             return None
-        message = json.dumps([_total_of(own), _total_of(_repeat(root, model, recipe))])
-        originals, repeats = zip(*map(json.loads, root.engine.share(_PURPOSE, message.encode())), strict=True)
+        totals = [_total_of(own), _total_of(_repeat(root, model, recipe))]
+        originals, repeats = zip(*share_json(root.engine, _PURPOSE, totals), strict=True)
         verdict = self._judge(originals[source], dict(enumerate(repeats)), source, recipe.micro_batch)
         suspected, self._suspected_fault = self._suspected_fault, None
         return verdict or suspected
@@ -163,7 +159,7 @@ def _from_rank(source: int, root: Unit, recipe: _Recipe | None) -> _Recipe | Non
             torch.save(recipe, content)
         except Exception as error:
             problem = f"its arguments cannot be pickled ({error})"
-    size, problem = json.loads(root.engine.share(_PURPOSE, json.dumps([content.tell(), problem]).encode())[source])
+    size, problem = share_json(root.engine, _PURPOSE, [content.tell(), problem])[source]
     if problem:
         raise RuntimeError(f"isoshard: a micro-batch cannot be rechecked, since {problem}. {_OFF}")
     if not size:

@@ -10,13 +10,11 @@ import atexit
 import functools
 import gc
 import itertools
-import json
 import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,14 +28,14 @@ from ..._checkpoints.names import modules_in
 from ..._checkpoints.storage.locations import local_path
 from ..._switch.clock import running_clock
 from ..._torch.internals import in_backward, in_custom_forward, in_transform
-from ..._torch.patching import around, replace_everywhere
+from ..._torch.patching import around, replace_everywhere, wrapping
 from ..._torch.pytrees import tensors_in
 from ..._training import seeds
 from ..._training.dealer import in_turn
 from ..._wrap.parameters.stand_ins import stored_for
 from ..._wrap.runtime import listeners
 from ..._wrap.runtime.clearing import has_closure, parameters_of
-from ..._wrap.runtime.engines import default_mesh, engine_for
+from ..._wrap.runtime.engines import default_mesh, engine_for, share_json
 from ..._wrap.runtime.handles import finish_reductions
 from ..._wrap.runtime.model import named_units
 from ..._wrap.runtime.unit import Unit
@@ -114,8 +112,7 @@ class _Recorder:
         self._modules = None if modules is None else [weakref.ref(module) for module in modules]
         self._replays, self._keeper = replays, (Replayer if replays else Appender)(self._path)
         self._rechecker = None if recheck_every is None else Rechecker(recheck_every)
-        self._totals = Totals(lambda: self._set_up)
-        self._set_up: dict[str, str] = {}
+        self._totals = Totals()
         self._models: weakref.WeakKeyDictionary[Unit, WatchedModel] = weakref.WeakKeyDictionary()
         self._followed: weakref.WeakSet[Unit] = weakref.WeakSet()
         self._followed_as_of: int | None = None  # A value of `Unit.count_made`.
@@ -127,7 +124,7 @@ class _Recorder:
         self._failure: str | None = None
         self._steps_kept = 0
         self._step_before_first = -1
-        self._expects_fillers = False
+        self._expects_fillers = False  # Only a recheck has a use for them.
         self._forwards = itertools.count()
         self._given: tuple[list[Tensor], seeds.States] | None = None  # Inputs that a filler may repeat.
         self._process = os.getpid()
@@ -165,11 +162,7 @@ class _Recorder:
             step.taken += [Taken("inputs", values, micro_batch=k) for values in inputs]
         if self._rechecker is not None and not is_filler:
             self._rechecker.before_forward(root, k, arguments)
-        if (
-            self._rechecker is not None
-            and self._expects_fillers
-            and len(tensors_in(arguments)) == len(data_in(arguments))
-        ):
+        if self._expects_fillers and len(tensors_in(arguments)) == len(data_in(arguments)):
             self._given = inputs, seeds.States()
 
     def after_forward(self, output: Any) -> None:
@@ -179,11 +172,9 @@ class _Recorder:
         given, self._given = self._given, None
         # A filler has random numbers of its own.
         if given is not None and given[0] and given[1].drawn_from() is None:
-            number, taken = next(self._forwards), self._step.taken
-            taken += [Taken("given", values, micro_batch=number) for values in given[0]]
-            taken += [
-                Taken("returned", values, micro_batch=number) for values in fingerprints_of_all(tensors_in(output))
-            ]
+            number, outputs = next(self._forwards), fingerprints_of_all(tensors_in(output))
+            self._step.taken += [Taken("given", values, micro_batch=number) for values in given[0]]
+            self._step.taken += [Taken("returned", values, micro_batch=number) for values in outputs]
 
     def before_gradients_change(self) -> None:
         if self._step is None or self._is_summed or self._updated or in_backward():
@@ -212,11 +203,10 @@ class _Recorder:
         if self._trained is None:
             # The step ends with its last optimizer, and nothing keeps a list of them.
             found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-            lists = {
-                each: {id(stored_for(p)) for p in parameters_of(each)} for each in [optimizer, *filter(_is_made, found)]
-            }
+            made = [optimizer, *filter(_is_made, found)]
+            lists = {each: {id(stored_for(p)) for p in parameters_of(each)} for each in made}
             self._trained = set().union(*lists.values())
-            self._set_up = set_up.describe(list(self._roots), (each for each in lists if lists[each] & watched))
+            self._totals.set_up = set_up.describe(list(self._roots), (each for each in lists if lists[each] & watched))
         if self._awaited is None:
             self._awaited = (self._trained & watched) - self._updated
         self._awaited -= own
@@ -333,13 +323,16 @@ class _Recorder:
         try:
             if engine.rank == 0:
                 self._keeper.take(outcome.record, step.steps_before)
-        except (OSError, RuntimeError) as error:
-            self._failure = f"isoshard: {error}" if isinstance(error, RuntimeError) else _unwritten(self._path, error)
+        except RuntimeError as error:
+            self._failure = f"isoshard: {error}"
+        except OSError as error:
+            reason = error.strerror or error
+            self._failure = f"isoshard: cannot keep the ledger {self._path}: {reason}. Give a place that has room."
         self._steps_kept += 1
         # Otherwise the others hear of a failure in the next step, which spares a round.
         if self._steps_kept == 1 or self._replays or outcome.corruption:
             own, self._failure = [outcome.record.step, self._failure], None
-            outcome.record.step, failure = json.loads(engine.share(PURPOSE, json.dumps(own).encode())[0])
+            outcome.record.step, failure = share_json(engine, PURPOSE, own)[0]
             if failure:
                 raise RuntimeError(failure)
             self._step_before_first = outcome.record.step - self._steps_kept
@@ -362,23 +355,15 @@ def _steps_before_last(optimizer: Optimizer) -> int | None:
     return int(max(float(torch.as_tensor(count).max()) for count in counts)) - 1 if counts else None
 
 
-def _unwritten(path: Path, error: OSError) -> str:
-    return f"isoshard: cannot keep the ledger {path}: {error.strerror or error}. Give a place that has room."
-
-
 def _corruption(finding: str) -> str:
     return f"isoshard: silent corruption: {finding} Check that hardware, and resume from a checkpoint."
 
 
 @functools.cache
 def _install() -> None:
-    def after_fingerprinting(clip: Callable[..., Any]) -> None:
-        @functools.wraps(clip)
-        def fingerprint_and_clip(*args: Any, **kwargs: Any) -> Any:
-            before_gradients_change()
-            return clip(*args, **kwargs)
-
-        replace_everywhere(clip, fingerprint_and_clip)
+    def fingerprint_and_clip(clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before_gradients_change()
+        return clip(*args, **kwargs)
 
     @torch.compiler.disable
     def before_gradients_change() -> None:
@@ -415,7 +400,7 @@ def _install() -> None:
         if active := _open_recorder():
             active.close_at_exit()
 
-    after_fingerprinting(nn.utils.clip_grads_with_norm_)
-    after_fingerprinting(nn.utils.clip_grad_value_)
+    for clip in (nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_):
+        replace_everywhere(clip, wrapping(clip, fingerprint_and_clip))
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from ..parity import page_of
+from ..parity.page import page_of
 from .diverging import STAGES, Divergence, Pairing, stages_unlike
 
 _WIDTH, _LEFT, _ROW = 960, 72, 28

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,9 +19,8 @@ class OwnStep:
 
     number: int | None  # Only reproducible mode counts steps.
     taken: list[Taken] = field(default_factory=list)
-    ranks: dict[int, int] = field(
-        default_factory=dict
-    )  # By micro-batch: this rank's number among those that share them.
+    # By micro-batch: this rank's number among those that share them.
+    ranks: dict[int, int] = field(default_factory=dict)
     rates: list[float] = field(default_factory=list)
     has_filler: bool = False
     steps_before: int | None = None  # By the optimizer's count. It is read only in a ledger's first step.
@@ -38,8 +36,8 @@ class Outcome:
 
 
 class Totals:
-    def __init__(self, describe: Callable[[], dict[str, str]]) -> None:
-        self._describe = describe
+    def __init__(self) -> None:
+        self.set_up: dict[str, str] = {}  # This rank's, for the next header.
         self._header = Header([], {}, False)
         self._places: dict[str, int] = {}
         self._indices: dict[Shards, np.ndarray] = {}
@@ -87,16 +85,15 @@ class Totals:
 
     def _lay_out(self, engine: _C.Engine, new: list[Shards], is_reproducible: bool) -> None:
         """A pipeline's stages have parameters of their own."""
-        told = _distinct(engine, [[name for shards in dict.fromkeys(new) for name in shards.names], self._describe()])
+        told = _distinct(engine, [[name for shards in dict.fromkeys(new) for name in shards.names], self.set_up])
         set_up: dict[str, dict[str, None]] = defaultdict(dict)
         for names, facts in told:
             for name in names:
                 self._places.setdefault(name, len(self._places))
             for fact, value in facts.items():
                 set_up[fact][value] = None
-        self._header = Header(
-            list(self._places), {f: "; ".join(values) for f, values in set_up.items()}, is_reproducible
-        )
+        joined = {fact: "; ".join(values) for fact, values in set_up.items()}
+        self._header = Header(list(self._places), joined, is_reproducible)
         self._indices |= {shards: np.array([self._places[name] for name in shards.names], int) for shards in new}
 
 

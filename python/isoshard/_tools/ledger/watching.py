@@ -109,15 +109,10 @@ class WatchedModel:
         regions = Regions()
         found = [next(iter(regions.of("a parameter", parameter)), None) for parameter in self.parameters]
         self._places = [(region.chunk.offsets, region.whole_shape) if region else ((), ()) for region in found]
-        each = {group: _shards_of(group, name_of) for group in groups if group.store.entries}
-        self.shards = Shards(
-            [name for shards in each.values() for name in shards.names],
-            np.array([count for shards in each.values() for count in shards.counts], np.int64),
-            np.array([balance for shards in each.values() for balance in shards.balances], np.int64),
-            [holder for shards in each.values() for holder in shards.holders],
-        )
+        rows = {group: list(_rows_of(group, name_of)) for group in groups if group.store.entries}
+        self.shards = _shards_from([row for own in rows.values() for row in own])
         # An expert's terms come from all the tokens of a wave, so they belong to no one micro-batch.
-        self._groups = {group: shards for group, shards in each.items() if group.engine is root.engine}
+        self._groups = {group: _shards_from(own) for group, own in rows.items() if group.engine is root.engine}
         for group in self._groups:
             group.configure(fingerprints_terms=True)
 
@@ -146,21 +141,21 @@ def _parameters_of(root: Unit) -> list[Tensor]:
     return [entry.stored for unit in root.model.units for entry in unit.entries]
 
 
-def _shards_of(group: Group, name_of: Callable[[Tensor], str]) -> Shards:
+def _rows_of(group: Group, name_of: Callable[[Tensor], str]) -> Iterator[tuple[str, bool, int, object]]:
+    """Each parameter's value for each field of `Shards`."""
     rank, ranks, placing = group.engine.rank, group.engine.ranks, group.store.placing
     first_in_job = int(placing.mesh.mesh.flatten()[0])
-    names, counts, balances, holders = [], [], [], []
     for entry in group.store.entries:
         stored, shards = entry.stored, 1 if placing.is_replicated or not entry.stored.ndim else entry.cut.shards
-        is_first = rank < shards
-        if isinstance(stored, DTensor):
-            counts.append(not is_later_replica(stored))
-        else:
-            counts.append(is_first)
-        names.append(name_of(stored))
-        balances.append(1 - is_first * (ranks // shards))
-        holders.append((names[-1], first_in_job, rank % shards) if shards < ranks else None)
-    return Shards(names, np.array(counts), np.array(balances), holders)
+        name, is_first = name_of(stored), rank < shards
+        counts = not is_later_replica(stored) if isinstance(stored, DTensor) else is_first
+        holder = (name, first_in_job, rank % shards) if shards < ranks else None
+        yield name, counts, 1 - is_first * (ranks // shards), holder
+
+
+def _shards_from(rows: list[tuple[str, bool, int, object]]) -> Shards:
+    names, counts, balances, holders = zip(*rows, strict=True) if rows else [()] * 4
+    return Shards(list(names), np.array(counts, np.int64), np.array(balances, np.int64), holders)
 
 
 class OnHost:

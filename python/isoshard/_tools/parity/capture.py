@@ -1,6 +1,5 @@
 """Takes whole gradients, and the facts that help to judge them, from a live model."""
 
-import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,34 +114,29 @@ def dump_gradients(model: nn.Module, path: str | os.PathLike[str], *, compute_dt
                 f"isoshard: only some ranks have a gradient for '{min(other ^ having[0])}', so it has no whole. "
                 "Use it in every rank's forward."
             )
-    writer = _Writer(ranks.rank == 0, ranks.first(lambda: str(local_path(path))), run_of(model))
+    file, run = ranks.first(lambda: str(local_path(path))), run_of(model)
+    dump: _C.GradientDump | None = None
+    failure: RuntimeError | None = None
+
+    def write(method: Callable[..., None], *arguments: object) -> None:
+        """Holds back an error, since the other ranks go on gathering."""
+        nonlocal dump, failure
+        if ranks.rank == 0 and failure is None:
+            try:
+                method(dump := dump or _C.GradientDump(file, run), *arguments)
+            except RuntimeError as error:
+                dump, failure = None, RuntimeError(str(error))
+
+    def raise_failure() -> None:
+        if failure is not None:
+            raise failure
+
     for parameter in parameters:
         gradient = parameter.stored.grad
         dtypes = (parameter.compute_dtype, None if gradient is None else gradient.dtype)
-        writer.call(_C.GradientDump.describe, parameter.names, parameter.layer, *dtypes, weight_of(parameter))
+        write(_C.GradientDump.describe, parameter.names, parameter.layer, *dtypes, weight_of(parameter))
     for parameter in parameters:
         if parameter.stored.grad is not None:
-            writer.call(_C.GradientDump.write, parameter.names[0], whole(parameter.stored.grad))
-    writer.call(_C.GradientDump.finish)
-    ranks.each(writer.raise_failure)
-
-
-class _Writer:
-    """Holds back an error, since the other ranks go on gathering."""
-
-    def __init__(self, writes: bool, path: str, run: _C.DumpedRun) -> None:
-        self._open = functools.cache(lambda: _C.GradientDump(path, run))
-        self._writes = writes
-        self._failure: str | None = None
-
-    def call(self, method: Callable[..., None], *arguments: object) -> None:
-        if self._writes and self._failure is None:
-            try:
-                method(self._open(), *arguments)
-            except RuntimeError as error:
-                self._failure = str(error)
-
-    def raise_failure(self) -> None:
-        self._open.cache_clear()
-        if self._failure is not None:
-            raise RuntimeError(self._failure)
+            write(_C.GradientDump.write, parameter.names[0], whole(parameter.stored.grad))
+    write(_C.GradientDump.finish)
+    ranks.each(raise_failure)

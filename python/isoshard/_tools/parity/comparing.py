@@ -1,14 +1,15 @@
-"""Feeds two runs to the engine's comparison, one pair of tensors at a time."""
+"""Pairs the tensors of runs that may wrap or tie one model differently, and feeds them to the engine's comparison."""
 
+import itertools
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from ... import _C
 from .. import hardware
 from .files import follow_file_names, open_run
-from .matching import broken_ties, match_names
 from .report import Report
 from .runs import ParameterFacts, Run, fill_in_ties
 
@@ -39,7 +40,7 @@ def compare_runs(
     exact: bool = False,
 ) -> Report:
     """A third run is the reference."""
-    match_names(runs)
+    _match_names(runs)
     fill_in_ties(runs)
     diagnosis = diagnose(runs[0], runs[1], dtype, progress=progress, exact=exact)
     if len(runs) > 2:
@@ -73,7 +74,7 @@ def diagnose(
         healthy = (healthy_errors or {}).get(name, [])
         comparison.add(_as_utf8(name), layer, _read(first, name), _read(second, name), healthy)
         progress(done, len(names))
-    for names, *evidence in broken_ties(runs):
+    for names, *evidence in _broken_ties(runs):
         comparison.add_broken_tie(list(map(_as_utf8, names)), *evidence)  # type: ignore[arg-type]
     return comparison.diagnose_exactly() if exact else comparison.diagnose()
 
@@ -95,3 +96,63 @@ def _read(run: Run, name: str) -> _C.ComparedTensor:
 
 def _as_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+# What PEFT puts inside names.
+_ADAPTING = re.compile(r"(?<=\.)(base_layer|default)\.")
+_MOST_WRAPPERS = 4
+_MOST_TIES_TRIED = 8
+
+
+def _match_names(runs: list[Run]) -> None:
+    """Drops what a trainer's or PEFT's wrapping has added, where the runs then have more names in common."""
+    for other in runs[1:]:
+        best = max(
+            itertools.product(_renamings(runs[0]), _renamings(other)),
+            key=lambda pair: len(pair[0][1] & pair[1][1]),
+        )
+        matched = runs[: runs.index(other)]
+        for group, (rename, names) in zip((matched, [other]), best, strict=True):
+            if names != group[0].tensors.keys():
+                example = next(name for name in group[0].tensors if rename(name) != name)
+                group[0].notes.append(
+                    f"In {group[0].label}, names such as '{example}' are read as '{rename(example)}'."
+                )
+                for run in group:
+                    run.rename(rename)
+
+
+def _renamings(run: Run) -> Iterator[tuple[Callable[[str], str], set[str]]]:
+    """Those that keep names apart, the least change first."""
+    middle = sorted(run.tensors)[len(run.tensors) // 2].split(".")[:-1]
+    prefixes = ["".join(f"{part}." for part in middle[:count]) for count in range(min(len(middle), _MOST_WRAPPERS) + 1)]
+    for prefix, is_adapted in itertools.product(prefixes, (False, True)):
+
+        def rename(name: str, prefix: str = prefix, is_adapted: bool = is_adapted) -> str:
+            return (_ADAPTING.sub("", name) if is_adapted else name).removeprefix(prefix)
+
+        # A wrapper holds the whole model, and has no number.
+        wraps = 10 * sum(name.startswith(prefix) for name in run.tensors) >= 9 * len(run.tensors)
+        names = set(map(rename, run.tensors))
+        if wraps and not re.search(r"(^|\.)\d+\.", prefix) and len(names) == len(run.tensors):
+            yield rename, names
+
+
+def _broken_ties(runs: tuple[Run, Run]) -> Iterator[tuple[list[str], int, bool, float]]:
+    """As `Comparison.add_broken_tie` takes them."""
+    if any(run.holds_weights for run in runs):
+        return
+    for place, (untied, tied) in enumerate((runs, runs[::-1])):
+        own, others = (run.tensors.keys() - run.aliases for run in (untied, tied))
+        recorded = [tie for tie in tied.ties if len(own.intersection(tie)) > 1 and tie not in untied.ties]
+        # With no record, a head that only one run has may be the other's table.
+        tables = sorted(name for name in own & others if re.search("emb|wte|tok|shared|table", name.lower()))
+        guessed = [[table, head] for head in sorted(own - others)[:2] for table in tables]
+        for names in recorded or guessed[:_MOST_TIES_TRIED]:
+            whole = next((tied.tensors[name]() for name in names if name in others), None)
+            parts = [untied.tensors[name]() for name in names if name in own]
+            if whole is not None and all(part is not None and part.shape == whole.shape for part in parts):
+                wide = torch.promote_types(whole.dtype, torch.float32)
+                total = sum(part.to(wide) for part in parts if part is not None)
+                is_recorded = names in recorded and untied.ranks > 0
+                yield names, place, is_recorded, _C.relative_error(whole, torch.as_tensor(total))

@@ -20,6 +20,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..._checkpoints.reader import Reader
+from ..._checkpoints.reading import verify_checksums
 from ..._checkpoints.storage.locations import Location, Remote, locate
 from ..._checkpoints.storage.manifest import Damaged
 from ..._torch.internals import is_state_dict, is_wrapper, local_of
@@ -27,7 +28,7 @@ from ..._wrap.runtime.ranks import Ranks
 from ..pretrained import hub, merging, saved_form
 from ..pretrained.stored import Stored, is_checkpoint, model_within
 from ..pretrained.transformers_weights import ties_of, unsaved_names
-from .runs import Read, Run
+from .runs import Run
 
 MOST_TENSORS = 1_000_000
 DEEPEST_NESTING = 32
@@ -79,7 +80,7 @@ def _take_file_names(run: Run, stored: Stored, files: Run) -> None:
     except RuntimeError as error:  # Each name that does not match is then a finding.
         run.notes.append(str(error).removeprefix("isoshard: "))
         return
-    run.tensors = {name: _guarded(stored.path, source.whole) for name, source in tensors.items()}
+    run.tensors = {name: _blaming(stored.path)(source.whole) for name, source in tensors.items()}
     renamed = {id(source): name for name, source in tensors.items()}
     ties = run.ties or [[kept, copy] for copy, kept in ties_of(skeleton).items()]
     run.ties = [[renamed.get(id(stored.tensors.get(name)), name) for name in tie] for tie in ties]
@@ -96,20 +97,9 @@ def _blaming(path: Location) -> Iterator[None]:
         reason = (error.strerror if isinstance(error, OSError) else None) or str(error) or repr(error)
         if reason.startswith("isoshard: "):
             raise
-        fix = (
-            ""
-            if type(error) in (RuntimeError, Damaged) and ". " in reason
-            else ". Check the path, or save the file again"
-        )
+        has_fix = type(error) in (RuntimeError, Damaged) and ". " in reason
+        fix = "" if has_fix else ". Check the path, or save the file again"
         raise RuntimeError(f"isoshard: cannot read {path}: {reason.rstrip('.')}{fix}.") from error
-
-
-def _guarded(path: Location, read: Callable[..., Tensor | None], *arguments: object) -> Read:
-    def guarded() -> Tensor | None:
-        with _blaming(path):
-            return read(*arguments)
-
-    return guarded
 
 
 def _open_folder(path: Path) -> Run:
@@ -141,13 +131,14 @@ def _open_file(path: Path, may_be_index: bool) -> Run:
 
 
 class _Mapped:
-    def __init__(self, open_file: Callable[[], Any], take: Callable[[Any, str], Tensor | None]) -> None:
+    def __init__(self, path: Path, open_file: Callable[[], Any], take: Callable[[Any, str], Tensor | None]) -> None:
         self.file = functools.cache(open_file)
-        self._take = take
+        self._path, self._take = path, take
         self._bytes_read = 0
 
     def read(self, key: str) -> Tensor | None:
-        tensor = self._take(self.file(), key)
+        with _blaming(self._path):
+            tensor = self._take(self.file(), key)
         self._bytes_read += 0 if tensor is None else tensor.nbytes
         if self._bytes_read > _MAPPED_BYTES:
             self._bytes_read = 0
@@ -156,8 +147,8 @@ class _Mapped:
 
 
 def _open_safetensors(path: Path) -> Run:
-    mapped = _Mapped(lambda: safe_open(path, "pt"), lambda file, key: file.get_tensor(key))
-    run = Run("", {key: _guarded(path, mapped.read, key) for key in mapped.file().offset_keys()})
+    mapped = _Mapped(path, lambda: safe_open(path, "pt"), lambda file, key: file.get_tensor(key))
+    run = Run("", {key: functools.partial(mapped.read, key) for key in mapped.file().offset_keys()})
     run.take_metadata(mapped.file().metadata() or {})
     return run
 
@@ -180,31 +171,32 @@ def _open_index(path: Path) -> Run:
 
 def _open_torch(path: Path) -> Run:
     run = Run("", {})
-    _verify_checksums(path)
+    with path.open("rb") as stream:
+        verify_checksums(stream)
     objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     named = ", ".join(objects[:5]) + ", ..." * (len(objects) > 5)
     holding = f"holds objects that only running its code could load ({named})" if objects else "is damaged"
+    inert = [(type("Inert", (_Inert if name.startswith("numpy") else _InertMapping,), {}), name) for name in objects]
 
     def load() -> dict[str, Tensor | None]:
         try:
-            with torch.serialization.safe_globals([(_stand_in_for(name), name) for name in objects]):
+            with torch.serialization.safe_globals([*inert]):
                 saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except (AttributeError, pickle.UnpicklingError, RuntimeError, TypeError) as error:
             if not objects and not isinstance(error, pickle.UnpicklingError):
                 raise
             raise RuntimeError(f"it {holding}. Save a plain dictionary of tensors") from error
-        if isinstance(saved, Mapping) and (
-            key := next((k for k in _SECTIONS if isinstance(saved.get(k), Mapping)), "")
-        ):
+        sections = (key for key in _SECTIONS if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping))
+        if key := next(sections, None):
             run.notes = [f"Only the section '{key}' of {path} is compared."]
             saved = saved[key]
         run.holds_weights = is_state_dict(saved)
         return _flatten(saved)
 
-    mapped = _Mapped(load, lambda tensors, key: _plain(key, tensors[key]))
+    mapped = _Mapped(path, load, lambda tensors, key: _plain(key, tensors[key]))
     places = defaultdict(list)
     for key, tensor in mapped.file().items():
-        run.tensors[key] = _guarded(path, mapped.read, key)
+        run.tensors[key] = functools.partial(mapped.read, key)
         if tensor is not None and tensor.layout == torch.strided and not is_wrapper(tensor) and tensor.numel():
             places[tensor.data_ptr(), tensor.shape, tensor.stride()].append(key)
     if objects and not run.tensors:
@@ -232,19 +224,6 @@ class _InertMapping:
         return OrderedDict()
 
 
-def _stand_in_for(name: str) -> type:
-    return type("StandIn", (_Inert if name.startswith("numpy") else _InertMapping,), {})
-
-
-def _verify_checksums(path: Path) -> None:
-    """Torch writes them, unless told not to, and does not read them."""
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            with archive.open(member) as file:
-                while member.CRC and file.read(1 << 20):
-                    pass
-
-
 def _flatten(saved: object) -> dict[str, Tensor | None]:
     tensors: dict[str, Tensor | None] = {}
     pending: list[tuple[tuple[object, ...], object]] = [((), saved)]
@@ -259,14 +238,11 @@ def _flatten(saved: object) -> dict[str, Tensor | None]:
             if tensors.setdefault(name, value) is not value:
                 raise RuntimeError(f"two of its tensors are named {name!r}. Rename one")
         elif isinstance(value, Mapping | list | tuple):
-            is_pairs = isinstance(value, list) and all(map(_is_named_tensor, value))
+            are_named = (isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in value)
+            is_pairs = isinstance(value, list) and all(are_named)
             items = value.items() if isinstance(value, Mapping) else value if is_pairs else enumerate(value)
             pending += reversed([((*path, key), item) for key, item in items])
     raise RuntimeError(f"it has more than {MOST_TENSORS} values. Save a plain dictionary of tensors")
-
-
-def _is_named_tensor(item: object) -> bool:
-    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
 def _plain(key: str, tensor: Tensor | None) -> Tensor | None:
@@ -282,6 +258,7 @@ def _open_npz(path: Path) -> Run:
     archive = np.load(path, allow_pickle=False)
     run = Run("", {})
 
+    @_blaming(path)
     def read(key: str) -> Tensor | None:
         with archive.zip.open(f"{key}.npy") as member:
             # NumPy pickles `None` as one object, and the header is enough to tell.
@@ -296,14 +273,14 @@ def _open_npz(path: Path) -> Run:
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
     names = [name for name in archive.zip.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
-    run.tensors = {name[:-4]: _guarded(path, read, name[:-4]) for name in names}
+    run.tensors = {name[:-4]: functools.partial(read, name[:-4]) for name in names}
     return run
 
 
 def _open_checkpoint(path: Location) -> Run:
     reader = Reader(path, Ranks())
     stored = Stored.in_checkpoint(reader)
-    run = Run("", {name: _guarded(path, source.whole) for name, source in stored.tensors.items()}, stored=stored)
+    run = Run("", {name: _blaming(path)(source.whole) for name, source in stored.tensors.items()}, stored=stored)
     run.holds_weights = any("model" in reader.paths[key] for key in reader.model_keys().values())
     run.ties = [[kept, copy] for copy, kept in (stored.origin.ties or {}).items()]
     return run

@@ -1,6 +1,9 @@
 """Reports as one HTML page, with no script and nothing to fetch."""
 
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -8,7 +11,6 @@ from pathlib import Path
 from _isoshard_command.printable import printable
 
 from ..._checkpoints.storage.locations import local_path
-from .outputs import is_replaceable, write_whole
 from .report import Report, Verdict
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 960, 300, 64, 44, 12
@@ -45,13 +47,26 @@ def require_room_for_page(file: Path) -> None:
     file = local_path(file)
     if not file.parent.is_dir() or file.is_dir():
         raise RuntimeError(f"isoshard: cannot write the page to {file}. Give a new file in a folder that exists.")
-    if not is_replaceable(file, f"{_OPENING}<title>isoshard".encode()):
+    mark, start = f"{_OPENING}<title>isoshard".encode(), None
+    if file.is_file():
+        with file.open("rb") as stream:
+            start = stream.read(len(mark))
+    if os.path.lexists(file) and start not in (b"", mark):
         raise RuntimeError(f"isoshard: {file} exists, and is not a page of isoshard's. Give a new file.")
 
 
 def write_page(file: Path, page: str) -> None:
-    require_room_for_page(file)
-    write_whole(local_path(file), page)
+    """If it fails, as on a full disk, an earlier page stays as it was. A link stays a link."""
+    require_room_for_page(file := local_path(file))
+    target = file.resolve()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".isoshard-", dir=target.parent) as folder:
+            (draft := Path(folder, "draft")).write_text(page, encoding="utf-8")
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise RuntimeError(f"isoshard: cannot write {file}: {error.strerror}. Give a place that has room.") from error
 
 
 def _text(text: str) -> str:

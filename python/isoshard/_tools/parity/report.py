@@ -1,5 +1,6 @@
 """The result of a comparison, as data, JSON and a table."""
 
+import json
 import math
 import textwrap
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ class Report:
         )
 
     def as_json(self) -> dict[str, Any]:
-        return {"version": _JSON_VERSION, "ok": self.ok, **_without_nan(asdict(self))}
+        without_nan = json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)
+        return {"version": _JSON_VERSION, "ok": self.ok, **without_nan}
 
     def cells(self) -> list[list[str]]:
         """The table, under its headings."""
@@ -118,11 +120,3 @@ class Report:
 
 def _figure(value: float, style: str) -> str:
     return "-" if math.isnan(value) else format(value, style) if value else "0"
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

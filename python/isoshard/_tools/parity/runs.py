@@ -60,11 +60,9 @@ class Run:
         self.hardware = {name: str(value) for name, value in facts.get("hardware", {}).items()}
         for entry in facts["parameters"]:
             stored, compute = (_dtype_named(entry[kind]) for kind in ("stored_dtype", "compute_dtype"))
-            known = ParameterFacts(
-                str(entry["layer"]), stored, compute, {str(k): str(v) for k, v in entry["weight_hashes"].items()}
-            )
+            hashes = {str(dtype): str(value) for dtype, value in entry["weight_hashes"].items()}
             names = list(map(str, entry["names"]))
-            self.parameters |= dict.fromkeys(names, known)
+            self.parameters |= dict.fromkeys(names, ParameterFacts(str(entry["layer"]), stored, compute, hashes))
             self.ties.append(names)
 
     def rename(self, rename: Callable[[str], str]) -> None:

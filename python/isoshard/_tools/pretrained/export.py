@@ -54,7 +54,9 @@ def export(checkpoint: str, output: str, options: Options, report: Callable[[str
     names = [found.name, *names_in(found)]
     if isinstance(found, Path) and not is_checkpoint(found) and any(map(WEIGHT_FILES.fullmatch, names)):
         # A trainer that has gathered the weights saves them as safetensors.
-        return _Export(Stored.in_files(found), given, target, options, report).carry_out()
+        return _Export(
+            Stored(found, Files(found).sources, has_file_names=True), given, target, options, report
+        ).carry_out()
     with Reader(found, Ranks()) as reader:
         return _Export(Stored.in_checkpoint(reader), given, target, options, report).carry_out()
 
@@ -100,7 +102,8 @@ class _Export:
         rebuilt = self._rebuilt(adapted) if adapted else None
         with self._scratch() as scratch:
             if rebuilt is not None and not self._options.merge:
-                self._write_adapters(rebuilt, scratch)
+                written = rebuilt.save_adapters(scratch, self._options.dtype, self._is_resized())
+                self._done.tensors, self._done.bytes = len(written), sum(tensor.nbytes for tensor in written.values())
             else:
                 if rebuilt is not None:
                     self._tensors = rebuilt.merged(scratch.parent, self._base_files)
@@ -187,10 +190,6 @@ class _Export:
     def _is_resized(self) -> bool:
         file = self._side_file(hub.CONFIG)
         return bool(file and self._config and hub.read_json(file).get("vocab_size") != self._config.get("vocab_size"))
-
-    def _write_adapters(self, rebuilt: merging.Rebuilt, scratch: Path) -> None:
-        written = rebuilt.save_adapters(scratch, self._options.dtype, self._is_resized())
-        self._done.tensors, self._done.bytes = len(written), sum(tensor.nbytes for tensor in written.values())
 
     def _write_model(self, scratch: Path) -> None:
         config = None if self._config is None else dict(self._config)

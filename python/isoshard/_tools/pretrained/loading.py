@@ -1,9 +1,10 @@
 """`load_pretrained`."""
 
+import inspect
 import operator
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +16,25 @@ from tqdm import tqdm
 
 from ..._checkpoints import names
 from ..._checkpoints.regions import Region, Regions, narrowed
-from ..._torch.internals import child_slots, convert_tensors, is_wrapper, local_of, tensor_slots, unsaved_buffers
+from ..._torch.internals import (
+    child_slots,
+    convert_tensors,
+    is_wrapper,
+    local_of,
+    own_reset,
+    tensor_slots,
+    twin_of,
+    unsaved_buffers,
+)
+from ..._training import seeds
 from ..._training.seeds import mix
 from ..._wrap.parameters.buffers import is_uninitialised
 from ..._wrap.parameters.slots import plain_name
 from ..._wrap.parameters.subclasses import holds_packed_bits
+from ..._wrap.parameters.unset import is_marked, mark
 from ..._wrap.runtime.model import named_units
-from ..._wrap.runtime.ranks import Ranks, Task
-from . import fresh, hub, matching, transformers_weights
+from ..._wrap.runtime.ranks import Ranks, start_task
+from . import hub, matching, transformers_weights
 from .adapters import Adapters
 from .files import Box, Files, Source
 
@@ -56,7 +68,7 @@ def load_pretrained(
         ranks.each(lambda: plan.check(path))
         ranks.each(lambda: plan.carry_out(is_shown=ranks.in_job[ranks.rank] == 0))
     finally:
-        matching.forget()
+        matching.converted_whole.cache_clear()
     plan.note_source(os.path.abspath(path) if Path(name).expanduser().exists() else name)
     problems = "lacks '{}', which is left untrained", "has '{}', which the model lacks"
     for keys, problem in zip(plan.loaded, problems, strict=True):
@@ -68,7 +80,7 @@ def load_pretrained(
 
 def _found_by_all(ranks: Ranks, name: str, revision: str | None) -> Path:
     """Rank 0 goes first, so that a shared cache is filled once and all get one commit. A download may take hours."""
-    first = ranks.wait_for(Task(lambda: None if ranks.rank else hub.find(name, revision)))[0]
+    first = ranks.wait_for(start_task(lambda: None if ranks.rank else hub.find(name, revision)))[0]
     is_local = first == Path(name).expanduser()
     if is_local and revision is not None:
         raise RuntimeError(f"isoshard: {name} is a folder, so it has no revision. Leave that out.")
@@ -81,7 +93,7 @@ def _found_by_all(ranks: Ranks, name: str, revision: str | None) -> Path:
             raise RuntimeError(f"there is no {name} on this host. Put it on storage that all ranks share.")
         return hub.find(name, first.name)
 
-    return ranks.wait_for(Task(find_own))[ranks.rank]  # type: ignore[no-any-return]
+    return ranks.wait_for(start_task(find_own))[ranks.rank]  # type: ignore[no-any-return]
 
 
 class _Slot(NamedTuple):
@@ -99,6 +111,7 @@ class _Target:
     """A parameter or a buffer, in all the places that it is tied to."""
 
     slots: list[_Slot] = field(default_factory=list)
+    base_names: list[str] = field(default_factory=list)  # Without PEFT's wrapping. An adapter's tensor has none.
     source: Source | None = None
     is_widened: bool = False  # To fp32, from the 16 bits that the model was built with.
     own_values: list[Tensor] | None = None  # For each region, if it has no source.
@@ -119,18 +132,19 @@ class _Plan:
         self._files = files = Files(path)
         if (config := files.folder / hub.CONFIG).exists() and hub.read_json(config).get("quantization_config"):
             raise RuntimeError(f"{files.folder} holds a quantized model. Load it with from_pretrained, and wrap that.")
-        self._generation_config = self._read_generation_config()
-        self._twin = fresh.meta_twin(self._model)
+        self._generation_config, file = None, files.folder / hub.GENERATION_CONFIG
+        if transformers_weights.has_default_generation_config(adapters.base) and file.exists():
+            self._generation_config = adapters.base.generation_config.from_dict(hub.read_json(file))
+        self._twin = _meta_twin(self._model)
         base = Adapters(self._twin).base
-        self._targets = _targets_of(self._model)
-        in_base = {id(target): self._base_names(target) for target in self._targets}
+        self._targets = _targets_of(self._model, adapters)
         ties = transformers_weights.ties_of(base)
-        wanted = {*(name for own in in_base.values() for name in own), *ties, *ties.values()}
+        wanted = {*(name for target in self._targets for name in target.base_names), *ties, *ties.values()}
         sources = matching.match(files.sources, base, wanted)
 
         missing = []
         for target in self._targets:
-            own = in_base[id(target)]
+            own = target.base_names
             target.is_widened = _is_kept_in_fp32(base, own, target.slots[0].tensor)
             is_saved = target.slots[0].attribute not in unsaved_buffers(target.slots[0].module)
             # A pipeline's last stage has only one of two tied names.
@@ -154,16 +168,7 @@ class _Plan:
             )
         for target in self._targets:
             if target.source is None and is_uninitialised(*target.slots[0][1:]):
-                self._give_first_values(target, in_base[id(target)])
-
-    def _base_names(self, target: _Target) -> list[str]:
-        in_base = (self._adapters.base_name(plain_name(slot.path)) for slot in target.slots)
-        return list(dict.fromkeys(filter(None, in_base)))
-
-    def _read_generation_config(self) -> Any:
-        base, file = self._adapters.base, self._files.folder / hub.GENERATION_CONFIG
-        is_wanted = transformers_weights.has_default_generation_config(base) and file.exists()
-        return base.generation_config.from_dict(hub.read_json(file)) if is_wanted else None
+                self._give_first_values(target)
 
     def _give_source(self, target: _Target, found: dict[str, Source]) -> None:
         tensor, folder = target.slots[0].tensor, self._files.folder
@@ -186,16 +191,17 @@ class _Plan:
         for name, other in others:
             for region in self._regions.of(name, tensor):
                 for box, _ in self._blocks_of(region, other):
-                    if not _are_same(target.source.read(box), other.read(box)):
+                    a, b = target.source.read(box), other.read(box)
+                    if not (torch.equal(a, b.to(a.dtype)) or torch.equal(a.to(b.dtype), b)):
                         raise RuntimeError(
                             f"the model ties '{first}' to '{name}', and they differ in {folder}. Before "
                             f"wrapping, give '{name}' an nn.Parameter of its own."
                         )
 
-    def _give_first_values(self, target: _Target, base_names: list[str]) -> None:
-        slot = target.slots[0]
+    def _give_first_values(self, target: _Target) -> None:
+        slot, base_names = target.slots[0], target.base_names
         seed = mix(self._seed, next(iter(base_names), plain_name(slot.path)))
-        values = fresh.first_values(self._twin, slot.path, None if base_names else self._adapters, seed)
+        values = _first_values(self._twin, slot.path, None if base_names else self._adapters, seed)
         if values is None:
             raise RuntimeError(
                 f"'{plain_name(slot.path)}' has no values, no file holds it, and nothing initialises it. Give its "
@@ -274,13 +280,15 @@ class _Plan:
             config.base_model_name_or_path = source
 
 
-def _targets_of(model: nn.Module) -> list[_Target]:
+def _targets_of(model: nn.Module, adapters: Adapters) -> list[_Target]:
     targets: dict[int, _Target] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for named in (module.named_parameters, module.named_buffers):
             for attribute, tensor in named(recurse=False, remove_duplicate=False):
                 slot = _Slot(f"{path}.{attribute}".removeprefix("."), module, attribute)
-                targets.setdefault(id(tensor), _Target()).slots.append(slot)
+                (target := targets.setdefault(id(tensor), _Target())).slots.append(slot)
+                if (name := adapters.base_name(plain_name(slot.path))) and name not in target.base_names:
+                    target.base_names.append(name)
     return list(targets.values())
 
 
@@ -300,5 +308,60 @@ def _kind_of(dtype: torch.dtype) -> object:
     return (dtype.itemsize > 1 or dtype) if dtype.is_floating_point else dtype.is_complex and dtype
 
 
-def _are_same(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second.to(first.dtype)) or torch.equal(first.to(second.dtype), second)
+def _meta_twin(model: nn.Module) -> nn.Module:
+    """Initialisers run on this twin, where they can spoil no weight. Its modules' classes are the unwrapped ones."""
+    return twin_of(
+        model,
+        lambda module: getattr(module, "_isoshard_plain_class", type(module)),
+        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"),
+    )
+
+
+def _first_values(twin: nn.Module, name: str, adapters: Adapters | None, seed: int) -> Tensor | None:
+    """Makes a tensor that no file holds: a rotary table, an adapter, a new head. `None` if nothing initialises it.
+
+    `adapters` is given for a tensor of theirs.
+    """
+    *path, attribute = name.split(".")
+    modules = [twin]
+    for step in path:
+        modules.append(child_slots(modules[-1])[step])  # type: ignore[arg-type]
+    slots = tensor_slots(modules[-1], attribute)
+    # One table may be computed from another of its module's.
+    unsaved = unsaved_buffers(modules[-1])
+    together = unsaved if attribute in unsaved else [attribute]
+    blanks = {own: slots[own] for own in together if slots.get(own) is not None}
+    try:
+        for initialise in _initialisers(modules, adapters):
+            for own, blank in blanks.items():
+                mark(values := torch.empty(blank.shape, dtype=blank.dtype, device="cpu"))
+                slots[own] = nn.Parameter(values, False) if isinstance(blank, nn.Parameter) else values
+            with seeds.seeded(seed, on_host_only=True), torch.no_grad(), torch.device("cpu"):
+                initialise()
+            if not slots[attribute].is_meta and not is_marked(slots[attribute], was_converted=True):
+                return slots[attribute].detach()  # type: ignore[no-any-return]
+    finally:
+        slots.update(blanks)
+    return None
+
+
+def _initialisers(modules: list[Any], adapters: Adapters | None) -> Iterator[Callable[[], object]]:
+    """From the tensor's own module outwards."""
+    for depth, module in reversed(list(enumerate(modules))):
+        if adapters is not None:
+            yield lambda: adapters.start(module)  # noqa: B023
+            continue
+        owner = next(filter(transformers_weights.is_transformer, reversed(modules[: depth + 1])), None)
+        if owner is not None:
+            yield lambda: transformers_weights.initialise(owner, module)  # noqa: B023
+        for method in (own_reset(module), None if owner else getattr(module, "init_weights", None)):
+            if callable(method) and _takes_no_argument(method):
+                yield method
+
+
+def _takes_no_argument(method: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return False
+    return True

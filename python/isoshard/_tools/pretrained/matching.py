@@ -84,7 +84,7 @@ def in_natural_order(key: str) -> list[tuple[int, str]]:
 def _outputs_of(fusion: Fusion, inputs: dict[str, list[Source]]) -> dict[str, Source]:
     def read(name: str, box: Box) -> Tensor:
         if not fusion.stacks_rows:
-            return _converted_whole(convert)[name][box]
+            return converted_whole(convert)[name][box]
         return convert(box[0])[name][(slice(None), *box[1:])]
 
     def convert(rows: slice = slice(None)) -> dict[str, Tensor]:
@@ -96,10 +96,6 @@ def _outputs_of(fusion: Fusion, inputs: dict[str, list[Source]]) -> dict[str, So
 
 
 @functools.lru_cache(maxsize=1)
-def _converted_whole(convert: Any) -> dict[str, Tensor]:
+def converted_whole(convert: Any) -> dict[str, Tensor]:
     """A tensor is read in many blocks."""
     return convert()  # type: ignore[no-any-return]
-
-
-def forget() -> None:
-    _converted_whole.cache_clear()

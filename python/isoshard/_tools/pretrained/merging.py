@@ -85,9 +85,8 @@ class Rebuilt:
             raise RuntimeError(
                 f"the checkpoint lacks the adapter's '{lacking[0]}'. Give the {ADAPTER_CONFIG} of that run."
             )
-        if surplus := [
-            name for name in self._tensors if (is_in_adapter(name) or name in self._changed) and name not in state
-        ]:
+        unplaced = [name for name in self._tensors if name not in state]
+        if surplus := [name for name in unplaced if is_in_adapter(name) or name in self._changed]:
             raise RuntimeError(f"the adapter has no place for '{surplus[0]}'. Give the {ADAPTER_CONFIG} of that run.")
 
     def _put(self, name: str, values: Tensor) -> None:

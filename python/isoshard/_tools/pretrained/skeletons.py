@@ -42,7 +42,7 @@ class _TooLarge(BaseException):
 
 
 def without_code(options: Any) -> Any:
-    """For a model's or an adapter's configuration."""
+    """`options` are a model's or an adapter's configuration."""
     if isinstance(options, dict):
         return {name: without_code(value) for name, value in options.items() if not _NAMES_CODE.fullmatch(name)}
     return [without_code(value) for value in options] if isinstance(options, list) else options

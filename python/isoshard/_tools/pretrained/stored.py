@@ -4,7 +4,6 @@ import functools
 import gc
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +14,7 @@ from ..._checkpoints.runs import finished_in
 from ..._checkpoints.storage.home import MANIFEST, METADATA
 from ..._checkpoints.storage.locations import Location, names_in
 from . import hub
-from .files import Box, Files, Source
+from .files import Box, Source
 
 WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 TRAINERS_MODEL = "pytorch_model_fsdp_0"
@@ -32,14 +31,10 @@ class Stored:
     has_file_names: bool = False  # Rather than those of the model's `state_dict`.
 
     @classmethod
-    def in_files(cls, path: Path) -> "Stored":
-        return cls(path, Files(path).sources, has_file_names=True)
-
-    @classmethod
     def in_checkpoint(cls, reader: Reader) -> "Stored":
         def read(key: str, box: Box) -> Tensor:
             gc.collect(1)  # `torch.load` leaves its copies in reference cycles.
-            return reader.read({key: None})[key][box]  # type: ignore[no-any-return]
+            return reader.data.read({key: None})[key][box]  # type: ignore[no-any-return]
 
         keys = reader.model_keys()
         infos = {name: info for name, key in keys.items() if (info := reader.tensor_info(key))}

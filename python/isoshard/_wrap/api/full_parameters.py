@@ -18,7 +18,6 @@ from ..._torch.internals import (
     local_of,
     mark_as_sharded,
     parameter_slots,
-    unmark_as_sharded,
 )
 from ..parameters import stand_ins, subclasses
 from ..parameters.entries import Entry
@@ -73,9 +72,8 @@ class _Opened:
         self._module, self._units = module, named_units(module)
         holders = filter(None, (unit_holding(stand_ins.stored_for(p)) for p in module.parameters()))
         self.models = list(dict.fromkeys(unit.model for unit in [*self._units, *holders]))
-        if any(model.run_opened for model in self.models) or any(
-            p in each for each in _open for p in module.parameters()
-        ):
+        is_shown = any(parameter in wholes for wholes in _open for parameter in module.parameters())
+        if is_shown or any(model.run_opened for model in self.models):
             raise RuntimeError("isoshard: full_parameters is already open for this model. Use one context at a time.")
         self._wholes: dict[Tensor, _Whole] = {}
         self._kept: set[Tensor] = set()  # Those that stay in their slots, to be stored anew.
@@ -107,7 +105,7 @@ class _Opened:
         self._outline = outline_of(self._modules)
         self._marked = list(filter(is_marked_as_sharded, self._modules))
         for module in self._marked:
-            unmark_as_sharded(module)
+            mark_as_sharded(module, False)
 
     def require_same_structure(self) -> None:
         is_resized = any(whole.parameter.shape != whole.entry.stored.shape for whole in self._wholes.values())

@@ -1,5 +1,6 @@
 """The methods that wrapping gives a module."""
 
+import copy
 import functools
 import inspect
 import warnings
@@ -16,11 +17,11 @@ from torch.nn.utils import parametrize
 
 from ... import _C
 from ..._torch.internals import follow_new_class, not_traced
-from ..runtime import clearing, copying, fsdp2_state
+from ..runtime import clearing, fsdp2_state
 from ..runtime.handles import GatherHandle, ReductionHandle, finish_reductions
 from ..runtime.joining import Joining
 from ..runtime.model import Model, named_units
-from ..runtime.unit import Unit, unit_of
+from ..runtime.unit import UNIT_ATTRIBUTE, Unit, unit_of
 
 
 class WrappedModule:
@@ -72,7 +73,20 @@ class ReplicatedModule(WrappedModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """The copy is replicated too. Making it needs no other rank."""
-        return copying.copy_replicated(cast(nn.Module, self), memo, give_methods)
+        unit = self._isoshard_unit
+        is_first_member = not any(id(member) in memo for member in unit.modules)
+        unit.core.release()
+        # A parametrization's class lies on top of the wrapped one, and is kept.
+        is_parametrized = parametrize.is_parametrized(cast(nn.Module, self))
+        twin: Any = object.__new__(type(self) if is_parametrized else self._isoshard_plain_class)
+        memo[id(self)] = twin
+        state = {key: value for key, value in vars(self).items() if key not in (UNIT_ATTRIBUTE, "_compiled_call_impl")}
+        twin.__setstate__(copy.deepcopy(state, memo))
+        if not is_parametrized:
+            give_methods(twin, True)
+        if is_first_member:
+            _wrap_like(unit, copy.deepcopy(unit.modules, memo), copy.deepcopy(unit.ignored_parameters, memo))
+        return twin
 
     # These make it a `Joinable`.
 
@@ -287,3 +301,14 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
 def _run_gathered(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return module._isoshard_unit.run(module, method, args, kwargs)
+
+
+def _wrap_like(unit: Unit, modules: list[nn.Module], ignored: list[nn.Parameter]) -> None:
+    twin = Unit(modules, unit.placing, unit.policy, ignored)
+    cores = [each.core for each in Model(twin).units]
+    twin.broadcasts_buffers = unit.broadcasts_buffers
+    twin.groups[0].store.has_new_values = unit.groups[0].store.has_new_values
+    behaviour = unit.core.behaviour()
+    twin.configure(divide_factor=behaviour.divide_factor, widen_lookups=behaviour.widen_lookups)
+    declare = _C.Step.make_reproducible if unit.core.is_reproducible else _C.Unit.set_reduction_tree
+    declare(cores, unit.core.reduction_tree())

@@ -1,7 +1,7 @@
 """`stats`: what one rank has held, sent and waited for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from torch import Tensor, nn
 
@@ -81,6 +81,9 @@ class Stats:
     units: UnitTable = field(default=UnitTable(), repr=False)
 
 
+_TRAFFIC = [each.name for each in fields(Stats) if hasattr(_C.Traffic, each.name)]
+
+
 def stats(model: nn.Module) -> Stats:
     units = named_units(model)
     if not units:
@@ -89,19 +92,10 @@ def stats(model: nn.Module) -> Stats:
     traffic = [engine.traffic() for engine in {group.engine for unit in units for group in unit.groups}]
     return Stats(
         transport=next(iter(units)).engine.transport,
-        gathers=sum(unit.gathers for unit in each),
-        exchanges=sum(unit.exchanges for unit in each),
-        gathered_bytes=sum(unit.gathered_bytes for unit in each),
-        rounds=sum(engine.rounds for engine in traffic),
-        transfers=sum(engine.transfers for engine in traffic),
-        gather_bytes=sum(engine.gather_bytes for engine in traffic),
-        exchange_bytes=sum(engine.exchange_bytes for engine in traffic),
-        seconds_waiting=sum(engine.seconds_waiting for engine in traffic),
-        peak_buffer_bytes=sum(engine.peak_buffer_bytes for engine in traffic),
-        control_messages=sum(engine.control_messages for engine in traffic),
-        control_bytes=sum(engine.control_bytes for engine in traffic),
         launches=_C.count_launches(),
         units=each,
+        **{name: sum(getattr(unit, name) for unit in each) for name in ("gathers", "exchanges", "gathered_bytes")},
+        **{name: sum(getattr(engine, name) for engine in traffic) for name in _TRAFFIC},
     )
 
 

@@ -1,27 +1,24 @@
-"""`fully_shard` and `replicate`."""
+"""`fully_shard` and `replicate`, and what takes the place of torch's own two `replicate`s."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.distributed import fsdp
+from torch.distributed import ProcessGroup, fsdp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
 
 from ... import _C
-from ..._torch.internals import (
-    keep_our_backwards_on_the_calling_thread,
-    mark_as_sharded,
-    mesh_info_for,
-    with_real_tensors,
-)
+from ..._torch.internals import mark_as_sharded, mesh_info_for, with_real_tensors
 from ..parameters import buffers, unset, unshared
 from ..parameters.placing import Placing
 from ..parameters.shards import Cut
-from ..precision.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from ..runtime import clearing, emptying, fsdp2_state, listeners, replicas, stages, unsharded
+from ..precision.policies import MixedPrecisionPolicy
+from ..runtime import clearing, emptying, fsdp2_state, listeners, replicas, stages
 from ..runtime.engines import default_device_type, default_mesh, device_of, require_supported
-from ..runtime.model import Model, named_units, note_emptied
+from ..runtime.model import Model, named_units
 from ..runtime.unit import Unit, is_wrapped
 from ..shards import filling, shard_data, views
 from .modules import give_methods
@@ -32,7 +29,7 @@ _AS_STORED = MixedPrecisionPolicy()
 _NO_OFFLOAD = OffloadPolicy()
 
 # On import, since a model may be emptied before it is wrapped.
-emptying.watch(note_emptied)
+emptying.watch(Model.note_emptied)
 
 
 def fully_shard(
@@ -56,7 +53,7 @@ def fully_shard(
     may give experts a mesh of their own. docs/migrating.md compares each option with FSDP2's.
     """
     modules = _checked(module)
-    cut = _cut_for(default_mesh(default_device_type()) if mesh is None else mesh, dp_mesh_dims, offload_policy)
+    cut = _cut_for(mesh, dp_mesh_dims, offload_policy)
     _shard(modules, Placing(cut, choose=shard_placement_fn), mp_policy, ignored_params, reshard_after_forward)
     return module
 
@@ -75,7 +72,7 @@ def replicate_as_dtensors(
 ) -> Modules:
     """Torch's `replicate_with_fsdp.replicate`: `fully_shard` with one shard."""
     modules = _checked(module)
-    cut = _cut_for(default_mesh(default_device_type()) if mesh is None else mesh, dp_mesh_dims, offload_policy)
+    cut = _cut_for(mesh, dp_mesh_dims, offload_policy)
     if dp_mesh_dims is not None and not cut.is_uncut:
         raise ValueError("isoshard: replicate got dp_mesh_dims with a dimension to shard over. Use fully_shard.")
     _shard(modules, Placing(replace(cut, is_uncut=True)), mp_policy, ignored_params, reshard_after_forward=False)
@@ -106,7 +103,8 @@ def _shard(
 
 
 @with_real_tensors
-def _cut_for(mesh: DeviceMesh, dp_mesh_dims: Any, offload_policy: OffloadPolicy) -> Cut:
+def _cut_for(mesh: DeviceMesh | None, dp_mesh_dims: Any, offload_policy: OffloadPolicy) -> Cut:
+    mesh = default_mesh(default_device_type()) if mesh is None else mesh
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise TypeError(f"isoshard: offload_policy is {offload_policy!r}. Pass a CPUOffloadPolicy, or leave it out.")
     info = None if dp_mesh_dims is None else _data_parallel_part(mesh, dp_mesh_dims)
@@ -179,11 +177,11 @@ def replicate(
     cut = _replica_cut_for(mesh, modules, ignored)
     unit = _wrap(modules, Placing(cut, is_replicated=True), mp_policy, ignored)
     unit.broadcasts_buffers = bool(broadcast_buffers)
-    shared = [buffer for holder in unit.buffer_holders for buffer in holder.buffers(recurse=False)]
+    shared = [*unit.shared_buffers(), *(entry.stored for entry in unit.entries)]
     # A model on the meta device has no values yet. Its first forward does this.
-    if not unit.is_fake and not any(tensor.is_meta for tensor in [*shared, *(entry.stored for entry in unit.entries)]):
+    if not unit.is_fake and not any(tensor.is_meta for tensor in shared):
         _C.Unit.link([(unit.label, unit.core)])
-        unsharded.require_same([unit])
+        replicas.require_same_unsharded_parts([unit])
         replicas.keep_in_step([unit])
     return module
 
@@ -194,8 +192,7 @@ def follow_ddps_ignore_list(model: nn.Module) -> None:
         return
     inner = [unit for unit in named_units(model) if unit.placing.is_replicated]
     taken = {id(entry.stored) for unit in inner for entry in unit.entries}
-    holders = (holder for unit in inner if unit.broadcasts_buffers for holder in unit.buffer_holders)
-    taken |= {id(buffer) for holder in holders for buffer in holder.buffers(recurse=False)}
+    taken |= {id(buffer) for unit in inner if unit.broadcasts_buffers for buffer in unit.shared_buffers()}
     for name, module, attribute in named:
         if id(getattr(module, attribute)) in taken:
             raise RuntimeError(
@@ -239,11 +236,9 @@ def _wrap(
         unset.mark(module.get_parameter(name))
     for module in modules:
         give_methods(module, placing.is_replicated)
-    clearing.watch()
+    clearing.watch(unit)
     stages.watch()
     fsdp2_state.register(unit)
-    if placing.mesh.device_type != "cpu":
-        keep_our_backwards_on_the_calling_thread(_C.reaches_a_unit)
     if not placing.is_replicated:
         shard_data.watch()
         views.watch()
@@ -251,3 +246,33 @@ def _wrap(
     for include in listeners.after_wrapping:
         include(unit)
     return unit
+
+
+# They choose DDP's buckets and checks, or say where the model already is.
+_HARMLESS = {
+    *("bucket_cap_mb", "bucket_cap_mb_list", "gradient_as_bucket_view", "find_unused_parameters", "static_graph"),
+    *("check_reduction", "skip_all_reduce_unused_params", "batched_grad_copy", "device_id", "output_device"),
+}
+
+
+def replicate_like_ddp(
+    module: nn.Module,
+    ignored_modules: Iterable[nn.Module] | None = None,
+    *,
+    device_mesh: DeviceMesh | None = None,
+    process_group: ProcessGroup | None = None,
+    broadcast_buffers: bool = True,
+    **options: Any,
+) -> nn.Module:
+    """Torch's composable `replicate`, which takes DDP's arguments."""
+    if unknown := sorted(options.keys() - _HARMLESS):
+        raise NotImplementedError(f"isoshard: replicate does not support DDP's option {unknown[0]}. Leave it out.")
+    if device_mesh is None and process_group is not None:
+        device_mesh = DeviceMesh.from_group(process_group, next(module.parameters()).device.type)
+    left_out = [inner for child in ignored_modules or () for inner in child.modules()]
+    ignored = {parameter for child in left_out for parameter in child.parameters(recurse=False)}
+    for child in left_out:
+        unshared.note(child, dict(child.named_buffers(recurse=False)))
+    if any(isinstance(parameter, DTensor) for parameter in set(module.parameters()) - ignored):
+        return replicate_as_dtensors(module, mesh=device_mesh, ignored_params=ignored)
+    return replicate(module, mesh=device_mesh, ignored_params=ignored, broadcast_buffers=broadcast_buffers)

@@ -67,11 +67,13 @@ class Entry:
         parts = self.assembly.take_apart(values) if self.assembly else []
         self.part_count = len(parts)
         keeps_dtype = subclasses.holds_packed_bits(self.stored) or (is_assembled and not self.assembly)
+        if is_assembled:  # The engine reads only its dtype, device and shape.
+            values = torch.empty((), dtype=values.dtype, device=values.device).expand(values.shape)
         parameter = _C.StoredParameter(
             names=self.names,
             shape=self.part_shape if self.cut.parallel_mesh else self.shape,
             strides=self.strides,
-            values=_placeholder_for(values) if is_assembled else values,
+            values=values,
             requires_grad=self.requires_grad,
             compute_dtype=values.dtype if keeps_dtype else self.compute_dtype,
             is_written=any(slot.is_written for slot in self.slots),
@@ -124,16 +126,10 @@ class Entry:
         self.set_gathered(leaf if shown is leaf else as_parameter(shown))
 
     def set_gathered(self, gathered: Tensor) -> None:
-        has_own_attributes = self.cut.annotations is not None or (
-            is_wrapper(gathered) and type(gathered) is not DTensor
-        )
-        self.copy = Copy(gathered, self.stored, has_own_attributes=has_own_attributes)
+        is_subclass = is_wrapper(gathered) and type(gathered) is not DTensor
+        self.copy = Copy(gathered, self.stored, has_own_attributes=is_subclass or self.cut.annotations is not None)
         self.copy.show()
         self.gathered = gathered.requires_grad_(self.requires_grad)
-
-
-def _placeholder_for(wrapper: Tensor) -> Tensor:
-    return torch.empty((), dtype=wrapper.dtype, device=wrapper.device).expand(wrapper.shape)
 
 
 def make_entry(

@@ -41,14 +41,9 @@ def watch(modules: Iterable[nn.Module]) -> None:
     for name in RANDOM_FILLS if _watched else ():
         if name not in vars(Tensor):
             replace(Tensor, name, _noting(getattr(Tensor, name)))
-    if _watched:
-        _watch_orthogonal()
-
-
-@functools.cache
-def _watch_orthogonal() -> None:
-    """It is the one initialiser that draws into another tensor, and then copies."""
-    replace_everywhere(nn.init.orthogonal_, _noting(nn.init.orthogonal_))
+    # This is the one initialiser that draws into another tensor, and then copies.
+    if _watched and not hasattr(nn.init.orthogonal_, "notes_draws"):
+        replace_everywhere(nn.init.orthogonal_, _noting(nn.init.orthogonal_))
 
 
 def forget(modules: Mapping[nn.Module, str]) -> None:
@@ -73,9 +68,7 @@ def describe(prefixes: Mapping[nn.Module, str]) -> Draws:
             # Shards may differ in their number of rows, and still begin alike.
             local, coordinate = local_of(shard).detach(), shard.device_mesh.get_coordinate() or ()
             sample = (local[0] if local.ndim > 1 and local[0].numel() > 1 else local).flatten()[:_SAMPLE].cpu()
-            place = [
-                at for at, placement in zip(coordinate, shard.placements, strict=True) if not placement.is_replicate()
-            ]
+            place = [at for at, each in zip(coordinate, shard.placements, strict=True) if not each.is_replicate()]
             if not sample.eq(sample[0]).all():
                 draws[plain_name(prefix + name)] = repr(place), f"{state} {_C.fingerprint(sample.contiguous())}"
     return draws

@@ -48,13 +48,9 @@ def slots_in(modules: Sequence[tuple[str, nn.Module]], is_ignored: Callable[[Slo
     slots: dict[SlotKey, Slot] = {}
     for prefix, module in modules:
         is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        is_written = is_table and module.max_norm is not None
         for attribute, parameter in parameter_slots(module).items():
-            slot = Slot(
-                weakref.ref(module),
-                parameter_slots(module),
-                attribute,
-                is_written=is_table and module.max_norm is not None,
-            )
+            slot = Slot(weakref.ref(module), parameter_slots(module), attribute, is_written=is_written)
             if parameter is None or is_ignored(slot):
                 continue
             slots.setdefault(slot.key, slot).names.append(plain_name(prefix + attribute))

@@ -1,5 +1,6 @@
 """A unit's parameters as they lie in `nn.Module`s: the Python side of the engine's `ParameterStore`."""
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -44,10 +45,6 @@ class ModuleStore:
         # Runs once, when the engine next looks at the parameters.
         self._check: Callable[[], None] | None = None
         self._described: list[_C.StoredParameter] = []
-
-    @property
-    def slots(self) -> list[Slot]:
-        return [slot for entry in self.entries for slot in entry.slots]
 
     def take(self, slots: list[Slot]) -> None:
         """Makes these the store's slots, and shards what is in them. If it raises, the module is as it was."""
@@ -95,12 +92,10 @@ class ModuleStore:
         for entry in self.entries:
             for slot in entry.slots:
                 held = slot.holder.get(slot.attribute)
-                if held is not entry.stored and (
-                    held is None or not (held is entry.gathered or is_visitor(held, entry))
-                ):
+                if held is None or not (held is entry.stored or held is entry.gathered or is_visitor(held, entry)):
                     was_showing = self.shows_gathered
                     self.show_stored()
-                    self.take([slot for slot in self.slots if slot.holder.get(slot.attribute) is not None])
+                    self.take([s for each in self.entries for s in each.slots if s.holder.get(s.attribute) is not None])
                     if was_showing:
                         self.show_gathered()
                     return
@@ -121,16 +116,9 @@ class ModuleStore:
             if entry.cut.annotations is not None and entry.gathered is not None:
                 entry.cut.annotations.put_on(entry.gathered)
 
-    def stored_behind(self, shown: Tensor) -> Tensor | None:
-        """The parameter that this is the gathered copy of, if it is one."""
-        stored = stand_ins.stored_for(shown)
-        place = self.places.get(id(stored))
-        return stored if place is not None and self.entries[place].gathered is shown else None
-
     def _require_untied(self, parameter: Tensor, name: str) -> None:
         stored = stand_ins.stored_for(parameter)
-        if (store := store_of(stored)) not in (None, self):
-            assert store is not None
+        if (store := store_of(stored)) is not None and store is not self:
             raise ValueError(
                 f"isoshard: {name} is tied to '{store.entry_of(stored).names[0]}' of '{store.label}', which is in "
                 "another unit. Tie them before the first forward, under a wrapped module that contains both."
@@ -138,7 +126,6 @@ class ModuleStore:
 
     # The engine calls the rest: see include/isoshard/parameter_store.h. Its list has the entries, then their parts.
 
-    @never_compiled
     def describe(self) -> _C.Snapshot:
         self.snapshot = None
         self._run_check()
@@ -157,17 +144,14 @@ class ModuleStore:
         self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
         return self._take_snapshot()
 
-    @never_compiled
     def trainable(self) -> list[bool]:
         self._run_check()
         self._follow_freezing()
         return [entry.requires_grad for entry in self.entries] + [False] * self._part_count()
 
-    @never_compiled
     def parameter(self, index: int) -> Tensor | None:
         return self.entries[index].stored if index < len(self.entries) else None
 
-    @never_compiled
     def adopt(self, gathered: list[Tensor]) -> list[Tensor | None]:
         parts = gathered[len(self.entries) :]
         remaining = iter(parts)
@@ -176,7 +160,6 @@ class ModuleStore:
         self._take_snapshot()
         return [*(entry.gathered for entry in self.entries), *parts]
 
-    @never_compiled
     def show_gathered(self) -> None:
         self.shows_gathered = True
         for entry in self.entries:
@@ -190,44 +173,36 @@ class ModuleStore:
                     if slot.holder.get(slot.attribute) is entry.stored:
                         slot.holder[slot.attribute] = entry.gathered
 
-    @never_compiled
     def assembled(self, index: int) -> Tensor:
         entry = self.entries[index]
         return entry.stored if entry.gathered is None else entry.gathered
 
-    @never_compiled
     def unwrap_gradient(self, index: int, gradient: Any) -> Tensor:
         entry = self.entries[index]
         return plain_term(gradient, entry.cut, entry.stored.shape)
 
-    @never_compiled
     def show_stored(self) -> None:
         self._hide_copies(Copy.rest)
 
-    @never_compiled
     def release_copies(self) -> None:
         self._hide_copies(Copy.release)
         for entry in self.entries:
             if entry.assembly:
                 entry.assembly.release()
 
-    @never_compiled
     def show_gradients(self) -> None:
         for entry in self.entries:
             if entry.copy is not None:
                 entry.copy.rest()
 
-    @never_compiled
     def gradients(self) -> list[Tensor | None]:
         return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
 
-    @never_compiled
     def count_gradient_writes(self) -> int:
         """A write to a DTensor moves its own counter. One through `.data` moves none, so a step counts as one too."""
         gradients = (entry.stored.grad for entry in self.entries)
         return self.steps_on_accelerator + sum(version_of(gradient) for gradient in gradients if gradient is not None)
 
-    @never_compiled
     def set_gradients(self, gradients: list[Tensor | None]) -> None:
         for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
             if gradient is not None:
@@ -235,11 +210,9 @@ class ModuleStore:
                 if post_accumulate_hooks(entry.stored) or (entry.copy and entry.copy.post_accumulate_hooks()):
                     self._to_announce[index] = entry
 
-    @never_compiled
     def clear_gradient(self, index: int) -> None:
         self.entries[index].stored.grad = None
 
-    @never_compiled
     def announce_gradients(self) -> None:
         entries, self._to_announce = self._to_announce, {}
         for entry in entries.values():
@@ -277,6 +250,11 @@ class ModuleStore:
         for entry in self.entries:
             if entry.follow_freezing():
                 self.snapshot = None
+
+
+# The engine may call a store from inside a compiled forward.
+for _method in filter(inspect.isfunction, vars(ModuleStore).values()):
+    never_compiled(_method)
 
 
 def _show_stored(entry: Entry) -> None:

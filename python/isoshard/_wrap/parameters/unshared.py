@@ -1,7 +1,6 @@
 """The parameters and buffers that DDP is told to ignore. Under `replicate` too, each rank keeps its own."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,14 +9,10 @@ from ..._torch.internals import is_ignored_by_ddp, names_that_ddp_ignores
 _ATTRIBUTE = "_isoshard_unshared"
 
 
-class SharedBuffers(NamedTuple):
+def shared_buffers(module: nn.Module) -> Iterator[Tensor]:
     """Those of a module's own buffers that replicas keep alike."""
-
-    module: nn.Module
-
-    def buffers(self, recurse: bool) -> Iterator[Tensor]:
-        left_out = vars(self.module).get(_ATTRIBUTE, ())
-        return (buffer for name, buffer in self.module.named_buffers(recurse=recurse) if name not in left_out)
+    left_out = vars(module).get(_ATTRIBUTE, ())
+    return (buffer for name, buffer in module.named_buffers(recurse=False) if name not in left_out)
 
 
 def named_for_ddp(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -31,12 +26,8 @@ def named_for_ddp(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 
 def note(module: nn.Module, names: Iterable[str]) -> None:
-    """It is kept on the tensors' own module, so it holds for whichever unit takes that, and for copies."""
+    """The note is kept on the tensors' own module, so it holds for whichever unit takes that, and for copies."""
     vars(module)[_ATTRIBUTE] = frozenset(names).union(vars(module).get(_ATTRIBUTE, ()))
-
-
-def is_noted(module: nn.Module, name: str) -> bool:
-    return name in vars(module).get(_ATTRIBUTE, ())
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
@@ -44,5 +35,5 @@ def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
         parameter
         for module in (child for module in modules for child in module.modules())
         for name, parameter in module.named_parameters(recurse=False)
-        if is_noted(module, name)
+        if name in vars(module).get(_ATTRIBUTE, ())
     ]

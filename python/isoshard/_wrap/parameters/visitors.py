@@ -14,7 +14,7 @@ from .stand_ins import resolved
 
 
 def is_visitor(held: Tensor | None, entry: Entry) -> bool:
-    """For what one of the entry's slots holds. Assigning to a module takes a `Parameter`, and that is meant to stay."""
+    """`held` lies in one of the entry's slots. Assigning to a module takes a `Parameter`, which is meant to stay."""
     if held is None or held is entry.stored or held is entry.gathered:
         return False
     return not isinstance(held, nn.Parameter) or in_functional_call()
@@ -25,7 +25,7 @@ def for_forward(visitor: Tensor, entry: Entry, dtype: torch.dtype, divisor: floa
     if isinstance(visitor, DTensor):
         if entry.cut.parallel_mesh is not None or entry.assembly is not None:
             raise NotImplementedError(
-                f"isoshard: another shard cannot stand in for '{entry.names[0]}', which is tensor-parallel or "
+                f"isoshard: another shard cannot take the place of '{entry.names[0]}', which is tensor-parallel or "
                 "quantized. Copy the values into the parameter."
             )
         mesh = visitor.device_mesh

@@ -80,16 +80,11 @@ class _LookupMode(TorchFunctionMode):
         indices, table = options.pop("input"), options.pop("weight")
         if not table.requires_grad:
             return func(*args, **kwargs)
-        return _look_up(self.lookups, func, indices, table, args[2:], options)
+        return _look_up(self.lookups, func, indices, table, *args[2:], **options)
 
 
 def _look_up(
-    lookups: Lookups,
-    func: Callable[..., Tensor],
-    indices: Tensor,
-    table: Tensor,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    lookups: Lookups, func: Callable[..., Tensor], indices: Tensor, table: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     is_narrow = table.element_size() == 2
     if lookups.dtype == torch.bfloat16:

@@ -1,15 +1,12 @@
-"""The policy objects that `fully_shard` and `replicate` take."""
+"""The mixed-precision policy that `fully_shard` and `replicate` take."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 import torch
 from torch.distributed import fsdp
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ... import _C
-
-__all__ = ["CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy", "overrides_of", "precision_of"]
 
 _UNDERSTOOD = {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs", "param_dtype_override_fn"}
 

@@ -25,7 +25,8 @@ class _Contents(NamedTuple):
 
     @classmethod
     def of(cls, container: Any) -> "_Contents":
-        items = enumerate(container) if isinstance(container, list) else _dict_items(container)
+        pairs = container.items() if isinstance(container, dict) else ()
+        items = enumerate(container) if isinstance(container, list) else pairs
         fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
         slots = {field.name: getattr(container, field.name) for field in fields if hasattr(container, field.name)}
         return cls(dict(items), slots | getattr(container, "__dict__", {}))
@@ -59,10 +60,6 @@ class _Contents(NamedTuple):
         for name, value in self.attributes.items():
             if attributes.get(name, _MISSING) is not value:
                 object.__setattr__(container, name, value)
-
-
-def _dict_items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else ()
 
 
 class _Loan(NamedTuple):

@@ -7,7 +7,7 @@ that clear are wrapped, and do for other parameters exactly what they did.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..._torch.internals import map_inputs_of_backwards
-from ..._torch.patching import replace
+from ... import _C
+from ..._torch.internals import adapt_backwards
+from ..._torch.patching import around
 from ..parameters.stand_ins import resolved, stored_for, swap_in_stored_parameters
 from . import kept_gradients, replicas
 from .groups import Group
@@ -25,37 +26,40 @@ from .model import group_holding, live_groups, live_units, unit_holding
 from .reduction_tree import fan_in_of
 from .unit import Unit
 
-_steps_taken = 0
+steps_taken = 0  # By all optimizers of this process.
+_has_accelerator = False  # Whether any unit has been wrapped on one.
 
 
-def steps_taken() -> int:
-    """By all optimizers of this process."""
-    return _steps_taken
+def watch(unit: Unit) -> None:
+    global _has_accelerator
+    _has_accelerator |= unit.device.type != "cpu"
+    _install()
 
 
 @functools.cache
-def watch() -> None:
-    module_zero_grad, optimizer_zero_grad = nn.Module.zero_grad, Optimizer.zero_grad
-
-    @functools.wraps(module_zero_grad)
-    def zero_module(self: nn.Module, set_to_none: bool = True) -> None:
-        _finish_reductions()
-        module_zero_grad(self, set_to_none)
-        if _any_group_hides(set_to_none):
-            _clear(self.parameters(), set_to_none)
-
-    @functools.wraps(optimizer_zero_grad)
-    def zero_optimizer(self: Optimizer, set_to_none: bool = True) -> None:
-        _finish_reductions()
-        optimizer_zero_grad(self, set_to_none)
-        if _any_group_hides(set_to_none):
-            _clear(parameters_of(self), set_to_none)
-
-    replace(nn.Module, "zero_grad", zero_module)
-    replace(Optimizer, "zero_grad", zero_optimizer)
+def _install() -> None:
+    around(nn.Module, "zero_grad")(_zero_grad)
+    around(Optimizer, "zero_grad")(_zero_grad)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    map_inputs_of_backwards(resolved)
+    adapt_backwards(resolved, _needs_calling_thread)
+
+
+def _zero_grad(zero_grad: Callable[..., None], owner: nn.Module | Optimizer, set_to_none: bool = True) -> None:
+    _finish_reductions()
+    zero_grad(owner, set_to_none)
+    if _any_group_hides(set_to_none):
+        _clear(owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner), set_to_none)
+
+
+def _needs_calling_thread(outputs: Sequence[Any]) -> bool:
+    """Other backwards keep autograd's device threads.
+
+    Such a thread reports a failure before it lets go of the backward, so the caller could reach `zero_grad` while the
+    modules still show their gathered parameters. Ctrl-C would not reach it either.
+    """
+    # A `GradientEdge` has no tensor to start the search from.
+    return _has_accelerator and (not all(isinstance(each, Tensor) for each in outputs) or _C.reaches_a_unit(outputs))
 
 
 def note_synchronisation(unit: Unit) -> None:
@@ -143,19 +147,17 @@ def _require_not_opened(optimizer: Optimizer) -> None:
 
 def _end_trees_on_accelerators(optimizer: Optimizer) -> None:
     """There the engine cannot look at `.grad` without a wait, and so would miss its being cleared through `.data`."""
-    on_accelerators = (unit for unit in [*live_units.values()] if unit.device.type != "cpu")
-    watched = {
-        group for unit in on_accelerators if unit.core.is_reproducible or fan_in_of(unit) for group in unit.groups
-    }
+    units = (unit for unit in [*live_units.values()] if unit.device.type != "cpu")
+    watched = {group for unit in units if unit.core.is_reproducible or fan_in_of(unit) for group in unit.groups}
     for group in _places_by_group(parameters_of(optimizer)) if watched else ():
         group.store.steps_on_accelerator += group in watched
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    global _steps_taken
+    global steps_taken
     if torch.compiler.is_compiling():
         return
-    _steps_taken += 1
+    steps_taken += 1
     _note_step(optimizer, has_ended=True)
     _end_trees_on_accelerators(optimizer)  # Not before the step, whose closure may hold the tree's last backward.
     # A closure may hold the backward that exchanges.

@@ -1,7 +1,6 @@
 """Keeps a model from computing with memory that `to_empty` gave it, and that nothing has filled since."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,10 +8,11 @@ from torch import nn
 from ..._torch.patching import around
 from ..parameters import buffers, local_draws
 from ..parameters.slots import plain_name, walk
+from .engines import share_json
 from .unit import Unit, is_wrapped, unit_of
 
 
-def watch(note: Callable[[nn.Module, list[nn.Module]], None]) -> None:
+def watch(note: Callable[[nn.Module, set[nn.Module]], None]) -> None:
     """`note` hears of each call, with the modules that it emptied."""
 
     @around(nn.Module, "to_empty")
@@ -21,21 +21,27 @@ def watch(note: Callable[[nn.Module, list[nn.Module]], None]) -> None:
         emptied = list(module.modules()) if recurse else [module]
         buffers.note_emptied(emptied)
         local_draws.watch(emptied)
-        note(module, emptied)
+        note(module, set(emptied))
         return result
 
 
 def require_filled(root: Unit, outer: nn.Module | None, *, is_alone: bool) -> None:
     """Collective, unless `is_alone`. `outer` is an unwrapped module around the root, which was emptied with it."""
-    named = dict(_modules_to_check(root, outer))
+
+    def is_elsewhere(module: nn.Module) -> bool:
+        """Other models under `outer` have first forwards of their own."""
+        return is_wrapped(module) and getattr(unit_of(module), "model", None) is not root.model
+
+    tops = root.modules if outer is None else [*root.modules, outer]
+    named = {module: prefix for top in tops for prefix, module in walk(top, is_elsewhere)}
     empty = [
         plain_name(prefix + name)
         for module, prefix in named.items()
         for name, _ in buffers.own_tensors(module)
         if buffers.was_emptied(module) and buffers.is_uninitialised(module, name)
     ]
-    own = json.dumps([empty[:1], len(empty), local_draws.describe(named)]).encode()
-    reports = list(map(json.loads, [own] if is_alone else root.engine.share("the check for empty tensors", own)))
+    own: list[Any] = [empty[:1], len(empty), local_draws.describe(named)]
+    reports = [own] if is_alone else share_json(root.engine, "the check for empty tensors", own)
     label = root.label if outer is None else type(outer).__name__
     for rank, (first, count, _) in enumerate(reports):
         if count:
@@ -51,13 +57,3 @@ def require_filled(root: Unit, outer: nn.Module | None, *, is_alone: bool) -> No
         )
     buffers.forget(named)
     local_draws.forget(named)
-
-
-def _modules_to_check(root: Unit, outer: nn.Module | None) -> Iterator[tuple[nn.Module, str]]:
-    """Each with the prefix of its tensors' names. Other models under `outer` have first forwards of their own."""
-
-    def is_elsewhere(module: nn.Module) -> bool:
-        return is_wrapped(module) and getattr(unit_of(module), "model", None) is not root.model
-
-    for top in root.modules if outer is None else [*root.modules, outer]:
-        yield from ((module, prefix) for prefix, module in walk(top, is_elsewhere))

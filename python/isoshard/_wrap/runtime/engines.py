@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ... import _C
 from ..._torch import internals
-from .exiting import wait_for_workers_at_exit
+from .exiting import WaitsForWorkersWhenFreed
 
 _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -24,11 +25,11 @@ _world_meshes: dict[tuple[dist.ProcessGroup | None, str], DeviceMesh] = {}
 _flat_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
 # The groups of a mesh's dimensions, by the flat group and their places in it.
 _subgroups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup] = {}
-atexit.register(_subgroups.clear)
-atexit.register(_flat_groups.clear)
-atexit.register(_engines.clear)
-atexit.register(_world_meshes.clear)
-wait_for_workers_at_exit()
+_CACHES: list[dict[Any, Any]] = [_subgroups, _flat_groups, _engines, _world_meshes]
+for _cache in _CACHES:
+    atexit.register(_cache.clear)
+# Any exit handler may run a collective. Python frees their arguments after the last of them, and then shuts down.
+atexit.register(id, WaitsForWorkersWhenFreed())
 
 
 def default_device_type() -> str:
@@ -108,6 +109,11 @@ def engine_on(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engin
     return _engines[key]
 
 
+def share_json(engine: _C.Engine, purpose: str, value: object) -> list[Any]:
+    """Collective. Returns every rank's value."""
+    return [json.loads(message) for message in engine.share(purpose, json.dumps(value).encode())]
+
+
 def lend_subgroups(mesh: DeviceMesh) -> None:
     """Lets the engine run HSDP's transfers on the mesh's own groups."""
     if (flat := group_of(mesh)) is None or min(mesh.shape) == 1 or mesh.ndim == 1:
@@ -165,8 +171,7 @@ def _connect(group: dist.ProcessGroup | None, device: torch.device) -> _C.Engine
 
 def _forget_destroyed_groups() -> None:
     outdated = {flat for (flat, _), group in _subgroups.items() if internals.is_destroyed(group)}
-    caches: list[dict[Any, Any]] = [_engines, _subgroups, _world_meshes, _flat_groups]
-    for cache in caches:
+    for cache in reversed(_CACHES):
         for key in [key for key in cache if key[0] is not None]:
             # An engine holds the subgroups that it was lent. A flat group outlives them.
             if internals.is_destroyed(key[0]) or (key[0] in outdated and cache is not _flat_groups):

@@ -6,7 +6,6 @@ help, since a mesh or a DTensor keeps it and its threads alive. Torch has no cal
 kernel whether they are asleep.
 """
 
-import atexit
 import contextlib
 import sys
 import time
@@ -16,12 +15,7 @@ _WORKERS = ("pt_gloo_runloop", "pt_autograd_")
 _LONGEST_WAIT = 10  # Seconds. A script that has failed may leave a collective running.
 
 
-def wait_for_workers_at_exit() -> None:
-    # Any exit handler may run a collective. Python frees their arguments after the last of them, and then shuts down.
-    atexit.register(id, _WaitsWhenFreed())
-
-
-class _WaitsWhenFreed:
+class WaitsForWorkersWhenFreed:
     def __del__(self) -> None:
         deadline, seen = time.monotonic() + _LONGEST_WAIT, _workers()
         while seen and time.monotonic() < deadline:

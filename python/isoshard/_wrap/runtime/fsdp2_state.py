@@ -181,22 +181,17 @@ def register(unit: Unit) -> None:
         register_state(module, state)
 
 
-def state_of(module: nn.Module) -> Any:
+_stock_functions: list[Any] = [fsdp.fully_shard, replicate_namespaces()[1][0].replicate]
+
+
+def state_of(module: nn.Module, stock_lookup: Callable[[nn.Module], Any] = _stock_functions[0].state) -> Any:
     """`fully_shard.state`."""
     unit = unit_of(module)
-    return _stock_state_of(module) if unit is None else unit.fsdp2_state
-
-
-_stock_state_of = fsdp.fully_shard.state  # type: ignore[attr-defined]
-_stock_functions: list[Any] = [fsdp.fully_shard, replicate_namespaces()[1][0].replicate]
+    return stock_lookup(module) if unit is None else unit.fsdp2_state
 
 
 @functools.cache
 def _redirect_stock_lookups() -> None:
     """Trainers, and torch's own pipelines, may have imported FSDP2's functions for that alone."""
     for function in _stock_functions:
-        function.state = functools.partial(_ours_or, function.state)
-
-
-def _ours_or(stock_lookup: Callable[[nn.Module], Any], module: nn.Module) -> Any:
-    return stock_lookup(module) if unit_of(module) is None else state_of(module)
+        function.state = functools.partial(state_of, stock_lookup=function.state)

@@ -3,7 +3,6 @@
 A rank that has run out has *joined*. Each forward on the others tells it what to take part in.
 """
 
-import json
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from ... import _C
 from ..._torch.internals import is_joining, set_not_joining
 from . import replicas
+from .engines import share_json
 from .model import Model
 
 
@@ -31,9 +31,8 @@ class Joining(JoinHook):
         self._joinable, self._model = joinable, model
         self._engine = model.root.engine
         self._step = _C.Step(self._engine, [unit.core for unit in model.units], None, None)
-        self._averaging = (
-            [] if divides_by_all_ranks else [u for u in model.units if not u.core.behaviour().divide_factor]
-        )
+        averaging = [unit for unit in model.units if not unit.core.behaviour().divide_factor]
+        self._averaging = [] if divides_by_all_ranks else averaging
         self._exchanges_before: int | None = None  # Set while joined ranks may be waiting for a backward.
         model.join_forward = self._before_forward
 
@@ -75,8 +74,8 @@ class Joining(JoinHook):
 
     def _meet(self, own: _Intent | None) -> tuple[_Intent, int]:
         """Returns what the ranks that have not joined are doing, and their number."""
-        messages = self._engine.share("a forward under Join", json.dumps(own).encode())
-        intents = {rank: _Intent(*intent) for rank, intent in enumerate(map(json.loads, messages)) if intent}
+        messages = share_json(self._engine, "a forward under Join", own)
+        intents = {rank: _Intent(*intent) for rank, intent in enumerate(messages) if intent}
         if len(set(intents.values())) > 1:
             raise RuntimeError(
                 "isoshard: under Join, some ranks ran this forward under no_sync or no_grad, and some did not. Do the "

@@ -14,7 +14,7 @@ from ..parameters.slots import outline_of, plain_name
 from ..parameters.store import store_of
 from ..precision import boundaries
 from ..precision.policies import overrides_of
-from . import emptying, means, replicas, ties, unsharded
+from . import emptying, means, replicas, ties
 from .groups import Group
 from .unit import Forward, Unit, unit_of
 
@@ -26,7 +26,7 @@ _units_by_store: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDicti
 
 
 def unit_holding(parameter: Tensor) -> Unit | None:
-    """For a stored parameter."""
+    """`parameter` is a stored one."""
     store = store_of(parameter)
     return None if store is None else _units_by_store.get(id(store))
 
@@ -88,11 +88,13 @@ class Model:
         if self._unsure_means and (torch.is_grad_enabled() or in_custom_forward()):
             self._unsure_means = means.require_clear(self._unsure_means)
 
-    def note_emptied(self, outer: nn.Module, modules: set[nn.Module]) -> None:
-        """`outer.to_empty` has reached those modules, which may be another model's."""
-        if outer not in self.root.modules and self.root.modules[0] in modules:
-            self._emptied_with = weakref.ref(outer)
-        self._may_be_empty = self._may_be_empty or not modules.isdisjoint(self._modules)
+    @staticmethod
+    def note_emptied(outer: nn.Module, modules: set[nn.Module]) -> None:
+        """Tells every model that `outer.to_empty` has reached those modules."""
+        for model in [cast(Model, root.model) for root in _roots]:
+            if outer not in model.root.modules and model.root.modules[0] in modules:
+                model._emptied_with = weakref.ref(outer)
+            model._may_be_empty = model._may_be_empty or not modules.isdisjoint(model._modules)
 
     def take_turn_for_buffers(self) -> bool:
         """Whether this forward copies them. As under DDP, it does unless the last ran without synchronisation."""
@@ -113,7 +115,7 @@ class Model:
         self._is_introduced = True
 
     def settle_ties(self) -> None:
-        """For those that were made after wrapping. Later ones are not looked for, which would slow each step."""
+        """Settles ties that were made after wrapping. Later ones are not looked for, which would slow each step."""
         for unit in ties.settle(self.units, may_wait=False) if self._outline is None else ():
             unit.take_parameters()
 
@@ -155,7 +157,7 @@ class Model:
         with outside_function_modes():
             emptying.require_filled(self.root, outer, is_alone=is_alone)
             if not is_alone:
-                unsharded.require_same(self.units)
+                replicas.require_same_unsharded_parts(self.units)
         self._may_be_empty = False
 
     def _find_units(self) -> None:
@@ -175,9 +177,3 @@ class Model:
         for pattern in dict.fromkeys(pattern for unit in self.units for pattern in overrides_of(unit.policy)):
             users = [unit for unit in self.units + relatives if pattern in overrides_of(unit.policy)]
             _C.require_match(pattern, [name for unit in users for entry in unit.entries for name in entry.names])
-
-
-def note_emptied(outer: nn.Module, modules: list[nn.Module]) -> None:
-    reached = set(modules)
-    for root in [*_roots]:
-        cast(Model, root.model).note_emptied(outer, reached)

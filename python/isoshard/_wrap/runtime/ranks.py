@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -22,25 +23,18 @@ class KnownFault(RuntimeError):
     """An error that keeps its class on every rank, so that all can handle it alike."""
 
 
-class Task:
-    """A step that runs on a thread of its own."""
+def start_task(step: Callable[[], Result]) -> Future[Result]:
+    """Runs the step on a thread of its own. Unlike a pool's, that thread does not hold up the exit."""
+    task: Future[Result] = Future()
 
-    def __init__(self, step: Callable[[], Any]) -> None:
-        self.result: Any = None
-        self.failure: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(step,), name="isoshard", daemon=True)
-        self._thread.start()
-
-    def _run(self, step: Callable[[], Any]) -> None:
+    def run() -> None:
         try:
-            self.result = step()
-        except Exception as error:
-            self.failure = error
+            task.set_result(step())
+        except BaseException as error:
+            task.set_exception(error)
 
-    def wait(self, seconds: float | None = None) -> bool:
-        """Returns whether it has ended."""
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+    threading.Thread(target=run, name="isoshard", daemon=True).start()
+    return task
 
 
 class Ranks:
@@ -90,22 +84,16 @@ class Ranks:
         outcomes = self._share(outcome)
         for rank, (kind, message) in enumerate(outcomes):
             if message is not None:
-                raise kind(self._blame(rank, message)) from failure
+                where = f" (seen on rank {rank})" if rank else ""
+                raise kind(f"isoshard: {message.removeprefix('isoshard: ')}{where}") from failure
         return [result for result, _ in outcomes]
 
-    def wait_for(self, task: Task) -> list[Any]:
+    def wait_for(self, task: Future[Any]) -> list[Any]:
         """As `each`, for steps that may take longer than a rank would wait for another."""
-
-        def look() -> tuple[bool, Any]:
-            has_ended = task.wait(1)
-            if task.failure is not None:
-                raise task.failure
-            return has_ended, task.result
-
         while True:
-            have_ended, results = zip(*self.each(look), strict=True)
-            if all(have_ended):
-                return list(results)
+            results = self.each(lambda: [task.result()] if wait([task], 1).done else [])
+            if all(results):
+                return [result for (result,) in results]
 
     def first(self, step: Callable[[], Result]) -> Result:
         """Runs `step` on rank 0, and gives every rank its result."""
@@ -118,7 +106,3 @@ class Ranks:
         if self._group is not None:
             dist.all_gather_object(values, value, self._group)
         return values
-
-    def _blame(self, rank: int, message: str) -> str:
-        where = f" (seen on rank {rank})" if rank else ""
-        return f"isoshard: {message.removeprefix('isoshard: ')}{where}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..._torch.internals import is_wrapper, parameter_slots
+from ..parameters.stand_ins import stored_for
 from .groups import Group
 
 
@@ -34,7 +35,9 @@ def watch(module: nn.Module, group: Group) -> None:
 def _after_saving(group: Group, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """A unit that is running stays gathered, as when a hook or a signal's handler saves."""
     for name, shown in parameter_slots(module).items():
-        if shown is not None and prefix + name in state and (stored := group.store.stored_behind(shown)) is not None:
+        if shown is None or prefix + name not in state or id(stored := stored_for(shown)) not in group.store.places:
+            continue
+        if group.store.entry_of(stored).gathered is shown:
             state[prefix + name] = stored if state[prefix + name] is shown else stored.detach()
 
 

@@ -19,7 +19,7 @@ from ..parameters.placing import Placing
 from ..parameters.slots import Slot, SlotKey, slots_in, walk
 from ..parameters.stand_ins import stored_for
 from ..parameters.store import store_of
-from ..parameters.unshared import SharedBuffers
+from ..parameters.unshared import shared_buffers
 from ..precision import lookups
 from ..precision.policies import precision_of
 from . import fake_tensors, listeners, state_dicts, transforms
@@ -95,7 +95,7 @@ class Unit:
         self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
-        self.buffer_holders: list[SharedBuffers] = []
+        self._buffer_holders: list[nn.Module] = []
 
     def attach(self) -> None:
         self.take_parameters()
@@ -121,6 +121,9 @@ class Unit:
     @property
     def ignored_parameters(self) -> list[nn.Parameter]:
         return [slot.held for slot in self._ignored_slots.values() if slot.holder.get(slot.attribute) is not None]
+
+    def shared_buffers(self) -> list[Tensor]:
+        return [buffer for module in self._buffer_holders for buffer in shared_buffers(module)]
 
     def configure(self, **changes: object) -> None:
         """Sets fields of the engine's `Behaviour`, for every group."""
@@ -314,12 +317,12 @@ class Unit:
         lent = dict.fromkeys(filter(None, (slot.module() for slot in self.lent.values())))
         tables = [module for module in owned | lent if lookups.is_table(module)]
         self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.lenders]
-        holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
-        self.buffer_holders = [*map(SharedBuffers, holders)]
+        self._buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
         for table in tables:
             lookups.intercept(table)
-        for module in holders:
-            self._move_buffers(module)
+        for buffer in (buffer for module in self._buffer_holders for buffer in module.buffers(recurse=False)):
+            if not buffer.is_meta and buffer.device != self.device:
+                buffer.data = buffer.data.to(self.device)
         for module in owned | lent:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
@@ -341,22 +344,13 @@ class Unit:
     def _awaits_lender(self, slot: Slot) -> bool:
         """Its parameter is another unit's, and no unit around both has been made yet."""
         store = store_of(stored_for(slot.held))
-        return (
-            store is not None
-            and not any(group.store is store for group in self.groups)
-            and slot.key not in {key for group in self.groups for key in group.store.cuts}
-        )
+        return store is not None and not any(own.store is store or slot.key in own.store.cuts for own in self.groups)
 
     def _is_ignored(self, slot: Slot) -> bool:
         """A slot stays ignored when its parameter is replaced."""
         if slot.held in self._ignored:
             self._ignored_slots[slot.key] = slot
         return slot.key in self._ignored_slots
-
-    def _move_buffers(self, module: nn.Module) -> None:
-        for buffer in module.buffers(recurse=False):
-            if not buffer.is_meta and buffer.device != self.device:
-                buffer.data = buffer.data.to(self.device)
 
     def notice_replacements(self) -> None:
         if self.model.run_opened is None:

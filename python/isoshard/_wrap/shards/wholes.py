@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from ... import _C
-from ..._torch.internals import completed, handle, is_fake, local_of, make_dtensor, scalar_reader
+from ..._torch.internals import completed, is_fake, local_of, make_dtensor
 from ..runtime.model import live_groups
 
 
@@ -39,16 +39,12 @@ def replicated_on(mesh: DeviceMesh, whole: Tensor) -> Tensor:
     return make_dtensor(whole, mesh, (Replicate(),) * mesh.ndim, whole.shape)
 
 
-def read_whole_numbers() -> None:
+def read_whole_number(operator: Any, args: tuple[DTensor], _: object) -> Any:
     """DTensor's `item`, `float` and `bool` give this rank's part of a sum over shards, such as a gradient's norm."""
-
-    def read(operator: Any, args: tuple[DTensor], _: object) -> Any:
-        (number,) = args
-        is_part = not all(placement.is_replicate() for placement in number.placements)
-        if not is_part or (engine := engine_of(number)) is None:
-            return operator(local_of(number))
-        # A rank that reads alone gets an error from this round, where the sum would hang.
-        engine.share("item() of a sum over shards, which every rank must call", b"")
-        return operator(whole_of(number))
-
-    handle(scalar_reader(), read)
+    (number,) = args
+    is_part = not all(placement.is_replicate() for placement in number.placements)
+    if not is_part or (engine := engine_of(number)) is None:
+        return operator(local_of(number))
+    # A rank that reads alone gets an error from this round, where the sum would hang.
+    engine.share("item() of a sum over shards, which every rank must call", b"")
+    return operator(whole_of(number))
