@@ -68,7 +68,7 @@ class Save:
     ) -> None:
         self._ranks, self._run = ranks, run
         self._is_whole_job = ranks.are_whole_job  # The process group may be gone before the save ends.
-        self._staging: str | None = None
+        self._staging = ""  # The staging folder's name, from `begin` until `discard`.
         self.is_abandoned = threading.Event()
         intents = ranks.each(lambda: self._prepare(path, modules, listed, extra))
         if len(paths := {intent.path for intent in intents}) > 1:
@@ -124,7 +124,6 @@ class Save:
                 self._ranks.each(self.write)
                 self._ranks.first(self.commit)
                 if not self._is_whole_job:
-                    assert self._staging is not None
                     parts.commit(self._home, self._staging, self._name, self._ranks)
         finally:
             self.discard()
@@ -140,25 +139,22 @@ class Save:
     def begin(self, snapshots: writing.Snapshots | None = None) -> None:
         """With `snapshots`, the model may change as soon as it returns."""
 
-        def begin_own() -> tuple[str, str] | None:
+        def begin_own() -> tuple[str, str]:
             self._pieces = writing.pieces_of(*_flattened(self._state), self._ranks.count, self._writes_plain)
             self._state = {}
             if snapshots is not None:
                 snapshots.take(self._pieces)
             if self._ranks.rank:
-                return None
+                return "", ""
             name = (self._run or "whole") if self._is_whole_job else parts.name_of_next_save(self._home)
             self._home.require_replaceable()
             self._staging = home.new_staging_name(name)
             self._home.stage(self._staging)
             return name, self._staging
 
-        begun = self._ranks.each(begin_own)[0]
-        assert begun is not None
-        self._name, self._staging = begun
+        self._name, self._staging = self._ranks.each(begin_own)[0]
 
     def write(self) -> None:
-        assert self._staging is not None
         rank, staging = self._ranks.rank, self._home.path / self._staging
         try:
             if rank:
@@ -176,7 +172,6 @@ class Save:
 
     def commit(self) -> None:
         """On rank 0. A slice of the job only seals its part."""
-        assert self._staging is not None
         staging = self._home.path / self._staging
         written = [self._receipt, *receipts.collect(staging, self._ranks.count, self.is_abandoned)]
         known = fingerprints.merged(receipt.fingerprints for receipt in written)
@@ -193,8 +188,8 @@ class Save:
 
     def discard(self) -> None:
         """Removes what this save has staged. The committed checkpoint stays."""
-        if self._ranks.rank == 0 and self._staging is not None:
-            staging, self._staging = self._staging, None
+        if self._ranks.rank == 0 and self._staging:
+            staging, self._staging = self._staging, ""
             self._home.discard(staging)
 
 

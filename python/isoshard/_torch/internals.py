@@ -652,11 +652,6 @@ def raisers_of_dispatch_errors() -> list[tuple[type, str]]:
     return [(kind, name) for name in vars(kind) if name.startswith("_propagate_op_sharding")]
 
 
-def writes_to_first_argument(operator: Any) -> bool:
-    first = operator._schema.arguments[0].alias_info
-    return first is not None and first.is_write
-
-
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [
         args[place] if place < len(args) else kwargs.get(argument.name)

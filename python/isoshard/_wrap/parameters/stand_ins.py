@@ -142,7 +142,7 @@ def mark_shard(stored: Tensor, original: Tensor) -> None:
 
 
 def retire(original: Tensor, stored: Tensor, name: str) -> None:
-    """For a parameter that has been sharded, and that the user may still hold."""
+    """Makes a stand-in of a parameter that has been sharded, and that the user may still hold."""
 
     # A custom autograd function is given the tensor itself, whatever its class.
     def refuse(gradient: Tensor) -> NoReturn:
@@ -212,7 +212,8 @@ def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:
             if not isinstance(parameter, _Forwarding) and (is_compiling or id(parameter) not in _stored_by_copy):
                 continue
             stored, state = stored_for(parameter), optimizer.state.get(parameter, {})
-            if any(_is_whole_state(value, stored) for value in state.values()):
+            tensors = (value for value in state.values() if isinstance(value, Tensor) and value.ndim)
+            if any(isinstance(t, DTensor) != isinstance(stored, DTensor) or t.shape != stored.shape for t in tensors):
                 raise RuntimeError(
                     "isoshard: this optimizer has state for a parameter that has since been sharded. "
                     "Make the optimizer after wrapping the model."
@@ -220,9 +221,3 @@ def swap_in_stored_parameters(optimizer: torch.optim.Optimizer) -> None:
             group["params"][index] = stored
             if optimizer.state.pop(parameter, None):
                 optimizer.state[stored] = state
-
-
-def _is_whole_state(value: object, stored: Tensor) -> bool:
-    if not isinstance(value, Tensor) or not value.ndim:
-        return False
-    return isinstance(value, DTensor) != isinstance(stored, DTensor) or value.shape != stored.shape

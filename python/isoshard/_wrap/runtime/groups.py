@@ -23,10 +23,9 @@ class Group:
             self.engine, self.store, placing.is_replicated, precision, placing.replicas, device
         )
 
-    def configure(self, **changes: object) -> _C.Behaviour:
+    def configure(self, **changes: object) -> None:
         """Sets fields of the engine's `Behaviour`."""
         behaviour = self.core.behaviour()
         for name, value in changes.items():
             setattr(behaviour, name, value)
         self.core.set_behaviour(behaviour)
-        return behaviour

@@ -11,7 +11,9 @@ class GatherHandle(fsdp.UnshardHandle):
     def __init__(self, unit: Unit) -> None:
         self._units = unit.with_lenders()
         for each in self._units:
-            each.start_gather()
+            each.model.link()
+            if not each.is_fake:
+                each.core.start_gather()
 
     def wait(self) -> None:
         for unit in self._units:
@@ -31,6 +33,6 @@ class ReductionHandle(getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandl
 
 
 def finish_reductions() -> None:
-    """For before `.grad` is used or cleared, in case the user has not waited."""
+    """Call it before `.grad` is used or cleared, in case the user has not waited."""
     for handle in list(_unfinished):
         handle.wait()

@@ -9,17 +9,12 @@ from ... import _C
 from ..._torch.internals import (
     base_of,
     in_forward_mode,
-    in_transform,
     outside_transforms,
     transform_runs_a_backward,
     under_transforms,
 )
 from ..._torch.pytrees import map_tensors, tensors_in
 from ..parameters.stand_ins import stored_for
-
-
-def is_active() -> bool:
-    return in_transform() or in_forward_mode()
 
 
 def end_forward(unit: _C.Unit, output: Any, more_follows: bool) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 
 from ... import _C
-from ..._torch.internals import is_fake, not_traced, outside_transforms, parameter_slots
+from ..._torch.internals import in_forward_mode, in_transform, is_fake, not_traced, outside_transforms, parameter_slots
 from ..._torch.pytrees import cast_float, map_tensors, tensors_in
 from ..parameters import visitors
 from ..parameters.entries import Entry
@@ -203,13 +203,8 @@ class Unit:
         self.core.gather()
         self._prepare_gathered()
 
-    def start_gather(self) -> None:
-        self.model.link()
-        if not self.is_fake:
-            self.core.start_gather()
-
     def finish_gather(self) -> None:
-        """It does nothing if a forward or `release` has come since `start_gather`."""
+        """It does nothing if a forward or `release` has come since the gather was started."""
         if self.is_fake:
             self.gather()
         elif self.core.finish_gather():
@@ -275,7 +270,7 @@ class Unit:
     def _end_uncompiled(self, output: Any, more_follows: bool) -> Any:
         if self.is_fake:
             return output
-        if transforms.is_active():
+        if in_transform() or in_forward_mode():
             return transforms.end_forward(self.core, output, more_follows)
         tensors = tensors_in(output)
         results = self.core.after_forward(tensors, more_follows)

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from ... import _C
-from ..._torch import internals
-from ..._torch.internals import handle, local_of, without_handler
+from ..._torch.internals import handle, local_of, without_handler, written_by
 from ..._torch.patching import replace_everywhere
 from ..._torch.pytrees import map_tensors
 from ..parameters.local_draws import RANDOM_FILLS
@@ -106,7 +105,7 @@ def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     reads_values = operator.overloadpacket.__name__ in _DRAWS_FROM
     first = map_tensors(whole_of, args[0]) if reads_values else _room_for_whole(shard)
     whole = operator(first, *map_tensors(whole_of, args[1:]), **kwargs)
-    if not internals.writes_to_first_argument(operator):
+    if not written_by(operator, args, kwargs):
         return placed_like(whole, shard)
     local_of(shard).copy_(_rows_of(whole, shard))
     return shard
