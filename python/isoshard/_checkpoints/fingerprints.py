@@ -1,6 +1,6 @@
 """Finds ranks that save different values under one name.
 
-Of values with one name, a checkpoint keeps the lowest rank's. That is right for replicas, and would lose an expert that
+A checkpoint keeps the lowest rank's value under each name. That is right for replicas, and would lose an expert that
 each rank has its own of, or a pipeline stage whose layers are named like another's.
 """
 

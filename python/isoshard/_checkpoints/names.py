@@ -91,7 +91,7 @@ class Models:
 
 
 def digest(names: Iterable[str]) -> str:
-    """For comparing long lists between many ranks."""
+    """Ranks compare this in place of a long list."""
     return hashlib.sha256(repr(list(names)).encode()).hexdigest()[:16]
 
 

@@ -133,7 +133,7 @@ def _try_to_commit(home: AnyHome, staging: str, save_name: str, rank: int) -> st
 
 
 def _merge(parts: list[Metadata]) -> Metadata:
-    """Of values with one name it keeps the first."""
+    """Where several parts have a value under one name, the first part's is kept."""
     labels: list[Label] = [_label_of(part) for part in parts]
     if any(label["shards"] for label in labels):
         require_same_shards([label["shards"] for label in labels])

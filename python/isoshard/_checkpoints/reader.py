@@ -26,7 +26,7 @@ ATTEMPTS = 20
 class _SeenCheckpoint(NamedTuple):
     """What one rank finds."""
 
-    checksum: Checksum  # Of the index.
+    checksum: Checksum  # The index's.
     has_manifest: bool
     path: str
     inode: int  # With the path, it tells copies apart.

@@ -53,7 +53,7 @@ def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> lis
 
 
 def index_of(receipts: Sequence[Receipt]) -> tuple[Metadata, Manifest]:
-    """Of pieces that several ranks have written, it keeps the lowest rank's."""
+    """Where several ranks have written a piece, the index names the lowest rank's."""
     index = empty_index()
     infos, places = index.state_dict_metadata, index.storage_data
     for receipt in receipts:

@@ -95,7 +95,7 @@ class Run:
         return []
 
     def require_no_steps(self) -> None:
-        """For the other ranks, once rank 0 has found none."""
+        """The other ranks call it, once rank 0 has found none."""
         if steps := finished_in(self._folder):
             raise RuntimeError(
                 f"{self._folder} has step {max(steps)}, which rank 0 does not see. Give all ranks the same folder, on "

@@ -210,7 +210,7 @@ def flush(path: Location) -> None:
 
 
 def once_visible(folder: Location, look: Callable[[], Result], gives_up: Callable[[], bool] = bool) -> Result:
-    """For what another host has seen in the folder. Until its cache expires, NFS may say that it is not there."""
+    """Waits for what another host has seen in the folder. Until its cache expires, NFS may deny that it is there."""
     start = time.monotonic()
     while True:
         try:

@@ -18,7 +18,7 @@ from .shards import Cut
 
 @dataclass(frozen=True)
 class Placing:
-    cut: Cut  # For a parameter that asks for nothing else.
+    cut: Cut  # A parameter gets this one unless it asks for another.
     is_replicated: bool = False
     choose: Callable[[nn.Parameter], Any] | None = None
 

@@ -90,11 +90,11 @@ class Cut:
     offloads: bool = False
     pins: bool = False
     dim: int = 0
-    # For a parameter that tensor parallelism has cut already. A unit then gathers this rank's part of it.
+    # Set if tensor parallelism has cut the parameter already. A unit then gathers this rank's part of it.
     parallel_mesh: DeviceMesh | None = None
     parallel_placements: tuple[Placement, ...] = ()
     whole_mesh: WholeMesh | None = None  # Under `dp_mesh_dims`. It is then the parallel mesh.
-    annotations: Annotations | None = None  # For a part that the forward takes as a plain tensor.
+    annotations: Annotations | None = None  # Set if the forward takes the part as a plain tensor.
     is_uncut: bool = False  # The last dimension replicates too.
 
     @property
@@ -117,7 +117,7 @@ class Cut:
         return any(placement.is_partial() for placement in self.annotations.gradient_placements)
 
     def on_mesh(self, info: Any) -> "Cut":
-        """For one of torch's `DataParallelMeshInfo`."""
+        """`info` is one of torch's `DataParallelMeshInfo`."""
         names = getattr(info, "dp_mesh_dims", None)
         whole_mesh = None if names is None else WholeMesh.of(info.spmd_mesh, names, info.mesh)
         if info.shard_mesh_dim not in (None, info.mesh.ndim - 1):

@@ -24,7 +24,7 @@ _stores_by_parameter: "weakref.WeakValueDictionary[int, ModuleStore]" = weakref.
 
 
 def store_of(parameter: Tensor) -> "ModuleStore | None":
-    """For a stored parameter."""
+    """`parameter` is a stored one."""
     store = _stores_by_parameter.get(id(parameter))
     return store if store is not None and id(parameter) in store.places else None
 

@@ -123,7 +123,7 @@ def assembly_for(
 
 
 class _ByRows(Assembly):
-    """For a frozen wrapper. Inner tensors with a row for each of its rows are sharded, and the others are kept."""
+    """Assembles a frozen wrapper. Inner tensors with a row for each of its rows are sharded, and others are kept."""
 
     def __init__(self, whole: Tensor, cut: Cut) -> None:
         super().__init__(whole.shape, whole.dtype, cut)
@@ -144,7 +144,7 @@ class _ByRows(Assembly):
 
 
 class _ByProtocol(Assembly):
-    """For a tensor with FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`."""
+    """Assembles a tensor that has FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`."""
 
     def __init__(
         self, shape: torch.Size, dtype: torch.dtype, cut: Cut, module: Callable[[], nn.Module | None], policy: object

@@ -38,7 +38,7 @@ class _Contents(NamedTuple):
         )
 
     def origins(self, source: "_Contents") -> dict[int, Any]:
-        """For contents that were converted from `source`: what each converted member was, by its `id`."""
+        """These contents were converted from `source`. Returns what each converted member was, by its `id`."""
         parts = zip(self, source, strict=True)
         return {id(new): old[key] for part, old in parts for key, new in part.items() if old.get(key, new) is not new}
 

@@ -147,7 +147,7 @@ class State(_View, FSDPState):  # type: ignore[misc]
         self._unit.model.link()
 
     def _post_forward(self, module: nn.Module, input: object, output: Any) -> Any:
-        """For a list of which some modules have not run."""
+        """Ends the forward of a list of which some modules have not run."""
         if output is not None:
             self.__getattr__("_post_forward with an output")
         if self._unit.core.behaviour().reshard_after_forward:

@@ -10,7 +10,7 @@ from .engines import engine_for, group_of, lend_subgroups, require_supported
 
 
 class Group:
-    core: _C.Unit  # For this group alone. Its unit sets it.
+    core: _C.Unit  # A handle on this group alone. Its unit sets it.
 
     def __init__(self, label: str, placing: Placing, policy: fsdp.MixedPrecisionPolicy) -> None:
         precision, device = precision_of(policy), placing.cut.compute_device

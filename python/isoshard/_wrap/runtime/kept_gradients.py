@@ -1,4 +1,4 @@
-"""For scripts that handle `.grad` themselves while a sharded unit keeps gradients that `.grad` does not show.
+"""Serves scripts that handle `.grad` themselves while a sharded unit keeps gradients that `.grad` does not show.
 
 Clearing `.grad` drops those too. Any other change would miss them, and is refused.
 """

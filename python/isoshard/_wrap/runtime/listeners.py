@@ -34,7 +34,7 @@ of_models: list[ModelListener] = []
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For a forward and a backward that are no part of training."""
+    """No listener hears of a forward and a backward in here, which are no part of training."""
     before = of_units[:], of_models[:]
     of_units.clear()
     of_models.clear()

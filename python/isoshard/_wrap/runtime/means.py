@@ -85,7 +85,7 @@ def require_clear(suspects: Iterable[Suspect]) -> list[Suspect]:
 
 @functools.cache
 def watch_optimizers(group_holding: Callable[[Tensor], Group | None]) -> None:
-    """For units with no wrapped module around them. Only their optimizer shows that they are one model."""
+    """Checks units with no wrapped module around them. Only their optimizer shows that they are one model."""
     seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @torch.compiler.disable

@@ -35,7 +35,7 @@ def engine_for_stages(pp_mesh: DeviceMesh) -> _C.Engine:
 
 
 def engine_across(parameters: Iterable[Tensor]) -> _C.Engine | None:
-    """For the other stages, if these stored parameters are all that this rank trains in a pipeline."""
+    """The engine among the stages, if these stored parameters are all that this rank trains in a pipeline."""
     given = set(parameters) if _schedules else set()
     for stages in map(stages_of, [*_schedules]):
         own = {stored_for(parameter) for stage in stages for parameter in stage.submod.parameters()}

@@ -47,7 +47,7 @@ def settle(units: Sequence[Unit], *, may_wait: bool) -> list[Unit]:
 
 
 def _find_owners(slots: dict[Unit, list[Slot]]) -> None:
-    """For a tied parameter that no unit has seen, as when a loader has replaced it and then tied it again."""
+    """Gives an owner to a tied parameter that no unit has seen, as when a loader has replaced and tied it again."""
     keepers: dict[int, Unit] = {}
     for unit in reversed(slots):
         for slot in slots[unit]:

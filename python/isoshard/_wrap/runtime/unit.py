@@ -88,7 +88,7 @@ class Unit:
         self.fsdp2_state: Any = None
         self.zeroes_gradients = False  # Those of its outputs.
         self.still_to_run: set[nn.Module] = set()
-        # For weights that are tied across units: see ties.py.
+        # These record weights that are tied across units: see ties.py.
         self.lent: dict[SlotKey, Slot] = {}
         self.lenders: dict[SlotKey, Unit] = {}
 

@@ -33,7 +33,7 @@ class Copy(NamedTuple):
     placements: tuple[Placement, ...]
 
     def follow(self, view: Tensor) -> Tensor:
-        """For a view of `values`."""
+        """Makes a view of `values` write through to the shard."""
         if isinstance(view, _ViewOfCopy):  # Redistributing it took no copy.
             return view
         followed: _ViewOfCopy = with_class(view, _ViewOfCopy)

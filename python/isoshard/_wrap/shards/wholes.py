@@ -1,4 +1,4 @@
-"""For operators that must see all of a sharded tensor, as one process would."""
+"""Shows an operator all of a sharded tensor, as one process would see it."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..runtime.model import live_groups
 
 
 def engine_of(tensor: object) -> _C.Engine | None:
-    """For a tensor with values that lies on a unit's mesh, as parameters and their gradients do."""
+    """`None` unless the tensor has values and lies on a unit's mesh, as parameters and their gradients do."""
     if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or is_fake(tensor):
         return None
     # Newest first: a mesh equals one of the same ranks from a process group that has since been destroyed.
@@ -35,7 +35,7 @@ def whole_of(tensor: Tensor) -> Tensor:
 
 
 def replicated_on(mesh: DeviceMesh, whole: Tensor) -> Tensor:
-    """For a tensor that every rank already has."""
+    """Every rank must already have `whole`."""
     return make_dtensor(whole, mesh, (Replicate(),) * mesh.ndim, whole.shape)
 
 
