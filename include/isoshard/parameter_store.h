@@ -97,7 +97,7 @@ class ParameterStore {
 
   // Clearing a gradient that is not there leaves no trace. So while a sharded unit keeps gradients unseen, either the
   // front end calls `Unit::note_cleared_gradients`, or it asks here for zeros in `.grad`, which the engine watches.
-  virtual bool needs_stand_in_gradients() const { return false; }
+  virtual bool needs_placeholder_gradients() const { return false; }
 
   // The gradients that were just set are final for this backward. This is the place to run users' hooks.
   virtual void announce_gradients() {}

@@ -168,7 +168,7 @@ class Snapshot:
 class Behaviour:
     reshard_after_forward: bool
     reshard_after_backward: bool
-    team_after_forward: int
+    shards_after_forward: int
     gather_in_backward: bool
     sync_gradients: bool
     sync_replicas: bool

@@ -188,7 +188,7 @@ void bind_unit(py::module_& module) {
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)
       .def_readwrite("reshard_after_backward", &Behaviour::reshard_after_backward)
-      .def_readwrite("team_after_forward", &Behaviour::shards_after_forward)
+      .def_readwrite("shards_after_forward", &Behaviour::shards_after_forward)
       .def_readwrite("gather_in_backward", &Behaviour::gather_in_backward)
       .def_readwrite("sync_replicas", &Behaviour::sync_replicas)
       .def_readwrite("sync_gradients", &Behaviour::sync_gradients)

@@ -3,7 +3,7 @@
 //   HSDP on 2 x 3 ranks:   0 1 2     a row is `shards(3)`: it gathers, and exchanges gradients
 //                          3 4 5     a column is `replicas(3)`: it carries the sum between rows
 //
-// A host is a run of neighbours too. If hosts differ in size, the longest runs that lie within all of them stand in.
+// A host is a run of neighbours too. If hosts differ in size, the longest runs that lie within all of them count.
 #pragma once
 
 #include <functional>

@@ -42,7 +42,7 @@ class ModuleStore final : public ParameterStore {
   std::vector<at::Tensor> gradients() override;
   void set_gradients(const std::vector<at::Tensor>& gradients) override;
   void clear_gradient(std::size_t parameter) override { stored_[parameter].values.mutable_grad().reset(); }
-  bool needs_stand_in_gradients() const override { return true; }
+  bool needs_placeholder_gradients() const override { return true; }
 
  private:
   void show(bool members);

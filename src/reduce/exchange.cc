@@ -214,8 +214,8 @@ void Exchange::finish_spreading() {
 void Exchange::store(const GradientWriter& write) {
   stage_ = Stage::Stored;
   std::vector<at::ScalarType> dtypes = grad_dtypes_;
-  const bool has_stand_ins = std::ranges::any_of(is_absent_, [](auto& each) { return bool(each); });
-  if (has_stand_ins && !group_->device().is_cpu()) current_stream(group_->device()).synchronize();
+  const bool has_zeroed_terms = std::ranges::any_of(is_absent_, [](auto& each) { return bool(each); });
+  if (has_zeroed_terms && !group_->device().is_cpu()) current_stream(group_->device()).synchronize();
   for (std::size_t index = 0; index < dtypes.size(); ++index) {
     if (is_absent_[index] && is_absent_[index]()) dtypes[index] = kUnused;
   }

@@ -278,8 +278,7 @@ const ReadyGradients* BackwardPass::foreseen_offer(const ScheduledGroup& group) 
 // A gradient that the graph promised has not come, and the other ranks have gone ahead. So -0 takes its place, which
 // changes no bit. If that is so on every rank, `.grad` must stay as it is. Each rank increments a counter in the store
 // before sending, so a receiver can tell whether all ranks lacked this gradient.
-void BackwardPass::stand_in_for_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen,
-                                             OwnTerms& own) {
+void BackwardPass::zero_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen, OwnTerms& own) {
   const RollCall& roll_call = mesh_->network().roll_call();
   std::map<std::size_t, std::string> names;
   for (std::size_t index = 0; index < own.by_parameter.size(); ++index) {
@@ -324,7 +323,7 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
   }
   OwnTerms& own = offered_[group->id()] = {take_terms(*group, wave)};
   place_in_step(*group, wave, own);
-  if (const ReadyGradients* foreseen = foreseen_offer(*group)) stand_in_for_absent_terms(*group, *foreseen, own);
+  if (const ReadyGradients* foreseen = foreseen_offer(*group)) zero_absent_terms(*group, *foreseen, own);
   for (std::uint32_t index = 0; index < lookups.size(); ++index) {
     const at::Tensor& term = own.by_parameter[index];
     const std::int64_t rows = lookups[index] > 0 ? row_capacity_for(term, lookups[index], group->owners()) : 0;

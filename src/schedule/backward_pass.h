@@ -100,7 +100,7 @@ class BackwardPass {
   void make_offers();
   void make_offer(const ScheduledRef& group, std::int64_t wave);
   const ReadyGradients* foreseen_offer(const ScheduledGroup& group) const;
-  void stand_in_for_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen, OwnTerms& own);
+  void zero_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen, OwnTerms& own);
   void note_missing_gradients(const ScheduledGroup& group);
 
   Round hold_round(Request request);

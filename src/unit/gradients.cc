@@ -40,7 +40,7 @@ std::vector<at::Tensor> follow_user(ParameterGroup& group) {
     Parameter& parameter = *group.parameters()[index];
     if (group.is_replicated()) {
       parameter.kept.follow(existing[index], is_mean(group), parameter.name());
-    } else if (group.store().needs_stand_in_gradients()) {
+    } else if (group.store().needs_placeholder_gradients()) {
       parameter.kept.follow_clearing(existing[index]);
     }
   }
@@ -106,7 +106,7 @@ void hold_gradients(ParameterGroup& group, std::int64_t wave) {
   }
 }
 
-void leave_stand_in_gradients(ParameterGroup& group) {
+void leave_placeholder_gradients(ParameterGroup& group) {
   std::vector<at::Tensor> existing = existing_gradients(group);
   for (std::size_t index = 0; index < existing.size(); ++index) {
     Parameter& parameter = *group.parameters()[index];
@@ -345,12 +345,12 @@ void keep_gradients(ParameterGroup& group, bool creates_graph) {
   if (const std::optional<std::int64_t>& wave = group.step().micro_batch().held_wave) hold_gradients(group, *wave);
   const bool has_new = std::ranges::any_of(parameters, [](auto& p) { return !p->gradient().is_empty(); });
   if (has_new && group.is_replicated()) return show_kept_gradients(group, creates_graph);
-  const bool needs_stand_ins = !group.is_replicated() && group.store().needs_stand_in_gradients();
-  if (needs_stand_ins && keeps_any(group)) follow_user(group);
+  const bool needs_placeholders = !group.is_replicated() && group.store().needs_placeholder_gradients();
+  if (needs_placeholders && keeps_any(group)) follow_user(group);
   std::vector<at::Tensor> terms = take_local_gradients(group);
   for (std::size_t index = 0; index < terms.size(); ++index)
     parameters[index]->kept.add(std::exchange(terms[index], {}));
-  if (needs_stand_ins && keeps_any(group)) leave_stand_in_gradients(group);
+  if (needs_placeholders && keeps_any(group)) leave_placeholder_gradients(group);
 }
 
 void submit_gradients(ParameterGroup& group, std::int64_t k, const std::vector<at::Tensor>& gradients) {

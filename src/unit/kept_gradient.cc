@@ -55,7 +55,7 @@ bool KeptGradient::is_as_noted(const at::Tensor& grad) const {
          noted_->version == internals::count_writes(grad);
 }
 
-// A stand-in holds -0, which `zero_` changes and scaling does not.
+// A placeholder holds -0, which `zero_` changes and scaling does not.
 void KeptGradient::follow_clearing(const at::Tensor& grad) {
   if (is_empty() || is_as_noted(grad)) return;
   if (!grad.defined() || is_all_zero(bits_of(grad))) forget();

@@ -21,7 +21,7 @@ struct OpenBranch {
   Terms sums;
   // The last micro-batch that this rank ran in it, with a gradient or not.
   std::optional<std::int64_t> micro_batch;
-  // Set while every term may have been a stand-in for an absent one. It tells once all of them have arrived.
+  // Set while every term may have been a -0 for an absent one. It tells once all of them have arrived.
   std::function<bool()> is_absent;
   bool has_terms = false;
 

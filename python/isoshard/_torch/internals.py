@@ -200,7 +200,7 @@ def give_hooks(target: Tensor, hooks: tuple[Any, Any]) -> None:
 
 
 def multi_grad_nodes(tensor: Tensor) -> list[tuple[list[Any], int]]:
-    """For each hook from `register_multi_grad_hook`, the nodes that it waits for, and the place of this tensor's."""
+    """Gives the nodes that each hook from `register_multi_grad_hook` waits for, and the place of this tensor's."""
     hooks: Iterable[Any] = (tensor._backward_hooks or {}).values()
     multi = (hook for hook in hooks if getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."))
     closures = (dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True)) for hook in multi)
@@ -408,7 +408,7 @@ def active_function_modes() -> list[Any]:
 
 @contextmanager
 def outside_function_modes() -> Iterator[None]:
-    """For a look at a model's tensors that a script's modes, such as a type checker, should not take for its own."""
+    """Hides a look at a model's tensors from a script's modes, such as a type checker."""
     with ExitStack() as stack:
         for _ in active_function_modes():
             stack.enter_context(torch.overrides._pop_mode_temporarily())
@@ -424,7 +424,7 @@ def not_traced(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """For a function that only C++ calls. As `torch.compiler.disable`, without the time that its wrapper takes."""
+    """Does as `torch.compiler.disable` for a function that only C++ calls, without the time of its wrapper."""
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
 
@@ -642,7 +642,7 @@ def scalar_reader() -> Any:
 
 
 def without_handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For one of those handlers, to do as DTensor would have."""
+    """Lets one of those handlers do as DTensor would have."""
     before, _bypassed.operators = _bypassed.operators, _bypassed.operators | {operator}
     try:
         return operator(*args, **kwargs)
@@ -704,7 +704,7 @@ def replace_batch_sampler(loader: Any, batch_sampler: object) -> None:
 
 
 def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:
-    """For "adam", "sgd" or "adagrad": where its step looks up the fused update, and the plain one."""
+    """Gives where the step of "adam", "sgd" or "adagrad" looks up the fused update, and the plain one."""
     module = importlib.import_module(f"torch.optim.{name}")
     return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
 

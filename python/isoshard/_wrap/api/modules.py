@@ -144,7 +144,7 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
             raise ValueError(f"isoshard: reshard_after_forward is {reshard_after_forward!r}. Use True or False.")
         for unit in self._units(recurse):
             unit.reshards_if_nested = False
-            unit.configure(reshard_after_forward=reshard_after_forward, team_after_forward=0)
+            unit.configure(reshard_after_forward=reshard_after_forward, shards_after_forward=0)
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         for unit in self._units(recurse):

@@ -89,14 +89,14 @@ def _shard(
     ignored_params: Iterable[nn.Parameter] | None,
     reshard_after_forward: bool | int | None,
 ) -> None:
-    team = _team_for(reshard_after_forward, placing.cut.shards)
+    after_forward = _shards_after_forward(reshard_after_forward, placing.cut.shards)
     unit = _wrap(modules, placing, policy, ignored_params)
     unit.reshards_if_nested = reshard_after_forward is None
     reshards = bool(reshard_after_forward) and (reshard_after_forward is True or reshard_after_forward != 1)
     for group in unit.groups:
         shards = group.store.placing.cut.shards
-        has_teams = team and team < shards and shards % team == 0
-        group.configure(reshard_after_forward=reshards, team_after_forward=team if has_teams else 0)
+        fits = 0 < after_forward < shards and shards % after_forward == 0
+        group.configure(reshard_after_forward=reshards, shards_after_forward=after_forward if fits else 0)
     for member in modules:
         if hasattr(member, "generate"):
             mark_as_sharded(member)
@@ -140,8 +140,8 @@ def _replica_cut_for(mesh: DeviceMesh, modules: list[nn.Module], ignored: Iterab
     return Cut(mesh, devices.pop() if devices else device_of(mesh))
 
 
-def _team_for(reshard_after_forward: object, shards: int) -> int:
-    """One rank that keeps a copy is `False`, and all of them is `True`: neither needs a team."""
+def _shards_after_forward(reshard_after_forward: object, shards: int) -> int:
+    """One rank that keeps a copy is `False`, and all of them is `True`: both give 0."""
     if isinstance(reshard_after_forward, bool | None):
         return 0
     if not isinstance(reshard_after_forward, int) or reshard_after_forward < 1 or shards % reshard_after_forward:
