@@ -10,7 +10,8 @@ __path__.append(_extension_folder())
 from torch.distributed.fsdp import UnshardHandle
 
 from ._checkpoints import Checkpoints, load, save
-from ._switch.auditing import Finding, audit
+from ._switch.auditing import audit
+from ._switch.findings import Finding
 from ._switch.micro_batches import micro_batches
 from ._switch.replacing import replace_fsdp2
 from ._switch.reproducible import reproducible

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -20,26 +19,11 @@ from .._wrap.runtime.model import named_units, unit_holding
 from .._wrap.runtime.reduction_tree import fan_in_of
 from .._wrap.runtime.unit import Unit
 from .clock import running_clock
+from .findings import Finding
 from .trials import Trial
 
 _SWITCH_ON = "Call isoshard.reproducible() before building the model."
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A reason why a run's bits depend on the rank count or, if it is only a note, may."""
-
-    cause: str
-    fix: str
-    is_error: bool = True
-
-    @property
-    def severity(self) -> str:
-        return "error" if self.is_error else "note"
-
-    def __str__(self) -> str:
-        return f"{self.severity}: {self.cause}. {self.fix}"
 
 
 def audit(model: nn.Module, optimizer: Optimizer | None = None) -> list[Finding]:
@@ -47,13 +31,18 @@ def audit(model: nn.Module, optimizer: Optimizer | None = None) -> list[Finding]
 
     In reproducible mode it also has what the run has shown so far, such as its sampler.
     """
-    units, clock = list(named_units(model)), running_clock()
-    findings = [*_in_wrapping(model, units), *_in_sums(units), *_in_modules(model), *_in_process(units)]
+    clock, findings = running_clock(), [*in_model(model), *in_process(list(named_units(model)))]
     if optimizer is not None:
         findings += in_optimizer(optimizer)
     if clock is not None:
-        findings += [Finding(*reason, is_error) for reason, is_error in clock.observations.findings.items()]
+        findings += clock.findings.standing
+        findings = [finding for finding in findings if not clock.findings.allows(finding.allow)]
     return sorted(dict.fromkeys(findings), key=lambda finding: not finding.is_error)
+
+
+def in_model(model: nn.Module) -> list[Finding]:
+    units = list(named_units(model))
+    return [*_in_wrapping(model, units), *_in_sums(units), *_in_modules(model)]
 
 
 def _some(names: list[str]) -> str:
@@ -63,7 +52,7 @@ def _some(names: list[str]) -> str:
 def _in_wrapping(model: nn.Module, units: list[Unit]) -> Iterator[Finding]:
     if stock_fsdp_modules(model):
         yield Finding("stock FSDP2 sums gradients in an order that depends on the ranks", "Use isoshard.fully_shard.")
-    elif any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+    elif not units and any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         yield Finding("DDP sums gradients in an order that depends on the ranks", "Use isoshard.replicate.")
     elif not units:
         yield Finding("the model is not wrapped", "Wrap it with isoshard.fully_shard or isoshard.replicate.")
@@ -85,7 +74,8 @@ def _in_sums(units: list[Unit]) -> Iterator[Finding]:
         is_on_tree = unit.core.is_reproducible or bool(fan_in_of(unit))
         casts = unit.cast_parameters()
         if behaviour.divide_factor is None:
-            yield _on_the_mean(is_on_tree, any(casts.get(p, p.dtype) == torch.float16 for p in trained))
+            is_fp16 = any(casts.get(p, p.dtype) == torch.float16 for p in trained)
+            yield _on_the_mean(is_on_tree, is_fp16, unit.engine.ranks if is_on else 1)
         elif behaviour.divide_factor != 1 and not is_on_tree:
             yield Finding("each backward's sum is divided by the gradient divide factor", _SWITCH_ON)
         if is_on_tree:
@@ -98,13 +88,16 @@ def _in_sums(units: list[Unit]) -> Iterator[Finding]:
             yield Finding("with synchronisation off, each rank adds up its own micro-batches first", _SWITCH_ON)
 
 
-def _on_the_mean(is_on_tree: bool, is_fp16: bool) -> Finding:
+def _on_the_mean(is_on_tree: bool, is_fp16: bool, ranks: int) -> Finding:
     use_sums = "call isoshard.set_gradient_reduce_sum(model), and use StepLoss."
     if not is_on_tree:
         return Finding("gradients are a mean over ranks, taken in each backward", f"{_SWITCH_ON} Or {use_sums}")
     if is_fp16:
         cause = "gradients are a mean over ranks, and in fp16 dividing the loss by the accumulation count is not exact"
         return Finding(cause, f"Use bf16, or {use_sums}")
+    if ranks & (ranks - 1):
+        cause = f"gradients are a mean over {ranks} ranks, and dividing by that number rounds"
+        return Finding(cause, "Loop over isoshard.micro_batches, which sums them.", allow="mean")
     cause = (
         "gradients are a mean over ranks, so a loss that is divided by the accumulation count is exact only between "
         "rank counts whose ratio is a power of two"
@@ -116,11 +109,10 @@ def _in_modules(model: nn.Module) -> Iterator[Finding]:
     kinds = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm) and module.training:
-            kinds["shares statistics between the micro-batches that run at once", "Use LayerNorm or GroupNorm."].append(
-                name
-            )
-        elif is_batch_norm(module) and module.training and module.track_running_stats:
-            fix = "Put it in eval mode, set track_running_stats=False, or use LayerNorm or GroupNorm."
+            fix = "Do not convert to SyncBatchNorm: in reproducible mode, plain batch norm is exact."
+            kinds["shares statistics between the micro-batches that run at once", fix].append(name)
+        elif is_batch_norm(module) and module.training and module.track_running_stats and running_clock() is None:
+            fix = f"{_SWITCH_ON} Or put it in eval mode, or use LayerNorm or GroupNorm."
             kinds["keeps running statistics of this rank's own micro-batches", fix].append(name)
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             kinds["has max_norm, so each micro-batch changes the table for the next", "Leave max_norm unset."].append(
@@ -137,7 +129,7 @@ def _drops_out(module: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _in_process(units: list[Unit]) -> Iterator[Finding]:
+def in_process(units: list[Unit]) -> Iterator[Finding]:
     if _C.settings_from_environment()["native_reduction"]:
         yield Finding("ISOSHARD_REDUCTION is native, so the back end adds in its own order", "Unset it.")
     if any(unit.placing.mesh.device_type != "cpu" for unit in units):

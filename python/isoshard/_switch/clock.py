@@ -6,39 +6,66 @@ Within a micro-batch, every draw follows from the run's seed, the step and k.
 """
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
 from .._torch.internals import in_backward, in_custom_forward
-from .._torch.pytrees import tensors_in
 from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
 from .._wrap.runtime import listeners
 from .._wrap.runtime.model import live_units
 from .._wrap.runtime.unit import Unit
 from .._wrap.shards import filling
-from .generators import MARK_THEM, Generators
-from .loop_checks import LoopChecks
-from .observations import Findings, Observations
+from . import agreement, unmarked
+from .buffers import Buffers
+from .findings import Finding, Findings
+from .generators import Draws, Generators
+from .intake import Intake, Pass
+from .loop_checks import LoopChecks, Loops
 from .run import Run
+from .unmarked import Forward, Guess
+
+_READ_FOR_ONE_RANK = Finding(
+    "a loop over micro_batches uses batches that a DistributedSampler has given to one rank alone",
+    "Leave that sampler out, so that every rank reads all of the step's batches.",
+    allow="loader",
+)
 
 
 @dataclass
 class _MicroBatch:
-    opener: Unit | None = None  # Whose forward came first. When it next runs after a backward, this one is over.
+    k: int  # Counted through all of the step's loops.
+    guess: Guess | None = None  # A micro-batch that is marked has none.
+    opener: Unit | None = None  # Whose forward came first.
     backwards: int = 0
-    is_marked: bool = False
     is_filler: bool = False
-    is_graph_reached: bool = False
-    random_forwards: int = 0
-    # For activation checkpointing, which puts back the generators as they were before a forward reseeded them.
-    reseedings: list[tuple[Unit, seeds.TorchStates, int]] = field(default_factory=list)
+    is_a_trainers: bool = False
+    overlaps: bool = False  # It stands for all the micro-batches of a pipeline's schedule.
+    sources: list[Pass] = field(default_factory=list)
+
+
+@dataclass
+class _Step:
+    """This rank's part of it."""
+
+    waves: int = 0  # Micro-batches that have ended.
+    real: int = 0  # Those with a backward, fillers left out.
+    last_k: int = 0
+    has_agreed: bool = False
+    is_checked: bool = False  # Since its last backward.
+    count: int = 0  # Of all ranks, once it is checked.
+    filler_wave: int | None = None
+    forwards_without_graph: int = 0
+    guesses: list[Guess] = field(default_factory=list)
+    facts: defaultdict[str, list[object]] = field(default_factory=lambda: defaultdict(list))
 
 
 class _Calls(threading.local):
@@ -46,33 +73,34 @@ class _Calls(threading.local):
 
 
 class Clock:
-    def __init__(self, run: Run) -> None:
-        self.restart(run)
+    def __init__(self, run: Run, allow: Iterable[str]) -> None:
+        self.after_step: list[Callable[[Optimizer, int], None]] = []  # Each gets the step's number of micro-batches.
+        self.restart(run, allow)
 
-    def restart(self, run: Run) -> None:
-        self.run = run
-        self.steps_seen = 0  # By this process. The checks that cost time are made in the first.
-        self._waves = 0  # This rank's micro-batches that have ended in this step.
+    def restart(self, run: Run, allow: Iterable[str]) -> None:
+        self.findings, self.run = Findings(allow), run
+        self.steps_seen = 0  # By this process.
+        self.loops = Loops()
+        # By "epoch" or "step", and then by a key: the numbers that passes over loaders have taken.
+        self.pass_numbers: dict[str, defaultdict[int, set[int]]] = {"epoch": defaultdict(set), "step": defaultdict(set)}
+        self._step = _Step()
         self._current: _MicroBatch | None = None
-        self._has_agreed = False
-        self._filler_wave: int | None = None
         self._calls = _Calls()
-        self._generators = Generators()
-        self._forwards_without_graph = 0
-        self.observations = Observations()
-        self._batches = 0  # That loaders have given out for training since a pipeline last ran.
-        # Loops over `micro_batches`: the checks of the running one, and how many this step has had, by purpose.
-        self.loop: LoopChecks | None = None
-        self._loops: Counter[str] = Counter()
-        self._has_checked_inputs = self._has_looped = self._has_unmarked_backward = False
+        self._generators, self._intake, self._buffers = Generators(run), Intake(), Buffers()
+        # Whose batch the generators were last seeded for, and how they stood then.
+        self._lender: Pass | None = None
+        self._states_at_batch = seeds.States()
+        # For each model that has been put in eval mode since the last backward: how things stood then.
+        self._evaluations: weakref.WeakKeyDictionary[Unit, tuple[Draws, _MicroBatch | None, bool]]
+        self._evaluations = weakref.WeakKeyDictionary()
 
     @property
     def wave(self) -> int:
-        return self._waves
+        return self._step.waves
 
     @property
     def next_wave(self) -> int:
-        return self._waves + (self._current is not None and self._current.backwards > 0)
+        return self._step.waves + (self._current is not None and self._current.backwards > 0)
 
     @property
     def has_gradients(self) -> bool:
@@ -86,6 +114,17 @@ class Clock:
     @property
     def is_in_filler(self) -> bool:
         return self._current is not None and self._current.is_filler
+
+    @property
+    def is_marked(self) -> bool:
+        return self._current is not None and self._current.guess is None
+
+    @property
+    def unit_before_backward(self) -> Unit | None:
+        """Whose forward has begun a micro-batch of the script's own, if that still waits for its backward."""
+        current = self._current
+        is_waiting = current is not None and not (current.backwards or current.is_a_trainers or self._evaluations)
+        return current.opener if current is not None and is_waiting and self.run.ranks > 1 else None
 
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
@@ -104,26 +143,24 @@ class Clock:
             return self._repeat_reseeding(unit)
         if not torch.is_grad_enabled() and not in_custom_forward():
             if module.training:
-                return self._seed_forward_without_graph()
-            if self.observations.of_loaders and any(parameter.requires_grad for parameter in module.parameters()):
-                self.observations.of_loaders = {}  # They were for an evaluation.
+                return self._begin_forward_without_graph(unit)
+            if self._intake.waiting and any(parameter.requires_grad for parameter in module.parameters()):
+                self._intake.note_evaluation()
             return None
         current = self._current
-        if current is None or (current.backwards and unit is current.opener and not current.is_marked):
-            self.follow(unit)
-            current = self._begin()
-            self._reseed_in_forward(unit)
+        if current is None or self._is_over(current, unit):
+            current = self._begin_unmarked(unit)
         elif not self._generators.are_lent or self._generators.are_seeded_for_data:
-            self._require_no_draws("between two backwards of one micro-batch")
+            self._generators.file_draws("between two backwards of one micro-batch")
             self._reseed_in_forward(unit)
-        if not self._has_agreed:
-            self._agree()
+        self._agree()
         if current.opener is None:
             current.opener = unit
-            self._note_first_forward(unit)
-        if unit is not current.opener or current.is_marked:
+            filling.follow_views(False)
+        self._buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
+        if current.guess is None:
             return None
-        return current, seeds.TorchStates() if self.steps_seen == 0 else None
+        return current.guess, current.guess.begin_forward(self._buffers.has_norms) if unit is current.opener else None
 
     @torch.compiler.disable
     def after_forward(self, token: Any, output: Any) -> None:
@@ -132,80 +169,115 @@ class Clock:
         if isinstance(token, seeds.States):
             token.restore()
         elif token is not None:
-            current, states = token
-            current.random_forwards += states is not None and states.drawn_from() is not None
+            guess, forward = token
+            guess.states_after_use = None if guess.is_from_loader else seeds.States()
+            if isinstance(forward, Forward):
+                forward.watch(output)
 
-            def note_reached(_: Tensor) -> None:
-                current.is_graph_reached = True
+    def note_inputs(self, arguments: Any) -> None:
+        guess = None if self._current is None or self.steps_seen or self.run.ranks == 1 else self._current.guess
+        if guess is not None and not guess.is_from_loader and torch.is_grad_enabled() and not in_backward():
+            guess.inputs += unmarked.fingerprints_of(arguments)
 
-            outputs = [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
-            current.is_graph_reached = not outputs
-            for tensor in outputs:
-                tensor.register_hook(note_reached)
+    def note_mode(self, root: Unit, is_training: bool) -> None:
+        """What runs between a model's `eval` and its `train`, with no backward, is an evaluation."""
+        if not is_training:
+            self._evaluations[root] = self._generators.draws(), self._current, self._generators.are_lent
+        elif (before := self._evaluations.pop(root, None)) is not None:
+            draws, current, were_lent = before
+            self._intake.note_evaluation()
+            if self._current is not current and not self.is_marked and not were_lent:
+                self._generators.give_back()
+                self._current, self._step.has_agreed = None, self.has_gradients
+                if not self.has_gradients:
+                    self._buffers.close()
+            self._generators.forget_draws_since(draws)
 
     def before_backward(self, is_apart_from_the_sum: Callable[[], bool]) -> None:
-        if self.loop is not None:
-            self.loop.compare_gradients()
-        elif self.run.ranks > 1 and not (self._current is not None and self._current.is_marked):
-            # Looking at the graph takes time, so a script that has no such loops is spared it after its first step.
-            if self._has_looped or self._has_checked_inputs or self.steps_seen == 0:
-                self._has_unmarked_backward |= not is_apart_from_the_sum()
-            self._require_backwards_in_loops()
-        if self._current is None or not self._current.backwards:
+        # Lightning puts a model back in training mode without calling `train`.
+        for root, (draws, *_) in self._evaluations.items():
+            if root.modules[0].training:
+                self._generators.forget_draws_since(draws)
+        self._evaluations.clear()
+        if self.loops.running is not None:
+            self.loops.running.compare_gradients()
+        elif self.run.ranks > 1 and not self.is_marked:
+            self.loops.note_unmarked_backward(is_apart_from_the_sum, is_first_step=self.steps_seen == 0)
+        if (current := self._current) is None:
             return
-        if not self._current.is_marked:
-            self._require_no_draws("between two backwards of one micro-batch")
-        if self._current.opener and self._current.opener.core.is_dealt_by_branches:
+        if current.guess is not None and current.guess.has_drawn_ahead():
+            self.findings.add(unmarked.drawing("between a forward and its backward, perhaps for a later batch"))
+        if current.backwards and current.guess is not None and not is_apart_from_the_sum():
+            self._generators.file_draws("between two backwards of one micro-batch")
+        if current.backwards and current.opener and current.opener.core.is_dealt_by_branches:
             raise RuntimeError(
                 "isoshard: a micro-batch has several backwards, and the sampler deals whole branches of the reduction "
                 "tree. Leave fan_in out of the sampler. The model's tree still holds."
             )
 
     def after_backward(self, keeps_graph: bool) -> None:
-        if self.loop is not None:
-            self.loop.note_backward()
+        if self.loops.running is not None:
+            self.loops.running.note_backward()
         if (current := self._current) is None or current.opener is None:
             return
+        if not current.backwards:
+            self._count(current)
         current.backwards += 1
-        self._forwards_without_graph = 0
-        if current.is_marked:
-            return
+        self._step.forwards_without_graph, self._step.is_checked = 0, False
+        self._buffers.set_aside(has_run=True)  # Activation checkpointing runs a batch norm again.
         # Nothing tells for sure that it is over. If this guess is wrong and matters, a later check says so.
-        if current.is_graph_reached and not keeps_graph:
+        if current.guess is not None and current.guess.forwards[-1].is_reached and not keeps_graph:
             self._generators.give_back()
-        self._generators.snapshot = seeds.States() if self.steps_seen == 0 else None
 
     # What loaders, trainers and optimizers report.
 
-    def note_batch(self, findings: Findings) -> None:
-        """A loader has given out a batch, so what is drawn next belongs to the micro-batch that it begins."""
-        if torch.is_grad_enabled():
-            self.observations.of_loaders |= findings
-            self._batches += 1
+    def note_batch(self, source: Pass) -> None:
+        """A loader has given out a batch. If it is dealt, what is drawn next belongs to its micro-batch."""
+        self._intake.note_batch(source)
         if is_beside_training():
             return
-        if self.loop is not None:
-            self.loop.has_loaded = True
-        if not self._generators.are_lent and self.run.engine is not None and torch.is_grad_enabled():
-            self._require_no_draws("between two micro-batches")
-            seed = self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True)
-            self._generators.lend(seed, is_for_data=True)
+        if self.loops.running is not None:
+            self.loops.running.has_loaded = True
+        current, generators = self._current, self._generators
+        if not source.is_dealt or self.run.engine is None or self.is_marked:
+            return
+        if not generators.are_lent:
+            self._file_draws_before_micro_batch()
+            generators.lend(self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True), is_for_data=True)
+            self._lender, self._states_at_batch = source, seeds.States()
+        elif generators.are_seeded_for_data:
+            if source is self._lender and not source.was_drawn_for and self._states_at_batch.has_moved():
+                source.was_drawn_for = True
+        elif current is not None and current.guess is not None and source in current.sources:
+            current.guess.states_after_use = seeds.States()
+
+    def note_end_of(self, source: Pass, is_whole: bool) -> None:
+        if source is self._lender and not source.has_ended:
+            self.forget_batch()
+        self._intake.note_end(source, is_whole)
 
     def forget_batch(self) -> None:
         if self._generators.are_seeded_for_data and not is_beside_training():
             self._generators.give_back()
+            if self._current is None and not self.has_gradients:
+                self._buffers.close()
 
-    def sampling(self) -> AbstractContextManager[None]:
-        """For a loader's own draws, such as its shuffle."""
-        self.forget_batch()
-        return self._generators.allowing_draws()
+    def sampling(self, source: Pass) -> AbstractContextManager[None]:
+        """For a loader's own draws, such as its shuffle. They count as the script's if it may train on that."""
+        counts = torch.is_grad_enabled() and not source.is_dealt
+        return nullcontext() if counts or is_beside_training() else self._generators.overlooking_draws()
 
-    def note_manual_seed(self, seed: int) -> None:
-        """Call it before the generators are seeded. Within a step, the seed is only the generators'."""
+    @contextmanager
+    def seeding(self) -> Iterator[Callable[[str, int], None]]:
+        """For a seed of the script's. Call what it gives with the library and the seed."""
+
+        def note(library: str, seed: int) -> None:
+            if self._current is None and self._step.waves == 0:  # Within a step, the seed is only the generator's.
+                self.run.own_seeds[library] = self.run.new_seeds[library] = seed
+
         self.forget_batch()
-        self._generators.snapshot = None
-        if self._current is None and self._waves == 0 and not seeds.will_be_restored():
-            self.run.offered_seed = self.run.own_seed = seed
+        with self._generators.overlooking_draws():
+            yield note
 
     def settle_seed(self) -> int:
         """Collective. Returns the run's seed, for what must use a new one before the next forward."""
@@ -214,60 +286,52 @@ class Clock:
             self.run.settled_seed = self.run.seed
         return self.run.seed
 
-    def resume(self, seed: int, step: int) -> None:
+    def resume(self, seed: int, step: int, given: dict[str, int] | None) -> None:
         self._end_micro_batch()
-        self.run.resume(seed, step)
+        self.run.resume(seed, step, given)
         self._start_step()
 
     def object_to(self, cause: str, fix: str, is_error: bool = True) -> None:
-        self.observations.findings[cause, fix] = is_error
+        self.findings.add(Finding(cause, fix, is_error))
 
     def expect_filler(self, wave: int) -> None:
-        self._filler_wave = wave
+        self._step.filler_wave = wave
 
     @contextmanager
-    def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], LoopChecks | None]]:
-        """Collective. For a loop over `micro_batches`. It gives the seed of each k, and checks if there are ranks."""
-        if self._current is not None and self._current.is_marked:
+    def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], int, LoopChecks | None]]:
+        """Collective. For a loop over `micro_batches`. It gives the seed of each k, where k begins, and any checks."""
+        if self.is_marked:
             raise RuntimeError(
                 "isoshard: micro_batches was called inside a micro-batch of a trainer, a sampler or another such loop. "
                 "Use range there."
             )
         self.follow(root)
-        if not self._has_agreed:
-            self._agree()
-        purpose = "micro-batch" if torch.is_grad_enabled() else "evaluation"
-        earlier, step, wave = self._loops[purpose], self.run.step, self.next_wave
-        if self.run.ranks > 1:
-            self.loop = LoopChecks(root, count, checks_inputs=count > 1 and not self._has_checked_inputs)
-            self._has_looped |= torch.is_grad_enabled()
-            self._require_backwards_in_loops()
-        try:
-            yield lambda k: self.run.seed_for(purpose, k, *([earlier] if earlier else [])), self.loop
-        finally:
-            self.loop = None
-        # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
-        has_trained = self.run.step == step and self.next_wave > wave
-        self._loops[purpose] += has_trained or purpose == "evaluation"
-        self._has_checked_inputs |= has_trained and count > 1
-
-    def _require_backwards_in_loops(self) -> None:
-        if self._has_looped and self._has_unmarked_backward:
-            self._has_looped = self._has_unmarked_backward = False
-            raise RuntimeError(
-                "isoshard: this step has a loop over micro_batches, and a backward outside it, which each rank would "
-                "run with what it happens to have. Call backward in the loop's body, and loop over micro_batches "
-                "itself, not over a list of it. Give a loss that counts once a loop of its own, with a count of 1."
-            )
+        self._agree()
+        for source in self._intake.take_all() if torch.is_grad_enabled() else ():
+            self._note_facts_of(source)
+            if source.is_dealt:
+                self.findings.add(_READ_FOR_ONE_RANK)
+        step, wave, first = self.run.step, self.next_wave, self.loops.micro_batches
+        with self.loops.run(root, count, lambda: self.run.step == step and self.next_wave > wave) as (purpose, numbers):
+            yield lambda k: self.run.seed_for(purpose, k, *numbers), first, self.loops.running
+        if not self.has_gradients:
+            self._buffers.add_up(first + count)
 
     @contextmanager
-    def marked(self, seed: Callable[[int], int] | None = None) -> Iterator[None]:
-        """Collective. All that runs in it is one micro-batch. `seed` gives its seed from the run's."""
-        if self._current is not None and self._current.is_marked:
+    def marked(
+        self, seed: Callable[[int], int] | None = None, k: int | None = None, is_filler: bool = False
+    ) -> Iterator[None]:
+        """Collective. All that runs in it is one micro-batch. `seed` gives its seed from the run's.
+
+        A trainer gives no arguments: its micro-batches go to the ranks in turn, and come from loaders.
+        """
+        if self.is_marked:
             yield
             return
-        self._generators.snapshot = None
-        self._begin().is_marked = True
+        current = self._begin(None)
+        current.k, current.is_filler = current.k if k is None else k, current.is_filler or is_filler
+        current.is_a_trainers = seed is None
+        current.sources = self._intake.take() if seed is None else []
         self._generators.lend(self._seed_for("micro-batch") if seed is None else seed(self.run.seed))
         try:
             yield
@@ -278,108 +342,188 @@ class Clock:
     @contextmanager
     def pipelined(self, chunks: int) -> Iterator[Callable[[int], None]]:
         """Collective. For a schedule's step. Call what it gives with the number of backwards for each stage."""
-        batches, self._batches = self._batches, 0
+        batches = sum(source.waiting for source in self._intake.waiting)
 
         def count_waves(count: int) -> None:
             assert self._current is not None
-            self._current.backwards = 0
-            self._waves += count
+            self._step.real += count - (self._current.backwards > 0)
+            self._step.waves, self._current.backwards = self._step.waves + count, 0
             if count and 0 < batches < chunks:
                 cause = "a pipeline splits a loader's batch into several micro-batches, which then depend on the ranks"
                 self.object_to(cause, "Take one batch for each, and join them with torch.cat.")
 
         with self.marked():
+            assert self._current is not None
+            self._current.overlaps = True
+            self._intake.take_all()
             yield count_waves
 
     def seed_wave(self, wave: int, purpose: str, stage: int) -> None:
         self._generators.lend(self.run.seed_for(purpose, self._k_of(wave), stage))
 
-    def end_step(self) -> None:
-        is_marked = self._current is not None and self._current.is_marked
+    def check_step(self, rates: list[object]) -> None:
+        """Collective. Before an update: brings all ranks' findings together, and finishes the batch norms."""
+        step = self._step
+        if step.is_checked or not self.has_gradients:
+            return
+        found, facts = self._buffers.report()
+        draws = self._generators.draws()
+        self.findings.add(*found, *(unmarked.drawing(when) for when in draws if when.startswith("between")))
+        if step.guesses and len(step.guesses) == self.next_wave:
+            self.findings.add(*self._intake.spare_batches())
+            strays = [guess.has_stray_forward for guess in step.guesses]
+            self.findings.add(*[unmarked.STRAY_FORWARD] * (strays[0] and not (len(strays) > 1 and all(strays))))
+        indexed = [guess for guess in step.guesses if not guess.is_from_loader]
+        report = agreement.Report(
+            step.real,
+            step.last_k,
+            {"rates": rates, **facts, **step.facts},
+            draws,
+            checks_set_up=bool(indexed),
+            is_lone_and_indexed=len(indexed) == self.next_wave == 1,
+            inputs=[hash(tuple(guess.inputs)) for guess in indexed[:2] if guess.inputs],
+        )
+        step.count, count_of_k = agreement.meet(self.run, self.findings, report)
+        self.findings.require_none(self.run.ranks)
+        self._buffers.add_up(count_of_k)
+        step.is_checked = True
+
+    def end_step(self, optimizer: Optimizer) -> None:
+        is_marked, count = self.is_marked, self._step.count
         self._end_micro_batch()
         self.run.step += 1
         self.steps_seen += 1
         self.run.settled_seed = self.run.seed
+        self._generators.is_setting_up = False
         self._start_step()
         if is_marked:
-            self._current = _MicroBatch(is_marked=True)
+            self._current = _MicroBatch(self._k_of(0), is_a_trainers=True)
             self._generators.lend(self._seed_for("after the step"))
+        for listener in self.after_step:
+            listener(optimizer, count)
 
     def _start_step(self) -> None:
         """The script's own draws go on from the step's number, so that a resumed run repeats them."""
-        self._current, self._waves, self._has_agreed, self._filler_wave = None, 0, False, None
-        self._forwards_without_graph, self._loops = 0, Counter()
-        self._has_looped = self._has_unmarked_backward = False
-        self._generators.give_back()
-        seeds.seed_torch(seeds.derive("script", self.run.own_seed, self.run.step))
-        self._generators.snapshot = seeds.TorchStates() if self.steps_seen == 1 else None
+        self._current, self._step = None, _Step()
+        for part in (self.pass_numbers["step"], self._evaluations):
+            part.clear()
+        self.loops.start_step()
+        self._intake.end_step()
+        self._buffers.close()
+        self._generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
 
-    def _note_first_forward(self, unit: Unit) -> None:
-        self.observations.note_training_forward()
-        filling.follow_views(False)
-        if not self.has_trained:
-            self.observations.remember_buffers(unit.modules)
+    def _is_over(self, current: _MicroBatch, unit: Unit) -> bool:
+        """Whether this forward begins the next micro-batch. It may only if it comes after a backward."""
+        if current.guess is None or not current.backwards or unit is not current.opener:
+            return False
+        if self._intake.has_new_batch:
+            return True
+        # Under no_sync, a step's last micro-batch often has lines of its own.
+        is_last = unit.core.behaviour().sync_gradients and not current.guess.was_synchronising
+        is_same_loop = is_last or unmarked.place_in_script() == current.guess.place
+        has_no_batch = bool(current.sources) and not self._intake.next_sources()
+        if has_no_batch and not is_same_loop:
+            return False
+        if has_no_batch or not is_same_loop:
+            self.findings.add(unmarked.SECOND_FORWARD)
+        return True
 
-    def _begin(self) -> _MicroBatch:
-        if self.next_wave:
-            self._require_no_draws("between two micro-batches")
+    def _begin_unmarked(self, unit: Unit) -> _MicroBatch:
+        self.follow(unit)
+        sources = self._intake.take()
+        is_from_loader = self._generators.are_seeded_for_data or any(s.is_dealt and not s.has_ended for s in sources)
+        if any(source.ends_with_filler and source.taken == source.given for source in sources):
+            self.expect_filler(self.next_wave)
+        current = self._begin(Guess(unmarked.place_in_script(), unit.core.behaviour().sync_gradients, is_from_loader))
+        current.sources = sources
+        self._reseed_in_forward(unit)
+        return current
+
+    def _begin(self, guess: Guess | None) -> _MicroBatch:
+        if guess is not None or not self.has_gradients:
+            self._file_draws_before_micro_batch()
         self._end_micro_batch()
-        if not self._has_agreed:
-            self._agree()
-        self._current = _MicroBatch(is_filler=self._waves == self._filler_wave)
+        self._agree()
+        self._current = _MicroBatch(self._k_of(self.wave), guess, is_filler=self.wave == self._step.filler_wave)
         if self._current.is_filler:
-            dealer.Dealer([*live_units.values()]).begin(self._waves, is_filler=True)
+            dealer.Dealer([*live_units.values()]).begin(self.wave, is_filler=True)
         return self._current
+
+    def _count(self, current: _MicroBatch) -> None:
+        """Its first backward shows that a micro-batch is for training."""
+        self._step.real += not current.is_filler
+        self._step.last_k = max(self._step.last_k, current.k)
+        self._step.guesses += [current.guess] if current.guess is not None else []
+        for source in current.sources:
+            self.findings.add(*source.findings)
+            if source.was_drawn_for and current.guess is not None:
+                self.findings.add(unmarked.drawing("for a batch that it reads ahead"))
+            self._note_facts_of(source)
+
+    def _note_facts_of(self, source: Pass) -> None:
+        for name, fact in source.facts.items() if not source.has_trained else ():
+            self._step.facts[name].append(fact)
+        source.has_trained = True
 
     def _end_micro_batch(self) -> None:
         ended, self._current = self._current, None
         if ended is not None and (ended.is_filler or ended.backwards):
             dealer.Dealer([*live_units.values()]).end()
-        if ended is None or not ended.backwards:
-            return
-        self._waves += 1
-        if self.steps_seen == 0:
-            self.observations.note_micro_batch(ended.random_forwards)
+        self._step.waves += ended is not None and ended.backwards > 0
 
     def _agree(self) -> None:
-        has_drawn = self._generators.take_draws() and not self._generators.are_seeded_for_data
-        own_seeds = self.run.agree(self.run.own_seed if has_drawn else None)
-        self._has_agreed = True
-        cause = "the script draws random numbers between a step and the next forward"
-        if len(own_seeds) > 1 and None not in own_seeds:
-            raise RuntimeError(f"isoshard: {cause}, from seeds that differ between ranks. {MARK_THEM}")
-        if has_drawn:
-            self.object_to(f"{cause}, alike on all ranks", f"If they are for one micro-batch: {MARK_THEM}", False)
+        if not self._step.has_agreed:
+            self.run.agree()
+            self._step.has_agreed = True
 
-    def _require_no_draws(self, when: str) -> None:
-        if self.next_wave:
-            self._generators.require_no_draws(when)
+    def _file_draws_before_micro_batch(self) -> None:
+        first = "set-up" if self._generators.is_setting_up else "before"
+        self._generators.file_draws("between two micro-batches" if self.has_gradients else first)
 
     def _k_of(self, wave: int) -> int:
         return dealer.in_turn(self.run.rank, self.run.ranks, wave)
 
     def _seed_for(self, purpose: str, *numbers: int) -> int:
-        return self.run.seed_for(purpose, self._k_of(self._waves), *numbers)
+        return self.run.seed_for(purpose, self._k_of(self.wave), *numbers)
 
     def _reseed_in_forward(self, unit: Unit) -> None:
         assert self._current is not None
         seed = self._seed_for("forward", self._current.backwards)
-        self._current.reseedings.append((unit, seeds.TorchStates(), seed))
+        if self._current.guess is not None:
+            self._current.guess.reseedings.append((unit, seeds.TorchStates(), seed))
         self._generators.lend(seed)
 
     def _repeat_reseeding(self, unit: Unit) -> None:
-        for reseeded, before, seed in reversed(self._current.reseedings if self._current else []):
-            if reseeded is unit and before.drawn_from() is None:
+        guess = None if self._current is None else self._current.guess
+        for reseeded, before, seed in reversed(guess.reseedings if guess else []):
+            if reseeded is unit and not before.has_moved():
                 return seeds.seed_torch(seed)
 
-    def _seed_forward_without_graph(self) -> seeds.States | None:
-        """A teacher's dropout, for one, before the forward that begins the micro-batch."""
+    def _begin_forward_without_graph(self, unit: Unit) -> seeds.States | None:
+        """A teacher's, for one, which may come before the forward that begins the micro-batch."""
+        current, k = self._current, self._k_of(self.next_wave)
+        if self._generators.are_seeded_for_data:
+            self._buffers.before_forward(unit.model.root, k, overlaps=False)
+        elif current is not None:
+            self._buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
         if self._generators.are_lent:
             return None
-        states, k = seeds.States(), self._k_of(self.next_wave)
-        self._forwards_without_graph += 1
-        seeds.seed_all(self.run.seed_for("no graph", k, self._forwards_without_graph, is_settled=True))
+        states = seeds.States()
+        self._step.forwards_without_graph += 1
+        seeds.seed_all(self.run.seed_for("no graph", k, self._step.forwards_without_graph, is_settled=True))
         return states
+
+
+@dataclass
+class _Inputs:
+    clock: Clock
+
+    def before_forward(self, root: Unit, arguments: Any) -> None:
+        self.clock.note_inputs(arguments)
+
+    def after_forward(self, output: Any) -> None: ...
+
+    def before_gradients_change(self) -> None: ...
 
 
 _clock: Clock | None = None
@@ -390,8 +534,9 @@ def running_clock() -> Clock | None:
     return _clock
 
 
-def start_clock(run: Run) -> Clock:
+def start_clock(run: Run, allow: Iterable[str]) -> Clock:
     global _clock
-    _clock = dealer.switch = Clock(run)
+    _clock = dealer.switch = Clock(run, allow)
     listeners.of_units.append(_clock)
+    listeners.of_models.append(_Inputs(_clock))
     return _clock

@@ -1,10 +1,13 @@
-"""Deals the batches of a trainer's loader to the ranks in turn."""
+"""Deals the batches of a loader to the ranks in turn."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from .._torch.internals import replace_batch_sampler
 from .._training import seeds
@@ -108,3 +111,44 @@ def deal(loader: DataLoader[Any], clock: Clock, rank: int, ranks: int, completes
     dealt = DealtBatches(loader.batch_sampler, clock, rank, ranks, completes_last)
     replace_batch_sampler(loader, dealt)
     return dealt
+
+
+def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
+    """The loader's, if it can be made to give one rank's batches. A subclass may divide samples in its own way."""
+    sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    is_plain = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
+    is_sized = loader.batch_sampler is None or hasattr(loader.batch_sampler, "__len__")
+    return sampler if is_plain and is_sized and getattr(loader, "in_order", True) else None  # type: ignore[return-value]
+
+
+def as_on_one_rank(loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> Any:
+    """What would give the loader its indices there."""
+    whole = copy.copy(sampler)
+    whole.rank, whole.num_replicas = 0, 1
+    whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+    if loader.batch_sampler is None:
+        return whole
+    batches: Any = copy.copy(loader.batch_sampler)
+    batches.sampler = whole
+    return batches
+
+
+def in_waves(batches: Iterator[Any], rank: int, ranks: int, waves: int) -> Iterator[Any]:
+    """This rank's batch of each wave. A filler repeats a real one."""
+    for _ in range(waves):
+        if wave := list(itertools.islice(batches, ranks)):
+            last = wave
+        yield last[rank % len(last)]
+
+
+def digest_of_contents(dataset: object) -> str:
+    """Tells datasets apart that were drawn from different seeds, without asking them for a sample."""
+
+    def beginning_of(value: object, depth: int) -> object:
+        if isinstance(value, Dataset) and depth:
+            return [beginning_of(member, depth - 1) for member in getattr(value, "__dict__", {}).values()]
+        if isinstance(value, list | tuple) and depth:
+            return [beginning_of(each, depth - 1) for each in value[:8]]
+        return value if isinstance(value, Tensor | np.ndarray | int | float) else None
+
+    return digest_of(beginning_of(dataset, 5))

@@ -1,45 +1,145 @@
-"""Follows every `DataLoader`: seeds each batch by its samples, and notes samplers that depend on the rank count."""
+"""Follows every `DataLoader`: seeds each batch by its place, and deals those of a `DistributedSampler`."""
 
+import itertools
+import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .._torch.internals import NEXT_INDEX, NEXT_PASS, LoaderIterator
 from .._torch.patching import around, require_called
+from .._training.dealer import in_turn
 from .._training.fetching import SeededBatch, is_beside_training
 from .._training.seeds import derive
 from .._training.streams import digest_of
+from .._wrap.runtime.model import live_units
+from . import dealing
 from .clock import Clock
+from .findings import Finding
+from .intake import DEAL_IT, Pass
 
-_USE_OURS = "Use isoshard.MicroBatchSampler."
-_PASS = "_isoshard_pass"
+_READING, _HAS_EPOCH = "_isoshard_reading", "_isoshard_has_epoch"
+# A trainer's adapter sets this on a loader whose batches it announces itself. It holds the rank and their number.
+ANNOUNCED = "_isoshard_announced"
 
-# The passes that have been made over each loader, by its sampler's epoch.
-_passes: "weakref.WeakKeyDictionary[DataLoader[Any], Counter[object]]" = weakref.WeakKeyDictionary()
+_NOT_DEALT = Finding(
+    "isoshard does not deal the loader, so its batches may depend on the ranks", DEAL_IT, allow="loader"
+)
+_NOT_FOR_TRAINING = Finding(
+    "the training loader was started as for an evaluation, so isoshard has not dealt it",
+    "Call its sampler's set_epoch first, and start it outside no_grad.",
+    allow="loader",
+)
+_READ_BESIDE = Finding(
+    "a second thread reads the loader, so a dataset or collator that draws random numbers races with the model",
+    "Give the loader workers, or read it on the training thread.",
+    allow="loader",
+)
 
 
-@dataclass
-class _Pass:
-    seed: int
-    is_batched: bool
-    is_stream: bool
-    findings: dict[tuple[str, str], bool]
+class _Reading:
+    """One iterator's pass over its loader."""
+
+    def __init__(self, loader: DataLoader[Any], clock: Clock, is_torchs: bool) -> None:
+        self.is_stream, self._is_batched = isinstance(loader.dataset, IterableDataset), loader.batch_sampler is not None
+        self._clock, self._read = clock, 0
+        self._place = vars(loader).get(ANNOUNCED, (0, 1))
+        self._is_announced = ANNOUNCED in vars(loader)
+        sampler = dealing.distributed_sampler_of(loader) if is_torchs and not self._is_announced else None
+        has_epoch = sampler is not None and _HAS_EPOCH in vars(sampler)
+        is_evaluating = not torch.is_grad_enabled() or (not has_epoch and _are_models_evaluating())
+        # Scripts put an evaluation's results back in order, as torch's sampler divides them.
+        self._sampler = None if is_evaluating else sampler
+        self.source = Pass(is_dealt=self._sampler is not None or isinstance(loader.batch_sampler, dealing.DealtBatches))
+        if not self.source.is_dealt:
+            self.source.findings.append(_NOT_DEALT if sampler is None else _NOT_FOR_TRAINING)
+        if is_beside_training() and loader.num_workers == 0:
+            self.source.findings.append(_READ_BESIDE)
+
+        # The sampler's epoch is the same after a resume in the middle of one, and the step is not.
+        when = ("epoch", sampler.epoch) if sampler is not None and has_epoch else ("step", clock.run.step)
+        size = 0 if self.is_stream or not hasattr(loader.dataset, "__len__") else len(loader.dataset)
+        key = derive(when[0], clock.run.likely_seed, when[1], size, is_evaluating)
+        self._numbers = clock.pass_numbers[when[0]][key]
+        self._number = next(number for number in itertools.count() if number not in self._numbers)
+        self._numbers.add(self._number)
+        self.seed = derive("pass", key, self._number)
+        self.indices = None if self._sampler is None else self._deal(loader, self._sampler)
+
+    def seeded(self, index: Any) -> Any:
+        if isinstance(index, SeededBatch):
+            # A MicroBatchSampler reads a whole step's batches, and marks their micro-batches itself.
+            self._is_announced |= not self.source.is_dealt
+            return index
+        if self.is_stream:
+            return index
+        place, self._read = in_turn(*self._place, self._read), self._read + 1
+        indices = list(index) if self._is_batched else [index]
+        self.source.facts["seed"] = self.seed
+        return SeededBatch(indices, derive("samples", self.seed, place, *map(_number_of, indices)), self._is_batched)
+
+    def note_batch(self) -> None:
+        if self._sampler is not None:
+            self._check_deal(self._sampler)
+        if not self._is_announced:
+            self._clock.note_batch(self.source)
+
+    def end(self, is_whole: bool) -> None:
+        # One rank may look at a first batch alone, which must not change the seed of its next pass.
+        if self._sampler is not None and not (is_whole or self.source.has_ended or self.source.has_trained):
+            self._numbers.discard(self._number)
+        self._clock.note_end_of(self.source, is_whole)
+
+    def _deal(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> Iterator[Any]:
+        self._place, batches = (sampler.rank, sampler.num_replicas), dealing.as_on_one_rank(loader, sampler)
+        self._batches, self._waves = len(batches), len(loader)
+        order = [sampler.seed if sampler.shuffle else None, sampler.epoch * sampler.shuffle, len(sampler.dataset)]  # type: ignore[arg-type]
+        self.source.facts |= {"order": repr(order), "samples": dealing.digest_of_contents(loader.dataset)}
+        return dealing.in_waves(iter(batches), *self._place, self._waves)
+
+    def _check_deal(self, sampler: DistributedSampler[Any]) -> None:
+        run, source, ranks = self._clock.run, self.source, sampler.num_replicas
+        if run.engine is not None and self._place != (run.rank, run.ranks) and not source.findings:
+            cause = "the DistributedSampler is for other ranks than the model's"
+            source.findings.append(Finding(cause, "Give it the data-parallel rank and their number.", allow="loader"))
+        if self._batches == self._waves * ranks:
+            return
+        cause = (
+            f"the ranks do not divide the epoch's {self._batches} batches, so its last step is another than one rank's"
+        )
+        fix = "Use a number of samples that makes whole steps, or use isoshard.MicroBatchSampler."
+        if source.given + 1 == self._waves:
+            source.findings.append(Finding(cause, fix, allow="uneven-epoch"))
+            source.ends_with_filler = in_turn(*self._place, source.given) >= self._batches
+        elif (
+            source.given == 1
+            and source.has_trained
+            and run.rank == 0
+            and not self._clock.findings.allows("uneven-epoch")
+        ):
+            warnings.warn(f"isoshard: this run will stop at the end of the epoch: {cause}. {fix}", stacklevel=4)
 
 
 def watch(clock: Clock) -> None:
     def begin(start: Callable[..., None], iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-        is_new = _PASS not in vars(iterator)
-        if is_new:
-            weakref.finalize(iterator, clock.forget_batch).atexit = False
+        members = vars(iterator)
         # With workers, torch resets an iterator that it has only just made.
-        if is_new or not kwargs.get("first_iter", args[:1] == (True,)):
-            vars(iterator)[_PASS] = _pass_over(loader, clock)
-        with clock.sampling():
+        if _READING not in members or not kwargs.get("first_iter", args[:1] == (True,)):
+            if _READING in members:
+                members[_READING][1]()
+            reading = _Reading(loader, clock, _is_torchs(iterator))
+            members[_READING] = reading, weakref.finalize(iterator, reading.end, False)
+            members[_READING][1].atexit = False
+        reading = members[_READING][0]
+        with (
+            clock.sampling(reading.source),
+            nullcontext() if reading.is_stream else _seeding_workers(loader, reading.seed),
+        ):
             start(iterator, loader, *args, **kwargs)
 
     around(LoaderIterator, "__init__")(begin)
@@ -47,86 +147,55 @@ def watch(clock: Clock) -> None:
 
     @around(LoaderIterator, NEXT_INDEX, is_checked=True)
     def _(next_index: Callable[[Any], Any], iterator: Any) -> Any:
-        with clock.sampling():
-            index, own = next_index(iterator), vars(iterator).get(_PASS)
-        if own is None or own.is_stream or isinstance(index, SeededBatch):
-            return index
-        indices = list(index) if own.is_batched else [index]
-        return SeededBatch(indices, derive("samples", own.seed, *map(_number_of, indices)), own.is_batched)
+        if _READING not in vars(iterator):
+            return next_index(iterator)
+        reading = vars(iterator)[_READING][0]
+        with clock.sampling(reading.source):
+            return reading.seeded(next_index(iterator) if reading.indices is None else next(reading.indices))
 
     @around(LoaderIterator, "__next__")
     def _(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+        if _READING not in vars(iterator):
+            return next_batch(iterator)
+        reading = vars(iterator)[_READING][0]
         try:
             batch = next_batch(iterator)
         except StopIteration:
-            clock.forget_batch()
+            reading.end(is_whole=True)
             raise
-        if type(iterator).__module__ == LoaderIterator.__module__ and _PASS in vars(iterator):
+        if _is_torchs(iterator):
             require_called("torch", f"{LoaderIterator.__name__}.{NEXT_INDEX}")
-        if own := vars(iterator).get(_PASS):
-            clock.note_batch(own.findings)
+        reading.note_batch()
         return batch
+
+    @around(DistributedSampler, "set_epoch")
+    def _(set_epoch: Callable[[Any, int], None], sampler: Any, epoch: int) -> None:
+        vars(sampler)[_HAS_EPOCH] = True
+        set_epoch(sampler, epoch)
+
+
+@contextmanager
+def _seeding_workers(loader: DataLoader[Any], seed: int) -> Iterator[None]:
+    """Torch would draw their seed from the script's generator, and a resumed run starts its passes at other times."""
+    own = loader.generator
+    loader.generator = own or torch.Generator().manual_seed(seed)
+    try:
+        yield
+    finally:
+        loader.generator = own
+
+
+def _is_torchs(iterator: object) -> bool:
+    """Another library's iterator may keep its own account of the sampler."""
+    return type(iterator).__module__ == LoaderIterator.__module__
+
+
+def _are_models_evaluating() -> bool:
+    units = [unit for unit in [*live_units.values()] if any(entry.stored.requires_grad for entry in unit.entries)]
+    roots = {unit.model.root for unit in units}
+    return bool(roots) and not any(module.training for root in roots for module in root.modules)
 
 
 def _number_of(index: Any) -> int:
     """A sampler may give any key that its dataset takes."""
     return int(index) if isinstance(index, Integral) else int(digest_of(index), 16)
-
-
-def _pass_over(loader: DataLoader[Any], clock: Clock) -> _Pass:
-    epochs = [sampler.epoch for sampler in _samplers_in(loader) if isinstance(sampler, DistributedSampler)]
-    passes = _passes.setdefault(loader, Counter())
-    # The sampler's epoch is the same after a resume in the middle of one, and the step is not.
-    when = ("epoch", epochs[0]) if epochs else ("step", clock.run.step)
-    passes[when] += 1
-    seed = derive(when[0], clock.run.settled_seed, when[1], passes[when])
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    return _Pass(seed, loader.batch_sampler is not None, is_stream, dict(_findings_about(loader, clock.run.ranks)))
-
-
-def _samplers_in(loader: DataLoader[Any]) -> list[Any]:
-    """Outermost first."""
-    samplers = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    while (inner := getattr(samplers[-1], "batch_sampler", getattr(samplers[-1], "sampler", None))) is not None:
-        if any(inner is known for known in samplers):
-            break
-        samplers.append(inner)
-    return samplers
-
-
-def _findings_about(loader: DataLoader[Any], ranks: int) -> Iterator[tuple[tuple[str, str], bool]]:
-    samplers, dataset = _samplers_in(loader), loader.dataset
-    batch_size = next(filter(None, (getattr(sampler, "batch_size", None) for sampler in samplers)), 1)
-    for sampler in samplers:
-        if not isinstance(sampler, DistributedSampler):
-            continue
-        if batch_size > 1:
-            yield (
-                ("DistributedSampler puts other samples together in a micro-batch on another rank count", _USE_OURS),
-                True,
-            )
-        elif (count := len(sampler.dataset)) % sampler.num_replicas:  # type: ignore[arg-type]
-            verb = "drops" if sampler.drop_last else "repeats"
-            yield (
-                (
-                    f"DistributedSampler {verb} some of the {count} samples, since the ranks do not divide them",
-                    _USE_OURS,
-                ),
-                True,
-            )
-    is_strided = (
-        isinstance(dataset, Subset) and isinstance(dataset.indices, range) and dataset.indices.step == ranks > 1
-    )
-    if is_strided and batch_size > 1:
-        yield ("each rank batches its own subset of the samples, which changes with the rank count", _USE_OURS), True
-    if is_beside_training() and loader.num_workers == 0:
-        cause = (
-            "a second thread reads the loader, so a dataset or collator that draws random numbers races with the model"
-        )
-        yield (cause, "Give the loader workers, or read it on the training thread."), False
-    if isinstance(dataset, IterableDataset):
-        # A stream that yields whole batches may have been dealt rightly.
-        yield (
-            ("the data is a stream, whose micro-batches can change with the ranks or workers", _USE_OURS),
-            batch_size > 1,
-        )

@@ -1,20 +1,19 @@
 """Finds a loop over `micro_batches` whose body depends on more than the step and k."""
 
 import json
-import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
 from .._torch.internals import local_of, version_of
-from .._torch.pytrees import tensors_in
+from .._training import seeds
 from .._wrap.runtime import listeners
 from .._wrap.runtime.unit import Unit
+from .unmarked import fingerprints_of
 
 _BY_INDEX = "Make each micro-batch at the top of the body from the step and k, or read the step's before the loop."
 _AT_THE_END = "the end of a loop over micro_batches, in which no rank may break or continue past a backward"
@@ -31,7 +30,7 @@ class LoopChecks:
         trained = [entry.stored for unit in root.model.units for entry in unit.entries if entry.stored.requires_grad]
         self._watched = trained[:1] + trained[-1:]
         self._gradients = self._look_at_gradients()
-        self._generators = _generators_digest() if checks_inputs else 0
+        self._generators = hash(tuple(seeds.States().digests.values())) if checks_inputs else 0
         self._inputs: list[list[int]] = []  # Fingerprints of each micro-batch's first forward.
         self._has_run_forward = False
 
@@ -61,8 +60,7 @@ class LoopChecks:
 
     def before_forward(self, root: Unit, arguments: Any) -> None:
         if not self._has_run_forward:
-            plain = (t for t in tensors_in(arguments) if type(t) is Tensor and t.layout == torch.strided)
-            self._inputs[-1] = [_C.fingerprint(t.detach()) for t in plain if not t.is_meta and not t.is_nested]
+            self._inputs[-1] = fingerprints_of(arguments)
         self._has_run_forward = True
 
     def after_forward(self, output: Any) -> None: ...
@@ -104,11 +102,13 @@ class LoopChecks:
         return bool(firsts[0]) and not is_constant and (are_alike or len(set(generators)) > 1)
 
     def require_repeated(self) -> None:
-        """Collective. Call it after running this rank's first k again."""
-        if not all(self._share(self._inputs[-1] == self._inputs[0])):
+        """Collective. Call it after every rank has run k = 0 again."""
+        inputs = self._share([self._inputs[0], self._inputs[-1]])
+        if any(again != inputs[0][0] for _, again in inputs):
             raise RuntimeError(
                 "isoshard: the body of micro_batches gave the model other inputs when it ran the same k again, as with "
-                f"an iterator or a batch that is fetched ahead. So the data depends on the ranks. {_BY_INDEX}"
+                "an iterator, a batch that is fetched ahead, or data from each rank's own seed. So the data depends on "
+                f"the ranks. {_BY_INDEX}"
             )
 
     def _share(self, message: object) -> list[Any]:
@@ -120,6 +120,47 @@ class LoopChecks:
         return [(g, 0 if g is None else version_of(g) + version_of(local_of(g))) for g in gradients]
 
 
-def _generators_digest() -> int:
-    numpy_words: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
-    return hash((_C.fingerprint(torch.get_rng_state()), random.getstate()[1], *numpy_words["key"].tolist()))
+class Loops:
+    """A process's loops over `micro_batches`."""
+
+    def __init__(self) -> None:
+        self.running: LoopChecks | None = None  # One rank needs no checks.
+        self._has_checked_inputs = False
+        self.start_step()
+
+    def start_step(self) -> None:
+        self.micro_batches = 0  # In the step's loops so far.
+        self._earlier: Counter[str] = Counter()  # By purpose.
+        self._has_looped = self._has_unmarked_backward = False
+
+    @contextmanager
+    def run(self, root: Unit, count: int, has_trained: Callable[[], bool]) -> Iterator[tuple[str, list[int]]]:
+        """Gives the purpose of the loop's seeds, and the numbers that set them apart from those of earlier loops."""
+        purpose = "micro-batch" if torch.is_grad_enabled() else "evaluation"
+        self.micro_batches += count
+        if root.engine.ranks > 1:
+            self._has_looped |= torch.is_grad_enabled()
+            self._require_backwards_in_loops()
+            self.running = LoopChecks(root, count, checks_inputs=count > 1 and not self._has_checked_inputs)
+        try:
+            yield purpose, [self._earlier[purpose]] if self._earlier[purpose] else []
+        finally:
+            self.running = None
+        # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
+        self._earlier[purpose] += has_trained() or purpose == "evaluation"
+        self._has_checked_inputs |= has_trained() and count > 1
+
+    def note_unmarked_backward(self, is_apart_from_the_sum: Callable[[], bool], is_first_step: bool) -> None:
+        # Looking at the graph takes time, so a script that has no such loops is spared it after its first step.
+        if self._has_looped or self._has_checked_inputs or is_first_step:
+            self._has_unmarked_backward |= not is_apart_from_the_sum()
+        self._require_backwards_in_loops()
+
+    def _require_backwards_in_loops(self) -> None:
+        if self._has_looped and self._has_unmarked_backward:
+            self._has_looped = self._has_unmarked_backward = False
+            raise RuntimeError(
+                "isoshard: this step has a loop over micro_batches, and a backward outside it, which each rank would "
+                "run with what it happens to have. Call backward in the loop's body, and loop over micro_batches "
+                "itself, not over a list of it. Give a loss that counts once a loop of its own, with a count of 1."
+            )

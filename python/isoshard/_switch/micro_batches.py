@@ -60,16 +60,17 @@ class MicroBatches:
     def __iter__(self) -> Iterator[int]:
         clock, engine = self._clock, self._root.engine
         units = [unit for unit in [*live_units.values()] if not unit.is_fake]
-        with clock.looping(self._root, self._count) as (seed_for, checks):
+        with clock.looping(self._root, self._count) as (seed_for, first, checks):
             for unit in units:
                 scaling.take_over([unit], engine.ranks)
             dealer = Dealer(units, engine, self._count)
             self._step = step = dealer.steps[engine]
 
             def run(index: int, k: int) -> Iterator[int]:
+                is_filler = step.micro_batch(index) >= self._count
                 with (
-                    clock.marked(lambda _: seed_for(k)),
-                    dealer.running(index, is_filler=step.micro_batch(index) >= self._count),
+                    clock.marked(lambda _: seed_for(k), first + k, is_filler),
+                    dealer.running(index, is_filler),
                     scaling.losses_are_divided(),
                     nullcontext() if checks is None else checks.watching(),
                 ):
@@ -80,7 +81,7 @@ class MicroBatches:
             if checks is not None:
                 checks.require_alike()
             if checks is not None and checks.suspects_an_iterator():
-                yield from run(len(self), step.micro_batch(0) % self._count)
+                yield from run(len(self), 0)
                 checks.require_repeated()
 
     def add_loss(self, loss: Tensor | float) -> None:

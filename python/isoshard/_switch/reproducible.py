@@ -1,23 +1,33 @@
 """`reproducible`."""
 
-import functools
 import operator
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 import torch.utils.deterministic
-from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from .._torch.patching import replace, replace_everywhere
-from .._training import fetching, seeds
+from .._torch.patching import replace
+from .._training import fetching
 from .._wrap.runtime.model import live_units
 from .._wrap.runtime.reduction_tree import tree_from
 from .._wrap.shards import filling
-from . import compiling, loaders, pipelines, resuming, shard_sums, steps, stock_updates, trainers, wrapping
+from . import (
+    collectives,
+    compiling,
+    ddp,
+    loaders,
+    pipelines,
+    resuming,
+    seeding,
+    shard_sums,
+    steps,
+    stock_updates,
+    trainers,
+    wrapping,
+)
 from .clock import Clock, running_clock, start_clock
 from .replacing import replace_fsdp2
 from .run import Run
@@ -25,31 +35,33 @@ from .run import Run
 _THREADS_AT_IMPORT = torch.get_num_threads()
 
 
-def reproducible(seed: int = 0, *, fan_in: Sequence[int] = ()) -> None:
+def reproducible(seed: int = 0, *, fan_in: Sequence[int] = (), allow: Sequence[str] = ()) -> None:
     """From now on, this process's script gives the same weights on any number of ranks, or an error that says why not.
 
     Call it on every rank, before building the model. Each step must have the same micro-batches, so set the
-    accumulation to their total over the number of ranks. `fan_in` is as for `set_reduction_tree`.
+    accumulation to their total over the number of ranks. `fan_in` is as for `set_reduction_tree`. Each
+    name in `allow` lifts one of the errors for what may or may not be exact.
     docs/reproducible.md has all that it changes.
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not -(1 << 63) <= operator.index(seed) < 1 << 64:
         raise ValueError(f"isoshard: the seed is {seed!r}. Use a whole number that fits in 64 bits.")
     run = Run(operator.index(seed), tree_from(fan_in).fan_in)
-    if (clock := running_clock()) is None:
-        if any(not unit.is_fake for unit in [*live_units.values()]):
-            raise RuntimeError("isoshard: a model is already wrapped. Call reproducible() before building the model.")
-        _install(start_clock(run))
-    else:
-        clock.restart(run)
+    if (clock := running_clock()) is None and any(not unit.is_fake for unit in [*live_units.values()]):
+        raise RuntimeError("isoshard: a model is already wrapped. Call reproducible() before building the model.")
     fetching.train_on_this_thread()
-    seeds.seed_all(run.seed)
+    if clock is None:
+        _install(start_clock(run, allow))
+    else:
+        clock.restart(run, allow)
 
 
 def _install(clock: Clock) -> None:
     _pin_operators()
     replace_fsdp2()
-    _refuse_stock_wrappers()
-    _watch_seeding(clock)
+    ddp.replace()
+    _refuse_fsdp1()
+    seeding.watch(clock)
+    collectives.watch(clock)
     filling.make_exact(True)
     stock_updates.replace()
     shard_sums.make_exact()
@@ -73,31 +85,11 @@ def _pin_operators() -> None:
     torch.backends.cudnn.benchmark = False
 
 
-def _watch_seeding(clock: Clock) -> None:
-    manual_seed, fork_rng = torch.manual_seed, torch.random.fork_rng
-
-    @functools.wraps(manual_seed)
-    def seed_run(seed: Any) -> torch.Generator:
-        clock.note_manual_seed(int(seed))
-        return manual_seed(seed)
-
-    @contextmanager
-    @functools.wraps(fork_rng)
-    def fork(*args: Any, **kwargs: Any) -> Iterator[None]:
-        with fork_rng(*args, **kwargs), seeds.temporary_rng_scope():
-            yield
-
-    replace_everywhere(manual_seed, seed_run)
-    replace_everywhere(fork_rng, fork)
-
-
-def _refuse_stock_wrappers() -> None:
-    def refuse(wrapper: object, *args: object, **kwargs: object) -> NoReturn:
-        is_ddp = isinstance(wrapper, nn.parallel.DistributedDataParallel)
+def _refuse_fsdp1() -> None:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(
-            f"isoshard: in reproducible mode, {type(wrapper).__name__} would sum gradients in an order that depends on "
-            f"the ranks. Use {'isoshard.replicate' if is_ddp else 'FSDP2 (fully_shard)'} in its place."
+            "isoshard: in reproducible mode, FullyShardedDataParallel would sum gradients in an order that depends on "
+            "the ranks. Use FSDP2 (fully_shard) in its place."
         )
 
-    for kind in (nn.parallel.DistributedDataParallel, FullyShardedDataParallel):
-        replace(kind, "__init__", refuse)
+    replace(FullyShardedDataParallel, "__init__", refuse)

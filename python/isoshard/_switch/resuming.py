@@ -17,8 +17,11 @@ def watch(clock: Clock) -> None:
     @around(Optimizer, "state_dict")
     def _(state_dict: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
         run = clock.run
+        saved: dict[str, object] = {"version": VERSION, "seed": run.seed, "step": run.step}
+        if len(set(run.seeds.values())) > 1:
+            saved["seeds"] = run.seeds
         for group in optimizer.param_groups:
-            group[KEY] = json.dumps({"version": VERSION, "seed": run.seed, "step": run.step})
+            group[KEY] = json.dumps(saved)
         return state_dict(optimizer)
 
     @around(Optimizer, "load_state_dict")
@@ -26,7 +29,7 @@ def watch(clock: Clock) -> None:
         saved = next((_read(group[KEY]) for group in state_dict["param_groups"] if KEY in group), None)
         load(optimizer, state_dict)
         if saved is not None and saved["step"] > 0:
-            clock.resume(saved["seed"], saved["step"])
+            clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
 
     @around(default_planner, "create_default_local_load_plan")
     def _(create_plan: Callable[..., Any], state_dict: dict[str, Any], metadata: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,13 @@ from .. import _C
 from .._training import seeds
 from .._wrap.runtime.reduction_tree import FanIn
 
-_PURPOSE = "the start of a step or of an epoch, in reproducible mode"
+_AT_THE_START = "the start of a step or of an epoch, in reproducible mode"
+
+
+def _combined(given: dict[str, int]) -> int:
+    """If the script gave all libraries the same seed, it is that."""
+    numbers = [given.get(library, given["torch"]) for library in seeds.LIBRARIES]
+    return numbers[0] if len(set(numbers)) == 1 else seeds.derive("seeds", *numbers)
 
 
 @dataclass
@@ -17,38 +23,46 @@ class Run:
     step: int = 0
     # What `seed` was when the last step ended or a module was wrapped. It is for draws before the ranks next meet.
     settled_seed: int = field(init=False)
-    # The script's last seed on this rank. Outside micro-batches, the generators follow it.
-    own_seed: int = field(init=False)
-    # From `torch.manual_seed`. Rank 0's replaces `seed` when the ranks next meet.
-    offered_seed: int | None = None
+    # The last seed of each of `seeds.LIBRARIES` that has had one: rank 0's, which make `seed`, and this rank's.
+    seeds: dict[str, int] = field(init=False)
+    own_seeds: dict[str, int] = field(init=False)
+    # Those that the script has given since the ranks last met.
+    new_seeds: dict[str, int] = field(default_factory=dict)
     # The engine, and this rank's place in it, come from the unit that was wrapped or run last.
     engine: _C.Engine | None = None
     rank: int = 0
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        self.settled_seed = self.own_seed = self.seed
+        self.settled_seed, self.seeds, self.own_seeds = self.seed, {"torch": self.seed}, {"torch": self.seed}
+
+    @property
+    def own_seed(self) -> int:
+        """Outside micro-batches, this rank's generators follow it."""
+        return _combined(self.own_seeds)
+
+    @property
+    def likely_seed(self) -> int:
+        """The run's seed as far as this rank can tell alone. It is wrong if the ranks have just been seeded apart."""
+        return _combined(self.seeds | self.new_seeds)
 
     def seed_for(self, purpose: str, *numbers: int, is_settled: bool = False) -> int:
         """As the engine's `Step::seed_for`, whose one number is k."""
         return seeds.derive(purpose, self.settled_seed if is_settled else self.seed, self.step, *numbers)
 
-    def share(self, text: str) -> list[bytes]:
+    def share(self, text: str, purpose: str = _AT_THE_START) -> list[bytes]:
         """Collective. Each rank's."""
         own = text.encode()
-        return [own] if self.engine is None or self.ranks == 1 else self.engine.share(_PURPOSE, own)
+        return [own] if self.engine is None or self.ranks == 1 else self.engine.share(purpose, own)
 
-    def agree(self, remark: int | None = None) -> set[int | None]:
-        """Collective. Takes rank 0's seed and step, and returns the ranks' remarks."""
-        messages = self.share(
-            json.dumps([self.seed if self.offered_seed is None else self.offered_seed, self.step, remark])
-        )
-        self.seed, self.step, _ = json.loads(messages[0])
-        self.offered_seed = None
-        return {json.loads(message)[2] for message in set(messages)}
+    def agree(self) -> None:
+        """Collective. Takes rank 0's seeds and step."""
+        self.seeds, self.step = json.loads(self.share(json.dumps([self.seeds | self.new_seeds, self.step]))[0])
+        self.seed, self.new_seeds = _combined(self.seeds), {}
 
-    def resume(self, seed: int, step: int) -> None:
+    def resume(self, seed: int, step: int, given: dict[str, int] | None) -> None:
+        given = given or {"torch": seed}
         if self.own_seed == self.seed or self.ranks == 1:
-            self.own_seed = seed
+            self.own_seeds = dict(given)
         self.seed = self.settled_seed = seed
-        self.step, self.offered_seed = step, None
+        self.seeds, self.step, self.new_seeds = given, step, {}

@@ -1,7 +1,7 @@
-"""Tells the clock of backwards and optimizer steps, and audits the run at its first."""
+"""Tells the clock of backwards, evaluations and updates, and stops a run before an update that could differ."""
 
 import functools
-import warnings
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -18,19 +17,32 @@ from .. import _C
 from .._torch.internals import in_backward
 from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
-from .._wrap.runtime.clearing import has_closure, parameters_of
+from .._wrap.runtime.clearing import parameters_of
 from .._wrap.runtime.model import live_units, unit_holding
-from . import scaling, shard_sums
-from .auditing import Finding, audit, in_optimizer
+from .._wrap.runtime.unit import Unit, unit_of
+from . import auditing, scaling, shard_sums
 from .clock import Clock
+from .findings import Finding, stop_for
+
+_PENALTY = Finding(
+    "a micro-batch's loss has a penalty on a sharded parameter",
+    "Give it one backward of its own after the step's last micro-batch, or compute it in the forward.",
+)
+_WRAP_IT = "Wrap its module with isoshard.fully_shard or isoshard.replicate."
 
 
-def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
-    audited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+class _Steps:
+    def __init__(self, clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
+        self._clock, self._checks_of_patches = clock, checks_of_patches
+        # What each optimizer trained when it was last audited, and the outermost units that have that.
+        self._audited: weakref.WeakKeyDictionary[Optimizer, tuple[list[int], weakref.WeakSet[Unit]]]
+        self._audited = weakref.WeakKeyDictionary()
+        self._stepped_in_backward: Optimizer | None = None
+        self._penalties = 0
 
-    @around(torch.autograd, "backward", is_checked=True)
-    def _(
-        backward: Callable[..., None],
+    def backward(
+        self,
+        run: Callable[..., None],
         tensors: Any,
         grad_tensors: Any = None,
         retain_graph: bool | None = None,
@@ -38,54 +50,119 @@ def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        clock = self._clock
         if in_backward():
-            return backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
+            return run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
-        clock.before_backward(lambda: _is_apart_from_the_sum(tensors))
-        if clock.steps_seen == 0:
-            clock.observations.note_backward(*shard_sums.uses_of_shards(tensors))
+        clock.before_backward(functools.cache(lambda: _is_apart_from_the_sum(tensors)))
+        # Looking at the graph takes time, so later steps do it only if a shard has been summed.
+        if shard_sums.take_use() or clock.steps_seen == 0:
+            has_penalty, has_forward = shard_sums.uses_of_shards(tensors)
+            self._penalties += has_penalty
+            # A penalty counts once for all ranks, so it has no place among the micro-batches.
+            clock.findings.add(*[_PENALTY] * (has_penalty and (has_forward or self._penalties > 1)))
+        self._stepped_in_backward = None
         with scaling.as_the_script_expects():
-            backward(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
+            run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
+        if (optimizer := self._stepped_in_backward) is not None:
+            clock.check_step([])
+            self.after_step(optimizer)
 
-    def require_reproducible(optimizer: Optimizer) -> None:
-        for check in checks_of_patches if clock.has_trained else ():
-            check()
-        _require_reproducible(optimizer, clock)
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A closure runs the step's last micro-batch, so the checks follow it."""
 
-    def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if clock.loop is not None and clock.loop.count > 1 and _trains_a_unit(optimizer):
+        def checked(closure: Any) -> Any:
+            @torch.compiler.disable
+            def run() -> Any:
+                loss = closure()
+                self._check(optimizer)
+                return loss
+
+            return run if callable(closure) else closure
+
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            return (args[0], *map(checked, args[1:])), {name: checked(value) for name, value in kwargs.items()}
+        self._check(optimizer)
+        return None
+
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if in_backward() or torch.compiler.is_compiling() or not self._clock.has_gradients:
+            return
+        if _units_of(optimizer):
+            self._check(optimizer)  # An optimizer may not have called its closure.
+            self._penalties = 0
+            self._clock.end_step(optimizer)
+
+    def _check(self, optimizer: Optimizer) -> None:
+        clock, units = self._clock, _units_of(optimizer)
+        if not units:
+            return _check_unwrapped(optimizer, clock)
+        if clock.loops.running is not None and clock.loops.running.count > 1:
             raise RuntimeError(
                 "isoshard: an optimizer steps inside the loop over micro_batches, whose micro-batches run at the same "
                 "time on several ranks. Step after the loop."
             )
-        if not clock.has_trained and not in_backward() and _has_exchanged(optimizer):
-            require_called("torch", "autograd.backward")
-        # Torch takes a step with no backward to make an optimizer's state, before it loads one.
-        if (
-            optimizer in audited
-            or in_backward()
-            or not (clock.has_trained or has_closure(args, kwargs) or not live_units)
-        ):
+        if in_backward():
+            _require_synchronising(units)
+            self._stepped_in_backward = optimizer
+        elif not clock.has_trained:
+            # Torch takes a step with no backward to make an optimizer's state, before it loads one.
+            if any(unit.core.stats().exchanges for unit in units):
+                require_called("torch", "autograd.backward")
             return
-        require_reproducible(optimizer)
-        if not has_closure(args, kwargs):
-            audited.add(optimizer)
+        self._audit(optimizer)
+        if not in_backward():
+            rates = (group.get("lr") for group in optimizer.param_groups)
+            clock.check_step([repr(float(rate)) for rate in rates if getattr(rate, "is_cpu", rate is not None)])
+        clock.findings.require_none(clock.run.ranks)
 
-    def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if in_backward() or torch.compiler.is_compiling() or not clock.has_gradients or not _trains_a_unit(optimizer):
-            return
-        clock.end_step()
-        if optimizer not in audited or clock.steps_seen == 1:  # For what its closure, or the last micro-batch, showed.
-            require_reproducible(optimizer)
-            audited.add(optimizer)
+    def _audit(self, optimizer: Optimizer) -> None:
+        """The optimizer's models are looked at again whenever it trains other parameters."""
+        trained = [stored_for(p) for p in parameters_of(optimizer) if p.requires_grad]
+        known, roots = self._audited.get(optimizer, (None, weakref.WeakSet()))
+        if known != [*map(id, trained)]:
+            for check in self._checks_of_patches:
+                check()
+            roots = weakref.WeakSet(unit.model.root for unit in _units_of(optimizer))
+            models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
+            findings = [
+                *(each for model in models for each in auditing.in_model(model)),
+                *auditing.in_optimizer(optimizer),
+            ]
+            loose = next((parameter for parameter in trained if unit_holding(parameter) is None), None)
+            if loose is not None and not any("in no unit" in finding.cause for finding in findings):
+                findings.append(
+                    Finding(f"the optimizer has a parameter of shape {list(loose.shape)} in no unit", _WRAP_IT)
+                )
+            self._clock.findings.add(*(finding for finding in findings if finding.is_error))
+            self._audited[optimizer] = [*map(id, trained)], roots
+        stop_for(auditing.in_process([*roots]))  # These would make even one rank's bits vary.
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
-    register_optimizer_step_post_hook(after_step)
+
+def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
+    steps = _Steps(clock, checks_of_patches)
+    around(torch.autograd, "backward", is_checked=True)(steps.backward)
+    register_optimizer_step_pre_hook(torch.compiler.disable(steps.before_step))
+    register_optimizer_step_post_hook(steps.after_step)
+    clock.after_step.append(functools.partial(_say_count, clock))
+
+    @around(nn.Module, "train")
+    def _(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
+        unit = None if mode == module.training or torch.compiler.is_compiling() else unit_of(module)
+        if unit is not None and unit.model.root is unit and any(p.requires_grad for p in module.parameters()):
+            clock.note_mode(unit, mode)
+        return train(module, mode)
 
 
-def _trains_a_unit(optimizer: Optimizer) -> bool:
-    return any(unit_holding(stored_for(p)) is not None for p in parameters_of(optimizer))
+def _say_count(clock: Clock, _: Optimizer, count: int) -> None:
+    """Runs with another count are other runs, and nothing else would show that."""
+    if clock.steps_seen == 1 and (not dist.is_initialized() or dist.get_rank() == 0):
+        print(f"isoshard: micro-batches in a step, over all ranks: {count}", file=sys.stderr, flush=True)
+
+
+def _units_of(optimizer: Optimizer) -> set[Unit]:
+    return {*filter(None, (unit_holding(stored_for(parameter)) for parameter in parameters_of(optimizer)))}
 
 
 def _is_apart_from_the_sum(losses: list[Any]) -> bool:
@@ -95,35 +172,19 @@ def _is_apart_from_the_sum(losses: list[Any]) -> bool:
     return shard_sums.uses_of_shards(losses) == (True, False) or not _C.reaches_a_unit(losses)
 
 
-def _has_exchanged(optimizer: Optimizer) -> bool:
-    units = {unit_holding(stored_for(p)) for p in parameters_of(optimizer)}
-    return any(unit is not None and unit.core.stats().exchanges for unit in units)
-
-
-def _require_reproducible(optimizer: Optimizer, clock: Clock) -> None:
-    trained = [stored_for(p) for p in parameters_of(optimizer) if p.requires_grad]
-    roots = dict.fromkeys(unit.model.root for unit in map(unit_holding, trained) if unit is not None)
-    loose = [parameter for parameter in trained if unit_holding(parameter) is None]
-    if not roots and not any(isinstance(parameter, DTensor) for parameter in loose):
-        if not live_units and dist.is_initialized() and dist.get_world_size() > 1:
-            _warn_of_no_unit()
-        return
-    clock.observations.compare_buffers(for_last_time=clock.steps_seen > 0)
-    models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
-    findings = [finding for model in models for finding in audit(model)] + list(in_optimizer(optimizer))
-    if loose and not any("in no unit" in finding.cause for finding in findings):
-        cause = f"the optimizer has a parameter of shape {list(loose[0].shape)} that is in none of isoshard's units"
-        findings.append(Finding(cause, "Wrap its module with isoshard.fully_shard or isoshard.replicate."))
-    if errors := [f"\n- {each.cause}. {each.fix}" for each in dict.fromkeys(findings) if each.is_error]:
+def _require_synchronising(units: set[Unit]) -> None:
+    if not all(unit.core.behaviour().sync_gradients for unit in units):
         raise RuntimeError(
-            f"isoshard: in reproducible mode, this run's bits would depend on the ranks:{''.join(errors)}"
+            "isoshard: an optimizer steps inside a backward that has synchronisation off. In reproducible mode every "
+            "backward finishes its gradients, so it would step once for each. Step after the last backward instead."
         )
 
 
-@functools.cache
-def _warn_of_no_unit() -> None:
-    warnings.warn(
-        "isoshard: reproducible mode is on, and an optimizer is training a model that isoshard has not wrapped. Wrap "
-        "it with fully_shard or replicate.",
-        stacklevel=5,
-    )
+def _check_unwrapped(optimizer: Optimizer, clock: Clock) -> None:
+    """Such an optimizer may be searching for one micro-batch's inputs, if there is a model beside it."""
+    ranks = clock.run.ranks if live_units else dist.get_world_size() if dist.is_initialized() else 1
+    if ranks == 1 or all(parameter.grad is None for parameter in parameters_of(optimizer)):
+        return
+    cause = "an optimizer trains parameters that are in no unit, so each rank keeps its own gradients"
+    clock.findings.add(Finding(cause, _WRAP_IT, allow="unwrapped" if live_units else None))
+    clock.findings.require_none(ranks)

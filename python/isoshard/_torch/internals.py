@@ -226,13 +226,6 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: b for name in module._non_persistent_buffers_set if (b := module._buffers.get(name)) is not None}
 
 
-def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".removeprefix("."), buffer
-
-
 def is_same_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second) and first.numel() == second.numel()  # type: ignore
 
@@ -710,6 +703,19 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 
 def own_reset(module: nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    """Whether it is a batch norm that counts its updates. An instance norm does not."""
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.num_batches_tracked is not None
+
+
+def is_saved(module: nn.Module, buffer: Tensor) -> bool:
+    return not any(module._buffers.get(name) is buffer for name in module._non_persistent_buffers_set)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def is_batch_norm(module: nn.Module) -> bool:

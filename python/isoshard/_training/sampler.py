@@ -55,7 +55,9 @@ class Step(Generic[Batch]):
         """
         turns = self._dealer_for(model)
         for index, (batch, seed) in enumerate(self._all):
-            with _seeded(seed), turns.running(index, is_filler=index >= len(self.batches)):
+            is_filler = index >= len(self.batches)
+            k = next((step.micro_batch(index) for step in turns.steps.values()), None)
+            with _seeded(seed, k, is_filler), turns.running(index, is_filler):
                 yield index, batch
 
     def _dealer_for(self, model: nn.Module) -> dealer.Dealer:
@@ -97,9 +99,9 @@ class _Deal:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def _seeded(seed: int, k: int | None, is_filler: bool) -> Iterator[None]:
     if (switch := dealer.switch) is not None:
-        with switch.marked(lambda run_seed: derive("sampler", run_seed, seed)):
+        with switch.marked(lambda run_seed: derive("sampler", run_seed, seed), k, is_filler):
             yield
         return
     with restoring(TorchStates()):

@@ -1,8 +1,10 @@
 """The global random number generators: torch's, NumPy's and Python's."""
 
+import functools
 import hashlib
 import operator
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -12,6 +14,9 @@ import torch
 
 from .. import _C
 
+LIBRARIES = ("torch", "NumPy", "Python")
+# The switch replaces these functions, to hear the script's seeds.
+_SEED_OTHERS = (np.random.seed, random.seed)
 _scopes = 0
 
 
@@ -38,8 +43,8 @@ def seed_torch(seed: int) -> None:
 
 def seed_all(seed: int, on_host_only: bool = False) -> None:
     torch.default_generator.manual_seed(seed) if on_host_only else seed_torch(seed)
-    random.seed(seed)
-    np.random.seed(seed % (1 << 32))
+    _SEED_OTHERS[0](seed % (1 << 32))
+    _SEED_OTHERS[1](seed)
 
 
 class TorchStates:
@@ -55,12 +60,15 @@ class TorchStates:
         if self._device is not None and (accelerator := _accelerator()):
             accelerator.set_rng_state(self._device)
 
-    def drawn_from(self) -> str | None:
-        """The name of a generator that has moved on since."""
-        is_same = self._host.equal(torch.get_rng_state())
-        if self._device is not None and (accelerator := _accelerator()):
-            is_same = is_same and self._device.equal(accelerator.get_rng_state())
-        return None if is_same else "torch"
+    @functools.cached_property
+    def digests(self) -> dict[str, int]:
+        """By library. Each is the same in any process whose generators are in the same state."""
+        on_device = 0 if self._device is None else zlib.crc32(self._device.numpy())
+        return {"torch": zlib.crc32(self._host.numpy(), on_device)}
+
+    def has_moved(self) -> bool:
+        """Whether anything has been drawn since."""
+        return self.digests != type(self)().digests
 
 
 class States(TorchStates):
@@ -75,10 +83,10 @@ class States(TorchStates):
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
-    def drawn_from(self) -> str | None:
-        if not all(map(np.array_equal, self._numpy, np.random.get_state())):
-            return "NumPy"
-        return "Python" if self._python != random.getstate() else super().drawn_from()
+    @functools.cached_property
+    def digests(self) -> dict[str, int]:
+        _, words, place, *_ = self._numpy
+        return super().digests | {"NumPy": zlib.crc32(words, place), "Python": hash(self._python[1])}
 
 
 @contextmanager

@@ -16,8 +16,10 @@ from torch.utils.data import DataLoader, RandomSampler
 from ..._torch.internals import uncompiled
 from ..._torch.patching import around, replace, require_called
 from ..._wrap.runtime.model import live_units
-from .. import dealing, scaling
+from .. import dealing, loaders, scaling
 from ..clock import Clock
+from ..findings import Finding
+from ..intake import Pass
 from .replicas import replicate_if_unwrapped
 
 _SHUFFLE = "Make the training loader with shuffle=True or drop_last=True, and isoshard deals it."
@@ -147,7 +149,7 @@ def adapt(clock: Clock, module: Any) -> None:
         has_other_dims = mesh is not None and not set(mesh.mesh_dim_names) <= {"dp_replicate", "dp_shard"}
         if not is_for_training or not dealing.can_deal(loader) or options.get("split_batches") or has_other_dims:
             prepared = prepare(loader, *args, **options)
-            prepared.isoshard_findings = dict.fromkeys(_findings_about(loader, options), True)
+            prepared.isoshard_findings = [Finding(*each) for each in _findings_about(loader, options)]
             return prepared
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False, "torch_device_mesh": None}
         prepared = prepare(dealing.as_map_style(loader), *args, **options | alone)
@@ -167,17 +169,22 @@ def adapt(clock: Clock, module: Any) -> None:
 def _announcing(batches: Iterator[Any], loader: Any, clock: Clock) -> Iterator[Any]:
     """Its loaders read a batch ahead, so only they know which one the script has."""
     dealer, step, wave = dealer_of(loader), clock.run.step, clock.next_wave
-    for batch in batches:
-        if clock.run.step != step:
-            step, wave = clock.run.step, 0
-        if dealer is not None:
-            dealer.last_batch = batch if loader.end_of_dataloader else None
-            if loader.end_of_dataloader and dealer.ends_with_filler:
-                clock.expect_filler(wave)
-        wave += 1
-        clock.note_batch(vars(loader).get("isoshard_findings", {}))
-        yield batch
-    clock.forget_batch()
+    source = Pass(is_dealt=True, findings=[*vars(loader).get("isoshard_findings", ())])
+    vars(loader.base_dataloader)[loaders.ANNOUNCED] = clock.run.rank, clock.run.ranks
+    try:
+        for batch in batches:
+            if clock.run.step != step:
+                step, wave = clock.run.step, 0
+            if dealer is not None:
+                dealer.last_batch = batch if loader.end_of_dataloader else None
+                if loader.end_of_dataloader and dealer.ends_with_filler:
+                    clock.expect_filler(wave)
+            wave += 1
+            clock.note_batch(source)
+            yield batch
+        clock.note_end_of(source, is_whole=True)
+    finally:
+        clock.note_end_of(source, is_whole=False)
 
 
 def _findings_about(loader: DataLoader[Any], options: dict[str, Any]) -> Iterator[tuple[str, str]]:

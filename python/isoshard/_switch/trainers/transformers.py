@@ -28,7 +28,8 @@ _IGNORED_LABEL = -100
 def adapt(clock: Clock, module: Any) -> None:
     @around(module.Trainer, "_inner_training_loop", is_checked=True)
     def _(loop: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        clock.observations.findings |= dict.fromkeys(_findings_about(trainer, module.Trainer), True)
+        for cause, fix in _findings_about(trainer, module.Trainer):
+            clock.object_to(cause, fix)
 
         # On the instance, since a subclass may have methods of its own.
         def get_train_dataloader(get: Callable[[], Any] = trainer.get_train_dataloader) -> Any:

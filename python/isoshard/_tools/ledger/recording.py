@@ -178,7 +178,7 @@ class _Recorder:
         self._rechecker.after_forward(output)
         given, self._given = self._given, None
         # A filler has random numbers of its own.
-        if given is not None and given[0] and given[1].drawn_from() is None:
+        if given is not None and given[0] and not given[1].has_moved():
             number, taken = next(self._forwards), self._step.taken
             taken += [Taken("given", values, micro_batch=number) for values in given[0]]
             taken += [

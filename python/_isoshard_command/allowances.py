@@ -1,0 +1,15 @@
+"""The errors that `--allow` can lift. Each is for something that one run cannot tell to be exact."""
+
+ALLOWANCES = {
+    "draws": "random numbers that the script draws outside the forward",
+    "step-draws": "random numbers that it draws between steps, alike on all ranks",
+    "rank-seeds": "random numbers that differ between ranks, outside a micro-batch",
+    "same-data": "the same inputs on all ranks",
+    "loader": "a DataLoader that isoshard does not deal",
+    "uneven-epoch": "an epoch whose batches the ranks do not divide",
+    "second-forward": "a forward that may or may not begin a micro-batch",
+    "collectives": "a collective of the script's own inside a micro-batch",
+    "mean": "a mean over a number of ranks that is no power of two",
+    "buffers": "buffers that differ between ranks",
+    "unwrapped": "an optimizer of tensors that are in no unit",
+}

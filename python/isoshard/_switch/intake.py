@@ -1,0 +1,94 @@
+"""Which loaders' batches each micro-batch was made from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .findings import Finding
+
+DEAL_IT = "Give the DataLoader a DistributedSampler, which isoshard deals, or loop over isoshard.micro_batches."
+
+
+@dataclass(eq=False)
+class Pass:
+    """One pass over a loader."""
+
+    # Whether batch i of one rank's pass goes to rank i mod W.
+    is_dealt: bool
+    # These count once a batch is trained on, by a loop that expects each rank to have its own.
+    findings: list[Finding] = field(default_factory=list)
+    # What the ranks must agree on, by name.
+    facts: dict[str, object] = field(default_factory=dict)
+    ends_with_filler: bool = False  # It is set when the filler has been given out.
+    has_ended: bool = False
+    has_trained: bool = False
+    was_evaluated: bool = False
+    was_drawn_for: bool = False  # Between two batches, with no forward.
+    # Batches: those given out, those taken by a micro-batch, this step's that wait for one, and the newest of these.
+    given: int = 0
+    taken: int = 0
+    waiting: int = 0
+    new: int = 0
+    had_spare: bool = False  # Whether the last step left one over.
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._passes: dict[Pass, None] = {}
+        self._last_taken: list[Pass] = []
+
+    @property
+    def waiting(self) -> list[Pass]:
+        return [each for each in self._passes if each.waiting]
+
+    @property
+    def has_new_batch(self) -> bool:
+        return any(each.new for each in self._passes)
+
+    def note_batch(self, source: Pass) -> None:
+        self._passes[source] = None
+        source.given, source.waiting, source.new = source.given + 1, source.waiting + 1, source.new + 1
+
+    def note_end(self, source: Pass, is_whole: bool) -> None:
+        """A pass that is dropped half-way, or that nobody has trained on, may have been only a look at the data."""
+        if not source.has_ended and (not is_whole or not source.is_dealt or source.was_evaluated):
+            self._forget(source)
+        source.has_ended = True
+
+    def note_evaluation(self) -> None:
+        for source in [each for each in self._passes if not each.has_trained]:
+            source.was_evaluated = True
+            if source.has_ended or not source.is_dealt:
+                self._forget(source)
+
+    def next_sources(self) -> list[Pass]:
+        """A loop that reads ahead has its last batch before that one's micro-batch."""
+        return self.waiting or [each for each in self._last_taken if each.has_ended and each.taken < each.given]
+
+    def take(self) -> list[Pass]:
+        """For a micro-batch that begins."""
+        self._last_taken = self.next_sources()
+        for source in self._last_taken:
+            source.taken, source.waiting, source.new = source.taken + 1, max(0, source.waiting - 1), 0
+        return self._last_taken
+
+    def take_all(self) -> list[Pass]:
+        """For a loop that does not take one batch for each micro-batch."""
+        sources, self._last_taken = self.waiting, []
+        for source in sources:
+            source.taken, source.waiting, source.new = source.given, 0, 0
+        return sources
+
+    def spare_batches(self) -> Iterator[Finding]:
+        """One step may have some, since a loop may read ahead or skip to where it was. The next may not."""
+        if any(each.is_dealt and each.had_spare and each.waiting > each.new for each in self._passes):
+            cause = "the loop reads more batches than it has micro-batches, so ranks put other batches together"
+            yield Finding(cause, "Take one batch from each loader for each micro-batch.", allow="loader")
+
+    def end_step(self) -> None:
+        for source in self._passes:
+            source.had_spare, source.waiting = source.waiting > source.new, source.new
+        self._passes = {each: None for each in self._passes if each.new}
+
+    def _forget(self, source: Pass) -> None:
+        source.taken, source.waiting, source.new = source.given, 0, 0
+        self._passes.pop(source, None)

@@ -1,0 +1,93 @@
+"""What one rank can tell of a loop that marks nothing, in one step. agreement.py compares the ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._torch.internals import frames
+from .._torch.pytrees import tensors_in
+from .._training import seeds
+from .._wrap.runtime.unit import Unit
+from .findings import Finding
+
+MARK_THEM = "Draw them in the dataset, the collator or the forward, or loop over isoshard.micro_batches."
+_MARK_IT = "Loop over isoshard.micro_batches, which says where each micro-batch ends."
+
+SECOND_FORWARD = Finding(
+    "the model runs again after a backward with no new batch from a loader, which may or may not begin a micro-batch",
+    _MARK_IT,
+    allow="second-forward",
+)
+STRAY_FORWARD = Finding(
+    "a step begins with a forward that has no backward, and so shifts the first micro-batch's draws or statistics",
+    "Run a forward that is not for training under torch.no_grad(), or between model.eval() and model.train().",
+    allow="second-forward",
+)
+
+
+def drawing(when: str) -> Finding:
+    return Finding(f"the script draws random numbers {when}", MARK_THEM, allow="draws")
+
+
+def place_in_script() -> list[tuple[str, int]]:
+    """A loop begins each micro-batch from the same lines. Torch's own frames change when a module is compiled."""
+    own = (
+        frame for frame in frames() if frame.f_globals.get("__name__", "").split(".")[0] not in ("torch", "isoshard")
+    )
+    return [(frame.f_code.co_filename, frame.f_lineno) for frame in own]
+
+
+def fingerprints_of(arguments: Any) -> list[int]:
+    plain = (t for t in tensors_in(arguments) if type(t) is Tensor and t.layout == torch.strided)
+    return [_C.fingerprint(t.detach()) for t in plain if not t.is_meta and not t.is_nested]
+
+
+@dataclass
+class Forward:
+    """One of the module that began the micro-batch."""
+
+    is_reached: bool = False  # By a backward.
+    has_effect: bool = False  # On the next forward.
+
+    def watch(self, output: Any) -> None:
+        def note(_: Tensor) -> None:
+            self.is_reached = True
+
+        outputs = [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+        self.is_reached = not outputs
+        for tensor in outputs:
+            tensor.register_hook(note)
+
+
+@dataclass
+class Guess:
+    """How a micro-batch began, and what it has done since."""
+
+    place: list[tuple[str, int]]
+    was_synchronising: bool
+    is_from_loader: bool
+    forwards: list[Forward] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)  # They are looked at only in a process's first step.
+    states_at_forward: seeds.States | None = None
+    # Draws after this may be for the next micro-batch.
+    states_after_use: seeds.States | None = None
+    # For activation checkpointing, which puts back the generators as they were before a forward reseeded them.
+    reseedings: list[tuple[Unit, seeds.TorchStates, int]] = field(default_factory=list)
+
+    @property
+    def has_stray_forward(self) -> bool:
+        return any(forward.has_effect and not forward.is_reached for forward in self.forwards)
+
+    def begin_forward(self, has_norms: bool) -> Forward:
+        before, self.states_at_forward = self.states_at_forward, seeds.States()
+        if before is not None:
+            self.forwards[-1].has_effect = has_norms or before.digests != self.states_at_forward.digests
+        self.forwards.append(Forward())
+        return self.forwards[-1]
+
+    def has_drawn_ahead(self) -> bool:
+        before, self.states_after_use = self.states_after_use, None
+        return before is not None and before.has_moved()
