@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from .findings import Finding, Findings
@@ -58,7 +58,7 @@ class Report:
 
 def meet(run: Run, findings: Findings, own: Report) -> tuple[int, int]:
     """Collective. Adds to the findings. Returns the step's number of micro-batches, and one more than the last k."""
-    messages = run.share(json.dumps([[astuple(each) for each in findings.standing], asdict(own)]), _PURPOSE)
+    messages = run.share(json.dumps([[astuple(each) for each in findings.standing], vars(own)]), _PURPOSE)
     parsed = {message: json.loads(message) for message in dict.fromkeys(messages)}
     reports = [Report(**parsed[message][1]) for message in messages]
     findings.add(*(Finding(*each) for found, _ in parsed.values() for each in found))

@@ -7,7 +7,6 @@ Within a micro-batch, every draw follows from the run's seed, the step and k.
 
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -26,10 +25,12 @@ from .._wrap.runtime.unit import Unit
 from .._wrap.shards import filling
 from . import agreement, unmarked
 from .buffers import Buffers
+from .evidence import Evidence
 from .findings import Finding, Findings
-from .generators import Draws, Generators
+from .generators import Bookmark, Generators
 from .intake import Intake, Pass
 from .loop_checks import LoopChecks, Loops
+from .pass_seeds import PassSeeds
 from .run import Run
 from .unmarked import Forward, Guess
 
@@ -57,15 +58,21 @@ class _Step:
     """This rank's part of it."""
 
     waves: int = 0  # Micro-batches that have ended.
-    real: int = 0  # Those with a backward, fillers left out.
-    last_k: int = 0
     has_agreed: bool = False
     is_checked: bool = False  # Since its last backward.
     count: int = 0  # Of all ranks, once it is checked.
     filler_wave: int | None = None
     forwards_without_graph: int = 0
-    guesses: list[Guess] = field(default_factory=list)
-    facts: defaultdict[str, list[object]] = field(default_factory=lambda: defaultdict(list))
+    evidence: Evidence = field(default_factory=Evidence)
+
+
+@dataclass
+class _Evaluation:
+    """How things stood when a model was put in eval mode."""
+
+    bookmark: Bookmark
+    micro_batch: _MicroBatch | None
+    has_run: bool = False
 
 
 class _Calls(threading.local):
@@ -80,19 +87,15 @@ class Clock:
     def restart(self, run: Run, allow: Iterable[str]) -> None:
         self.findings, self.run = Findings(allow), run
         self.steps_seen = 0  # By this process.
-        self.loops = Loops()
-        # By "epoch" or "step", and then by a key: the numbers that passes over loaders have taken.
-        self.pass_numbers: dict[str, defaultdict[int, set[int]]] = {"epoch": defaultdict(set), "step": defaultdict(set)}
+        self.loops, self.pass_seeds = Loops(), PassSeeds(run)
         self._step = _Step()
         self._current: _MicroBatch | None = None
         self._calls = _Calls()
-        self._generators, self._intake, self._buffers = Generators(run), Intake(), Buffers()
+        self._generators, self._intake, self.buffers = Generators(run), Intake(), Buffers()
         # Whose batch the generators were last seeded for, and how they stood then.
         self._lender: Pass | None = None
         self._states_at_batch = seeds.States()
-        # For each model that has been put in eval mode since the last backward: how things stood then.
-        self._evaluations: weakref.WeakKeyDictionary[Unit, tuple[Draws, _MicroBatch | None, bool]]
-        self._evaluations = weakref.WeakKeyDictionary()
+        self._evaluations = weakref.WeakKeyDictionary[Unit, _Evaluation]()  # Begun since the last backward.
 
     @property
     def wave(self) -> int:
@@ -141,6 +144,10 @@ class Clock:
             return None
         if in_backward():
             return self._repeat_reseeding(unit)
+        for root, evaluation in [*self._evaluations.items()]:
+            if root.modules[0].training:  # Lightning puts a model back in training mode without calling `train`.
+                self.note_mode(root, is_training=True)
+            evaluation.has_run = True
         if not torch.is_grad_enabled() and not in_custom_forward():
             if module.training:
                 return self._begin_forward_without_graph(unit)
@@ -157,10 +164,10 @@ class Clock:
         if current.opener is None:
             current.opener = unit
             filling.follow_views(False)
-        self._buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
+        self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
         if current.guess is None:
             return None
-        return current.guess, current.guess.begin_forward(self._buffers.has_norms) if unit is current.opener else None
+        return current.guess, current.guess.begin_forward(self.buffers.has_norms) if unit is current.opener else None
 
     @torch.compiler.disable
     def after_forward(self, token: Any, output: Any) -> None:
@@ -182,22 +189,24 @@ class Clock:
     def note_mode(self, root: Unit, is_training: bool) -> None:
         """What runs between a model's `eval` and its `train`, with no backward, is an evaluation."""
         if not is_training:
-            self._evaluations[root] = self._generators.draws(), self._current, self._generators.are_lent
-        elif (before := self._evaluations.pop(root, None)) is not None:
-            draws, current, were_lent = before
-            self._intake.note_evaluation()
-            if self._current is not current and not self.is_marked and not were_lent:
-                self._generators.give_back()
-                self._current, self._step.has_agreed = None, self.has_gradients
-                if not self.has_gradients:
-                    self._buffers.close()
-            self._generators.forget_draws_since(draws)
+            self._evaluations[root] = _Evaluation(self._generators.begin_evaluation(), self._current)
+            return
+        evaluation = self._evaluations.pop(root, None)
+        if evaluation is None or not evaluation.has_run:
+            return
+        self._intake.note_evaluation()
+        current = self._current
+        if current is not evaluation.micro_batch and current is not None and current.guess and not current.backwards:
+            # The evaluation had a graph, and was taken for a micro-batch.
+            self._generators.give_back()
+            self._current, self._step.has_agreed = None, self.has_gradients
+            if not self.has_gradients:
+                self.buffers.close()
+        self._generators.end_evaluation(evaluation.bookmark)
+        if evaluation.bookmark.states is not None and self._generators.are_lent:
+            self._file_draws_before_micro_batch()
 
     def before_backward(self, is_apart_from_the_sum: Callable[[], bool]) -> None:
-        # Lightning puts a model back in training mode without calling `train`.
-        for root, (draws, *_) in self._evaluations.items():
-            if root.modules[0].training:
-                self._generators.forget_draws_since(draws)
         self._evaluations.clear()
         if self.loops.running is not None:
             self.loops.running.compare_gradients()
@@ -221,10 +230,10 @@ class Clock:
         if (current := self._current) is None or current.opener is None:
             return
         if not current.backwards:
-            self._count(current)
+            self._step.evidence.note_micro_batch(current.k, current.is_filler, current.guess, current.sources)
         current.backwards += 1
         self._step.forwards_without_graph, self._step.is_checked = 0, False
-        self._buffers.set_aside(has_run=True)  # Activation checkpointing runs a batch norm again.
+        self.buffers.set_aside(has_run=True)  # Activation checkpointing runs a batch norm again.
         # Nothing tells for sure that it is over. If this guess is wrong and matters, a later check says so.
         if current.guess is not None and current.guess.forwards[-1].is_reached and not keeps_graph:
             self._generators.give_back()
@@ -260,7 +269,7 @@ class Clock:
         if self._generators.are_seeded_for_data and not is_beside_training():
             self._generators.give_back()
             if self._current is None and not self.has_gradients:
-                self._buffers.close()
+                self.buffers.close()
 
     def sampling(self, source: Pass) -> AbstractContextManager[None]:
         """For a loader's own draws, such as its shuffle. They count as the script's if it may train on that."""
@@ -276,7 +285,7 @@ class Clock:
                 self.run.own_seeds[library] = self.run.new_seeds[library] = seed
 
         self.forget_batch()
-        with self._generators.overlooking_draws():
+        with self._generators.seeding():
             yield note
 
     def settle_seed(self) -> int:
@@ -308,14 +317,14 @@ class Clock:
         self.follow(root)
         self._agree()
         for source in self._intake.take_all() if torch.is_grad_enabled() else ():
-            self._note_facts_of(source)
+            self._step.evidence.note_pass(source)
             if source.is_dealt:
                 self.findings.add(_READ_FOR_ONE_RANK)
         step, wave, first = self.run.step, self.next_wave, self.loops.micro_batches
         with self.loops.run(root, count, lambda: self.run.step == step and self.next_wave > wave) as (purpose, numbers):
             yield lambda k: self.run.seed_for(purpose, k, *numbers), first, self.loops.running
         if not self.has_gradients:
-            self._buffers.add_up(first + count)
+            self.buffers.add_up(first + count)
 
     @contextmanager
     def marked(
@@ -346,7 +355,7 @@ class Clock:
 
         def count_waves(count: int) -> None:
             assert self._current is not None
-            self._step.real += count - (self._current.backwards > 0)
+            self._step.evidence.micro_batches += count - (self._current.backwards > 0)
             self._step.waves, self._current.backwards = self._step.waves + count, 0
             if count and 0 < batches < chunks:
                 cause = "a pipeline splits a loader's batch into several micro-batches, which then depend on the ranks"
@@ -361,32 +370,19 @@ class Clock:
     def seed_wave(self, wave: int, purpose: str, stage: int) -> None:
         self._generators.lend(self.run.seed_for(purpose, self._k_of(wave), stage))
 
-    def check_step(self, rates: list[object]) -> None:
-        """Collective. Before an update: brings all ranks' findings together, and finishes the batch norms."""
+    def check_step(self, rates: list[object], is_update: bool = True) -> None:
+        """Collective. Brings all ranks' findings together. Before an update, it also finishes the batch norms."""
         step = self._step
         if step.is_checked or not self.has_gradients:
             return
-        found, facts = self._buffers.report()
-        draws = self._generators.draws()
-        self.findings.add(*found, *(unmarked.drawing(when) for when in draws if when.startswith("between")))
-        if step.guesses and len(step.guesses) == self.next_wave:
-            self.findings.add(*self._intake.spare_batches())
-            strays = [guess.has_stray_forward for guess in step.guesses]
-            self.findings.add(*[unmarked.STRAY_FORWARD] * (strays[0] and not (len(strays) > 1 and all(strays))))
-        indexed = [guess for guess in step.guesses if not guess.is_from_loader]
-        report = agreement.Report(
-            step.real,
-            step.last_k,
-            {"rates": rates, **facts, **step.facts},
-            draws,
-            checks_set_up=bool(indexed),
-            is_lone_and_indexed=len(indexed) == self.next_wave == 1,
-            inputs=[hash(tuple(guess.inputs)) for guess in indexed[:2] if guess.inputs],
-        )
+        draws, (found, facts) = self._generators.draws(), self.buffers.report() if is_update else ([], {})
+        self.findings.add(*found, *step.evidence.findings(draws, self._intake))
+        report = step.evidence.report(draws, {"rates": rates, **facts})
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
-        self._buffers.add_up(count_of_k)
-        step.is_checked = True
+        if is_update:
+            self.buffers.add_up(count_of_k)
+            step.is_checked = True
 
     def end_step(self, optimizer: Optimizer) -> None:
         is_marked, count = self.is_marked, self._step.count
@@ -405,28 +401,21 @@ class Clock:
     def _start_step(self) -> None:
         """The script's own draws go on from the step's number, so that a resumed run repeats them."""
         self._current, self._step = None, _Step()
-        for part in (self.pass_numbers["step"], self._evaluations):
-            part.clear()
+        self._evaluations.clear()
+        self.pass_seeds.start_step()
         self.loops.start_step()
         self._intake.end_step()
-        self._buffers.close()
+        self.buffers.close()
         self._generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
 
     def _is_over(self, current: _MicroBatch, unit: Unit) -> bool:
         """Whether this forward begins the next micro-batch. It may only if it comes after a backward."""
         if current.guess is None or not current.backwards or unit is not current.opener:
             return False
-        if self._intake.has_new_batch:
-            return True
-        # Under no_sync, a step's last micro-batch often has lines of its own.
-        is_last = unit.core.behaviour().sync_gradients and not current.guess.was_synchronising
-        is_same_loop = is_last or unmarked.place_in_script() == current.guess.place
-        has_no_batch = bool(current.sources) and not self._intake.next_sources()
-        if has_no_batch and not is_same_loop:
-            return False
-        if has_no_batch or not is_same_loop:
+        is_over, is_sure = current.guess.is_over(unit, self._intake, had_batch=bool(current.sources))
+        if not is_sure:
             self.findings.add(unmarked.SECOND_FORWARD)
-        return True
+        return is_over
 
     def _begin_unmarked(self, unit: Unit) -> _MicroBatch:
         self.follow(unit)
@@ -448,22 +437,6 @@ class Clock:
         if self._current.is_filler:
             dealer.Dealer([*live_units.values()]).begin(self.wave, is_filler=True)
         return self._current
-
-    def _count(self, current: _MicroBatch) -> None:
-        """Its first backward shows that a micro-batch is for training."""
-        self._step.real += not current.is_filler
-        self._step.last_k = max(self._step.last_k, current.k)
-        self._step.guesses += [current.guess] if current.guess is not None else []
-        for source in current.sources:
-            self.findings.add(*source.findings)
-            if source.was_drawn_for and current.guess is not None:
-                self.findings.add(unmarked.drawing("for a batch that it reads ahead"))
-            self._note_facts_of(source)
-
-    def _note_facts_of(self, source: Pass) -> None:
-        for name, fact in source.facts.items() if not source.has_trained else ():
-            self._step.facts[name].append(fact)
-        source.has_trained = True
 
     def _end_micro_batch(self) -> None:
         ended, self._current = self._current, None
@@ -503,9 +476,9 @@ class Clock:
         """A teacher's, for one, which may come before the forward that begins the micro-batch."""
         current, k = self._current, self._k_of(self.next_wave)
         if self._generators.are_seeded_for_data:
-            self._buffers.before_forward(unit.model.root, k, overlaps=False)
+            self.buffers.before_forward(unit.model.root, k, overlaps=False)
         elif current is not None:
-            self._buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
+            self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
         if self._generators.are_lent:
             return None
         states = seeds.States()

@@ -18,10 +18,13 @@ _COUPLING = Finding(
     allow="collectives",
 )
 
+has_reduced = False  # Whether the script has called one since the last backward began.
+
 
 def watch(clock: Clock) -> None:
     def note(run: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        unit = clock.unit_before_backward
+        global has_reduced
+        unit, has_reduced = clock.unit_before_backward, True
         # A group for tensor parallelism has only this rank in common with the unit's.
         if unit is not None and len(_ranks_of(group) & _ranks_of(unit.groups[0].process_group)) > 1:
             clock.findings.add(_COUPLING)

@@ -3,12 +3,22 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from .._training import seeds
 from .run import Run
 
 # By when they were made, and then by library: a number that differs between ranks if the draws did.
 Draws = dict[str, dict[str, int]]
+
+
+@dataclass
+class Bookmark:
+    """How the generators stood before an evaluation."""
+
+    draws: Draws
+    states: seeds.States | None  # The script's, unless they were lent.
+    seedings: int
 
 
 class Generators:
@@ -21,6 +31,9 @@ class Generators:
         seeds.seed_all(run.seed)
         self._scripts_states = seeds.States()  # As they were at the last look.
         self._draws: Draws = {}
+        self._seedings = 0
+        # Where the last evaluation began, and where it ended.
+        self._evaluated: tuple[Bookmark, seeds.States] | None = None
 
     def lend(self, seed: int, *, is_for_data: bool = False) -> None:
         self._look()
@@ -48,9 +61,27 @@ class Generators:
         self._look()
         return copy.deepcopy(self._draws)
 
-    def forget_draws_since(self, draws: Draws) -> None:
+    def begin_evaluation(self) -> Bookmark:
+        bookmark = Bookmark(self.draws(), None if self.are_lent else self._scripts_states, self._seedings)
+        last, reached = self._evaluated or (None, None)
+        # A second evaluation goes on from the first, so that it draws other numbers.
+        if reached and last and last.states is bookmark.states and last.seedings == self._seedings:
+            self._become(reached)
+        return bookmark
+
+    def end_evaluation(self, bookmark: Bookmark) -> None:
+        """It leaves no trace, since one rank may have run it alone, and a resumed run may not repeat it."""
         self._look()
-        self._draws = draws
+        self._draws = bookmark.draws
+        if bookmark.states is not None and bookmark.seedings == self._seedings:
+            self._evaluated = bookmark, self._scripts_states
+            self._become(bookmark.states)
+
+    @contextmanager
+    def seeding(self) -> Iterator[None]:
+        self._seedings += not self.are_lent
+        with self.overlooking_draws():
+            yield
 
     @contextmanager
     def overlooking_draws(self) -> Iterator[None]:
@@ -58,14 +89,20 @@ class Generators:
         try:
             yield
         finally:
-            if not self.are_lent:
+            if not self.are_lent and self._scripts_states.has_moved():
                 self._scripts_states = seeds.States()
+
+    def _become(self, states: seeds.States) -> None:
+        self._scripts_states = states
+        if not self.are_lent:
+            states.restore()
 
     def _look(self) -> None:
         if self.are_lent or seeds.will_be_restored():
             return
-        before, self._scripts_states = self._scripts_states, seeds.States()
-        for library, digest in self._scripts_states.digests.items() - before.digests.items():
+        now = seeds.States()
+        for library, digest in now.digests.items() - self._scripts_states.digests.items():
+            self._scripts_states = now
             # In set-up, rank 0 often does more than the others, so only the seeds are compared.
             seed = self._run.own_seeds.get(library, 0)
             name, value = (f"{library} {seed}", 0) if self.is_setting_up else (library, digest)

@@ -1,9 +1,9 @@
 """Follows every `DataLoader`: seeds each batch by its place, and deals those of a `DistributedSampler`."""
 
-import itertools
+import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import Any
@@ -61,14 +61,9 @@ class _Reading:
         if is_beside_training() and loader.num_workers == 0:
             self.source.findings.append(_READ_BESIDE)
 
-        # The sampler's epoch is the same after a resume in the middle of one, and the step is not.
-        when = ("epoch", sampler.epoch) if sampler is not None and has_epoch else ("step", clock.run.step)
-        size = 0 if self.is_stream or not hasattr(loader.dataset, "__len__") else len(loader.dataset)
-        key = derive(when[0], clock.run.likely_seed, when[1], size, is_evaluating)
-        self._numbers = clock.pass_numbers[when[0]][key]
-        self._number = next(number for number in itertools.count() if number not in self._numbers)
-        self._numbers.add(self._number)
-        self.seed = derive("pass", key, self._number)
+        samples, batches = (0, 0) if self.is_stream else _sizes_of(loader)
+        epoch = sampler.epoch if sampler is not None and has_epoch else None
+        self.seed = clock.pass_seeds.take(self.source, samples, batches, epoch, is_evaluating)
         self.indices = None if self._sampler is None else self._deal(loader, self._sampler)
 
     def seeded(self, index: Any) -> Any:
@@ -92,7 +87,7 @@ class _Reading:
     def end(self, is_whole: bool) -> None:
         # One rank may look at a first batch alone, which must not change the seed of its next pass.
         if self._sampler is not None and not (is_whole or self.source.has_ended or self.source.has_trained):
-            self._numbers.discard(self._number)
+            self._clock.pass_seeds.give_back(self.seed)
         self._clock.note_end_of(self.source, is_whole)
 
     def _deal(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> Iterator[Any]:
@@ -183,6 +178,15 @@ def _seeding_workers(loader: DataLoader[Any], seed: int) -> Iterator[None]:
         yield
     finally:
         loader.generator = own
+
+
+def _sizes_of(loader: DataLoader[Any]) -> tuple[int, int]:
+    """Its samples and its batches. A sampler with no length never ends."""
+    samples = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+    try:
+        return samples, len(loader)
+    except TypeError:
+        return samples, sys.maxsize
 
 
 def _is_torchs(iterator: object) -> bool:

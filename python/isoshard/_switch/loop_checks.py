@@ -117,7 +117,11 @@ class LoopChecks:
 
     def _look_at_gradients(self) -> list[tuple[Tensor | None, int]]:
         gradients = (parameter.grad for parameter in self._watched)
-        return [(g, 0 if g is None else version_of(g) + version_of(local_of(g))) for g in gradients]
+        return [(g, 0 if g is None else writes_to(g)) for g in gradients]
+
+
+def writes_to(gradient: Tensor) -> int:
+    return version_of(gradient) + version_of(local_of(gradient))
 
 
 class Loops:

@@ -75,9 +75,11 @@ def watch(clock: Clock) -> Callable[[], None]:
 
     def begin(stage: Any, chunk: int, purpose: str) -> _Stage | None:
         if (state := running.get(stage)) is None and stage.has_backward and named_units(stage.submod):
-            cause = "a pipeline's stage runs outside the step of a schedule that isoshard knows"
-            clock.object_to(cause, "Derive the schedule from PipelineScheduleSingle or PipelineScheduleMulti.")
-        elif state is not None:
+            raise RuntimeError(
+                "isoshard: a pipeline's stage runs outside the step of a schedule that reproducible mode adapts, so "
+                "its bits would depend on the ranks. Derive the schedule from PipelineScheduleSingle or Multi."
+            )
+        if state is not None:
             state.dealer.hold(state.first_wave + chunk)
             clock.seed_wave(state.first_wave + chunk, purpose, stage.stage_index)
         return state

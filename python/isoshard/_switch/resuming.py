@@ -20,6 +20,8 @@ def watch(clock: Clock) -> None:
         saved: dict[str, object] = {"version": VERSION, "seed": run.seed, "step": run.step}
         if len(set(run.seeds.values())) > 1:
             saved["seeds"] = run.seeds
+        if passes := clock.pass_seeds.unfinished():
+            saved["passes"] = passes
         for group in optimizer.param_groups:
             group[KEY] = json.dumps(saved)
         return state_dict(optimizer)
@@ -30,6 +32,7 @@ def watch(clock: Clock) -> None:
         load(optimizer, state_dict)
         if saved is not None and saved["step"] > 0:
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
+            clock.pass_seeds.resume(saved.get("passes", []))
 
     @around(default_planner, "create_default_local_load_plan")
     def _(create_plan: Callable[..., Any], state_dict: dict[str, Any], metadata: Any, *args: Any, **kwargs: Any) -> Any:

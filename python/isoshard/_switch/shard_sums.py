@@ -60,7 +60,9 @@ def _multiply(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def _on_wholes(operator: Any, shard: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     global _has_summed_for_a_loss
     _has_summed_for_a_loss |= shard.requires_grad
-    return replicated_on(shard.device_mesh, operator(*map_tensors(whole_of, args), **kwargs))
+    # One rank would keep a transposed view's strides, and the order of a sum follows them.
+    wholes = map_tensors(lambda tensor: whole_of(tensor).contiguous(), args)
+    return replicated_on(shard.device_mesh, operator(*wholes, **kwargs))
 
 
 def _crosses_shards(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

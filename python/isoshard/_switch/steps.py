@@ -18,11 +18,13 @@ from .._torch.internals import in_backward
 from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import parameters_of
-from .._wrap.runtime.model import live_units, unit_holding
+from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit, unit_of
-from . import auditing, scaling, shard_sums
+from . import auditing, collectives, scaling, shard_sums
+from .by_hand import UpdatesByHand
 from .clock import Clock
 from .findings import Finding, stop_for
+from .unmarked import fingerprints_of
 
 _PENALTY = Finding(
     "a micro-batch's loss has a penalty on a sharded parameter",
@@ -39,6 +41,7 @@ class _Steps:
         self._audited = weakref.WeakKeyDictionary()
         self._stepped_in_backward: Optimizer | None = None
         self._penalties = 0
+        self._by_hand = UpdatesByHand(clock)
 
     def backward(
         self,
@@ -55,16 +58,18 @@ class _Steps:
             return run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
         clock.before_backward(functools.cache(lambda: _is_apart_from_the_sum(tensors)))
+        self._by_hand.before_backward()
         # Looking at the graph takes time, so later steps do it only if a shard has been summed.
         if shard_sums.take_use() or clock.steps_seen == 0:
             has_penalty, has_forward = shard_sums.uses_of_shards(tensors)
             self._penalties += has_penalty
             # A penalty counts once for all ranks, so it has no place among the micro-batches.
             clock.findings.add(*[_PENALTY] * (has_penalty and (has_forward or self._penalties > 1)))
-        self._stepped_in_backward = None
+        self._stepped_in_backward, collectives.has_reduced = None, False
         with scaling.as_the_script_expects():
             run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
+        self._by_hand.after_backward()
         if (optimizer := self._stepped_in_backward) is not None:
             clock.check_step([])
             self.after_step(optimizer)
@@ -181,10 +186,18 @@ def _require_synchronising(units: set[Unit]) -> None:
 
 
 def _check_unwrapped(optimizer: Optimizer, clock: Clock) -> None:
-    """Such an optimizer may be searching for one micro-batch's inputs, if there is a model beside it."""
-    ranks = clock.run.ranks if live_units else dist.get_world_size() if dist.is_initialized() else 1
-    if ranks == 1 or all(parameter.grad is None for parameter in parameters_of(optimizer)):
+    """Beside a wrapped model, such an optimizer may be searching for one micro-batch's inputs, or have all the data."""
+    has_units = clock.run.engine is not None
+    ranks = clock.run.ranks if has_units else dist.get_world_size() if dist.is_initialized() else 1
+    gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+    if ranks == 1 or not gradients:
         return
-    cause = "an optimizer trains parameters that are in no unit, so each rank keeps its own gradients"
-    clock.findings.add(Finding(cause, _WRAP_IT, allow="unwrapped" if live_units else None))
+    if has_units and not clock.findings.allows("unwrapped"):
+        # If the script has averaged the gradients itself, they are alike and still depend on the number of ranks.
+        own = None if collectives.has_reduced else fingerprints_of(gradients)
+        purpose = "the step of an optimizer with no unit (if one rank takes it alone, pass --allow unwrapped)"
+        if len(set(clock.run.share(repr(own), purpose))) == 1 and own:
+            return
+    cause = "an optimizer trains parameters that are in no unit, so their gradients depend on the rank"
+    clock.findings.add(Finding(cause, _WRAP_IT, allow="unwrapped" if has_units else None))
     clock.findings.require_none(ranks)

@@ -1,4 +1,4 @@
-"""What one rank can tell of a loop that marks nothing, in one step. agreement.py compares the ranks."""
+"""Guesses where the micro-batches of a loop that marks nothing begin, and notes what could make that matter."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ from .._torch.pytrees import tensors_in
 from .._training import seeds
 from .._wrap.runtime.unit import Unit
 from .findings import Finding
+from .intake import Intake
 
 MARK_THEM = "Draw them in the dataset, the collator or the forward, or loop over isoshard.micro_batches."
 _MARK_IT = "Loop over isoshard.micro_batches, which says where each micro-batch ends."
@@ -80,6 +81,17 @@ class Guess:
     @property
     def has_stray_forward(self) -> bool:
         return any(forward.has_effect and not forward.is_reached for forward in self.forwards)
+
+    def is_over(self, opener: Unit, intake: Intake, had_batch: bool) -> tuple[bool, bool]:
+        """Whether the opener's forward, after a backward, begins the next micro-batch, and whether that is sure."""
+        if intake.has_new_batch:
+            return True, True
+        # Under no_sync, a step's last micro-batch often has lines of its own.
+        is_last = opener.core.behaviour().sync_gradients and not self.was_synchronising
+        is_same_loop = is_last or place_in_script() == self.place
+        if had_batch and not intake.next_sources():
+            return is_same_loop, not is_same_loop
+        return True, is_same_loop
 
     def begin_forward(self, has_norms: bool) -> Forward:
         before, self.states_at_forward = self.states_at_forward, seeds.States()

@@ -57,14 +57,16 @@ _FOR_REPLACING = {
 }
 _UNDER_THE_SWITCH = {
     "DistributedDataParallel.__init__ FullyShardedDataParallel.__init__": "Refuses these wrappers",
-    "manual_seed fork_rng": "Takes the run's seed from the script",
+    "manual_seed seed fork_rng": "Takes the run's seed from the script, also from NumPy's and Python's seed",
+    "Module.train": "Tells an evaluation from training",
+    "ProcessGroup.allreduce ProcessGroup.*gather*": "Finds a loss that uses other ranks' micro-batches",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
-    "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch": "Seeds each batch, and finds samplers that follow the ranks",
+    "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch DistributedSampler.set_epoch": "Seeds each batch, and deals it",
     "Optimizer.state_dict Optimizer.load_state_dict default_planner.create_default_local_load_plan": (
         "Keeps the run's seed and step in checkpoints"
     ),
     "clip_grad_norm_ _get_total_norm Muon.step adam._fused_adam sgd._fused_sgd adagrad._fused_adagrad "
-    "aten.sum aten.mean aten.dot aten.linalg_vector_norm aten._foreach_norm": (
+    "aten.sum aten.mean aten.var aten.std aten.*norm aten.dot aten.mv aten.*mm": (
         "Gives bits that do not depend on where shards are cut"
     ),
     "eye_ dirac_ sparse_ trunc_normal_ aten.select aten.slice aten.split* aten.unbind": (

@@ -110,15 +110,13 @@ def penalty_on(model):
 
 
 ERRORS = {
-    "running statistics": {"build": lambda: wrap(with_layer(nn.BatchNorm1d(6)), dtype=None)},
     "the buffer 'blocks.1.seen' changes": {"build": lambda: wrap(with_layer(Counting()))},
     "in no unit": {"build": ignoring_a_bias},
     "a penalty on a sharded parameter": {"loss": lambda m, x: penalty_on(m) + square_loss(m, x)},
     "in fp16": {"build": lambda: wrap(Perceptron(1), dtype=torch.float16, mean=True)},
     "Adafactor gives other bits": {"optimizer": torch.optim.Adafactor},
-    "DistributedSampler puts other samples together.*MicroBatchSampler": {"batches": lambda: loader_of(8, 2)},
-    "the data is a stream": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
-    "DistributedSampler repeats some of the 3 samples": {"batches": lambda: loader_of(3, 1)},
+    "does not deal the loader": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
+    "do not divide the epoch's 3 batches": {"batches": lambda: loader_of(3, 1)},
 }
 
 

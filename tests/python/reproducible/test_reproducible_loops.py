@@ -71,7 +71,7 @@ def checkpoint_by(way, is_saving, folder, model, optimizer):
 
 def train(steps=range(3), seed=0, own_seed=None, optimizer="adamw", save=None, resume=None, evaluates=False, **options):
     """It would be the same for FSDP2. Returns the weights, and what each micro-batch drew."""
-    switch_on(seed)
+    switch_on(seed, allow=["rank-seeds"] if own_seed else [])
     if own_seed is not None:
         torch.manual_seed(own_seed + rank())
     model = built(**options)
@@ -201,7 +201,7 @@ def test_a_random_collator_and_draws_before_the_forward_follow_the_micro_batch(c
 
 @pytest.mark.ranks(2, transports=["shm"])
 def test_outside_micro_batches_all_ranks_still_draw_alike():
-    switch_on()
+    switch_on(allow=["step-draws"])
     model = built()
     optimizer, drawn = torch.optim.SGD(model.parameters()), []
     for batch in token_batches(6)[rank() :: 2]:
@@ -217,10 +217,11 @@ def test_outside_micro_batches_all_ranks_still_draw_alike():
 def test_a_draw_between_micro_batches_is_an_error(library):
     switch_on()
     model, draw = built(), {"torch": torch.rand, "NumPy": np.random.rand, "Python": random.randrange}[library]
-    with pytest.raises(RuntimeError, match=f"{library}'s random number generator between two micro-batches"):
-        for batch in token_batches(2):
-            next_token_loss(model, batch).backward()
-            draw(3)
+    for batch in token_batches(4)[rank() :: 2]:
+        next_token_loss(model, batch).backward()
+        draw(3)
+    with pytest.raises(RuntimeError, match="draws random numbers between two micro-batches"):
+        torch.optim.SGD(model.parameters()).step()
 
 
 @pytest.mark.devices("cpu")

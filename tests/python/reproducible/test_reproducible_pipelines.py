@@ -75,6 +75,7 @@ def test_dropout_clipping_and_extra_backwards_depend_on_neither_the_ranks_nor_th
 def test_a_loaders_batch_that_the_schedule_splits_is_an_error():
     switch_on()
     pipeline = Pipeline("1F1B", wrapper(), 4)
-    pipeline.step(list(next(iter(DataLoader(feature_batches(4), batch_size=4)))))
+    batches = iter(DataLoader(feature_batches(4), batch_size=4))
+    pipeline.step(list(next(batches)))
     with pytest.raises(RuntimeError, match="a pipeline splits a loader's batch"):
         torch.optim.SGD(pipeline.parameters()).step()

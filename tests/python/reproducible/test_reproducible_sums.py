@@ -199,7 +199,7 @@ def test_a_penalty_with_one_backward_of_its_own_is_added_last():
 @pytest.mark.devices("simulated", "cuda")
 @pytest.mark.ranks(2)
 def test_hidden_sums_last_into_a_steps_closure_and_not_past_the_step():
-    switch_on()
+    switch_on(allow=["second-forward"])
     batches, model = token_batches(6), wrap(small_model(BF16))
     optimizer, (*earlier, last) = isoshard.AdamW(model.parameters(), lr=0), batches[rank() :: 2]
     for _ in range(2):

@@ -99,8 +99,8 @@ torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore()
 model = isoshard.fully_shard(torch.nn.Linear(2, 2))
 stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"))
 loss_of = torch.compile(lambda output, target: (output - target).square().sum(), backend="eager")
-pipelining.ScheduleGPipe(stage, 2, loss_of).step(torch.ones(2, 2), target=torch.ones(2, 2))
 try:
+    pipelining.ScheduleGPipe(stage, 2, loss_of).step(torch.ones(2, 2), target=torch.ones(2, 2))
     torch.optim.SGD(model.parameters()).step()
 except RuntimeError as error:
     print(error)

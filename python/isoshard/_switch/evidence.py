@@ -1,0 +1,60 @@
+"""What one rank has seen of a step. agreement.py compares that between the ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from .agreement import Report
+from .findings import Finding
+from .generators import Draws
+from .intake import Intake, Pass
+from .unmarked import STRAY_FORWARD, Guess, drawing
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.micro_batches = 0  # Those that have had a backward, without fillers.
+        self._last_k = 0
+        self._findings: dict[Finding, None] = {}
+        self._facts: defaultdict[str, list[object]] = defaultdict(list)
+        # The rest is about micro-batches that nothing has marked.
+        self._unmarked = self._indexed = self._with_strays = 0
+        self._begins_with_stray = False
+        self._inputs: list[int] = []
+
+    def note_micro_batch(self, k: int, is_filler: bool, guess: Guess | None, sources: Iterable[Pass]) -> None:
+        """Call it after the first backward, which shows that the micro-batch is for training."""
+        self.micro_batches += not is_filler
+        self._last_k = max(self._last_k, k)
+        for source in sources:
+            self._findings |= dict.fromkeys(source.findings)
+            if source.was_drawn_for and guess is not None:
+                self._findings[drawing("for a batch that it reads ahead")] = None
+            self.note_pass(source)
+        if guess is None:
+            return
+        self._begins_with_stray |= guess.has_stray_forward and not self._unmarked
+        self._unmarked += 1
+        self._indexed += not guess.is_from_loader
+        self._with_strays += guess.has_stray_forward
+        if guess.inputs and len(self._inputs) < 2:
+            self._inputs.append(hash(tuple(guess.inputs)))
+
+    def note_pass(self, source: Pass) -> None:
+        for name, fact in source.facts.items() if not source.has_trained else ():
+            self._facts[name].append(fact)
+        source.has_trained = True
+
+    def findings(self, draws: Draws, intake: Intake) -> Iterator[Finding]:
+        yield from self._findings
+        yield from (drawing(when) for when in draws if when.startswith("between"))
+        if self._unmarked:
+            yield from intake.spare_batches()
+        # A forward that every micro-batch has, as a teacher's, is the same on any number of ranks.
+        if self._begins_with_stray and not 1 < self._unmarked == self._with_strays:
+            yield STRAY_FORWARD
+
+    def report(self, draws: Draws, facts: dict[str, object]) -> Report:
+        is_lone = self._indexed == self._unmarked == 1
+        return Report(
+            self.micro_batches, self._last_k, facts | self._facts, draws, self._indexed > 0, is_lone, self._inputs
+        )

@@ -1,0 +1,85 @@
+"""Scripts from ordinary habits, held to the contract: one rank is the reference, and more are exact or stop."""
+
+import itertools
+import time
+from collections import Counter
+
+import pytest
+import torch
+
+from checks import as_bytes
+from habits import EPOCHS, STEPS_PER_EPOCH, Habits, run_plain, run_switched
+
+pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
+STEPS = EPOCHS * STEPS_PER_EPOCH
+
+
+def must_run(habits, ranks):
+    """Whether the manual promises this script the same bits, and no refusal."""
+    is_dealt, is_lone = "distributed" in habits.data, habits.count == ranks
+    is_apart = "by rank" in habits.seeding
+    if habits.extra in ("late buffer", "late gather", "loose", "late penalty") or habits.schedule == "own plateau":
+        return False
+    if "training mode" in habits.validation or (is_apart and habits.draws in ("step", "gradients")):
+        return False
+    if habits.validation == "random" and is_apart and habits.schedule == "plateau":
+        return False
+    if habits.loop == "micro_batches":
+        if is_apart and habits.data in ("global shuffle", "shuffled loader", "plain loader"):
+            return False
+        return not is_dealt and habits.data not in ("one iterator", "random rows ahead")
+    if ranks == 3:
+        return False
+    if habits.data == "distributed":
+        return habits.seeding != "by rank after wrapping"
+    if habits.extra == "second loss" or habits.draws not in ("none", "dropout", "gradients") or is_apart:
+        return False
+    return is_dealt or habits.data in ("indexed", "own shuffle") or (habits.data == "global shuffle" and not is_lone)
+
+
+def may_stop_a_step_late(habits, ranks):
+    """A draw before a process's first micro-batch is taken for set-up."""
+    return habits.loop == "unmarked" and habits.count == ranks and "input" in habits.draws
+
+
+def hold_to_contract(cluster, habits, folder):
+    """Returns how many runs on several ranks were exact, and how many were refused."""
+    ((history, refusal, inputs),) = cluster.run(run_switched, 1, habits=habits, is_raw=True)
+    assert refusal is None and len(history) == STEPS, refusal
+    if not habits.is_random:
+        torch.testing.assert_close(history, run_plain(habits), rtol=1e-4, atol=1e-5)
+    elif ("input" in habits.draws and not habits.draws_from) or (habits.augments and habits.has_loader):
+        assert len(set(inputs)) == len(inputs), "a draw repeats"
+    reference, outcomes = [*map(as_bytes, history)], Counter()
+
+    def judge(results, ranks, first=0):
+        for states, refusal, _ in results:
+            assert (refusal is None) == (results[0][1] is None), "only some ranks stopped"
+            if not (refusal and len(states) == 1 and may_stop_a_step_late(habits, ranks)):
+                assert states == reference[first:][: len(states)], f"{ranks} ranks differ from step {first}: {refusal}"
+        assert refusal is None or not must_run(habits, ranks), refusal
+        outcomes["refused" if refusal else "exact"] += ranks > 1
+        return refusal is None
+
+    counts = [ranks for ranks in (2, 3, 4) if habits.count % ranks == 0 or habits.loop == "micro_batches"]
+    for ranks in counts[-2:]:
+        judge(cluster.run(run_switched, ranks, habits=habits), ranks)
+    # A script that keeps a shuffle or a batch only in memory cannot resume in the middle of an epoch.
+    forgets = habits.data in ("global shuffle", "shuffled loader", "random rows ahead") and habits.resumes_at != 3
+    if habits.resumes_at and not forgets and judge(cluster.run(run_switched, 2, habits=habits, saves=folder), 2):
+        judge(cluster.run(run_switched, 1, habits=habits, resumes=folder), 1, habits.resumes_at)
+    return outcomes
+
+
+def test_scripts_from_ordinary_habits_are_exact_or_stop(cluster, is_thorough, request, tmp_path):
+    end, outcomes = time.monotonic() + 1800, Counter()
+    is_soaking = request.config.getoption("soak")
+    for seed in itertools.count() if is_soaking else range(300 if is_thorough else 60):
+        try:
+            outcomes += hold_to_contract(cluster, Habits.drawn(seed), tmp_path / str(seed))
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {Habits.drawn(seed)}") from error
+        if time.monotonic() > end:
+            break
+    print(f"{seed + 1} scripts: {dict(outcomes)}")
+    assert outcomes["exact"] > outcomes["refused"] / 2 > 0
