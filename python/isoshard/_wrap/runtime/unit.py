@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 
 from ... import _C
-from ..._torch.internals import is_fake, not_traced, outside_transforms, parameter_slots
+from ..._torch.internals import in_forward_mode, in_transform, is_fake, not_traced, outside_transforms, parameter_slots
 from ..._torch.pytrees import cast_float, map_tensors, tensors_in
 from ..parameters import visitors
 from ..parameters.entries import Entry
@@ -19,7 +19,7 @@ from ..parameters.placing import Placing
 from ..parameters.slots import Slot, SlotKey, slots_in, walk
 from ..parameters.stand_ins import stored_for
 from ..parameters.store import store_of
-from ..parameters.unshared import SharedBuffers
+from ..parameters.unshared import shared_buffers
 from ..precision import lookups
 from ..precision.policies import precision_of
 from . import fake_tensors, listeners, state_dicts, transforms
@@ -88,14 +88,14 @@ class Unit:
         self.fsdp2_state: Any = None
         self.zeroes_gradients = False  # Those of its outputs.
         self.still_to_run: set[nn.Module] = set()
-        # For weights that are tied across units: see ties.py.
+        # These record weights that are tied across units: see ties.py.
         self.lent: dict[SlotKey, Slot] = {}
         self.lenders: dict[SlotKey, Unit] = {}
 
         self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
-        self.buffer_holders: list[SharedBuffers] = []
+        self._buffer_holders: list[nn.Module] = []
 
     def attach(self) -> None:
         self.take_parameters()
@@ -121,6 +121,9 @@ class Unit:
     @property
     def ignored_parameters(self) -> list[nn.Parameter]:
         return [slot.held for slot in self._ignored_slots.values() if slot.holder.get(slot.attribute) is not None]
+
+    def shared_buffers(self) -> list[Tensor]:
+        return [buffer for module in self._buffer_holders for buffer in shared_buffers(module)]
 
     def configure(self, **changes: object) -> None:
         """Sets fields of the engine's `Behaviour`, for every group."""
@@ -200,13 +203,8 @@ class Unit:
         self.core.gather()
         self._prepare_gathered()
 
-    def start_gather(self) -> None:
-        self.model.link()
-        if not self.is_fake:
-            self.core.start_gather()
-
     def finish_gather(self) -> None:
-        """It does nothing if a forward or `release` has come since `start_gather`."""
+        """It does nothing if a forward or `release` has come since the gather was started."""
         if self.is_fake:
             self.gather()
         elif self.core.finish_gather():
@@ -272,7 +270,7 @@ class Unit:
     def _end_uncompiled(self, output: Any, more_follows: bool) -> Any:
         if self.is_fake:
             return output
-        if transforms.is_active():
+        if in_transform() or in_forward_mode():
             return transforms.end_forward(self.core, output, more_follows)
         tensors = tensors_in(output)
         results = self.core.after_forward(tensors, more_follows)
@@ -314,12 +312,12 @@ class Unit:
         lent = dict.fromkeys(filter(None, (slot.module() for slot in self.lent.values())))
         tables = [module for module in owned | lent if lookups.is_table(module)]
         self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.lenders]
-        holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
-        self.buffer_holders = [*map(SharedBuffers, holders)]
+        self._buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
         for table in tables:
             lookups.intercept(table)
-        for module in holders:
-            self._move_buffers(module)
+        for buffer in (buffer for module in self._buffer_holders for buffer in module.buffers(recurse=False)):
+            if not buffer.is_meta and buffer.device != self.device:
+                buffer.data = buffer.data.to(self.device)
         for module in owned | lent:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
@@ -341,22 +339,13 @@ class Unit:
     def _awaits_lender(self, slot: Slot) -> bool:
         """Its parameter is another unit's, and no unit around both has been made yet."""
         store = store_of(stored_for(slot.held))
-        return (
-            store is not None
-            and not any(group.store is store for group in self.groups)
-            and slot.key not in {key for group in self.groups for key in group.store.cuts}
-        )
+        return store is not None and not any(own.store is store or slot.key in own.store.cuts for own in self.groups)
 
     def _is_ignored(self, slot: Slot) -> bool:
         """A slot stays ignored when its parameter is replaced."""
         if slot.held in self._ignored:
             self._ignored_slots[slot.key] = slot
         return slot.key in self._ignored_slots
-
-    def _move_buffers(self, module: nn.Module) -> None:
-        for buffer in module.buffers(recurse=False):
-            if not buffer.is_meta and buffer.device != self.device:
-                buffer.data = buffer.data.to(self.device)
 
     def notice_replacements(self) -> None:
         if self.model.run_opened is None:

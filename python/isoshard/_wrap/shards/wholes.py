@@ -1,4 +1,4 @@
-"""For operators that must see all of a sharded tensor, as one process would."""
+"""Shows an operator all of a sharded tensor, as one process would see it."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from ... import _C
-from ..._torch.internals import completed, handle, is_fake, local_of, make_dtensor, scalar_reader
+from ..._torch.internals import completed, is_fake, local_of, make_dtensor
 from ..runtime.model import live_groups
 
 
 def engine_of(tensor: object) -> _C.Engine | None:
-    """For a tensor with values that lies on a unit's mesh, as parameters and their gradients do."""
+    """`None` unless the tensor has values and lies on a unit's mesh, as parameters and their gradients do."""
     if not isinstance(tensor, DTensor) or local_of(tensor).is_meta or is_fake(tensor):
         return None
     # Newest first: a mesh equals one of the same ranks from a process group that has since been destroyed.
@@ -35,20 +35,16 @@ def whole_of(tensor: Tensor) -> Tensor:
 
 
 def replicated_on(mesh: DeviceMesh, whole: Tensor) -> Tensor:
-    """For a tensor that every rank already has."""
+    """Every rank must already have `whole`."""
     return make_dtensor(whole, mesh, (Replicate(),) * mesh.ndim, whole.shape)
 
 
-def read_whole_numbers() -> None:
+def read_whole_number(operator: Any, args: tuple[DTensor], _: object) -> Any:
     """DTensor's `item`, `float` and `bool` give this rank's part of a sum over shards, such as a gradient's norm."""
-
-    def read(operator: Any, args: tuple[DTensor], _: object) -> Any:
-        (number,) = args
-        is_part = not all(placement.is_replicate() for placement in number.placements)
-        if not is_part or (engine := engine_of(number)) is None:
-            return operator(local_of(number))
-        # A rank that reads alone gets an error from this round, where the sum would hang.
-        engine.share("item() of a sum over shards, which every rank must call", b"")
-        return operator(whole_of(number))
-
-    handle(scalar_reader(), read)
+    (number,) = args
+    is_part = not all(placement.is_replicate() for placement in number.placements)
+    if not is_part or (engine := engine_of(number)) is None:
+        return operator(local_of(number))
+    # A rank that reads alone gets an error from this round, where the sum would hang.
+    engine.share("item() of a sum over shards, which every rank must call", b"")
+    return operator(whole_of(number))
