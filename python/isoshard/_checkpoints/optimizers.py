@@ -34,6 +34,12 @@ def listed(optimizer: Optimizers) -> list[Optimizer]:
             raise TypeError(
                 f"isoshard: the optimizer is a {type(each).__name__}. Pass an optimizer, or a list of them."
             )
+        if hasattr(each, "consolidate_state_dict"):
+            raise TypeError(
+                f"isoshard: each rank's {type(each).__name__} has a part of the state, which a checkpoint cannot put "
+                "together. Use the plain optimizer, and fully_shard with reshard_after_forward=False, which divides the "
+                "state too."
+            )
     return optimizers  # type: ignore[return-value]
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _C
 from .._torch.internals import copy_each, is_saved, keeps_running_statistics, version_of
+from .._wrap.parameters.subclasses import plain_parts
 from .._wrap.runtime import replicas
 from .._wrap.runtime.unit import Unit
 from .findings import Finding
@@ -142,8 +143,8 @@ class _Opened:
         known, self.looks = self.looks, {}
         for buffer in (buffers := self._buffers()):
             version, fingerprint = known.get(id(buffer), (None, 0))
-            if (buffer.is_cpu or version != version_of(buffer)) and buffer.layout == torch.strided:
-                fingerprint = _C.fingerprint(buffer.detach().contiguous())
+            if buffer.is_cpu or version != version_of(buffer):
+                fingerprint = hash(tuple(_C.fingerprint(part.contiguous()) for part in plain_parts(buffer.detach())))
             self.looks[id(buffer)] = version_of(buffer), fingerprint
         return [self.looks[id(buffer)][1] for buffer in buffers]
 

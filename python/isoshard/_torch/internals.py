@@ -69,6 +69,23 @@ def twin_of(module: nn.Module, class_of: Callable[[nn.Module], type], convert: C
     return twin  # type: ignore[no-any-return]
 
 
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {name: table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)}
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export`, TorchScript or `torch.fx` is recording a forward, to run it without isoshard."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 

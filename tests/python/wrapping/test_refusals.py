@@ -87,11 +87,11 @@ def test_things_that_cannot_be_units(wrapper):
         wrapper(nn.Embedding(3, 2, sparse=True))
     with pytest.raises(ValueError, match="lazy module"):
         wrapper(nn.LazyLinear(2))
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(wrapper(nn.Linear(2, 2)))
 
 
 def test_a_sharded_module_cannot_be_copied():
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(isoshard.fully_shard(nn.Linear(2, 2)))
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(isoshard.fully_shard(nn.Linear(2, 2)))
 

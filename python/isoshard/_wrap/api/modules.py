@@ -1,6 +1,7 @@
 """The methods that wrapping gives a module."""
 
 import copy
+import copyreg
 import functools
 import inspect
 import warnings
@@ -16,12 +17,13 @@ from torch.distributed.fsdp import register_fsdp_forward_method as register_stoc
 from torch.nn.utils import parametrize
 
 from ... import _C
-from ..._torch.internals import follow_new_class, not_traced
+from ..._torch.internals import follow_new_class, is_exporting, not_traced
 from ..runtime import clearing, fsdp2_state
 from ..runtime.handles import GatherHandle, ReductionHandle, finish_reductions
 from ..runtime.joining import Joining
 from ..runtime.model import Model, named_units
 from ..runtime.unit import UNIT_ATTRIBUTE, Unit, unit_of
+from .plain_twins import plain_twin
 
 
 class WrappedModule:
@@ -38,9 +40,12 @@ class WrappedModule:
     @not_traced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._isoshard_plain_class.__call__.__get__(self)
+        if is_exporting():
+            _require_plain(self._isoshard_unit)
+            return forward(*args, **kwargs)
         return self._isoshard_unit.run(cast(nn.Module, self), forward, args, kwargs)
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> Any:
         self._isoshard_unit.__reduce_ex__(protocol)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +92,25 @@ class ReplicatedModule(WrappedModule):
         if is_first_member:
             _wrap_like(unit, copy.deepcopy(unit.modules, memo), copy.deepcopy(unit.ignored_parameters, memo))
         return twin
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """It is pickled as the plain module, which loads in one process and without isoshard."""
+        twin = self.__prepare_scriptable__()
+        return copyreg._reconstructor, (type(twin), object, None), twin.__getstate__()  # type: ignore[attr-defined]
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError("isoshard: a shallow copy of a replicated module would not exchange gradients. Use deepcopy.")
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        for unit in self._units(recurse=True):
+            unit.core.release()
+        return plain_twin(cast(nn.Module, self))
+
+    def register_comm_hook(self, state: object, hook: object) -> NoReturn:
+        raise NotImplementedError(
+            "isoshard: the order of the sum is fixed, so no hook can replace the reduction. Remove register_comm_hook. "
+            "To send fewer bytes, compute in bf16 with an mp_policy, or declare a reduction tree."
+        )
 
     # These make it a `Joinable`.
 
@@ -204,6 +228,16 @@ class FSDPModule(WrappedModule, fsdp.FSDPModule):
 
     def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
         """Changes nothing: gathered copies always belong to the current stream."""
+
+
+def _require_plain(unit: Unit) -> None:
+    """A replicated module's own forward gives the same result without its unit, unless that casts."""
+    if not unit.placing.is_replicated or unit.cast_parameters() or unit.policy.output_dtype:
+        raise RuntimeError(
+            f"isoshard: '{unit.label}' is sharded or has an mp_policy, so it cannot be exported or traced. Load its "
+            "full state_dict into a model that is not wrapped, and export that."
+        )
+    unit.core.release()
 
 
 def _cores_of(modules: list[fsdp.FSDPModule]) -> list[_C.Unit]:

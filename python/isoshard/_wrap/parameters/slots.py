@@ -57,7 +57,7 @@ def slots_in(modules: Sequence[tuple[str, nn.Module]], is_ignored: Callable[[Slo
             if is_table and module.sparse and parameter.requires_grad:
                 raise NotImplementedError(
                     f"isoshard: '{plain_name(prefix + attribute)}' has sparse=True, and gradients here are dense. "
-                    "Set sparse=False, or pass the table in ignored_params."
+                    "Set sparse=False, and use Adam in the place of SparseAdam."
                 )
     return list(slots.values())
 

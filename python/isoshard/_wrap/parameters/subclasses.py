@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch.internals import as_class, inner_tensors, is_wrapper, with_inner_tensors
+from ..._torch.internals import as_class, inner_tensors, is_wrapper, sparse_parts, with_inner_tensors
 from .shards import Cut
 
 
@@ -67,6 +67,8 @@ def as_parameter_like(plain_class: type, gathered: Tensor, stored: Tensor) -> Te
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout != torch.strided:
+        return sparse_parts(tensor)
     inner = inner_tensors(tensor) if is_wrapper(tensor) else None
     return [tensor] if inner is None else [part for child in inner.values() for part in plain_parts(child)]
 

@@ -106,8 +106,8 @@ class Unit:
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "isoshard: a wrapped module cannot be pickled, and a sharded one cannot be copied. Copy it before "
-            "wrapping, or use its state_dict()."
+            "isoshard: a sharded module cannot be pickled, and cannot be copied. Copy it before wrapping, or use its "
+            "state_dict()."
         )
 
     @property
