@@ -108,7 +108,8 @@ $(TITAN)/.installed: $(VENV)/.core
 	@touch $@
 
 soak: build $(VENV)/.test
-	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py) $(ARGS)
+	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py \
+	  reproducible/test_habits.py) $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized
@@ -133,7 +134,7 @@ bench: cpp-tests $(VENV)/.test
 	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
 	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
-	for name in optimizer reproducible muon checkpoints pretrained ledger; do \
+	for name in optimizer reproducible switch_checks muon checkpoints pretrained ledger; do \
 	  $(ON_TWO_RANKS) benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
 	for name in memory scale launches between_hosts; do "$(BIN)/python" benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)

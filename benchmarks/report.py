@@ -17,7 +17,7 @@ PAGE = Path(__file__).parent.parent / "docs/performance.md"
 DTYPES = ("float32", "bfloat16")
 # These print a table each, which goes into the page as it is.
 PRINTED = (
-    *("optimizer", "reproducible", "muon", "checkpoints", "pretrained"),
+    *("optimizer", "reproducible", "switch_checks", "muon", "checkpoints", "pretrained"),
     *("ledger", "scale", "launches", "between_hosts"),
 )
 

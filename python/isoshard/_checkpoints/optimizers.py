@@ -37,8 +37,8 @@ def listed(optimizer: Optimizers) -> list[Optimizer]:
         if hasattr(each, "consolidate_state_dict"):
             raise TypeError(
                 f"isoshard: each rank's {type(each).__name__} has a part of the state, which a checkpoint cannot put "
-                "together. Use the plain optimizer, and fully_shard with reshard_after_forward=False, which divides the "
-                "state too."
+                "together. Use the plain optimizer, and fully_shard with reshard_after_forward=False, which divides "
+                "the state too."
             )
     return optimizers  # type: ignore[return-value]
 
