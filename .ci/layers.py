@@ -35,7 +35,7 @@ PYTHON_LAYERS = [
     "_torch",
     *(f"_wrap/{part}" for part in ("parameters", "precision", "runtime", "shards", "api")),
     *("_training", "_checkpoints", "_switch", "_tools/hardware.py"),
-    *(f"_tools/{part}" for part in ("pretrained", "parity", "ledger", "cli")),
+    *(f"_tools/{part}" for part in ("pretrained", "parity", "ledger", "check", "cli")),
 ]
 HEADER_LAYERS = {f"{name}.h": layer for layer, names in LAYERS.items() for name in names.split()}
 

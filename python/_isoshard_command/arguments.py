@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .allowances import ALLOWANCES
+
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _DTYPE_NAMES = "bfloat16, float16, float32 or float64, which may be written bf16, fp16, fp32 and fp64"
 _FAN_IN_HELP = (
@@ -32,16 +34,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(json=False)
     commands = parser.add_subparsers(required=True, metavar="command", dest="command")
     _add_demo(commands)
-    run = _add_run(commands)
-    for add in (_add_compare, _add_diverge, _add_doctor, _add_plan, _add_export):
+    _add_run(commands)
+    for add in (_add_check, _add_compare, _add_diverge, _add_doctor, _add_plan, _add_export):
         add(commands).add_argument("--json", action="store_true", help="print the result as JSON")
 
     arguments = parser.parse_args(argv)
-    if arguments.command == "run":
-        if not arguments.is_module and not arguments.script.is_file():
-            run.error(f"there is no script {arguments.script}")
-        if not arguments.reproducible and (arguments.seed, arguments.fan_in) != (None, None):
-            run.error("--seed and --fan-in need --reproducible. A script's own options go after its name")
+    error = commands.choices[arguments.command].error
+    if "script" in arguments and not arguments.is_module and not arguments.script.is_file():
+        error(f"there is no script {arguments.script}")
+    is_plain_run = arguments.command == "run" and not arguments.reproducible
+    if is_plain_run and (arguments.seed, arguments.fan_in, arguments.allow) != (None, None, []):
+        error("--seed, --fan-in and --allow need --reproducible. A script's own options go after its name")
     return arguments
 
 
@@ -75,7 +78,7 @@ def _add_demo(commands: Any) -> None:
     command.add_argument("--steps", type=int, metavar="N", help="how many steps each run takes")
 
 
-def _add_run(commands: Any) -> argparse.ArgumentParser:
+def _add_run(commands: Any) -> None:
     command = commands.add_parser(
         "run",
         help="run a script with isoshard in the place of FSDP2",
@@ -87,8 +90,32 @@ def _add_run(commands: Any) -> argparse.ArgumentParser:
             "torchrun --nproc-per-node 4 -m isoshard run --reproducible train.py",
         ),
     )
+    _add_script(command, "give the same weights on any number of ranks")
+
+
+def _add_check(commands: Any) -> argparse.ArgumentParser:
+    command = commands.add_parser(
+        "check",
+        help="say whether a script gives the same weights on several rank counts",
+        **_help(
+            "Runs a training script's first steps on this machine as run --reproducible would, once for each rank "
+            "count, and compares the runs. It exits 1 if they differ or one is refused, and says what to change. It "
+            "allows all that --allow can, and if the runs agree it prints the options that the script needs. The "
+            "saves of isoshard and of the trainers are skipped, but the script's own writes still happen.",
+            "isoshard check train.py --lr 3e-4",
+            "isoshard check --ranks 1,2,4 --steps 20 train.py",
+        ),
+    )
     add = command.add_argument
-    add("--reproducible", action="store_true", help="give the same weights on any number of ranks")
+    add("--ranks", type=_counts, default=(1, 2), metavar="A,B", help="the rank counts to compare (default: 1,2)")
+    add("--steps", type=_count, default=5, metavar="N", help="how many optimizer steps each run takes (default: 5)")
+    _add_script(command, "always on here")
+    return command
+
+
+def _add_script(command: argparse.ArgumentParser, switch_help: str) -> None:
+    add = command.add_argument
+    add("--reproducible", action="store_true", help=switch_help)
     add(
         "--seed",
         type=_seed,
@@ -96,10 +123,12 @@ def _add_run(commands: Any) -> argparse.ArgumentParser:
         help="for a reproducible run whose script sets no seed (default: 0)",
     )
     add("--fan-in", type=_fan_in, metavar="A,B", help=f"for a reproducible run: {_FAN_IN_HELP}")
+    names = "; ".join(f"{name}: {meaning.rstrip('.')}" for name, meaning in ALLOWANCES.items()).replace("%", "%%")
+    allow_help = f"for a reproducible run: lift one error, once check has shown that it is safe. Repeatable. {names}"
+    add("--allow", action="append", default=[], choices=ALLOWANCES, metavar="NAME", help=allow_help)
     add("-m", action="store_true", dest="is_module", help="the script is a module, as for python -m")
     add("script", type=Path, help="the training script")
     add("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
-    return command
 
 
 def _add_compare(commands: Any) -> argparse.ArgumentParser:
@@ -220,6 +249,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 1 << 31:
         raise argparse.ArgumentTypeError(f"{text} is not a positive whole number that fits in 31 bits")
     return int(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    if "," not in text:
+        raise argparse.ArgumentTypeError(f"{text} is not a list of two or more rank counts, such as 1,2")
+    return tuple(_count(part.strip()) for part in text.split(","))
 
 
 def _fan_in(text: str) -> tuple[int, ...]:

@@ -56,7 +56,12 @@ _FOR_REPLACING = {
     "*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard in the place of FSDP2"
 }
 _UNDER_THE_SWITCH = {
-    "DistributedDataParallel.__init__ FullyShardedDataParallel.__init__": "Refuses these wrappers",
+    "FullyShardedDataParallel.__init__": "Refuses FSDP1",
+    "DistributedDataParallel.__init__ DistributedDataParallel._ddp_init_helper DistributedDataParallel.forward "
+    "DistributedDataParallel._register_accum_grad_hook": "Replicates the module in place of DDP's reducer",
+    "DistributedDataParallel.*register*_comm_hook DistributedDataParallel.join_hook Join.__exit__": (
+        "Refuses hooks and uneven inputs"
+    ),
     "manual_seed fork_rng": "Takes the run's seed from the script",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
     "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch": "Seeds each batch, and finds samplers that follow the ranks",
@@ -95,6 +100,13 @@ _OF_LIGHTNING = {
     "_DataConnector._prepare_dataloader _TrainingEpochLoop.on_run_start": "Deals the batches",
     "_CheckpointConnector.dump_checkpoint _CheckpointConnector.restore_loops": "Keeps the place in the data",
 }
+_SKIPS = "Skips saves"
+_FOR_A_CHECK = {
+    "torch": {"init_process_group": "Lets the ranks meet in a file", "torch.multinomial": "Notices generation"},
+    "accelerate": {"Accelerator.save Accelerator.save_model Accelerator.save_state": _SKIPS},
+    "transformers": {"Trainer._save_checkpoint Trainer.save_model Trainer.push_to_hub": _SKIPS},
+    "lightning": {"Trainer.save_checkpoint Fabric.save ModelCheckpoint._*_checkpoint": _SKIPS},
+}
 
 PATCHES = [
     *_patches("import isoshard", "torch", _ON_IMPORT),
@@ -103,11 +115,9 @@ PATCHES = [
     *_patches("Ledger", "torch", _FOR_A_LEDGER),
     *_patches("isoshard run", "torch", _FOR_REPLACING),
     Patch("isoshard run", "accelerate", "AcceleratorState.__init__", "Allows FSDP on CPU ranks and in one process"),
-    Patch(
-        "isoshard run", "lightning", "subprocess_script._basic_subprocess_cmd", "Starts the other ranks under isoshard"
-    ),
     *_patches("reproducible mode", "torch", _UNDER_THE_SWITCH),
     *_patches("reproducible mode", "accelerate", _OF_ACCELERATE),
     *_patches("reproducible mode", "transformers", _OF_TRANSFORMERS),
     *_patches("reproducible mode", "lightning", _OF_LIGHTNING),
+    *(patch for library, reasons in _FOR_A_CHECK.items() for patch in _patches("isoshard check", library, reasons)),
 ]

@@ -23,7 +23,7 @@ from isoshard._tools.pretrained import skeletons
 from ledgers import train
 from places import ROOT
 
-COMMANDS = ["compare", "demo", "diverge", "doctor", "export", "plan", "run"]
+COMMANDS = ["check", "compare", "demo", "diverge", "doctor", "export", "plan", "run"]
 STARTS = {"script": [Path(sys.executable).with_name("isoshard")], "module": [sys.executable, "-m", "isoshard"]}
 
 

@@ -23,14 +23,6 @@ def adapt_to_reproducible_mode(clock: Clock) -> None:
         when_imported(name, functools.partial(lightning.adapt, clock))
 
 
-def start_other_ranks_with(options: list[str]) -> None:
-    """For a trainer that starts them itself. `options` come between `python` and the script."""
-    for name in (*_LIGHTNINGS, "lightning.fabric", "lightning_fabric"):
-        when_imported(
-            f"{name}.strategies.launchers.subprocess_script", functools.partial(lightning.launch_with, options)
-        )
-
-
 def require_adapted() -> None:
     """Call it in an optimizer's step. If a trainer is taking that step, it must have gone through its adapter."""
     owners = [frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name in ("train", "fit")]

@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,12 +32,6 @@ class _Data:
 
 
 _data: "weakref.WeakKeyDictionary[Any, _Data]" = weakref.WeakKeyDictionary()
-
-
-def launch_with(options: list[str], module: Any) -> None:
-    @around(module, "_basic_subprocess_cmd")
-    def _(command: Callable[[], list[str]]) -> list[str]:
-        return [sys.executable, *options, *sys.argv]
 
 
 def adapt(clock: Clock, package: Any) -> None:

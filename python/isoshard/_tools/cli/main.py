@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import runpy
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,12 @@ from pathlib import Path
 import torch
 
 from _isoshard_command import refuse
+from _isoshard_command.allowances import ALLOWANCES
 from _isoshard_command.arguments import parse
 
 from ..._torch.patches import PATCHES, TESTED
 from ..._wrap.runtime.reduction_tree import tree_from
+from ..check.comparing import check as check_script
 from ..ledger.diverging import Pairing
 from ..ledger.timeline import timeline_of
 from ..parity import compare, html_of, require_room_for_page, write_page
@@ -156,8 +159,9 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     script = str(arguments.script) if arguments.is_module else arguments.script
+    switch = {"seed": arguments.seed or 0, "fan_in": arguments.fan_in or (), "allow": arguments.allow}
     try:
-        run_script(script, arguments.arguments, arguments.reproducible, arguments.seed or 0, arguments.fan_in or ())
+        run_script(script, arguments.arguments, switch if arguments.reproducible else None)
     except RuntimeError as error:
         # Ranks tell each other of a failure as text.
         is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
@@ -167,7 +171,21 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check(arguments: argparse.Namespace) -> int:
+    options = ["--reproducible", f"--seed={arguments.seed or 0}", *(f"--allow={name}" for name in ALLOWANCES)]
+    options += [] if arguments.fan_in is None else [f"--fan-in={','.join(map(str, arguments.fan_in))}"]
+    command = ["run", *options, *["-m"] * arguments.is_module, str(arguments.script), *arguments.arguments]
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # That ends the ranks too.
+    try:
+        outcome = check_script(command, arguments.ranks, arguments.steps)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    print(json.dumps(asdict(outcome)) if arguments.json else outcome.text())
+    return 0 if outcome.ok else FINDING
+
+
 _COMMANDS = {
+    "check": _check,
     "compare": _compare,
     "demo": _demo,
     "diverge": _diverge,

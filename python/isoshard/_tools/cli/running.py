@@ -1,42 +1,67 @@
 """`isoshard run`."""
 
+import contextlib
+import json
+import os
 import runpy
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from ..._switch import trainers
 from ..._switch.replacing import replace_fsdp2
 from ..._switch.reproducible import reproducible
-from ..._wrap.runtime.reduction_tree import FanIn
-from ..._wrap.runtime.unit import Unit
+from ..._wrap.runtime import listeners
+from ..check import probe
 
 
-def run_script(script: Path | str, arguments: Sequence[str], is_reproducible: bool, seed: int, fan_in: FanIn) -> None:
-    """As `python script arguments` would, after `replace_fsdp2` or `reproducible`. A string names a module."""
-    options = ["--reproducible", f"--seed={seed}", f"--fan-in={','.join(map(str, fan_in))}"] if is_reproducible else []
-    trainers.start_other_ranks_with(["-m", "isoshard", "run", *options])
-    reproducible(seed, fan_in=fan_in) if is_reproducible else replace_fsdp2()
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent if isinstance(script, Path) else Path.cwd()))
-    made_before = Unit.count_made
-    try:
-        if isinstance(script, Path):
-            runpy.run_path(str(script), run_name="__main__")
-        else:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-    except SystemExit as exit:
-        if not exit.code and Unit.count_made == made_before and not {"-h", "--help"} & set(arguments):
+def run_script(script: Path | str, arguments: Sequence[str], switch: dict[str, Any] | None) -> None:
+    """As `python script arguments` would, after `reproducible(**switch)` or `replace_fsdp2`. A string is a module."""
+    with _passed_on_to_children(switch) as nothing_wrapped:
+        turn_on()
+        sys.argv = [str(script), *arguments]
+        sys.path.insert(0, str(script.resolve().parent if isinstance(script, Path) else Path.cwd()))
+        try:
+            if isinstance(script, Path):
+                runpy.run_path(str(script), run_name="__main__")
+            else:
+                runpy.run_module(script, run_name="__main__", alter_sys=True)
+        except SystemExit as exit:
+            if not exit.code and nothing_wrapped.exists() and not {"-h", "--help"} & set(arguments):
+                _say_that_nothing_was_wrapped(script)
+            raise
+        if nothing_wrapped.exists():
             _say_that_nothing_was_wrapped(script)
-        raise
-    if Unit.count_made == made_before:
-        _say_that_nothing_was_wrapped(script)
+
+
+@contextlib.contextmanager
+def _passed_on_to_children(switch: dict[str, Any] | None) -> Iterator[Path]:
+    """Gives a file, which the first process to wrap a module removes. startup/sitecustomize.py has the other half."""
+    descriptor, sign = tempfile.mkstemp(prefix="isoshard-nothing-wrapped-")
+    os.close(descriptor)
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.environ["ISOSHARD_RUN_PYTHON"] = sys.prefix + sys.version
+    os.environ["ISOSHARD_RUN"] = json.dumps([switch, sign])
+    try:
+        yield Path(sign)
+    finally:
+        Path(sign).unlink(missing_ok=True)
+
+
+def turn_on() -> None:
+    """In the script's process, and in each child of the same Python that imports torch."""
+    switch, sign = json.loads(os.environ["ISOSHARD_RUN"])
+    replace_fsdp2() if switch is None else reproducible(**switch)
+    listeners.after_wrapping.append(lambda _: Path(sign).unlink(missing_ok=True))
+    probe.start_if_asked()
 
 
 def _say_that_nothing_was_wrapped(script: Path | str) -> None:
     # Not a warning, which a script may have filtered out.
     print(
         f"isoshard: {Path(script).name} ended with nothing wrapped, so it did not run on isoshard. Configure it for "
-        "FSDP2, so that it calls fully_shard. If it spawns its own ranks, start them with torchrun instead.",
+        "FSDP2, so that it calls fully_shard. If it starts its own ranks, let them inherit its environment.",
         file=sys.stderr,
     )

@@ -1,0 +1,1 @@
+"""`isoshard check`."""

@@ -1,0 +1,139 @@
+"""Runs a script on each rank count, and says that the runs agree, or where they part and what to change."""
+
+import sys
+import tempfile
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from _isoshard_command.printable import printable
+
+from ..ledger.diverging import Divergence, Pairing
+from .launching import Run, counted, launch
+
+_WRITES = "The saves of isoshard and of the trainers are skipped. The script's own writes still happen."
+_BY_K = "Make each micro-batch from the step and k, in a loop over isoshard.micro_batches"
+_EXPLANATIONS = {
+    "starting_weights": (
+        "The runs start from other weights. Seed from a constant, build the model in a fixed order, and do not resume "
+        "from a file that the script has just written."
+    ),
+    "data": (
+        "The model was given other data, as when each rank draws or slices its own, or the batch size follows the "
+        f"rank count. {_BY_K}, or read the whole dataset through a DataLoader with a DistributedSampler."
+    ),
+    "generation": (
+        "The script samples from the model and then trains on other data, so each rank seems to generate with its own "
+        f"random numbers. {_BY_K}, and generate in its body."
+    ),
+    "gather": (
+        "The model's inputs are the same and its gradient is not, and the script has a collective inside a "
+        "micro-batch. A gather or a sum there mixes the micro-batches that happen to run together. Compute each loss "
+        "from its own micro-batch alone."
+    ),
+    "loss": (
+        "The model's inputs are the same and its gradient is not. Look for a loss that is scaled by the rank count or "
+        f"by a rank's own count of micro-batches, and for labels or noise that each rank draws. {_BY_K}."
+    ),
+    "learning_rate": (
+        "The learning rate or its schedule follows the rank count. Compute both from the step's total batch and from "
+        "optimizer steps, not from the world size or a loader's length."
+    ),
+    "buffers": "Something writes to that buffer from a rank's own data. Give it only values that all ranks share.",
+    "steps": "Count the run's length in optimizer steps, which do not follow the rank count.",
+}
+
+
+@dataclass
+class Outcome:
+    ok: bool
+    ranks: list[int]  # All counts if the runs agree. Otherwise the two that differ, or the one that was refused.
+    summary: str
+    explanation: str = ""
+    cause: str | None = None
+    step: int | None = None
+    micro_batch: int | None = None
+    stage: str | None = None
+    parameter: str | None = None
+    steps_compared: int = 0
+    allow: list[str] = field(default_factory=list)  # What `isoshard run` needs, if the runs agree.
+    lifted: dict[str, str] = field(default_factory=dict)
+
+    def text(self) -> str:
+        lifted = [f"- {finding}" for finding in self.lifted.values()]
+        heading = "The switch stops at these unless they are allowed:" * bool(lifted)
+        lines = [self.summary, *self.explanation.split("\n"), heading, *lifted]
+        lines = [textwrap.fill(printable(line), 120, subsequent_indent="  ") for line in lines if line]
+        options = "".join(f" --allow {name}" for name in self.allow)
+        lines += [f"They changed nothing in these steps. Train with: isoshard run --reproducible{options}"] * bool(
+            options
+        )
+        return "\n".join([*lines, _WRITES])
+
+
+def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
+    """`command` follows `isoshard`, and runs the script under the switch. Each run is compared with the first."""
+    runs: list[Run] = []
+    lifted: dict[str, str] = {}
+    print(f"isoshard: {_WRITES}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="isoshard-check-") as folder:
+        for index, ranks in enumerate(counts):
+            on_ranks = f"on {counted(ranks, 'rank')}"
+            print(f"isoshard: running {counted(steps, 'step')} {on_ranks}.", file=sys.stderr, flush=True)
+            runs.append(run := launch(command, ranks, steps, Path(folder, str(index))))
+            lifted |= run.lifted
+            if run.refusal is not None:
+                return Outcome(False, [ranks], f"The run {on_ranks} was refused:", run.refusal, "refused")
+            if index and (outcome := _difference(runs[0], run)):
+                return replace(outcome, lifted=lifted)
+    taken = len(runs[0].steps)
+    summary = f"The runs on {_listed(counts)} ranks agree, bit for bit, in {counted(taken, 'step')}."
+    summary += " The script has no more." * (taken < steps)
+    return Outcome(True, list(counts), summary, steps_compared=taken, allow=sorted(lifted), lifted=lifted)
+
+
+def _listed(counts: Sequence[int]) -> str:
+    return f"{', '.join(map(str, counts[:-1]))} and {counts[-1]}"
+
+
+def _difference(a: Run, b: Run) -> Outcome | None:
+    ranks, found = [a.ranks, b.ranks], Pairing(a.ledger, b.ledger).first_difference()
+
+    def parting(count: int, cause: str, detail: str = "", **place: object) -> Outcome:
+        step = a.steps[0]["step"] + count
+        summary = f"The runs on {_listed(ranks)} ranks first differ in step {step}{detail}."
+        explanation = _EXPLANATIONS.get(cause, found.explanation)
+        return replace(Outcome(False, ranks, summary, explanation, cause, step, steps_compared=count + 1), **place)  # type: ignore[arg-type]
+
+    for count, (first, second) in enumerate(zip(a.steps, b.steps, strict=False)):
+        if found.step is not None and found.step <= first["step"]:
+            if first["micro_batches"] != second["micro_batches"]:
+                raise RuntimeError(
+                    f"step {first['step']} has {first['micro_batches']} and {second['micro_batches']} micro-batches on "
+                    f"{_listed(ranks)} ranks, so these are different runs. Choose one total M for a step, and set the "
+                    "script's accumulation to M over the rank count, which it can read from WORLD_SIZE."
+                )
+            has_generated = first["has_generated"] or second["has_generated"]
+            cause = _cause_of(found, first["rates"] != second["rates"], has_generated, a.lifted | b.lifted)
+            detail = "" if found.micro_batch is None else f", micro-batch {found.micro_batch}"
+            detail += f", at the stage '{found.stage}'" + (f", in '{found.parameter}'" if found.parameter else "")
+            detail += f", with learning rates of {first['rates']} and {second['rates']}" * (cause == "learning_rate")
+            place = {name: getattr(found, name) for name in ("micro_batch", "stage", "parameter")}
+            return parting(count, cause, detail, **place)
+        ours, theirs = first["buffers"], second["buffers"]
+        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            return parting(count, "buffers", f", in the buffer '{name}'", stage="buffers", parameter=name)
+    if not found.ok:  # The ledger has seen a step that the switch has not counted.
+        return Outcome(False, ranks, found.summary, found.explanation, found.cause, found.step)
+    if len(a.steps) != len(b.steps):
+        return parting(min(len(a.steps), len(b.steps)), "steps", ", which only one of them takes")
+    return None
+
+
+def _cause_of(found: Divergence, has_other_rates: bool, has_generated: bool, lifted: dict[str, str]) -> str:
+    if found.cause == "data":
+        return "generation" if has_generated else "data"
+    if found.stage == "term":
+        return "gather" if any("collective" in name for name in lifted) else "loss"
+    return "learning_rate" if found.stage == "update" and has_other_rates else str(found.cause)
