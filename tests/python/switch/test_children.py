@@ -84,6 +84,24 @@ def test_whichever_import_brings_torch_into_a_child_turns_the_switch_on(tmp_path
     assert output_of_child(tmp_path, code, "--reproducible", "--seed=7") == "7 True"
 
 
+POOL = """
+import multiprocessing, numpy, random, torch
+
+def draw(_):
+    return random.random(), numpy.random.rand(), torch.rand(()).item()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        assert all(first != second for first, second in zip(*pool.map(draw, range(2), chunksize=1)))
+"""
+
+
+@pytest.mark.slow
+def test_a_pools_workers_still_draw_different_numbers(tmp_path):
+    (tmp_path / "pool.py").write_text(POOL)
+    subprocess.run([sys.executable, "-m", "isoshard", "run", "--reproducible", tmp_path / "pool.py"], check=True)
+
+
 @pytest.mark.slow
 def test_without_the_switch_a_child_only_has_fsdp2_replaced(tmp_path):
     code = "import torch, torch.distributed.fsdp as f; print(f.fully_shard.__module__, torch.initial_seed() == 0)"

@@ -58,6 +58,11 @@ _OWN_RANKS = (
 )
 
 
+def folder() -> str | None:
+    """The run's, under a check, which removes it even if the rank is killed."""
+    return json.loads(os.environ.get(VARIABLE, "[null]"))[0]  # type: ignore[no-any-return]
+
+
 def start_if_asked() -> None:
     if VARIABLE in os.environ and (clock := running_clock()) is not None:
         _Probe(clock, *json.loads(os.environ[VARIABLE]))

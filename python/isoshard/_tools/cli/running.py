@@ -2,13 +2,18 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
+import random
 import runpy
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from ..._switch.replacing import replace_fsdp2
 from ..._switch.reproducible import reproducible
@@ -38,7 +43,7 @@ def run_script(script: Path | str, arguments: Sequence[str], switch: dict[str, A
 @contextlib.contextmanager
 def _passed_on_to_children(switch: dict[str, Any] | None) -> Iterator[Path]:
     """Gives a file, which the first process to wrap a module removes. startup/sitecustomize.py has the other half."""
-    descriptor, sign = tempfile.mkstemp(prefix="isoshard-nothing-wrapped-")
+    descriptor, sign = tempfile.mkstemp(prefix="isoshard-nothing-wrapped-", dir=probe.folder())
     os.close(descriptor)
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -54,6 +59,9 @@ def turn_on() -> None:
     """In the script's process, and in each child of the same Python that imports torch."""
     switch, sign = json.loads(os.environ["ISOSHARD_RUN"])
     replace_fsdp2() if switch is None else reproducible(**switch)
+    if "PoolWorker" in multiprocessing.current_process().name:  # From one seed, all would make the same samples.
+        for seed_afresh in (random.seed, np.random.seed, torch.seed):
+            seed_afresh()
     listeners.after_wrapping.append(lambda _: Path(sign).unlink(missing_ok=True))
     probe.start_if_asked()
 
