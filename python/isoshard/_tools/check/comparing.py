@@ -82,7 +82,7 @@ def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
             on_ranks = f"on {counted(ranks, 'rank')}"
             print(f"isoshard: running {counted(steps, 'step')} {on_ranks}.", file=sys.stderr, flush=True)
             runs.append(run := launch(command, ranks, steps, Path(folder, str(index))))
-            lifted |= run.lifted
+            lifted |= run.lifted if ranks > 1 else {}  # One rank is never stopped for those.
             if run.refusal is not None:
                 return Outcome(False, [ranks], f"The run {on_ranks} was refused:", run.refusal, "refused")
             if index and (outcome := _difference(runs[0], run)):
@@ -135,5 +135,5 @@ def _cause_of(found: Divergence, has_other_rates: bool, has_generated: bool, lif
     if found.cause == "data":
         return "generation" if has_generated else "data"
     if found.stage == "term":
-        return "gather" if any("collective" in name for name in lifted) else "loss"
+        return "gather" if "collectives" in lifted else "loss"
     return "learning_rate" if found.stage == "update" and has_other_rates else str(found.cause)

@@ -70,6 +70,10 @@ def launch(command: list[str], ranks: int, steps: int, folder: Path) -> Run:
             f"the run on {counted(ranks, 'rank')} ended before an optimizer had stepped on a wrapped model. Wrap the "
             "model with DDP, fully_shard or replicate, on one rank too."
         )
+    if notes and not ledger.exists():
+        raise RuntimeError(
+            "the script's optimizers step inside the backward, which a ledger cannot follow. Step after it."
+        )
     lifted = {name: cause for own in notes for name, cause in own["lifted"].items()}
     return Run(ranks, ledger, notes[0]["steps"] if notes else [], lifted, message)
 

@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ... import _C
 from ..._checkpoints import Checkpoints, save
 from ..._switch.clock import Clock, running_clock
-from ..._torch.internals import in_backward, in_custom_forward, saved_buffers
+from ..._torch.internals import in_backward, in_custom_forward, unsaved_buffers
 from ..._torch.patching import replace, replace_everywhere, when_imported, wrapping
 from ..._wrap.parameters.stand_ins import stored_for
 from ..._wrap.runtime import listeners
@@ -142,9 +142,8 @@ class _Probe:
     def before_gradients_change(self) -> None: ...
 
     def _note_step(self, optimizer: Optimizer, micro_batches: int) -> None:
-        roots = dict.fromkeys(unit.model.root for unit in [*live_units.values()])
         buffers: dict[str, list[int]] = {}
-        for name, buffer in (pair for root in roots for module in root.modules for pair in saved_buffers(module)):
+        for name, buffer in _saved_buffers():
             whole = buffer.full_tensor() if isinstance(buffer, DTensor) else buffer
             buffers.setdefault(name, []).append(_C.fingerprint(whole.detach().to_dense().contiguous()))
         self._notes.append(
@@ -191,6 +190,13 @@ class _Probe:
         with contextlib.suppress(FileExistsError):
             os.link(own, self._folder / "failure")
         _exit(1)
+
+
+def _saved_buffers() -> Iterator[tuple[str, torch.Tensor]]:
+    """The others are caches, which may follow what a rank has seen."""
+    for model in (module for unit in [*live_units.values()] if unit.model.root is unit for module in unit.modules):
+        unsaved = {id(buffer) for module in model.modules() for buffer in unsaved_buffers(module).values()}
+        yield from ((name, buffer) for name, buffer in model.named_buffers() if id(buffer) not in unsaved)
 
 
 @functools.cache
