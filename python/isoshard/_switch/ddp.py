@@ -1,12 +1,11 @@
 """Under the switch, `DistributedDataParallel` replicates its module, and then only passes calls on to it.
 
-The class stays torch's, with its checks and attributes. Every backward adds to the sum, so `no_sync` and
-`require_backward_grad_sync` change nothing, and neither do the options that tune buckets.
+The class stays torch's, with its checks and attributes. The options that tune its buckets change nothing.
 """
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -20,11 +19,13 @@ from .._torch.ddp import NoReducer, is_compiled, joinables_of, refuse_hook, repl
 from .._torch.internals import not_traced
 from .._torch.patching import around
 from .._wrap.api.auto import units_of
+from .._wrap.api.modules import WrappedModule
 from .._wrap.api.wrap import follow_ddps_ignore_list, replicate, replicate_as_dtensors
 from .._wrap.runtime.engines import default_mesh, engine_for, group_of
 from .._wrap.runtime.model import named_units, unit_holding
 from .._wrap.runtime.unit import is_wrapped
 
+_SYNC = "require_backward_grad_sync"  # DDP's `no_sync` sets it.
 # The engine names this in its error if another rank is elsewhere.
 _END_OF_JOIN = (
     "the end of DDP's join, which cannot even out inputs in reproducible mode (give every rank the whole dataset, "
@@ -36,6 +37,7 @@ def replace() -> None:
     replace_reducer(_replicate)
     patching.replace(DistributedDataParallel, "forward", _forward)
     patching.replace(DistributedDataParallel, "register_comm_hook", _register_comm_hook)
+    patching.replace(DistributedDataParallel, _SYNC, property(lambda ddp: vars(ddp)[_SYNC], _set_sync))
     patching.replace(DistributedDataParallel, "join_hook", lambda *args, **kwargs: JoinHook())
 
     @around(DistributedDataParallel, "__init__")
@@ -107,6 +109,13 @@ def _require_replicated(ddp: Any) -> None:
             "isoshard: this DDP sums gradients in an order that depends on the ranks. Call reproducible() before "
             "making it, or use isoshard.replicate in its place."
         )
+
+
+def _set_sync(ddp: Any, synchronises: bool) -> None:
+    """It changes no sum, but it tells the clock which micro-batch is a step's last."""
+    vars(ddp)[_SYNC] = synchronises
+    for unit in named_units(ddp):
+        cast(WrappedModule, unit.modules[0]).set_requires_gradient_sync(synchronises, recurse=False)
 
 
 def _register_comm_hook(ddp: Any, state: object, hook: object) -> None:

@@ -1,6 +1,5 @@
 """`DistributedDataParallel` under the switch. Expected values come from one plain model."""
 
-import contextlib
 import copy
 
 import pytest
@@ -22,10 +21,12 @@ pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
 on_two_ranks = pytest.mark.ranks(2, transports=["auto"])
 
 
-def network(seed=0):
-    torch.manual_seed(seed)
+def network(offset=0):
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
     model.register_buffer("table", torch.randn(3))
+    for tensor in model.state_dict().values():
+        tensor += offset
     return model
 
 
@@ -49,11 +50,11 @@ def plain_result():
     return weights_of(model)
 
 
-def train(model, optimizer=None, accumulating=contextlib.nullcontext):
+def train(model, optimizer=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     for micro_batches in steps():
         *first, last = mine = micro_batches[rank() :: ranks()]
-        with accumulating():
+        with model.no_sync():
             for rows in first:
                 (loss_of(model, rows) / len(mine)).backward()
         (loss_of(model, last) / len(mine)).backward()
@@ -69,8 +70,8 @@ def expected():
 @pytest.mark.ranks(1, 2, 4, transports=["auto"])
 def test_ddp_gives_the_bits_of_one_plain_process_and_keeps_its_names(expected):
     switch_on()
-    model = DistributedDataParallel(inner := network(seed=rank()))
-    train(model, accumulating=model.no_sync)
+    model = DistributedDataParallel(inner := network(offset=rank()))
+    train(model)
     assert_same_bits(weights_of(inner), expected)
     assert type(model) is DistributedDataParallel and model.module is inner and model.require_backward_grad_sync
     assert list(model.state_dict()) == [f"module.{name}" for name in network().state_dict()]
@@ -81,7 +82,6 @@ class Subclass(DistributedDataParallel):
         super().__init__(module, find_unused_parameters=True)
 
     def forward(self, rows):
-        self.require_backward_grad_sync = not self.require_backward_grad_sync
         return super().forward(input=rows)
 
 
@@ -134,8 +134,22 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_every_way_to_make_one_gives_those_bits(way, expected):
     switch_on()
-    train(model := WAYS[way](network(seed=rank())))
+    train(model := WAYS[way](network(offset=rank())))
     assert_same_bits({name.replace("module.", ""): value for name, value in weights_of(model).items()}, expected)
+
+
+@on_two_ranks
+def test_a_loop_may_set_require_backward_grad_sync_itself(expected):
+    switch_on()
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for micro_batches in steps():
+        for count, rows in enumerate(micro_batches[rank() :: 2], 1):
+            model.require_backward_grad_sync = count == 2
+            (loss_of(model, rows) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_bits(weights_of(model.module), expected)
 
 
 @on_two_ranks
@@ -152,7 +166,7 @@ def test_a_part_of_a_wrapped_model_can_be_wrapped_and_trained_alone():
 @pytest.mark.parametrize("broadcasts", [True, False])
 def test_buffers_start_from_rank_0_and_follow_it_if_asked_and_ignored_ones_do_neither(broadcasts):
     switch_on()
-    (inner := network(seed=rank())).register_buffer("own", torch.tensor(rank()))
+    (inner := network(offset=rank())).register_buffer("own", torch.tensor(rank()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ["own"])
     model = DistributedDataParallel(inner, broadcast_buffers=broadcasts)
     assert torch.equal(inner.table, network().table)
@@ -177,7 +191,7 @@ def test_uneven_inputs_under_join_stop_every_rank_before_the_update():
     model = DistributedDataParallel(network())
     optimizer, taken = torch.optim.SGD(model.parameters(), lr=0.1), 0
     with pytest.raises(RuntimeError, match=r"isoshard: .*DDP's join.*DistributedSampler"), model.join():
-        for rows in steps()[0, : 1 + rank()]:
+        for rows in steps()[: 1 + rank(), rank()]:
             loss_of(model, rows).backward()
             optimizer.step()
             optimizer.zero_grad()

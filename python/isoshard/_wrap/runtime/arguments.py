@@ -25,7 +25,8 @@ class _Contents(NamedTuple):
 
     @classmethod
     def of(cls, container: Any) -> "_Contents":
-        items = enumerate(container) if isinstance(container, list) else _dict_items(container)
+        pairs = container.items() if isinstance(container, dict) else ()
+        items = enumerate(container) if isinstance(container, list) else pairs
         fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
         slots = {field.name: getattr(container, field.name) for field in fields if hasattr(container, field.name)}
         return cls(dict(items), slots | getattr(container, "__dict__", {}))
@@ -37,7 +38,7 @@ class _Contents(NamedTuple):
         )
 
     def origins(self, source: "_Contents") -> dict[int, Any]:
-        """For contents that were converted from `source`: what each converted member was, by its `id`."""
+        """These contents were converted from `source`. Returns what each converted member was, by its `id`."""
         parts = zip(self, source, strict=True)
         return {id(new): old[key] for part, old in parts for key, new in part.items() if old.get(key, new) is not new}
 
@@ -59,10 +60,6 @@ class _Contents(NamedTuple):
         for name, value in self.attributes.items():
             if attributes.get(name, _MISSING) is not value:
                 object.__setattr__(container, name, value)
-
-
-def _dict_items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else ()
 
 
 class _Loan(NamedTuple):

@@ -10,7 +10,7 @@ from .engines import engine_for, group_of, lend_subgroups, require_supported
 
 
 class Group:
-    core: _C.Unit  # For this group alone. Its unit sets it.
+    core: _C.Unit  # A handle on this group alone. Its unit sets it.
 
     def __init__(self, label: str, placing: Placing, policy: fsdp.MixedPrecisionPolicy) -> None:
         precision, device = precision_of(policy), placing.cut.compute_device
@@ -23,10 +23,9 @@ class Group:
             self.engine, self.store, placing.is_replicated, precision, placing.replicas, device
         )
 
-    def configure(self, **changes: object) -> _C.Behaviour:
+    def configure(self, **changes: object) -> None:
         """Sets fields of the engine's `Behaviour`."""
         behaviour = self.core.behaviour()
         for name, value in changes.items():
             setattr(behaviour, name, value)
         self.core.set_behaviour(behaviour)
-        return behaviour
