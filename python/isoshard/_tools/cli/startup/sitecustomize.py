@@ -27,7 +27,7 @@ class _AfterTorch:
 
     is_inside = False
 
-    def find_spec(self, name: str, *_: object) -> object:
+    def find_spec(self, name: str, *_: object) -> Any:
         if self.is_inside or name.partition(".")[0] not in _LIBRARIES:
             return None
         spec = self._inside(importlib.util.find_spec, name)
@@ -53,7 +53,7 @@ class _AfterTorch:
 
 
 if os.environ.get("ISOSHARD_RUN_PYTHON") == sys.prefix + sys.version:
-    sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _AfterTorch())
 
 # This file hides any other of its name, which must still run.
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
