@@ -106,9 +106,7 @@ class _Opened:
     def __init__(self, root: Unit, looks: _Looks | None, has_norms: bool) -> None:
         self.root, self.looks = root, looks or {}
         self._holders = [holder for unit in root.model.units for holder in unit.buffer_holders]
-        norms = [
-            h.module for h in self._holders if has_norms and keeps_running_statistics(h.module) and h.module.training
-        ]
+        norms = [h for h in self._holders if has_norms and keeps_running_statistics(h) and h.training]
         self.first_look = self._look() if looks is not None else []
         if self._holders and torch.is_grad_enabled():
             root.model.link()
@@ -137,7 +135,7 @@ class _Opened:
         self.root.broadcasts_buffers = self._broadcasts
 
     def _buffers(self) -> list[Tensor]:
-        return [b for h in self._holders for b in h.buffers(False) if type(b) is Tensor and is_saved(h.module, b)]
+        return [b for h in self._holders for b in h.buffers(recurse=False) if type(b) is Tensor and is_saved(h, b)]
 
     def _look(self) -> list[int]:
         known, self.looks = self.looks, {}

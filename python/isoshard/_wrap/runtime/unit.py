@@ -95,7 +95,7 @@ class Unit:
         self._fakes_held: list[Visit] = []
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tables: list[nn.Module] = []
-        self._buffer_holders: list[nn.Module] = []
+        self.buffer_holders: list[nn.Module] = []
 
     def attach(self) -> None:
         self.take_parameters()
@@ -123,7 +123,7 @@ class Unit:
         return [slot.held for slot in self._ignored_slots.values() if slot.holder.get(slot.attribute) is not None]
 
     def shared_buffers(self) -> list[Tensor]:
-        return [buffer for module in self._buffer_holders for buffer in shared_buffers(module)]
+        return [buffer for module in self.buffer_holders for buffer in shared_buffers(module)]
 
     def configure(self, **changes: object) -> None:
         """Sets fields of the engine's `Behaviour`, for every group."""
@@ -312,10 +312,10 @@ class Unit:
         lent = dict.fromkeys(filter(None, (slot.module() for slot in self.lent.values())))
         tables = [module for module in owned | lent if lookups.is_table(module)]
         self._tables = [table for table in tables if (id(parameter_slots(table)), "weight") not in self.lenders]
-        self._buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
+        self.buffer_holders = [module for module in owned if next(module.buffers(recurse=False), None) is not None]
         for table in tables:
             lookups.intercept(table)
-        for buffer in (buffer for module in self._buffer_holders for buffer in module.buffers(recurse=False)):
+        for buffer in (buffer for module in self.buffer_holders for buffer in module.buffers(recurse=False)):
             if not buffer.is_meta and buffer.device != self.device:
                 buffer.data = buffer.data.to(self.device)
         for module in owned | lent:
