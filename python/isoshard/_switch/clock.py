@@ -92,9 +92,7 @@ class Clock:
         self._current: _MicroBatch | None = None
         self._calls = _Calls()
         self._generators, self._intake, self.buffers = Generators(run), Intake(), Buffers()
-        # Whose batch the generators were last seeded for, and how they stood then.
-        self._lender: Pass | None = None
-        self._states_at_batch = seeds.States()
+        self._lender: Pass | None = None  # Whose batch the generators were last seeded for.
         self._evaluations = weakref.WeakKeyDictionary[Unit, _Evaluation]()  # Begun since the last backward.
 
     @property
@@ -113,6 +111,10 @@ class Clock:
     @property
     def has_trained(self) -> bool:
         return self.has_gradients or self.steps_seen > 0
+
+    @property
+    def is_checked(self) -> bool:
+        return self._step.is_checked
 
     @property
     def is_in_filler(self) -> bool:
@@ -167,7 +169,12 @@ class Clock:
         self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
         if current.guess is None:
             return None
-        return current.guess, current.guess.begin_forward(self.buffers.has_norms) if unit is current.opener else None
+        if unit is not current.opener:
+            return current.guess, None
+        if current.guess.forwards:
+            current.guess.forwards[-1].has_effect = self.buffers.has_norms or self._generators.has_drawn_since_lending()
+        current.guess.forwards.append(forward := Forward())
+        return current.guess, forward
 
     @torch.compiler.disable
     def after_forward(self, token: Any, output: Any) -> None:
@@ -178,7 +185,7 @@ class Clock:
         elif token is not None:
             guess, forward = token
             guess.states_after_use = None if guess.is_from_loader else seeds.States()
-            if isinstance(forward, Forward):
+            if forward is not None:
                 forward.watch(output)
 
     def note_inputs(self, arguments: Any) -> None:
@@ -231,6 +238,7 @@ class Clock:
             return
         if not current.backwards:
             self._step.evidence.note_micro_batch(current.k, current.is_filler, current.guess, current.sources)
+            self.findings.add(*(finding for source in current.sources for finding in source.findings))
         current.backwards += 1
         self._step.forwards_without_graph, self._step.is_checked = 0, False
         self.buffers.set_aside(has_run=True)  # Activation checkpointing runs a batch norm again.
@@ -251,11 +259,11 @@ class Clock:
         if not source.is_dealt or self.run.engine is None or self.is_marked:
             return
         if not generators.are_lent:
-            self._file_draws_before_micro_batch()
             generators.lend(self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True), is_for_data=True)
-            self._lender, self._states_at_batch = source, seeds.States()
+            self._file_draws_before_micro_batch()
+            self._lender = source
         elif generators.are_seeded_for_data:
-            if source is self._lender and not source.was_drawn_for and self._states_at_batch.has_moved():
+            if source is self._lender and not source.was_drawn_for and generators.has_drawn_since_lending():
                 source.was_drawn_for = True
         elif current is not None and current.guess is not None and source in current.sources:
             current.guess.states_after_use = seeds.States()
@@ -271,10 +279,11 @@ class Clock:
             if self._current is None and not self.has_gradients:
                 self.buffers.close()
 
-    def sampling(self, source: Pass) -> AbstractContextManager[None]:
+    def sampling(self) -> AbstractContextManager[None]:
         """For a loader's own draws, such as its shuffle. They count as the script's if it may train on that."""
-        counts = torch.is_grad_enabled() and not source.is_dealt
-        return nullcontext() if counts or is_beside_training() else self._generators.overlooking_draws()
+        return (
+            nullcontext() if torch.is_grad_enabled() or is_beside_training() else self._generators.overlooking_draws()
+        )
 
     @contextmanager
     def seeding(self) -> Iterator[Callable[[str, int], None]]:

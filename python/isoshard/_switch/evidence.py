@@ -14,11 +14,10 @@ class Evidence:
     def __init__(self) -> None:
         self.micro_batches = 0  # Those that have had a backward, without fillers.
         self._last_k = 0
-        self._findings: dict[Finding, None] = {}
         self._facts: defaultdict[str, list[object]] = defaultdict(list)
         # The rest is about micro-batches that nothing has marked.
         self._unmarked = self._indexed = self._with_strays = 0
-        self._begins_with_stray = False
+        self._begins_with_stray = self._has_drawn_ahead = False
         self._inputs: list[int] = []
 
     def note_micro_batch(self, k: int, is_filler: bool, guess: Guess | None, sources: Iterable[Pass]) -> None:
@@ -26,9 +25,7 @@ class Evidence:
         self.micro_batches += not is_filler
         self._last_k = max(self._last_k, k)
         for source in sources:
-            self._findings |= dict.fromkeys(source.findings)
-            if source.was_drawn_for and guess is not None:
-                self._findings[drawing("for a batch that it reads ahead")] = None
+            self._has_drawn_ahead |= source.was_drawn_for and guess is not None
             self.note_pass(source)
         if guess is None:
             return
@@ -45,7 +42,8 @@ class Evidence:
         source.has_trained = True
 
     def findings(self, draws: Draws, intake: Intake) -> Iterator[Finding]:
-        yield from self._findings
+        if self._has_drawn_ahead:
+            yield drawing("for a batch that it reads ahead")
         yield from (drawing(when) for when in draws if when.startswith("between"))
         if self._unmarked:
             yield from intake.spare_batches()

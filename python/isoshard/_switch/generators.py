@@ -31,14 +31,20 @@ class Generators:
         seeds.seed_all(run.seed)
         self._scripts_states = seeds.States()  # As they were at the last look.
         self._draws: Draws = {}
-        self._seedings = 0
+        self._seedings = self._lent_seed = 0
         # Where the last evaluation began, and where it ended.
         self._evaluated: tuple[Bookmark, seeds.States] | None = None
 
     def lend(self, seed: int, *, is_for_data: bool = False) -> None:
         self._look()
-        self.are_lent, self.are_seeded_for_data = True, is_for_data
+        self.are_lent, self.are_seeded_for_data, self._lent_seed = True, is_for_data, seed
         seeds.seed_all(seed)
+
+    def has_drawn_since_lending(self) -> bool:
+        now = seeds.States()
+        with seeds.restoring(now):
+            seeds.seed_all(self._lent_seed)
+            return now.has_moved()
 
     def give_back(self) -> None:
         if self.are_lent:

@@ -132,7 +132,7 @@ def watch(clock: Clock) -> None:
             members[_READING][1].atexit = False
         reading = members[_READING][0]
         with (
-            clock.sampling(reading.source),
+            clock.sampling(),
             nullcontext() if reading.is_stream else _seeding_workers(loader, reading.seed),
         ):
             start(iterator, loader, *args, **kwargs)
@@ -145,7 +145,7 @@ def watch(clock: Clock) -> None:
         if _READING not in vars(iterator):
             return next_index(iterator)
         reading = vars(iterator)[_READING][0]
-        with clock.sampling(reading.source):
+        with clock.sampling():
             return reading.seeded(next_index(iterator) if reading.indices is None else next(reading.indices))
 
     @around(LoaderIterator, "__next__")

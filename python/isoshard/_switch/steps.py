@@ -4,6 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,12 +34,19 @@ _PENALTY = Finding(
 _WRAP_IT = "Wrap its module with isoshard.fully_shard or isoshard.replicate."
 
 
+@dataclass
+class _Trainees:
+    """What one optimizer trains."""
+
+    outline: list[int]
+    roots: "weakref.WeakSet[Unit]"
+    is_audited: bool = False
+
+
 class _Steps:
     def __init__(self, clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
         self._clock, self._checks_of_patches = clock, checks_of_patches
-        # What each optimizer trained when it was last audited, and the outermost units that have that.
-        self._audited: weakref.WeakKeyDictionary[Optimizer, tuple[list[int], weakref.WeakSet[Unit]]]
-        self._audited = weakref.WeakKeyDictionary()
+        self._trainees = weakref.WeakKeyDictionary[Optimizer, _Trainees]()
         self._stepped_in_backward: Optimizer | None = None
         self._penalties = 0
         self._by_hand = UpdatesByHand(clock)
@@ -94,14 +102,15 @@ class _Steps:
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         if in_backward() or torch.compiler.is_compiling() or not self._clock.has_gradients:
             return
-        if _units_of(optimizer):
-            self._check(optimizer)  # An optimizer may not have called its closure.
+        if (self._trainees.get(optimizer) or self._trainees_of(optimizer)).roots:
+            if not self._clock.is_checked:  # An optimizer may not have called its closure.
+                self._check(optimizer)
             self._penalties = 0
             self._clock.end_step(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
-        clock, units = self._clock, _units_of(optimizer)
-        if not units:
+        clock, trainees = self._clock, self._trainees_of(optimizer)
+        if not (roots := [*trainees.roots]):
             return _check_unwrapped(optimizer, clock)
         if clock.loops.running is not None and clock.loops.running.count > 1:
             raise RuntimeError(
@@ -109,40 +118,40 @@ class _Steps:
                 "time on several ranks. Step after the loop."
             )
         if in_backward():
-            _require_synchronising(units)
+            _require_synchronising(roots)
             self._stepped_in_backward = optimizer
         elif not clock.has_trained:
             # Torch takes a step with no backward to make an optimizer's state, before it loads one.
-            if any(unit.core.stats().exchanges for unit in units):
+            if any(unit.core.stats().exchanges for root in roots for unit in root.model.units):
                 require_called("torch", "autograd.backward")
             return
-        self._audit(optimizer)
+        if not trainees.is_audited:
+            self._audit(optimizer, roots)
+            trainees.is_audited = True
+        stop_for(auditing.in_process(roots))  # These would make even one rank's bits vary.
         if not in_backward():
             rates = (group.get("lr") for group in optimizer.param_groups)
             clock.check_step([repr(float(rate)) for rate in rates if getattr(rate, "is_cpu", rate is not None)])
         clock.findings.require_none(clock.run.ranks)
 
-    def _audit(self, optimizer: Optimizer) -> None:
-        """The optimizer's models are looked at again whenever it trains other parameters."""
-        trained = [stored_for(p) for p in parameters_of(optimizer) if p.requires_grad]
-        known, roots = self._audited.get(optimizer, (None, weakref.WeakSet()))
-        if known != [*map(id, trained)]:
-            for check in self._checks_of_patches:
-                check()
-            roots = weakref.WeakSet(unit.model.root for unit in _units_of(optimizer))
-            models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
-            findings = [
-                *(each for model in models for each in auditing.in_model(model)),
-                *auditing.in_optimizer(optimizer),
-            ]
-            loose = next((parameter for parameter in trained if unit_holding(parameter) is None), None)
-            if loose is not None and not any("in no unit" in finding.cause for finding in findings):
-                findings.append(
-                    Finding(f"the optimizer has a parameter of shape {list(loose.shape)} in no unit", _WRAP_IT)
-                )
-            self._clock.findings.add(*(finding for finding in findings if finding.is_error))
-            self._audited[optimizer] = [*map(id, trained)], roots
-        stop_for(auditing.in_process([*roots]))  # These would make even one rank's bits vary.
+    def _trainees_of(self, optimizer: Optimizer) -> _Trainees:
+        """They are looked for again whenever the optimizer trains other parameters."""
+        outline = [id(p) if p.requires_grad else 0 for p in parameters_of(optimizer)]
+        known = self._trainees.get(optimizer)
+        if known is None or known.outline != outline or not known.roots:
+            units = filter(None, (unit_holding(stored_for(parameter)) for parameter in parameters_of(optimizer)))
+            known = self._trainees[optimizer] = _Trainees(outline, weakref.WeakSet(unit.model.root for unit in units))
+        return known
+
+    def _audit(self, optimizer: Optimizer, roots: list[Unit]) -> None:
+        for check in self._checks_of_patches:
+            check()
+        models = [root.modules[0] if len(root.modules) == 1 else nn.ModuleList(root.modules) for root in roots]
+        findings = [*(each for model in models for each in auditing.in_model(model)), *auditing.in_optimizer(optimizer)]
+        loose = next((p for p in parameters_of(optimizer) if p.requires_grad and not unit_holding(stored_for(p))), None)
+        if loose is not None and not any("in no unit" in finding.cause for finding in findings):
+            findings.append(Finding(f"the optimizer has a parameter of shape {list(loose.shape)} in no unit", _WRAP_IT))
+        self._clock.findings.add(*(finding for finding in findings if finding.is_error))
 
 
 def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
@@ -166,10 +175,6 @@ def _say_count(clock: Clock, _: Optimizer, count: int) -> None:
         print(f"isoshard: micro-batches in a step, over all ranks: {count}", file=sys.stderr, flush=True)
 
 
-def _units_of(optimizer: Optimizer) -> set[Unit]:
-    return {*filter(None, (unit_holding(stored_for(parameter)) for parameter in parameters_of(optimizer)))}
-
-
 def _is_apart_from_the_sum(losses: list[Any]) -> bool:
     """Whether their backward reaches no unit, or only shards, as a penalty's does. That counts once for all ranks."""
     if not all(isinstance(loss, Tensor) for loss in losses):
@@ -177,8 +182,8 @@ def _is_apart_from_the_sum(losses: list[Any]) -> bool:
     return shard_sums.uses_of_shards(losses) == (True, False) or not _C.reaches_a_unit(losses)
 
 
-def _require_synchronising(units: set[Unit]) -> None:
-    if not all(unit.core.behaviour().sync_gradients for unit in units):
+def _require_synchronising(roots: list[Unit]) -> None:
+    if not all(unit.core.behaviour().sync_gradients for root in roots for unit in root.model.units):
         raise RuntimeError(
             "isoshard: an optimizer steps inside a backward that has synchronisation off. In reproducible mode every "
             "backward finishes its gradients, so it would step once for each. Step after the last backward instead."

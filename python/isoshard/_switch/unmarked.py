@@ -72,7 +72,6 @@ class Guess:
     is_from_loader: bool
     forwards: list[Forward] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)  # They are looked at only in a process's first step.
-    states_at_forward: seeds.States | None = None
     # Draws after this may be for the next micro-batch.
     states_after_use: seeds.States | None = None
     # For activation checkpointing, which puts back the generators as they were before a forward reseeded them.
@@ -92,13 +91,6 @@ class Guess:
         if had_batch and not intake.next_sources():
             return is_same_loop, not is_same_loop
         return True, is_same_loop
-
-    def begin_forward(self, has_norms: bool) -> Forward:
-        before, self.states_at_forward = self.states_at_forward, seeds.States()
-        if before is not None:
-            self.forwards[-1].has_effect = has_norms or before.digests != self.states_at_forward.digests
-        self.forwards.append(Forward())
-        return self.forwards[-1]
 
     def has_drawn_ahead(self) -> bool:
         before, self.states_after_use = self.states_after_use, None

@@ -149,11 +149,9 @@ def test_a_loader_that_only_evaluates_is_no_finding():
 
 @pytest.mark.reproducible
 @pytest.mark.ranks(2, transports=["shm"])
-def test_ddp_and_bad_arguments_are_refused():
+def test_fsdp1_and_bad_arguments_are_refused():
     switch_on()
     assert torch.are_deterministic_algorithms_enabled()
-    with pytest.raises(RuntimeError, match=r"isoshard\.replicate"):
-        nn.parallel.DistributedDataParallel(Perceptron(1))
     with pytest.raises(RuntimeError, match="Use FSDP2"):
         fsdp.FullyShardedDataParallel(Perceptron(1))
     for seed in (1.5, "1", None, True, 1 << 64):
