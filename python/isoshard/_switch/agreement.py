@@ -51,9 +51,9 @@ class Report:
     facts: dict[str, Any]
     draws: Draws
     # The rest tell how a loop of the script's own got its data.
-    checks_set_up: bool
-    is_lone_and_indexed: bool  # The rank ran one micro-batch, which no loader made.
-    inputs: list[int]  # A fingerprint for each micro-batch that no loader made.
+    checks_set_up: bool  # It indexes its data, which may have been drawn then.
+    is_lone_and_unseeded: bool  # The rank ran one micro-batch, and no loader's batch seeded its beginning.
+    inputs: list[int]  # A fingerprint for each of the first micro-batches, unless a loader made it.
 
 
 def meet(run: Run, findings: Findings, own: Report) -> tuple[int, int]:
@@ -82,7 +82,7 @@ def _compare(first: Report, others: list[Report]) -> Iterator[Finding]:
         or (have_drawn_apart("set-up") and (first.checks_set_up or differ("samples")))
     ):
         yield _SEEDED_APART
-    elif any(other.is_lone_and_indexed and "before" in other.draws for other in others):
+    elif any(other.is_lone_and_unseeded and "before" in other.draws for other in others):
         cause = "the script draws random numbers between steps, which may be for the step or for one micro-batch"
         fix = f"{MARK_THEM} Draw those for a whole step from a torch.Generator of your own."
         yield Finding(cause, fix, allow="step-draws")

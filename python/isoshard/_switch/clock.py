@@ -128,8 +128,9 @@ class Clock:
     def unit_before_backward(self) -> Unit | None:
         """Whose forward has begun a micro-batch of the script's own, if that still waits for its backward."""
         current = self._current
-        is_waiting = current is not None and not (current.backwards or current.is_a_trainers or self._evaluations)
-        return current.opener if current is not None and is_waiting and self.run.ranks > 1 else None
+        if current is None or current.opener is None or current.backwards or current.is_a_trainers:
+            return None
+        return None if current.opener.model.root in self._evaluations or self.run.ranks == 1 else current.opener
 
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
@@ -210,7 +211,7 @@ class Clock:
             if not self.has_gradients:
                 self.buffers.close()
         self._generators.end_evaluation(evaluation.bookmark)
-        if evaluation.bookmark.states is not None and self._generators.are_lent:
+        if self._generators.are_lent:
             self._file_draws_before_micro_batch()
 
     def before_backward(self, is_apart_from_the_sum: Callable[[], bool]) -> None:
@@ -386,6 +387,8 @@ class Clock:
             return
         draws, (found, facts) = self._generators.draws(), self.buffers.report() if is_update else ([], {})
         self.findings.add(*found, *step.evidence.findings(draws, self._intake))
+        if self._generators.are_seeded_for_data and self._generators.has_drawn_since_lending():
+            self.findings.add(unmarked.drawing("for a batch that it reads ahead"))
         report = step.evidence.report(draws, {"rates": rates, **facts})
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
@@ -429,10 +432,12 @@ class Clock:
     def _begin_unmarked(self, unit: Unit) -> _MicroBatch:
         self.follow(unit)
         sources = self._intake.take()
-        is_from_loader = self._generators.are_seeded_for_data or any(s.is_dealt and not s.has_ended for s in sources)
+        was_seeded = self._generators.are_seeded_for_data
+        is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
         if any(source.ends_with_filler and source.taken == source.given for source in sources):
             self.expect_filler(self.next_wave)
-        current = self._begin(Guess(unmarked.place_in_script(), unit.core.behaviour().sync_gradients, is_from_loader))
+        is_synchronising = unit.core.behaviour().sync_gradients
+        current = self._begin(Guess(unmarked.place_in_script(), is_synchronising, is_from_loader, was_seeded))
         current.sources = sources
         self._reseed_in_forward(unit)
         return current

@@ -16,9 +16,8 @@ class Evidence:
         self._last_k = 0
         self._facts: defaultdict[str, list[object]] = defaultdict(list)
         # The rest is about micro-batches that nothing has marked.
-        self._unmarked = self._indexed = self._with_strays = 0
-        self._begins_with_stray = self._has_drawn_ahead = False
-        self._inputs: list[int] = []
+        self._guesses: list[Guess] = []  # The first two tell how the loop goes.
+        self._has_drawn_ahead = False
 
     def note_micro_batch(self, k: int, is_filler: bool, guess: Guess | None, sources: Iterable[Pass]) -> None:
         """Call it after the first backward, which shows that the micro-batch is for training."""
@@ -27,14 +26,8 @@ class Evidence:
         for source in sources:
             self._has_drawn_ahead |= source.was_drawn_for and guess is not None
             self.note_pass(source)
-        if guess is None:
-            return
-        self._begins_with_stray |= guess.has_stray_forward and not self._unmarked
-        self._unmarked += 1
-        self._indexed += not guess.is_from_loader
-        self._with_strays += guess.has_stray_forward
-        if guess.inputs and len(self._inputs) < 2:
-            self._inputs.append(hash(tuple(guess.inputs)))
+        if guess is not None and len(self._guesses) < 2:
+            self._guesses.append(guess)
 
     def note_pass(self, source: Pass) -> None:
         for name, fact in source.facts.items() if not source.has_trained else ():
@@ -45,14 +38,20 @@ class Evidence:
         if self._has_drawn_ahead:
             yield drawing("for a batch that it reads ahead")
         yield from (drawing(when) for when in draws if when.startswith("between"))
-        if self._unmarked:
+        if self._guesses:
             yield from intake.spare_batches()
         # A forward that every micro-batch has, as a teacher's, is the same on any number of ranks.
-        if self._begins_with_stray and not 1 < self._unmarked == self._with_strays:
+        strays = [any(each.has_effect and not each.is_reached for each in guess.forwards) for guess in self._guesses]
+        if strays in ([True], [True, False]):
             yield STRAY_FORWARD
 
     def report(self, draws: Draws, facts: dict[str, object]) -> Report:
-        is_lone = self._indexed == self._unmarked == 1
         return Report(
-            self.micro_batches, self._last_k, facts | self._facts, draws, self._indexed > 0, is_lone, self._inputs
+            self.micro_batches,
+            self._last_k,
+            facts | self._facts,
+            draws,
+            checks_set_up=not all(guess.is_from_loader for guess in self._guesses),
+            is_lone_and_unseeded=[guess.was_seeded_for_data for guess in self._guesses] == [False],
+            inputs=[hash(tuple(guess.inputs)) for guess in self._guesses if guess.inputs],
         )

@@ -19,6 +19,7 @@ class Bookmark:
     draws: Draws
     states: seeds.States | None  # The script's, unless they were lent.
     seedings: int
+    for_data: seeds.States | None  # As they were, if they had been seeded for a batch.
 
 
 class Generators:
@@ -68,7 +69,10 @@ class Generators:
         return copy.deepcopy(self._draws)
 
     def begin_evaluation(self) -> Bookmark:
-        bookmark = Bookmark(self.draws(), None if self.are_lent else self._scripts_states, self._seedings)
+        draws, for_data = self.draws(), seeds.States() if self.are_seeded_for_data else None
+        bookmark = Bookmark(draws, None if self.are_lent else self._scripts_states, self._seedings, for_data)
+        if for_data is not None:
+            seeds.seed_all(seeds.derive("evaluation", *for_data.digests.values()))
         last, reached = self._evaluated or (None, None)
         # A second evaluation goes on from the first, so that it draws other numbers.
         if reached and last and last.states is bookmark.states and last.seedings == self._seedings:
@@ -79,6 +83,9 @@ class Generators:
         """It leaves no trace, since one rank may have run it alone, and a resumed run may not repeat it."""
         self._look()
         self._draws = bookmark.draws
+        if bookmark.for_data is not None and (self.are_seeded_for_data or not self.are_lent):
+            self.are_lent = self.are_seeded_for_data = True
+            bookmark.for_data.restore()
         if bookmark.states is not None and bookmark.seedings == self._seedings:
             self._evaluated = bookmark, self._scripts_states
             self._become(bookmark.states)

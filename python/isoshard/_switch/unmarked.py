@@ -70,16 +70,13 @@ class Guess:
     place: list[tuple[str, int]]
     was_synchronising: bool
     is_from_loader: bool
+    was_seeded_for_data: bool  # Otherwise, what it drew before its forward came from the script's generators.
     forwards: list[Forward] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)  # They are looked at only in a process's first step.
     # Draws after this may be for the next micro-batch.
     states_after_use: seeds.States | None = None
     # For activation checkpointing, which puts back the generators as they were before a forward reseeded them.
     reseedings: list[tuple[Unit, seeds.TorchStates, int]] = field(default_factory=list)
-
-    @property
-    def has_stray_forward(self) -> bool:
-        return any(forward.has_effect and not forward.is_reached for forward in self.forwards)
 
     def is_over(self, opener: Unit, intake: Intake, had_batch: bool) -> tuple[bool, bool]:
         """Whether the opener's forward, after a backward, begins the next micro-batch, and whether that is sure."""

@@ -53,11 +53,12 @@ class TorchStates:
     def __init__(self, on_host_only: bool = False) -> None:
         self._host = torch.get_rng_state()
         accelerator = None if on_host_only else _accelerator()
-        self._device = accelerator.get_rng_state() if accelerator else None
+        # Asking would start the device: before the script has chosen one, or in a loader's forked worker.
+        self._device = accelerator.get_rng_state() if accelerator and accelerator.is_initialized() else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._host)
-        if self._device is not None and (accelerator := _accelerator()):
+        if self._device is not None and (accelerator := _accelerator()) and accelerator.is_initialized():
             accelerator.set_rng_state(self._device)
 
     @functools.cached_property

@@ -30,9 +30,13 @@ def must_run(habits, ranks):
         return not is_dealt and habits.data not in ("one iterator", "random rows ahead")
     if ranks == 3:
         return False
+    if habits.validates_late and habits.validation == "with graph" and is_dealt:
+        return False
     if habits.data == "distributed":
         return habits.seeding != "by rank after wrapping"
     if habits.extra == "second loss" or habits.draws not in ("none", "dropout", "gradients") or is_apart:
+        return False
+    if habits.data == "distributed early" and habits.draws == "gradients":
         return False
     return is_dealt or habits.data in ("indexed", "own shuffle") or (habits.data == "global shuffle" and not is_lone)
 

@@ -34,6 +34,7 @@ CHOICES = {
     "schedule": ["none", "linear", "plateau", "own plateau"],
     "models": ["one", "batch norm", "average norm", "two", "teacher"],
     "extra": ["none", "none", "second loss", "unfreezing", "late penalty", "late buffer", "late gather", "loose"],
+    "validates_late": [False, True],  # After the next step's first batch has been read.
     "resumes_at": [None, None, 2, 3],
 }
 
@@ -53,6 +54,7 @@ class Habits:
     schedule: str = "none"
     models: str = "one"
     extra: str = "none"
+    validates_late: bool = False
     resumes_at: int | None = None
 
     @classmethod
@@ -140,7 +142,7 @@ class Script:
             while self.step < min(until, (epoch + 1) * STEPS_PER_EPOCH):
                 self.take_step()
                 history.append(self.state())
-                if self.step % 2 == 0 or self.step == LATE:
+                if not self.habits.validates_late:
                     self.validate()
             if self.step == until:
                 return
@@ -155,7 +157,7 @@ class Script:
         per_step = habits.count if self.is_marked else habits.count // ranks()
         for _ in range(self.step % STEPS_PER_EPOCH * per_step):
             next(self.batches)
-        self.ahead = self.fetch() if "ahead" in habits.data else None
+        self.ahead = self.fetch() if "ahead" in habits.data or "early" in habits.data else None
 
     def fetch(self):
         if "random rows" in self.habits.data:
@@ -193,12 +195,15 @@ class Script:
             if habits.skips_sync and not self.is_plain:
                 self.model.set_requires_gradient_sync(k == own[-1] or self.is_marked)
             x = self.batch_for(k, read) * scale
+            if habits.validates_late and k == own[0] and not self.is_marked:
+                self.validate()
             x = x + torch.randn_like(x) if self.draws("input") else x
             x = x + np.random.rand() if self.draws("NumPy input") else x
             self.inputs.append(tuple(x.flatten().tolist()))
             loss = self.loss_of(x)
             self.ahead = self.fetch() if habits.data == "random rows ahead" else self.ahead
             (loss / len(own)).backward()
+            self.ahead = self.fetch() if habits.data == "distributed early" else self.ahead
             if habits.extra == "second loss":
                 (self.model(-x).square().mean() / len(own)).backward()
         for parameter in self.model.parameters() if self.draws("gradients") else ():
@@ -238,7 +243,11 @@ class Script:
 
     def validate(self):
         way, rows = self.habits.validation, self.dataset.rows
-        if way == "none" or (way == "rank 0" and rank() > 0 and self.habits.wrapping == "replicate"):
+        if (
+            way == "none"
+            or self.step not in (2, LATE)
+            or (way == "rank 0" and rank() > 0 and self.habits.wrapping == "replicate")
+        ):
             return
         is_own = self.habits.schedule == "own plateau"
         self.model.train("training mode" in way)
