@@ -42,7 +42,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-@pytest.mark.parametrize("how", ["fork", "spawn", *slow("forkserver", "subprocess")])
+@pytest.mark.parametrize("how", ["spawn", *slow("fork", "forkserver", "subprocess")])
 def test_ranks_that_a_script_starts_give_the_bits_of_one_plain_process(how, tmp_path):
     (script := tmp_path / "train.py").write_text(STARTING)
     command = [sys.executable, "-m", "isoshard", "run", "--reproducible", "--seed=7", script, how, tmp_path]

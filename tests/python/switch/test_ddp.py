@@ -1,6 +1,7 @@
 """`DistributedDataParallel` under the switch. Expected values come from one plain model."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -122,6 +123,7 @@ WAYS = {
     "nested": lambda module: DistributedDataParallel(DistributedDataParallel(module)),
     "block first": with_a_block_wrapped,
     "copied": lambda module: copy.deepcopy(DistributedDataParallel(module)),
+    "pickled": lambda module: pickle.loads(pickle.dumps(DistributedDataParallel(module))),
     "compiled inside": lambda module: DistributedDataParallel(compiled(module, fullgraph=True)),
     "compiled in place": lambda module: DistributedDataParallel(
         module.compile(backend="eager", fullgraph=True) or module
