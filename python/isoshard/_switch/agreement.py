@@ -47,7 +47,7 @@ class Report:
     """One rank's. The fields that depend on its own micro-batches are kept small, since every rank gets them."""
 
     micro_batches: int  # Fillers are left out.
-    last_k: int
+    last_k: int  # Among those that have changed a batch norm.
     facts: dict[str, Any]
     draws: Draws
     # The rest tell how a loop of the script's own got its data.

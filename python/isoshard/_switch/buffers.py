@@ -158,6 +158,11 @@ class Buffers:
     def has_norms(self) -> bool:
         return any(opened.norms is not None for opened in self._opened.values())
 
+    @property
+    def last_k(self) -> int:
+        norms = (opened.norms for opened in self._opened.values() if opened.norms is not None)
+        return max((term.k for each in norms for term in each.terms), default=0)
+
     def before_forward(self, root: Unit, k: int | None, overlaps: bool) -> None:
         """A filler has no k. Micro-batches that overlap, as a pipeline's do, cannot keep their statistics apart."""
         if k != self._k:

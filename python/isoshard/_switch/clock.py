@@ -238,7 +238,7 @@ class Clock:
         if (current := self._current) is None or current.opener is None:
             return
         if not current.backwards:
-            self._step.evidence.note_micro_batch(current.k, current.is_filler, current.guess, current.sources)
+            self._step.evidence.note_micro_batch(current.is_filler, current.guess, current.sources)
             self.findings.add(*(finding for source in current.sources for finding in source.findings))
         current.backwards += 1
         self._step.forwards_without_graph, self._step.is_checked = 0, False
@@ -246,6 +246,9 @@ class Clock:
         # Nothing tells for sure that it is over. If this guess is wrong and matters, a later check says so.
         if current.guess is not None and current.guess.forwards[-1].is_reached and not keeps_graph:
             self._generators.give_back()
+            # A loop may have read all of the step's batches at once.
+            if source := next((each for each in self._intake.waiting if each.is_dealt and not each.new), None):
+                self._lend_for_data(source)
 
     # What loaders, trainers and optimizers report.
 
@@ -260,9 +263,7 @@ class Clock:
         if not source.is_dealt or self.run.engine is None or self.is_marked:
             return
         if not generators.are_lent:
-            generators.lend(self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True), is_for_data=True)
-            self._file_draws_before_micro_batch()
-            self._lender = source
+            self._lend_for_data(source)
         elif generators.are_seeded_for_data:
             if source is self._lender and not source.was_drawn_for and generators.has_drawn_since_lending():
                 source.was_drawn_for = True
@@ -334,7 +335,7 @@ class Clock:
         with self.loops.run(root, count, lambda: self.run.step == step and self.next_wave > wave) as (purpose, numbers):
             yield lambda k: self.run.seed_for(purpose, k, *numbers), first, self.loops.running
         if not self.has_gradients:
-            self.buffers.add_up(first + count)
+            self.buffers.add_up(max(first + count, self.run.ranks))
 
     @contextmanager
     def marked(
@@ -389,7 +390,7 @@ class Clock:
         self.findings.add(*found, *step.evidence.findings(draws, self._intake))
         if self._generators.are_seeded_for_data and self._generators.has_drawn_since_lending():
             self.findings.add(unmarked.drawing("for a batch that it reads ahead"))
-        report = step.evidence.report(draws, {"rates": rates, **facts})
+        report = step.evidence.report(draws, {"rates": rates, **facts}, self.buffers.last_k)
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
         if is_update:
@@ -420,6 +421,11 @@ class Clock:
         self.buffers.close()
         self._generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
 
+    def _lend_for_data(self, source: Pass) -> None:
+        self._generators.lend(self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True), is_for_data=True)
+        self._file_draws_before_micro_batch()
+        self._lender = source
+
     def _is_over(self, current: _MicroBatch, unit: Unit) -> bool:
         """Whether this forward begins the next micro-batch. It may only if it comes after a backward."""
         if current.guess is None or not current.backwards or unit is not current.opener:
@@ -445,6 +451,8 @@ class Clock:
     def _begin(self, guess: Guess | None) -> _MicroBatch:
         if guess is not None or not self.has_gradients:
             self._file_draws_before_micro_batch()
+        if self._current is not None and not self._current.backwards and self.buffers.has_norms:
+            self.findings.add(unmarked.STRAY_FORWARD)
         self._end_micro_batch()
         self._agree()
         self._current = _MicroBatch(self._k_of(self.wave), guess, is_filler=self.wave == self._step.filler_wave)

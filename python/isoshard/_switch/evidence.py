@@ -13,16 +13,14 @@ from .unmarked import STRAY_FORWARD, Guess, drawing
 class Evidence:
     def __init__(self) -> None:
         self.micro_batches = 0  # Those that have had a backward, without fillers.
-        self._last_k = 0
         self._facts: defaultdict[str, list[object]] = defaultdict(list)
         # The rest is about micro-batches that nothing has marked.
         self._guesses: list[Guess] = []  # The first two tell how the loop goes.
         self._has_drawn_ahead = False
 
-    def note_micro_batch(self, k: int, is_filler: bool, guess: Guess | None, sources: Iterable[Pass]) -> None:
+    def note_micro_batch(self, is_filler: bool, guess: Guess | None, sources: Iterable[Pass]) -> None:
         """Call it after the first backward, which shows that the micro-batch is for training."""
         self.micro_batches += not is_filler
-        self._last_k = max(self._last_k, k)
         for source in sources:
             self._has_drawn_ahead |= source.was_drawn_for and guess is not None
             self.note_pass(source)
@@ -45,10 +43,10 @@ class Evidence:
         if strays in ([True], [True, False]):
             yield STRAY_FORWARD
 
-    def report(self, draws: Draws, facts: dict[str, object]) -> Report:
+    def report(self, draws: Draws, facts: dict[str, object], last_k: int) -> Report:
         return Report(
             self.micro_batches,
-            self._last_k,
+            last_k,
             facts | self._facts,
             draws,
             checks_set_up=not all(guess.is_from_loader for guess in self._guesses),

@@ -48,7 +48,7 @@ class _Reading:
     def __init__(self, loader: DataLoader[Any], clock: Clock, is_torchs: bool) -> None:
         self.is_stream, self._is_batched = isinstance(loader.dataset, IterableDataset), loader.batch_sampler is not None
         self._clock, self._read = clock, 0
-        self._place = vars(loader).get(ANNOUNCED, (0, 1))
+        self._place: tuple[int, int] = vars(loader).get(ANNOUNCED, (0, 1))
         self._is_announced = ANNOUNCED in vars(loader)
         sampler = dealing.distributed_sampler_of(loader) if is_torchs and not self._is_announced else None
         has_epoch = sampler is not None and _HAS_EPOCH in vars(sampler)

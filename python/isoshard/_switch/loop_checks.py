@@ -32,14 +32,15 @@ class LoopChecks:
         self._gradients = self._look_at_gradients()
         self._generators = hash(tuple(seeds.States().digests.values())) if checks_inputs else 0
         self._inputs: list[list[int]] = []  # Fingerprints of each micro-batch's first forward.
-        self._has_run_forward = False
+        self._has_run_forward = self._draws_inputs = False
+        self._at_start: seeds.States | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """For one micro-batch."""
         self._backwards.append(0)
         self._inputs.append([])
-        self._has_run_forward = False
+        self._has_run_forward, self._at_start = False, seeds.States() if self._checks_inputs else None
         listeners.of_models.extend([self] * self._checks_inputs)
         try:
             yield
@@ -61,6 +62,7 @@ class LoopChecks:
     def before_forward(self, root: Unit, arguments: Any) -> None:
         if not self._has_run_forward:
             self._inputs[-1] = fingerprints_of(arguments)
+            self._draws_inputs |= self._at_start is not None and self._at_start.has_moved()
         self._has_run_forward = True
 
     def after_forward(self, output: Any) -> None: ...
@@ -91,15 +93,15 @@ class LoopChecks:
             )
 
     def suspects_an_iterator(self) -> bool:
-        """Collective. Every rank would then have had the same first inputs, unless each has a seed of its own."""
+        """Collective. Every rank would then have had the same first inputs, unless random numbers hide that."""
         if not self._checks_inputs:
             return False
         real = self._inputs[: len(range(self._engine.rank, self.count, self._engine.ranks))]
-        inputs, generators = zip(*self._share([real, self._generators]), strict=True)
+        inputs, generators, draw = zip(*self._share([real, self._generators, self._draws_inputs]), strict=True)
         firsts = [own[0] for own in inputs if own]
         is_constant = any(len(own) > 1 for own in inputs) and all(each == firsts[0] for own in inputs for each in own)
         are_alike = all(each == firsts[0] for each in firsts)
-        return bool(firsts[0]) and not is_constant and (are_alike or len(set(generators)) > 1)
+        return bool(firsts[0]) and not is_constant and (are_alike or any(draw) or len(set(generators)) > 1)
 
     def require_repeated(self) -> None:
         """Collective. Call it after every rank has run k = 0 again."""

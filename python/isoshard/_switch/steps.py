@@ -130,8 +130,8 @@ class _Steps:
             trainees.is_audited = True
         stop_for(auditing.in_process(roots))  # These would make even one rank's bits vary.
         if not in_backward():
-            rates = (group.get("lr") for group in optimizer.param_groups)
-            clock.check_step([repr(float(rate)) for rate in rates if getattr(rate, "is_cpu", rate is not None)])
+            rates = (group["lr"] for group in optimizer.param_groups if group.get("lr") is not None)
+            clock.check_step([repr(float(rate)) for rate in rates if getattr(rate, "is_cpu", True)])
         clock.findings.require_none(clock.run.ranks)
 
     def _trainees_of(self, optimizer: Optimizer) -> _Trainees:

@@ -18,7 +18,8 @@ MARK_THEM = "Draw them in the dataset, the collator or the forward, or loop over
 _MARK_IT = "Loop over isoshard.micro_batches, which says where each micro-batch ends."
 
 SECOND_FORWARD = Finding(
-    "the model runs again after a backward with no new batch from a loader, which may or may not begin a micro-batch",
+    "the model runs again after a backward, from other lines or with no new batch, which may or may not begin a "
+    "micro-batch",
     _MARK_IT,
     allow="second-forward",
 )
@@ -80,14 +81,12 @@ class Guess:
 
     def is_over(self, opener: Unit, intake: Intake, had_batch: bool) -> tuple[bool, bool]:
         """Whether the opener's forward, after a backward, begins the next micro-batch, and whether that is sure."""
-        if intake.has_new_batch:
-            return True, True
         # Under no_sync, a step's last micro-batch often has lines of its own.
         is_last = opener.core.behaviour().sync_gradients and not self.was_synchronising
         is_same_loop = is_last or place_in_script() == self.place
-        if had_batch and not intake.next_sources():
-            return is_same_loop, not is_same_loop
-        return True, is_same_loop
+        if intake.has_new_batch or not had_batch:
+            return True, is_same_loop
+        return is_same_loop, not is_same_loop or bool(intake.next_sources())
 
     def has_drawn_ahead(self) -> bool:
         before, self.states_after_use = self.states_after_use, None

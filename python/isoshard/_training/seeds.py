@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,8 +65,8 @@ class TorchStates:
     @functools.cached_property
     def digests(self) -> dict[str, int]:
         """By library. Each is the same in any process whose generators are in the same state."""
-        on_device = 0 if self._device is None else zlib.crc32(self._device.numpy())
-        return {"torch": zlib.crc32(self._host.numpy(), on_device)}
+        on_device = 0 if self._device is None else zlib.crc32(self._device.numpy().data)
+        return {"torch": zlib.crc32(self._host.numpy().data, on_device)}
 
     def has_moved(self) -> bool:
         """Whether anything has been drawn since."""
@@ -77,7 +78,8 @@ class States(TorchStates):
 
     def __init__(self, on_host_only: bool = False) -> None:
         super().__init__(on_host_only)
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
 
     def restore(self) -> None:
         super().restore()

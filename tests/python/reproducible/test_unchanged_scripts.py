@@ -138,7 +138,12 @@ def test_the_table_of_patches_has_every_one(output_of, tmp_path):
     output = output_of("isoshard", "run", "--reproducible", tmp_path / "all.py", tmp_path / "ledger")
     installed, listed = (
         output.partition("patched")[2].split(),
-        [t for patch in PATCHES for t in patch.targets.replace("<fill>", "*").split()],
+        [
+            t
+            for patch in PATCHES
+            if patch.when != "isoshard check"
+            for t in patch.targets.replace("<fill>", "*").split()
+        ],
     )
     assert [name for name in installed if not any(fnmatchcase(name, pattern) for pattern in listed)] == []
     # These are no attributes of a class or a module.

@@ -23,7 +23,8 @@ CHOICES = {
     "count": [2, 4, 6],
     "data": [
         *("indexed", "own shuffle", "global shuffle", "random rows", "random rows ahead", "one iterator"),
-        *("distributed", "distributed", "distributed ahead", "distributed in steps", "plain loader", "shuffled loader"),
+        *("distributed", "distributed", "distributed ahead", "distributed in steps", "distributed early"),
+        *("plain loader", "shuffled loader"),
     ],
     "augments": [False, True],
     "draws": ["none", "none", "dropout", "input", "NumPy input", "loss", "step", "gradients"],
