@@ -69,6 +69,23 @@ def twin_of(module: nn.Module, class_of: Callable[[nn.Module], type], convert: C
     return twin  # type: ignore[no-any-return]
 
 
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {name: table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)}
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export`, TorchScript or `torch.fx` is recording a forward, to run it without isoshard."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
@@ -218,13 +235,6 @@ def is_ignored_by_ddp(tensor: Tensor) -> bool:
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The module's own buffers that `state_dict` leaves out."""
     return {name: b for name in module._non_persistent_buffers_set if (b := module._buffers.get(name)) is not None}
-
-
-def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".removeprefix("."), buffer
 
 
 def is_same_memory(first: Tensor, second: Tensor) -> bool:
@@ -683,6 +693,19 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 
 def own_reset(module: nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    """Whether it is a batch norm that counts its updates. An instance norm does not."""
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.num_batches_tracked is not None
+
+
+def is_saved(module: nn.Module, buffer: Tensor) -> bool:
+    return not any(module._buffers.get(name) is buffer for name in module._non_persistent_buffers_set)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def is_batch_norm(module: nn.Module) -> bool:

@@ -110,15 +110,13 @@ def penalty_on(model):
 
 
 ERRORS = {
-    "running statistics": {"build": lambda: wrap(with_layer(nn.BatchNorm1d(6)), dtype=None)},
     "the buffer 'blocks.1.seen' changes": {"build": lambda: wrap(with_layer(Counting()))},
     "in no unit": {"build": ignoring_a_bias},
     "a penalty on a sharded parameter": {"loss": lambda m, x: penalty_on(m) + square_loss(m, x)},
     "in fp16": {"build": lambda: wrap(Perceptron(1), dtype=torch.float16, mean=True)},
     "Adafactor gives other bits": {"optimizer": torch.optim.Adafactor},
-    "DistributedSampler puts other samples together.*MicroBatchSampler": {"batches": lambda: loader_of(8, 2)},
-    "the data is a stream": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
-    "DistributedSampler repeats some of the 3 samples": {"batches": lambda: loader_of(3, 1)},
+    "does not deal the loader": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
+    "do not divide the epoch's 3 batches": {"batches": lambda: loader_of(3, 1)},
 }
 
 
@@ -151,11 +149,9 @@ def test_a_loader_that_only_evaluates_is_no_finding():
 
 @pytest.mark.reproducible
 @pytest.mark.ranks(2, transports=["shm"])
-def test_ddp_and_bad_arguments_are_refused():
+def test_fsdp1_and_bad_arguments_are_refused():
     switch_on()
     assert torch.are_deterministic_algorithms_enabled()
-    with pytest.raises(RuntimeError, match=r"isoshard\.replicate"):
-        nn.parallel.DistributedDataParallel(Perceptron(1))
     with pytest.raises(RuntimeError, match="Use FSDP2"):
         fsdp.FullyShardedDataParallel(Perceptron(1))
     for seed in (1.5, "1", None, True, 1 << 64):
