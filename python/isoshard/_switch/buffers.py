@@ -100,13 +100,22 @@ def _exact_sum(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     return whole.double() / _UNIT * largest
 
 
+def _training_norms(root: Unit) -> Iterator[Any]:
+    holders = (module for unit in root.model.units for module in unit.buffer_holders)
+    return (module for module in holders if keeps_running_statistics(module) and module.training)
+
+
+def has_training_norms(root: Unit) -> bool:
+    return next(_training_norms(root), None) is not None
+
+
 class _Opened:
     """A model's buffers, from its first forward in a step to the update."""
 
     def __init__(self, root: Unit, looks: _Looks | None, has_norms: bool) -> None:
         self.root, self.looks = root, looks or {}
         self._holders = [holder for unit in root.model.units for holder in unit.buffer_holders]
-        norms = [h for h in self._holders if has_norms and keeps_running_statistics(h) and h.training]
+        norms = [*_training_norms(root)] if has_norms else []
         self.first_look = self._look() if looks is not None else []
         if self._holders and torch.is_grad_enabled():
             root.model.link()

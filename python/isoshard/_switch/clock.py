@@ -24,7 +24,7 @@ from .._wrap.runtime.model import live_units
 from .._wrap.runtime.unit import Unit
 from .._wrap.shards import filling
 from . import agreement, unmarked
-from .buffers import Buffers
+from .buffers import Buffers, has_training_norms
 from .evidence import Evidence
 from .findings import Finding, Findings
 from .generators import Bookmark, Generators
@@ -36,8 +36,13 @@ from .unmarked import Forward, Guess
 
 _READ_FOR_ONE_RANK = Finding(
     "a loop over micro_batches uses batches that a DistributedSampler has given to one rank alone",
-    "Leave that sampler out, so that every rank reads all of the step's batches.",
+    "Give that sampler num_replicas=1 and rank=0, so that every rank reads all of the step's batches.",
     allow="loader",
+)
+_OWN_STATISTICS = Finding(
+    "batch norm runs in training mode on each rank's own batches, outside a step, as in update_bn",
+    "Call model.eval() for a validation. To compute new statistics, give every rank all the batches.",
+    allow="buffers",
 )
 
 
@@ -329,7 +334,7 @@ class Clock:
         self._agree()
         for source in self._intake.take_all() if torch.is_grad_enabled() else ():
             self._step.evidence.note_pass(source)
-            if source.is_dealt:
+            if source.is_divided:
                 self.findings.add(_READ_FOR_ONE_RANK)
         step, wave, first = self.run.step, self.next_wave, self.loops.micro_batches
         with self.loops.run(root, count, lambda: self.run.step == step and self.next_wave > wave) as (purpose, numbers):
@@ -389,7 +394,7 @@ class Clock:
         draws, (found, facts) = self._generators.draws(), self.buffers.report() if is_update else ([], {})
         self.findings.add(*found, *step.evidence.findings(draws, self._intake))
         if self._generators.are_seeded_for_data and self._generators.has_drawn_since_lending():
-            self.findings.add(unmarked.drawing("for a batch that it reads ahead"))
+            self.findings.add(unmarked.DRAWS_AHEAD)
         report = step.evidence.report(draws, {"rates": rates, **facts}, self.buffers.last_k)
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
@@ -422,7 +427,8 @@ class Clock:
         self._generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
 
     def _lend_for_data(self, source: Pass) -> None:
-        self._generators.lend(self.run.seed_for("data", self._k_of(self.next_wave), is_settled=True), is_for_data=True)
+        k = dealer.in_turn(*source.place or (self.run.rank, self.run.ranks), self.next_wave)
+        self._generators.lend(self.run.seed_for("data", k, is_settled=True), is_for_data=True)
         self._file_draws_before_micro_batch()
         self._lender = source
 
@@ -501,6 +507,10 @@ class Clock:
             self.buffers.before_forward(unit.model.root, k, overlaps=False)
         elif current is not None:
             self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
+        elif any(source.is_divided for source in self._intake.waiting) and has_training_norms(unit.model.root):
+            # No update may follow, before which the buffers would be compared.
+            self.findings.add(_OWN_STATISTICS)
+            self.findings.require_none(self.run.ranks)
         if self._generators.are_lent:
             return None
         states = seeds.States()

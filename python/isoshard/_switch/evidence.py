@@ -7,7 +7,7 @@ from .agreement import Report
 from .findings import Finding
 from .generators import Draws
 from .intake import Intake, Pass
-from .unmarked import STRAY_FORWARD, Guess, drawing
+from .unmarked import DRAWS_AHEAD, STRAY_FORWARD, Guess, drawing
 
 
 class Evidence:
@@ -34,7 +34,7 @@ class Evidence:
 
     def findings(self, draws: Draws, intake: Intake) -> Iterator[Finding]:
         if self._has_drawn_ahead:
-            yield drawing("for a batch that it reads ahead")
+            yield DRAWS_AHEAD
         yield from (drawing(when) for when in draws if when.startswith("between"))
         if self._guesses:
             yield from intake.spare_batches()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .findings import Finding
 
-DEAL_IT = "Give the DataLoader a DistributedSampler, which isoshard deals, or loop over isoshard.micro_batches."
+DEAL_IT = "Give the DataLoader a plain DistributedSampler, which isoshard deals, or loop over isoshard.micro_batches."
 
 
 @dataclass(eq=False)
@@ -18,6 +18,8 @@ class Pass:
     findings: list[Finding] = field(default_factory=list)
     # What the ranks must agree on, by name.
     facts: dict[str, object] = field(default_factory=dict)
+    # The rank and the number of ranks that its DistributedSampler is for, if it has one.
+    place: tuple[int, int] | None = None
     ends_with_filler: bool = False  # It is set when the filler has been given out.
     has_ended: bool = False
     has_trained: bool = False
@@ -29,6 +31,11 @@ class Pass:
     waiting: int = 0
     new: int = 0
     had_spare: bool = False  # Whether the last step left one over.
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each rank gets other batches."""
+        return self.is_dealt if self.place is None else self.place[1] > 1
 
 
 class Intake:

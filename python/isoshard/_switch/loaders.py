@@ -56,6 +56,7 @@ class _Reading:
         # Scripts put an evaluation's results back in order, as torch's sampler divides them.
         self._sampler = None if is_evaluating else sampler
         self.source = Pass(is_dealt=self._sampler is not None or isinstance(loader.batch_sampler, dealing.DealtBatches))
+        self.source.place = None if sampler is None else (sampler.rank, sampler.num_replicas)
         if not self.source.is_dealt:
             self.source.findings.append(_NOT_DEALT if sampler is None else _NOT_FOR_TRAINING)
         if is_beside_training() and loader.num_workers == 0:

@@ -1,6 +1,7 @@
 """Tells the clock of backwards, evaluations and updates, and stops a run before an update that could differ."""
 
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from .._wrap.runtime.clearing import parameters_of
 from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit, unit_of
 from . import auditing, collectives, scaling, shard_sums
-from .by_hand import UpdatesByHand
+from .between_backwards import BetweenBackwards
 from .clock import Clock
 from .findings import Finding, stop_for
 from .unmarked import fingerprints_of
@@ -49,7 +50,7 @@ class _Steps:
         self._trainees = weakref.WeakKeyDictionary[Optimizer, _Trainees]()
         self._stepped_in_backward: Optimizer | None = None
         self._penalties = 0
-        self._by_hand = UpdatesByHand(clock)
+        self._between = BetweenBackwards(clock)
 
     def backward(
         self,
@@ -66,7 +67,7 @@ class _Steps:
             return run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
         clock.before_backward(functools.cache(lambda: _is_apart_from_the_sum(tensors)))
-        self._by_hand.before_backward()
+        self._between.before_backward()
         # Looking at the graph takes time, so later steps do it only if a shard has been summed.
         if shard_sums.take_use() or clock.steps_seen == 0:
             has_penalty, has_forward = shard_sums.uses_of_shards(tensors)
@@ -77,7 +78,7 @@ class _Steps:
         with scaling.as_the_script_expects():
             run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
         clock.after_backward(keeps_graph=create_graph if retain_graph is None else retain_graph)
-        self._by_hand.after_backward()
+        self._between.after_backward()
         if (optimizer := self._stepped_in_backward) is not None:
             clock.check_step([])
             self.after_step(optimizer)
@@ -195,8 +196,10 @@ def _check_unwrapped(optimizer: Optimizer, clock: Clock) -> None:
     has_units = clock.run.engine is not None
     ranks = clock.run.ranks if has_units else dist.get_world_size() if dist.is_initialized() else 1
     gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-    if ranks == 1 or not gradients:
+    if not gradients:
         return
+    if ranks == 1:
+        return None if has_units or clock.findings.allows("unwrapped") else _say_that_nothing_is_wrapped(clock)
     if has_units and not clock.findings.allows("unwrapped"):
         # If the script has averaged the gradients itself, they are alike and still depend on the number of ranks.
         own = None if collectives.has_reduced else fingerprints_of(gradients)
@@ -206,3 +209,13 @@ def _check_unwrapped(optimizer: Optimizer, clock: Clock) -> None:
     cause = "an optimizer trains parameters that are in no unit, so their gradients depend on the rank"
     clock.findings.add(Finding(cause, _WRAP_IT, allow="unwrapped" if has_units else None))
     clock.findings.require_none(ranks)
+
+
+def _say_that_nothing_is_wrapped(clock: Clock) -> None:
+    """Many scripts use DDP and its sampler only on several ranks. Their run on one is then no reference for those."""
+    cause = "nothing is wrapped on this one rank, so its run is not the one that more ranks would make"
+    finding = Finding(cause, "Wrap the model on one rank too, or start at least two.", allow="unwrapped")
+    clock.findings.add(finding)
+    # Under a launcher, the user expects a distributed run.
+    stop_for([finding] if "WORLD_SIZE" in os.environ and not dist.is_initialized() else [])
+    clock.findings.require_none(ranks=1)

@@ -30,6 +30,13 @@ STRAY_FORWARD = Finding(
 )
 
 
+DRAWS_AHEAD = Finding(
+    "the script draws random numbers for a batch that it reads ahead",
+    "Turn its prefetcher off, or draw them in the dataset or the collator.",
+    allow="draws",
+)
+
+
 def drawing(when: str) -> Finding:
     return Finding(f"the script draws random numbers {when}", MARK_THEM, allow="draws")
 

@@ -202,7 +202,21 @@ def by_hand(model, optimizer):
         model.zero_grad()
 
 
+def clipping_each_backward(model, optimizer, clip=nn.utils.clip_grad_norm_):
+    for x in rows(4)[rank() :: 2]:
+        model(x).sum().backward()
+        clip(model.parameters(), 0.01)
+    update(optimizer)
+
+
+def new_statistics(*_):
+    model, _ = network(nn.BatchNorm1d(4), wrap=isoshard.replicate)
+    torch.optim.swa_utils.update_bn(DataLoader(rows(), 4, sampler=DistributedSampler(rows())), model)
+
+
 STOPPED = {
+    "gradients": [clipping_each_backward, lambda *given: clipping_each_backward(*given, nn.utils.clip_grad_value_)],
+    "buffers": [new_statistics],
     "loader": [two_batches, own_order],
     "second-forward": [chunks],
     "draws": [erasing_ahead, by_hand],
@@ -331,3 +345,34 @@ def test_saved_seeds_and_passes_open_and_are_saved_again():
     optimizer.load_state_dict(state)
     model(next(batches := iter(DataLoader(rows(), 2)))).sum().backward()
     assert optimizer.state_dict()["param_groups"][0]["isoshard_run"] == text and batches
+
+
+def train_on_whole_steps():
+    switch_on()
+    model, optimizer = network(nn.Dropout(0.2))
+    for samples in DataLoader(rows(), 12, sampler=DistributedSampler(rows(), num_replicas=1, rank=0)):
+        pieces = (samples + torch.rand(())).chunk(4)
+        for k in isoshard.micro_batches(model, 4):
+            model(pieces[k]).square().mean().backward()
+        update(optimizer)
+    return as_bytes(weights_of(model))
+
+
+@on_the_cpu
+def test_a_sampler_for_one_replica_gives_every_rank_the_whole_step(cluster):
+    assert cluster.run(train_on_whole_steps, 3) == cluster.run(train_on_whole_steps, 1) * 3
+
+
+def train_unwrapped():
+    switch_on()
+    model, optimizer = network(wrap=lambda model: model)
+    model(torch.ones(4)).sum().backward()
+    with pytest.warns(UserWarning, match="nothing is wrapped"):
+        optimizer.step()
+
+
+@on_the_cpu
+def test_one_rank_that_wraps_nothing_is_warned_and_under_a_launcher_is_stopped(cluster):
+    cluster.run(train_unwrapped, 0)
+    with pytest.raises(AssertionError, match="nothing is wrapped on this one rank.*--allow unwrapped"):
+        cluster.run(train_unwrapped, 0, environment={"WORLD_SIZE": "1"})

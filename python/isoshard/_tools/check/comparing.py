@@ -40,6 +40,7 @@ _EXPLANATIONS = {
         "The learning rate or its schedule follows the rank count. Compute both from the step's total batch and from "
         "optimizer steps, not from the world size or a loader's length."
     ),
+    "gradients": "The script clips or clears the gradients between two backwards. Do that only once in a step.",
     "buffers": "Something writes to that buffer from a rank's own data. Give it only values that all ranks share.",
     "steps": "Count the run's length in optimizer steps, which do not follow the rank count.",
 }
@@ -89,7 +90,7 @@ def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
                 return replace(outcome, lifted=lifted)
     taken = len(runs[0].steps)
     summary = f"The runs on {_listed(counts)} ranks agree, bit for bit, in {counted(taken, 'step')}."
-    summary += " The script has no more." * (taken < steps)
+    summary += " The script has no more, and what it does after them is not compared." * (taken < steps)
     return Outcome(True, list(counts), summary, steps_compared=taken, allow=sorted(lifted), lifted=lifted)
 
 
@@ -136,4 +137,6 @@ def _cause_of(found: Divergence, has_other_rates: bool, has_generated: bool, lif
         return "generation" if has_generated else "data"
     if found.stage == "term":
         return "gather" if "collectives" in lifted else "loss"
+    if "gradients" in lifted:
+        return "gradients"
     return "learning_rate" if found.stage == "update" and has_other_rates else str(found.cause)

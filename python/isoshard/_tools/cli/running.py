@@ -69,7 +69,7 @@ def turn_on() -> None:
 def _say_that_nothing_was_wrapped(script: Path | str) -> None:
     # Not a warning, which a script may have filtered out.
     print(
-        f"isoshard: {Path(script).name} ended with nothing wrapped, so it did not run on isoshard. Configure it for "
-        "FSDP2, so that it calls fully_shard. If it starts its own ranks, let them inherit its environment.",
+        f"isoshard: {Path(script).name} ended with nothing wrapped, so it did not run on isoshard. Have it use DDP "
+        "or fully_shard, on one rank too. If it starts its own ranks, let them inherit its environment.",
         file=sys.stderr,
     )
