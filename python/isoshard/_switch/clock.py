@@ -144,6 +144,14 @@ class Clock:
 
     # What the units report.
 
+    def note_wrapping(self, unit: Unit) -> None:
+        """Collective. Between steps, this is set-up again, as for a second phase of training."""
+        self.forget_batch()
+        if not self.has_gradients:
+            self.follow(unit)
+            self._generators.is_setting_up = True
+        self.settle_seed()
+
     @torch.compiler.disable
     def before_forward(self, unit: Unit, module: nn.Module) -> Any:
         """Returns what `after_forward` needs."""

@@ -50,8 +50,5 @@ def _include(clock: Clock, unit: Unit) -> None:
     units = list(named_units(*unit.modules))
     fan_in = next(filter(None, map(fan_in_of, units)), clock.run.fan_in)
     _C.Step.make_reproducible([each.core for each in units], tree_from(fan_in))
-    clock.forget_batch()
-    if not clock.has_gradients:
-        clock.follow(unit)
-    clock.settle_seed()
+    clock.note_wrapping(unit)
     filling.follow_views(True)
