@@ -52,7 +52,8 @@ class Report:
     draws: Draws
     # The rest tell how a loop of the script's own got its data.
     checks_set_up: bool  # It indexes its data, which may have been drawn then.
-    is_lone_and_unseeded: bool  # The rank ran one micro-batch, and no loader's batch seeded its beginning.
+    # No batch seeded the draws before its first micro-batch, and no later one shows whether those are for each.
+    begins_unseeded: bool
     inputs: list[int]  # A fingerprint for each of the first micro-batches, unless a loader made it.
 
 
@@ -82,7 +83,7 @@ def _compare(first: Report, others: list[Report]) -> Iterator[Finding]:
         or (have_drawn_apart("set-up") and (first.checks_set_up or differ("samples")))
     ):
         yield _SEEDED_APART
-    elif any(other.is_lone_and_unseeded and "before" in other.draws for other in others):
+    elif any(other.begins_unseeded and "before" in other.draws for other in others):
         cause = "the script draws random numbers between steps, which may be for the step or for one micro-batch"
         fix = f"{MARK_THEM} Draw those for a whole step from a torch.Generator of your own."
         yield Finding(cause, fix, allow="step-draws")

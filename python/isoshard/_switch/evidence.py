@@ -50,6 +50,6 @@ class Evidence:
             facts | self._facts,
             draws,
             checks_set_up=not all(guess.is_from_loader for guess in self._guesses),
-            is_lone_and_unseeded=[guess.was_seeded_for_data for guess in self._guesses] == [False],
+            begins_unseeded=[guess.was_seeded_for_data for guess in self._guesses] in ([False], [False, True]),
             inputs=[hash(tuple(guess.inputs)) for guess in self._guesses if guess.inputs],
         )
