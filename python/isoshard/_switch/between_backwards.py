@@ -50,8 +50,10 @@ class BetweenBackwards:
             )
         if (gradient := stored.grad) is not None and gradient is last.gradient() and writes_to(gradient) == last.writes:
             return
+        if clock.is_marked:
+            return
         # Clearing may be a step that is skipped, as after an overflow.
-        if gradient is not None and not clock.is_marked and local_of(gradient).any():
+        if gradient is not None and local_of(gradient).any():
             clock.findings.add(_CHANGED)
         if not clock.steps_seen:  # A script with no optimizer has no other time at which it could be checked.
             clock.check_step([], is_update=False)

@@ -115,7 +115,7 @@ def test_one_batch_for_every_k_is_not_taken_for_an_iterator(count):
 @pytest.mark.ranks(2, transports=["shm"])
 def test_an_iterator_stops_even_if_noise_hides_it():
     switch_on()
-    model, batches = isoshard.replicate(torch.nn.Linear(2, 2)), iter(torch.eye(2).repeat(4, 1))
+    model, batches = isoshard.replicate(torch.nn.Linear(2, 2)), iter(torch.arange(16.0).view(8, 2))
     with pytest.raises(RuntimeError, match="other inputs when it ran the same k again"):
         for _ in isoshard.micro_batches(model, 4):
             model(next(batches) + torch.rand(2)).sum().backward()

@@ -71,7 +71,7 @@ def test_dropout_clipping_and_extra_backwards_depend_on_neither_the_ranks_nor_th
     assert all(other[0] | other[-1] == first[0] | first[-1] for other in others)
 
 
-@pytest.mark.ranks(2, transports=["shm"])
+@pytest.mark.ranks(4, transports=["shm"])
 def test_a_loaders_batch_that_the_schedule_splits_is_an_error():
     switch_on()
     pipeline = Pipeline("1F1B", wrapper(), 4)
