@@ -340,7 +340,7 @@ class Clock:
             )
         self.follow(root)
         self._agree()
-        if not self.steps_seen:  # The script may have no optimizer, at whose step an earlier loop would be checked.
+        if self.loops.micro_batches and not self.steps_seen:  # The script may have no optimizer, and so no steps.
             self.check_step([], is_update=False)
         for source in self._intake.take_all() if torch.is_grad_enabled() else ():
             self._step.evidence.note_pass(source)

@@ -167,7 +167,12 @@ def test_options_that_cannot_be_right_are_bad_input(write, words):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_check_that_is_killed_leaves_no_process(write, tmp_path, number):
     script, listed = write(after=f"{CHILD}; time.sleep(100)"), tmp_path / "processes"
-    with subprocess.Popen([*COMMAND, script], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+    # A shell's background job passes on that it ignores SIGINT.
+    options = {
+        "env": os.environ | {"TMPDIR": str(tmp_path)},
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen([*COMMAND, script], **options) as process:
         while process.poll() is None and not (listed.exists() and listed.read_text()):
             time.sleep(0.1)
         process.send_signal(number)
