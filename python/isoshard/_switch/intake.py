@@ -1,7 +1,10 @@
 """Which loaders' batches each micro-batch was made from."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from .findings import Finding
 
@@ -31,6 +34,8 @@ class Pass:
     waiting: int = 0
     new: int = 0
     had_spare: bool = False  # Whether the last step left one over.
+    # A tensor of each batch since a resume. A script that skips to where it was lets go of them.
+    since_resume: "list[weakref.ref[Tensor]]" = field(default_factory=list)
 
     @property
     def is_divided(self) -> bool:
@@ -75,7 +80,9 @@ class Intake:
         """For a micro-batch that begins."""
         self._last_taken = self.next_sources()
         for source in self._last_taken:
-            source.taken, source.waiting, source.new = source.taken + 1, max(0, source.waiting - 1), 0
+            skipped = sum(tensor() is None for tensor in source.since_resume[:-1])
+            source.taken, source.waiting, source.new = source.taken + 1, max(0, source.waiting - 1 - skipped), 0
+            source.since_resume.clear()
         return self._last_taken
 
     def take_all(self) -> list[Pass]:

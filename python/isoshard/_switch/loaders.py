@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .._torch.internals import NEXT_INDEX, NEXT_PASS, LoaderIterator
 from .._torch.patching import around, require_called
+from .._torch.pytrees import tensors_in
 from .._training.dealer import in_turn
 from .._training.fetching import SeededBatch, is_beside_training
 from .._training.seeds import derive
@@ -79,7 +80,9 @@ class _Reading:
         self.source.facts["seed"] = self.seed
         return SeededBatch(indices, derive("samples", self.seed, place, *map(_number_of, indices)), self._is_batched)
 
-    def note_batch(self) -> None:
+    def note_batch(self, batch: object) -> None:
+        if self._clock.run.step and not self._clock.has_trained:
+            self.source.since_resume += map(weakref.ref, tensors_in(batch)[:1])
         if self._sampler is not None:
             self._check_deal(self._sampler)
         if not self._is_announced:
@@ -161,7 +164,7 @@ def watch(clock: Clock) -> None:
             raise
         if _is_torchs(iterator):
             require_called("torch", f"{LoaderIterator.__name__}.{NEXT_INDEX}")
-        reading.note_batch()
+        reading.note_batch(batch)
         return batch
 
     @around(DistributedSampler, "set_epoch")

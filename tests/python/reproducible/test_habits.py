@@ -36,7 +36,7 @@ def must_run(habits, ranks):
         return habits.seeding != "by rank after wrapping"
     if habits.extra == "second loss" or habits.draws not in ("none", "dropout", "gradients") or is_apart:
         return False
-    if habits.data == "distributed early" and habits.draws == "gradients":
+    if habits.data in ("distributed early", "distributed ahead") and habits.draws == "gradients":
         return False
     return is_dealt or habits.data in ("indexed", "own shuffle") or (habits.data == "global shuffle" and not is_lone)
 
@@ -87,3 +87,9 @@ def test_scripts_from_ordinary_habits_are_exact_or_stop(cluster, is_thorough, re
             break
     print(f"{seed + 1} scripts: {dict(outcomes)}")
     assert outcomes["exact"] > outcomes["refused"] / 2 > 0
+
+
+@pytest.mark.parametrize("habit", [{"draws": "gradients"}, {"extra": "second loss"}], ids=str)
+def test_a_resume_that_skips_batches_is_exact(cluster, habit, tmp_path):
+    outcomes = hold_to_contract(cluster, Habits(data="distributed", resumes_at=2, **habit), tmp_path / "saved")
+    assert not outcomes["refused"]
