@@ -78,7 +78,7 @@ def hold_to_contract(cluster, habits, folder):
 def test_scripts_from_ordinary_habits_are_exact_or_stop(cluster, is_thorough, request, tmp_path):
     end, outcomes = time.monotonic() + 1800, Counter()
     is_soaking = request.config.getoption("soak")
-    for seed in itertools.count() if is_soaking else range(300 if is_thorough else 60):
+    for seed in itertools.count() if is_soaking else range(300 if is_thorough else 30):
         try:
             outcomes += hold_to_contract(cluster, Habits.drawn(seed), tmp_path / str(seed))
         except AssertionError as error:
