@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import _C
 from .._torch.internals import local_of
-from .._wrap.runtime.model import live_units
 from .clock import Clock
 from .findings import Finding
 from .loop_checks import writes_to
@@ -34,7 +33,8 @@ class BetweenBackwards:
         self._last: _Look | None = None
 
     def after_backward(self) -> None:
-        entries = (entry for unit in [*live_units.values()] for entry in unit.entries)
+        units = [] if (opener := self._clock.opener) is None else opener.model.units
+        entries = (entry for unit in units for entry in unit.entries)
         stored, self._last = next((entry.stored for entry in entries if entry.stored.grad is not None), None), None
         if stored is not None and (gradient := stored.grad) is not None:
             self._last = _Look(weakref.ref(stored), weakref.ref(gradient), writes_to(gradient), self._values_of(stored))

@@ -130,6 +130,10 @@ class Clock:
         return self._current is not None and self._current.guess is None
 
     @property
+    def opener(self) -> Unit | None:
+        return None if self._current is None else self._current.opener
+
+    @property
     def unit_before_backward(self) -> Unit | None:
         """Whose forward has begun a micro-batch of the script's own, if that still waits for its backward."""
         current = self._current
