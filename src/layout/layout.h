@@ -58,7 +58,7 @@ struct Packing {
     int without = -1;        // This owner's is empty.
     int ranks_per_host = 1;  // Every host's first rank comes first, then every host's second, and so on.
 
-    auto operator<=>(const Style&) const = default;
+    auto operator<=>(const Style&) const = default;  // NOLINT(modernize-use-nullptr): it has no pointer.
   };
 
   std::vector<Segment> segments;

@@ -43,7 +43,7 @@ class BackwardProgress {
     GroupId group;
     int kind;
 
-    auto operator<=>(const CallBoundary&) const = default;
+    auto operator<=>(const CallBoundary&) const = default;  // NOLINT(modernize-use-nullptr): it has no pointer.
   };
   std::vector<CallBoundary> take_boundaries() { return std::exchange(boundaries_, {}); }
 
