@@ -189,6 +189,9 @@ class Clock:
             return None
         if unit is not current.opener:
             return current.guess, None
+        if current.guess.forwards and not current.backwards:
+            current.guess.places.append(unmarked.place_in_script())
+            current.sources = current.sources or self._intake.take()
         if current.guess.forwards:
             current.guess.forwards[-1].has_effect = self.buffers.has_norms or self._generators.has_drawn_since_lending()
         current.guess.forwards.append(forward := Forward())
@@ -463,7 +466,7 @@ class Clock:
         if any(source.ends_with_filler and source.taken == source.given for source in sources):
             self.expect_filler(self.next_wave)
         is_synchronising = unit.core.behaviour().sync_gradients
-        current = self._begin(Guess(unmarked.place_in_script(), is_synchronising, is_from_loader, was_seeded))
+        current = self._begin(Guess([unmarked.place_in_script()], is_synchronising, is_from_loader, was_seeded))
         current.sources = sources
         self._reseed_in_forward(unit)
         return current

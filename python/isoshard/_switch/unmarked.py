@@ -75,7 +75,7 @@ class Forward:
 class Guess:
     """How a micro-batch began, and what it has done since."""
 
-    place: list[tuple[str, int]]
+    places: list[list[tuple[str, int]]]  # Of its forwards until the first backward. The first may be a validation's.
     was_synchronising: bool
     is_from_loader: bool
     was_seeded_for_data: bool  # Otherwise, what it drew before its forward came from the script's generators.
@@ -90,7 +90,7 @@ class Guess:
         """Whether the opener's forward, after a backward, begins the next micro-batch, and whether that is sure."""
         # Under no_sync, a step's last micro-batch often has lines of its own.
         is_last = opener.core.behaviour().sync_gradients and not self.was_synchronising
-        is_same_loop = is_last or place_in_script() == self.place
+        is_same_loop = is_last or place_in_script() in self.places
         if intake.has_new_batch or not had_batch:
             return True, is_same_loop
         return is_same_loop, not is_same_loop or bool(intake.next_sources())

@@ -89,6 +89,13 @@ def test_scripts_from_ordinary_habits_are_exact_or_stop(cluster, is_thorough, re
     assert outcomes["exact"] > outcomes["refused"] / 2 > 0
 
 
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_validation_with_a_graph_takes_no_micro_batchs_place(cluster, is_late, tmp_path):
+    validation = {"validation": "with graph in training mode", "validates_late": is_late}
+    habits = Habits(data="distributed in steps", draws="gradients", **validation)
+    assert not hold_to_contract(cluster, habits, tmp_path)["refused"]
+
+
 @pytest.mark.parametrize("habit", [{"draws": "gradients"}, {"extra": "second loss"}], ids=str)
 def test_a_resume_that_skips_batches_is_exact(cluster, habit, tmp_path):
     outcomes = hold_to_contract(cluster, Habits(data="distributed", resumes_at=2, **habit), tmp_path / "saved")
