@@ -68,6 +68,7 @@ class _Step:
     count: int = 0  # Of all ranks, once it is checked.
     filler_wave: int | None = None
     forwards_without_graph: int = 0
+    penalties: int = 0  # Backwards that have reached a shard directly.
     evidence: Evidence = field(default_factory=Evidence)
 
 
@@ -251,6 +252,11 @@ class Clock:
                 "isoshard: a micro-batch has several backwards, and the sampler deals whole branches of the reduction "
                 "tree. Leave fan_in out of the sampler. The model's tree still holds."
             )
+
+    def count_penalties(self, has_one: bool) -> int:
+        """Gives the step's so far, with this backward's."""
+        self._step.penalties += has_one
+        return self._step.penalties
 
     def after_backward(self, keeps_graph: bool) -> None:
         if self.loops.running is not None:

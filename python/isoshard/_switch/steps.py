@@ -49,7 +49,6 @@ class _Steps:
         self._clock, self._checks_of_patches = clock, checks_of_patches
         self._trainees = weakref.WeakKeyDictionary[Optimizer, _Trainees]()
         self._stepped_in_backward: Optimizer | None = None
-        self._penalties = 0
         self._between = BetweenBackwards(clock)
 
     def backward(
@@ -71,9 +70,9 @@ class _Steps:
         # Looking at the graph takes time, so later steps do it only if a shard has been summed.
         if shard_sums.take_use() or clock.steps_seen == 0:
             has_penalty, has_forward = shard_sums.uses_of_shards(tensors)
-            self._penalties += has_penalty
+            penalties = clock.count_penalties(has_penalty)
             # A penalty counts once for all ranks, so it has no place among the micro-batches.
-            clock.findings.add(*[_PENALTY] * (has_penalty and (has_forward or self._penalties > 1)))
+            clock.findings.add(*[_PENALTY] * (has_penalty and (has_forward or penalties > 1)))
         self._stepped_in_backward, collectives.has_reduced = None, False
         with scaling.as_the_script_expects():
             run(tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
@@ -106,7 +105,6 @@ class _Steps:
         if (self._trainees.get(optimizer) or self._trainees_of(optimizer)).roots:
             if not self._clock.is_checked:  # An optimizer may not have called its closure.
                 self._check(optimizer)
-            self._penalties = 0
             self._clock.end_step(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
