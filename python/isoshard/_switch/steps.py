@@ -19,7 +19,7 @@ from .. import _C
 from .._torch.internals import in_backward
 from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
-from .._wrap.runtime.clearing import parameters_of
+from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit, unit_of
 from . import auditing, collectives, scaling, shard_sums
@@ -94,7 +94,7 @@ class _Steps:
 
             return run if callable(closure) else closure
 
-        if any(map(callable, (*args[1:], *kwargs.values()))):
+        if has_closure(args, kwargs):
             return (args[0], *map(checked, args[1:])), {name: checked(value) for name, value in kwargs.items()}
         self._check(optimizer)
         return None

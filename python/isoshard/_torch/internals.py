@@ -701,7 +701,7 @@ def keeps_running_statistics(module: nn.Module) -> bool:
 
 
 def is_saved(module: nn.Module, buffer: Tensor) -> bool:
-    return not any(module._buffers.get(name) is buffer for name in module._non_persistent_buffers_set)
+    return not any(each is buffer for each in unsaved_buffers(module).values())
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
