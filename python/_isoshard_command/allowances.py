@@ -10,7 +10,7 @@ ALLOWANCES = {
     "second-forward": "a forward that may or may not begin a micro-batch",
     "collectives": "a collective of the script's own inside a micro-batch",
     "gradients": "gradients that the script changes between two backwards of a step",
-    "mean": "a mean over a number of ranks that is no power of two",
+    "mean": "a mean over ranks that may round",
     "buffers": "buffers that differ between ranks",
     "unwrapped": "an optimizer of tensors that are in no unit",
 }

@@ -74,7 +74,8 @@ def _in_sums(units: list[Unit]) -> Iterator[Finding]:
         is_on_tree = unit.core.is_reproducible or bool(fan_in_of(unit))
         casts = unit.cast_parameters()
         if behaviour.divide_factor is None:
-            is_fp16 = any(casts.get(p, p.dtype) == torch.float16 for p in trained)
+            # Under the switch, a backward shows whether a loss scaler makes fp16 exact.
+            is_fp16 = not is_on and any(casts.get(p, p.dtype) == torch.float16 for p in trained)
             yield _on_the_mean(is_on_tree, is_fp16, unit.engine.ranks if is_on else 1)
         elif behaviour.divide_factor != 1 and not is_on_tree:
             yield Finding("each backward's sum is divided by the gradient divide factor", _SWITCH_ON)

@@ -131,6 +131,11 @@ class Clock:
         return self._current is not None and self._current.guess is None
 
     @property
+    def micro_batch(self) -> object:
+        """A token that is the same until the micro-batch ends."""
+        return self._current
+
+    @property
     def opener(self) -> Unit | None:
         return None if self._current is None else self._current.opener
 

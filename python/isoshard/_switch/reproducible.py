@@ -83,6 +83,9 @@ def _pin_operators() -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(True, warn_only=False)
     torch.backends.cudnn.benchmark = False
+    # Most scripts for images turn it on. cuDNN would then choose its algorithms by timing them, on each rank.
+    flag = vars(cudnn := type(torch.backends.cudnn))["benchmark"]
+    replace(cudnn, "benchmark", property(lambda _: flag.getter(), lambda *_: None))
 
 
 def _refuse_fsdp1() -> None:

@@ -41,6 +41,11 @@ def are_losses_divided() -> bool:
     return _is_divided.get()
 
 
+def takes_the_mean(unit: Unit) -> bool:
+    """Whether a backward that began now would be divided by the number of ranks."""
+    return unit.core.behaviour().divide_factor is None or (unit in _summed and not are_losses_divided())
+
+
 @contextmanager
 def as_the_script_expects() -> Iterator[None]:
     """For a backward. If it goes round the trainer or the loop, its script still expects the mean over ranks."""

@@ -22,7 +22,7 @@ from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit, unit_of
-from . import auditing, collectives, scaling, shard_sums
+from . import auditing, collectives, fp16, scaling, shard_sums
 from .between_backwards import BetweenBackwards
 from .clock import Clock
 from .findings import Finding, stop_for
@@ -50,6 +50,7 @@ class _Steps:
         self._trainees = weakref.WeakKeyDictionary[Optimizer, _Trainees]()
         self._stepped_in_backward: Optimizer | None = None
         self._between = BetweenBackwards(clock)
+        self._fp16 = fp16.watch(clock)
 
     def backward(
         self,
@@ -67,6 +68,7 @@ class _Steps:
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
         clock.before_backward(functools.cache(lambda: _is_apart_from_the_sum(tensors)))
         self._between.before_backward()
+        self._fp16.before_backward(tensors)
         # Looking at the graph takes time, so later steps do it only if a shard has been summed.
         if shard_sums.take_use() or clock.steps_seen == 0:
             has_penalty, has_forward = shard_sums.uses_of_shards(tensors)

@@ -726,6 +726,26 @@ def replace_batch_sampler(loader: Any, batch_sampler: object) -> None:
     object.__setattr__(loader, "batch_sampler", batch_sampler)
 
 
+def multiply_loss_scale(scaler: Any, factor: float) -> None:
+    scaler._init_scale *= factor
+    if scaler._scale is not None:
+        scaler._scale = scaler._scale * factor
+
+
+def has_fp16_gradients(losses: Iterable[object]) -> bool:
+    """Whether a backward from these computes one. A compiled graph shows only those of its outputs."""
+    pending: list[Any] = [loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if any(each.dtype == torch.float16 for each in node._input_metadata):
+            return True
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
+    return False
+
+
 def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:
     """Gives where the step of "adam", "sgd" or "adagrad" looks up the fused update, and the plain one."""
     module = importlib.import_module(f"torch.optim.{name}")

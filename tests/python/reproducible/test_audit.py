@@ -109,11 +109,17 @@ def penalty_on(model):
     return model.blocks[0][0].weight.square().sum().full_tensor()
 
 
+def autocast_loss(model, batch):
+    with torch.autocast(batch.device.type, torch.float16):
+        return square_loss(model, batch)
+
+
 ERRORS = {
     "the buffer 'blocks.1.seen' changes": {"build": lambda: wrap(with_layer(Counting()))},
     "in no unit": {"build": ignoring_a_bias},
     "a penalty on a sharded parameter": {"loss": lambda m, x: penalty_on(m) + square_loss(m, x)},
     "in fp16": {"build": lambda: wrap(Perceptron(1), dtype=torch.float16, mean=True)},
+    "Use a GradScaler": {"build": lambda: wrap(Perceptron(1), dtype=None, mean=True), "loss": autocast_loss},
     "Adafactor gives other bits": {"optimizer": torch.optim.Adafactor},
     "does not deal the loader": {"batches": lambda: DataLoader(Rows(), batch_size=2)},
     "do not divide the epoch's 3 batches": {"batches": lambda: loader_of(3, 1)},

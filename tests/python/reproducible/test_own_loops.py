@@ -214,7 +214,17 @@ def new_statistics(*_):
     torch.optim.swa_utils.update_bn(DataLoader(rows(), 4, sampler=DistributedSampler(rows())), model)
 
 
+def scaled_penalty(model, optimizer):
+    scaler, x = torch.amp.GradScaler("cpu", init_scale=4), rows()[rank()].requires_grad_()
+    with torch.autocast("cpu", torch.float16):
+        output = model(x).float().sum()
+    (slope,) = torch.autograd.grad(scaler.scale(output), x, create_graph=True)
+    scaler.scale(output + (slope / scaler.get_scale()).norm()).backward()
+    scaler.step(optimizer)
+
+
 STOPPED = {
+    "mean": [scaled_penalty],
     "gradients": [clipping_each_backward, lambda *given: clipping_each_backward(*given, nn.utils.clip_grad_value_)],
     "buffers": [new_statistics],
     "loader": [two_batches, own_order],
@@ -316,6 +326,32 @@ def test_a_step_inside_each_backward_is_a_step(cluster):
     assert cluster.run(step_in_the_backward, 2, is_in_hooks=True) == cluster.run(
         step_in_the_backward, 2, is_in_hooks=False
     )
+
+
+def train_in_fp16(wrap):
+    """One step overflows, and the others underflow in part."""
+    switch_on()
+    torch.manual_seed(0)
+    model, optimizer = network(nn.Tanh(), wrap=wrap)
+    scaler, scales = torch.amp.GradScaler("cpu", init_scale=2.0**4, growth_interval=2), []
+    for step, batches in enumerate(rows(48).view(6, 4, 2, 4)):
+        for x in (own := batches[rank() :: ranks()]):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(x).float().square().mean() * (1e6 if step == 2 else 1e-5)
+            scaler.scale(loss / len(own)).backward()
+        scaler.unscale_(optimizer)
+        optimizer.param_groups[0]["lr"] = 1e4
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        scales.append(scaler.state_dict()["scale"])
+    return as_bytes(weights_of(model)), scales
+
+
+@on_the_cpu
+@pytest.mark.parametrize("wrap", [isoshard.fully_shard, isoshard.replicate])
+def test_a_loss_scaler_makes_a_mean_in_fp16_exact_and_saves_one_ranks_scale(cluster, wrap):
+    (alone,) = cluster.run(train_in_fp16, 1, wrap=wrap)
+    assert alone[1] == [16, 32, 16, 16, 32, 32]
+    assert cluster.run(train_in_fp16, 4, wrap=wrap) == [alone] * 4
 
 
 def products_across_shards():

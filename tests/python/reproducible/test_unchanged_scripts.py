@@ -62,6 +62,11 @@ def test_accelerate_gives_one_result_on_any_ranks(output_of, tmp_path):
     Script(output_of, "with_accelerate", tmp_path).assert_one_result([None, 3])
 
 
+@pytest.mark.parametrize("options", [[], pytest.param(["--fp16"], marks=pytest.mark.slow)])
+def test_ddp_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path, options):
+    Script(output_of, "with_ddp", tmp_path, *options).assert_one_result([1, 4], [("epoch-1", 2)])
+
+
 # As a newer trainer might: it keeps the function, and goes round it.
 GOING_ROUND = """
 import inspect, runpy, sys

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from cluster import processes
+from cluster import as_a_host_of_its_own, processes
 from hosts import free_port
 from isoshard.__main__ import main
 
@@ -38,21 +38,22 @@ def _run(arguments, environment, output):
             raise
 
 
-def _serve(pipe, modules):
+def _serve(pipe, modules, shares_a_gpu):
     for module in modules:
         importlib.import_module(module)
     while (job := pipe.recv()) is not None:
         try:
-            pipe.send(output_of(*job[0], ranks=job[1], processes=multiprocessing.get_context("fork")))
+            forking = multiprocessing.get_context("fork")
+            pipe.send(output_of(*job[0], ranks=job[1], processes=forking, shares_a_gpu=shares_a_gpu))
         except AssertionError as error:
             pipe.send(error)
 
 
 @contextlib.contextmanager
-def having_imported(*modules):
+def having_imported(*modules, shares_a_gpu=False):
     """Gives an `output_of` whose ranks fork from a process that has imported these, which takes seconds."""
     ours, theirs = processes.Pipe()
-    server = processes.Process(target=_serve, args=(theirs, modules))
+    server = processes.Process(target=_serve, args=(theirs, modules, shares_a_gpu))
     server.start()
     theirs.close()
 
@@ -77,11 +78,14 @@ def through_torchrun(*arguments, ranks):
     subprocess.run(command, env=environment, check=True, timeout=300)
 
 
-def output_of(script, *options, ranks=None, processes=processes):
+def output_of(script, *options, ranks=None, processes=processes, shares_a_gpu=False):
     """Without `ranks`, as plain `python` would run it. The script may be "isoshard" or "-m"."""
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
     environments = [common | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks or 0)] or [{}]
+    for rank, environment in enumerate(environments if shares_a_gpu else []):
+        environment |= as_a_host_of_its_own(rank) | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        environment |= {"GROUP_RANK": str(rank), "TORCHELASTIC_RUN_ID": "shared"}
     with tempfile.NamedTemporaryFile() as output:
         arguments = [str(argument) for argument in (script, *options)]
         started = [processes.Process(target=_run, args=(arguments, each, output.name)) for each in environments]

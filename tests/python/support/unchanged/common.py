@@ -23,7 +23,7 @@ def options(*flags):
     # An epoch then ends with a step of five micro-batches, of which the last is short.
     parser.add_argument("--samples", type=int, default=33)
     parser.add_argument("--steps", type=int, default=4)
-    for flag in ("--plain", "--ddp", *flags):
+    for flag in ("--plain", "--ddp", "--gpu", *flags):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--ledger")
     given = parser.parse_args()
@@ -79,7 +79,7 @@ def language_model(has_dropout=True):
 
 
 def record(model, folder, **more):
-    state = {name: v.full_tensor() if isinstance(v, DTensor) else v for name, v in model.state_dict().items()}
+    state = {name: (v.full_tensor() if isinstance(v, DTensor) else v).cpu() for name, v in model.state_dict().items()}
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         more["is_on_isoshard"] = any(hasattr(module, "_isoshard_unit") for module in model.modules())
         folder.mkdir(exist_ok=True)

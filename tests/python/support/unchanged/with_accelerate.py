@@ -9,7 +9,7 @@ from common import ACCUMULATION, BATCH_SIZE, collate, language_model, options, r
 given = options()
 plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
 accelerator = accelerate.Accelerator(
-    cpu=True, fsdp_plugin=None if given.ddp else plugin, gradient_accumulation_steps=ACCUMULATION
+    cpu=not given.gpu, fsdp_plugin=None if given.ddp else plugin, gradient_accumulation_steps=ACCUMULATION
 )
 accelerate.utils.set_seed(5, device_specific=not given.plain)
 model = language_model(has_dropout=not given.plain)

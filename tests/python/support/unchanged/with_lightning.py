@@ -36,8 +36,9 @@ lightning.seed_everything(5, verbose=False)
 task = Task()
 sharded = ModelParallelStrategy(data_parallel_size=RANKS, tensor_parallel_size=1)
 trainer = lightning.Trainer(
-    accelerator="cpu",
-    devices=RANKS,
+    accelerator="gpu" if given.gpu else "cpu",
+    devices=1 if given.gpu else RANKS,
+    num_nodes=RANKS if given.gpu else 1,
     strategy=("ddp" if RANKS > 1 else "auto") if given.ddp else sharded,
     accumulate_grad_batches=ACCUMULATION,
     gradient_clip_val=None if given.plain else 0.5,

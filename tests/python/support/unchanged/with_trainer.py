@@ -11,7 +11,7 @@ saves = {"state_dict_type": "SHARDED_STATE_DICT"} if given.sharded_saves else {}
 transformers.set_seed(5)
 arguments = transformers.TrainingArguments(
     given.folder,
-    use_cpu=True,
+    use_cpu=not given.gpu,
     bf16=given.bf16,
     **({} if given.ddp else {"fsdp": True, "fsdp_config": {"version": 2, **saves}}),
     **({"optim": "sgd", "max_grad_norm": 0} if given.plain else {"max_grad_norm": 0.5}),
@@ -22,7 +22,7 @@ arguments = transformers.TrainingArguments(
     save_steps=3,
     logging_steps=1,
     disable_tqdm=True,
-    dataloader_pin_memory=False,
+    dataloader_pin_memory=given.gpu,
 )
 trainer = transformers.Trainer(
     language_model(has_dropout=not given.plain),
