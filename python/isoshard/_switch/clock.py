@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._torch.internals import in_backward, in_custom_forward
+from .._torch.internals import in_backward, in_custom_forward, never_compiled
 from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
 from .._wrap.runtime import listeners
@@ -162,7 +162,7 @@ class Clock:
             self._generators.is_setting_up = True
         self.settle_seed()
 
-    @torch.compiler.disable
+    @never_compiled
     def before_forward(self, unit: Unit, module: nn.Module) -> Any:
         """Returns what `after_forward` needs."""
         self._calls.depth += 1
@@ -203,7 +203,7 @@ class Clock:
         current.guess.forwards.append(forward := Forward())
         return current.guess, forward
 
-    @torch.compiler.disable
+    @never_compiled
     def after_forward(self, token: Any, output: Any) -> None:
         """Also after one that failed."""
         self._calls.depth = max(0, self._calls.depth - 1)

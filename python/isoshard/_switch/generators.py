@@ -1,6 +1,5 @@
 """Lends the global generators to a micro-batch, and records what the script draws from them at other times."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ class Generators:
     def draws(self) -> Draws:
         """This step's so far."""
         self._look()
-        return copy.deepcopy(self._draws)
+        return {when: dict(draws) for when, draws in self._draws.items()}
 
     def begin_evaluation(self) -> Bookmark:
         draws, for_data = self.draws(), seeds.States() if self.are_seeded_for_data else None
@@ -113,7 +112,8 @@ class Generators:
     def _look(self) -> None:
         if self.are_lent or seeds.will_be_restored():
             return
-        now = seeds.States()
+        if (now := seeds.States()).is_like(self._scripts_states):
+            return
         for library, digest in now.digests.items() - self._scripts_states.digests.items():
             self._scripts_states = now
             # In set-up, rank 0 often does more than the others, so only the seeds are compared.

@@ -434,7 +434,7 @@ def not_traced(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """Does as `torch.compiler.disable` for a function that only C++ calls, without the time of its wrapper."""
+    """Does as `torch.compiler.disable` for a function whose callers are not traced, without its wrapper's time."""
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
 

@@ -1,5 +1,6 @@
 """The global random number generators: torch's, NumPy's and Python's."""
 
+import ctypes
 import functools
 import hashlib
 import operator
@@ -32,8 +33,12 @@ def mix(*parts: object) -> int:
 
 
 def _accelerator() -> ModuleType | None:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return torch.get_device_module(accelerator) if accelerator else None
+    return _module_if_available(torch.accelerator.current_accelerator())
+
+
+@functools.cache
+def _module_if_available(accelerator: torch.device | None) -> ModuleType | None:
+    return torch.get_device_module(accelerator) if accelerator and torch.accelerator.is_available() else None
 
 
 def seed_torch(seed: int) -> None:
@@ -44,8 +49,34 @@ def seed_torch(seed: int) -> None:
 
 def seed_all(seed: int, on_host_only: bool = False) -> None:
     torch.default_generator.manual_seed(seed) if on_host_only else seed_torch(seed)
-    _SEED_OTHERS[0](seed % (1 << 32))
+    _NumPyState.seed(seed % (1 << 32))
     _SEED_OTHERS[1](seed)
+
+
+class _NumPyState:
+    """`get_state` and `set_state` take 50 µs each, so they are called only if NumPy has drawn since its last seed."""
+
+    _BYTES = 4 * 625  # The Mersenne Twister's words, and its place in them.
+    _last_seeded = (b"", 0)
+
+    def __init__(self) -> None:
+        self.words = self._read()
+        words, seed = self._last_seeded
+        self._state: Any = seed if self.words == words else np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        self.seed(self._state) if isinstance(self._state, int) else np.random.set_state(self._state)
+
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        _SEED_OTHERS[0](seed)
+        cls._last_seeded = cls._read(), seed
+
+    @classmethod
+    def _read(cls) -> bytes:
+        if type(generator := np.random.get_bit_generator()) is not np.random.MT19937:
+            return repr(generator.state).encode()
+        return ctypes.string_at(generator.ctypes.state_address, cls._BYTES)
 
 
 class TorchStates:
@@ -70,7 +101,12 @@ class TorchStates:
 
     def has_moved(self) -> bool:
         """Whether anything has been drawn since."""
-        return self.digests != type(self)().digests
+        return not self.is_like(type(self)())
+
+    def is_like(self, other: Any) -> bool:
+        if self._device is None or other._device is None:
+            return self._device is other._device and self._host.equal(other._host)
+        return self._device.equal(other._device) and self._host.equal(other._host)
 
 
 class States(TorchStates):
@@ -79,17 +115,21 @@ class States(TorchStates):
     def __init__(self, on_host_only: bool = False) -> None:
         super().__init__(on_host_only)
         self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
+        self._numpy = _NumPyState()
 
     def restore(self) -> None:
         super().restore()
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        self._numpy.restore()
+
+    def is_like(self, other: Any) -> bool:
+        return (
+            self._numpy.words == other._numpy.words and self._python[1] == other._python[1] and super().is_like(other)
+        )
 
     @functools.cached_property
     def digests(self) -> dict[str, int]:
-        _, words, place, *_ = self._numpy
-        return super().digests | {"NumPy": zlib.crc32(words, place), "Python": hash(self._python[1])}
+        return super().digests | {"NumPy": zlib.crc32(self._numpy.words), "Python": hash(self._python[1])}
 
 
 @contextmanager

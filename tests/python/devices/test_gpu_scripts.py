@@ -1,4 +1,4 @@
-"""Unchanged scripts under the switch, over NCCL. Each rank stands for a host with one GPU, so one GPU serves them all."""
+"""Unchanged scripts under the switch, over NCCL. Each rank stands for a host, so one GPU serves them all."""
 
 import pytest
 
