@@ -28,7 +28,7 @@ def must_run(habits, ranks):
         if is_apart and habits.data in ("global shuffle", "shuffled loader", "plain loader"):
             return False
         return not is_dealt and habits.data not in ("one iterator", "random rows ahead")
-    if ranks == 3:
+    if ranks == 3 or habits.precision == "fp16":
         return False
     if habits.validates_late and habits.validation == "with graph" and is_dealt:
         return False
@@ -50,7 +50,7 @@ def hold_to_contract(cluster, habits, folder):
     """Returns how many runs on several ranks were exact, and how many were refused."""
     ((history, refusal, inputs),) = cluster.run(run_switched, 1, habits=habits, is_raw=True)
     assert refusal is None and len(history) == STEPS, refusal
-    if not habits.is_random:
+    if not habits.is_random and habits.precision == "fp32":
         torch.testing.assert_close(history, run_plain(habits), rtol=1e-4, atol=1e-5)
     elif ("input" in habits.draws and not habits.draws_from) or (habits.augments and habits.has_loader):
         assert len(set(inputs)) == len(inputs), "a draw repeats"

@@ -35,6 +35,8 @@ CHOICES = {
     "schedule": ["none", "linear", "plateau", "own plateau"],
     "models": ["one", "batch norm", "average norm", "two", "teacher"],
     "extra": ["none", "none", "second loss", "unfreezing", "late penalty", "late buffer", "late gather", "loose"],
+    "precision": ["fp32", "bf16", "fp16", "scaled fp16", "scaled fp16"],
+    "clips": [False, True],
     "validates_late": [False, True],  # After the next step's first batch has been read.
     "resumes_at": [None, None, 2, 3],
 }
@@ -55,6 +57,8 @@ class Habits:
     schedule: str = "none"
     models: str = "one"
     extra: str = "none"
+    precision: str = "fp32"
+    clips: bool = False
     validates_late: bool = False
     resumes_at: int | None = None
 
@@ -125,6 +129,8 @@ class Script:
         self.model[0].requires_grad_(habits.extra != "unfreezing")
         loose = [self.loose] * (habits.extra == "loose")
         self.optimizer = torch.optim.SGD([*self.parts.parameters(), *loose], 0.05, momentum=0.5)
+        # Its scale is small, so that some values underflow.
+        self.scaler = torch.amp.GradScaler("cpu", 2.0**-10, growth_interval=2, enabled="scaled" in habits.precision)
         self.dataset = Rows(habits)
         self.sampler = DistributedSampler(self.dataset, ranks(), rank(), seed=4)
         sampler = self.sampler if "distributed" in habits.data else None
@@ -201,18 +207,25 @@ class Script:
             x = x + torch.randn_like(x) if self.draws("input") else x
             x = x + np.random.rand() if self.draws("NumPy input") else x
             self.inputs.append(tuple(x.flatten().tolist()))
-            loss = self.loss_of(x)
+            with self.autocast():
+                loss = self.loss_of(x)
             self.ahead = self.fetch() if habits.data == "random rows ahead" else self.ahead
-            (loss / len(own)).backward()
+            self.scaler.scale(loss / len(own)).backward()
             self.ahead = self.fetch() if habits.data == "distributed early" else self.ahead
             if habits.extra == "second loss":
-                (self.model(-x).square().mean() / len(own)).backward()
+                with self.autocast():
+                    loss = self.model(-x).float().square().mean()
+                self.scaler.scale(loss / len(own)).backward()
+        self.scaler.unscale_(self.optimizer)
+        if habits.clips:
+            nn.utils.clip_grad_norm_(self.parts.parameters(), 0.3)
         for parameter in self.model.parameters() if self.draws("gradients") else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(1 + random.random())
         if habits.schedule == "linear":
             self.optimizer.param_groups[0]["lr"] = 0.05 / (1 + self.step)
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad()
         self.step += 1
         if hasattr(self.teacher, "reshard"):
@@ -222,6 +235,10 @@ class Script:
                 zip(self.teacher.parameters(), self.model.parameters(), strict=True) if self.teacher else ()
             ):
                 old.copy_(0.5 * (old + new))
+
+    def autocast(self):
+        precision = self.habits.precision
+        return torch.autocast("cpu", torch.bfloat16 if precision == "bf16" else torch.float16, precision != "fp32")
 
     def loss_of(self, x):
         with torch.no_grad():
@@ -235,7 +252,7 @@ class Script:
         elif self.has("late gather"):
             target = target + target.mean()
         target = target + torch.randn_like(target) if self.draws("loss") else target
-        loss = (output - target).square().mean() * self.loose
+        loss = (output.float() - target).square().mean() * self.loose
         if self.has("late penalty"):
             product = self.shard @ self.shard.T
             penalty = product.square().sum()
@@ -280,10 +297,13 @@ def run_switched(habits, saves=None, resumes=None, allow=(), is_raw=False):
     script, history, refusal = Script(habits, is_plain=False), [], None
     try:
         if resumes:
-            script.step = isoshard.load(resumes, script.everything, script.optimizer)["step"]
+            extra = isoshard.load(resumes, script.everything, script.optimizer)
+            script.step = extra["step"]
+            script.scaler.load_state_dict(extra["scaler"])
         script.run(history, *[habits.resumes_at] * bool(saves))
         if saves:
-            isoshard.save(saves, script.everything, script.optimizer, extra={"step": script.step})
+            extra = {"step": script.step, "scaler": script.scaler.state_dict()}
+            isoshard.save(saves, script.everything, script.optimizer, extra=extra)
     except RuntimeError as error:
         if not str(error).startswith("isoshard: "):
             raise
