@@ -26,7 +26,7 @@ from .._wrap.shards import filling
 from . import agreement, unmarked
 from .buffers import Buffers, has_training_norms
 from .evidence import Evidence
-from .findings import Finding, Findings
+from .findings import Finding, Findings, stop_for
 from .generators import Bookmark, Generators
 from .intake import Intake, Pass
 from .loop_checks import LoopChecks, Loops
@@ -298,12 +298,22 @@ class Clock:
         elif generators.are_seeded_for_data:
             if source is self._lender and not source.was_drawn_for and generators.has_drawn_since_lending():
                 source.was_drawn_for = True
+                # Nothing was drawn for the batches before, so they were skipped. One rank's bits would change too.
+                if source.given > 2 and self.run.step and not self.has_trained and not self.findings.allows("draws"):
+                    stop_for([unmarked.DRAWS_AFTER_SKIPPING])
         elif current is not None and current.guess is not None and source in current.sources:
             current.guess.states_after_use = seeds.States()
+
+    def note_start_of(self, source: Pass) -> None:
+        """Set-up ends where a pass for training begins, unless that turns out to be only a look at the data."""
+        if source.is_dealt and self.run.engine is not None and self._generators.is_setting_up:
+            self._generators.file_draws("set-up")
+            self._generators.is_setting_up, source.has_ended_set_up = False, True
 
     def note_end_of(self, source: Pass, is_whole: bool) -> None:
         if source is self._lender and not source.has_ended:
             self.forget_batch()
+        self._generators.is_setting_up |= source.has_ended_set_up and not source.has_trained and not is_whole
         self._intake.note_end(source, is_whole)
 
     def forget_batch(self) -> None:
@@ -485,8 +495,10 @@ class Clock:
     def _begin(self, guess: Guess | None) -> _MicroBatch:
         if guess is not None or not self.has_gradients:
             self._file_draws_before_micro_batch()
-        if self._current is not None and not self._current.backwards and self.buffers.has_norms:
-            self.findings.add(unmarked.STRAY_FORWARD)
+        if (stray := self._current) is not None and not stray.backwards:
+            # Draws since its forward came from this rank's micro-batch.
+            has_drawn = stray.guess is not None and stray.guess.has_drawn_ahead()
+            self.findings.add(*[unmarked.STRAY_FORWARD] * (has_drawn or self.buffers.has_norms))
         self._end_micro_batch()
         self._agree()
         self._current = _MicroBatch(self._k_of(self.wave), guess, is_filler=self.wave == self._step.filler_wave)

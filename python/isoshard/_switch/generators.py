@@ -32,6 +32,7 @@ class Generators:
         self._scripts_states = seeds.States()  # As they were at the last look.
         self._draws: Draws = {}
         self._seedings = self._lent_seed = 0
+        self._early_evaluations = 0  # This step's that came between a batch and its forward.
         # Where the last evaluation began, and where it ended.
         self._evaluated: tuple[Bookmark, seeds.States] | None = None
 
@@ -54,7 +55,7 @@ class Generators:
     def start_step(self, seed: int) -> None:
         self.give_back()
         seeds.seed_all(seed)
-        self._scripts_states, self._draws = seeds.States(), {}
+        self._scripts_states, self._draws, self._early_evaluations = seeds.States(), {}, 0
 
     def file_draws(self, when: str) -> None:
         """Records the draws since the last call under that name."""
@@ -71,7 +72,8 @@ class Generators:
         draws, for_data = self.draws(), seeds.States() if self.are_seeded_for_data else None
         bookmark = Bookmark(draws, None if self.are_lent else self._scripts_states, self._seedings, for_data)
         if for_data is not None:
-            seeds.seed_all(seeds.derive("evaluation", *for_data.digests.values()))
+            self._early_evaluations += 1
+            seeds.seed_all(seeds.derive("evaluation", self._early_evaluations, *self._scripts_states.digests.values()))
         last, reached = self._evaluated or (None, None)
         # A second evaluation goes on from the first, so that it draws other numbers.
         if reached and last and last.states is bookmark.states and last.seedings == self._seedings:

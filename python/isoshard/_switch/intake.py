@@ -26,6 +26,7 @@ class Pass:
     ends_with_filler: bool = False  # It is set when the filler has been given out.
     has_ended: bool = False
     has_trained: bool = False
+    has_ended_set_up: bool = False
     was_evaluated: bool = False
     was_drawn_for: bool = False  # Between two batches, with no forward.
     # Batches: those given out, those taken by a micro-batch, this step's that wait for one, and the newest of these.

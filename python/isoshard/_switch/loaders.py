@@ -67,6 +67,8 @@ class _Reading:
         epoch = sampler.epoch if sampler is not None and has_epoch else None
         self.seed = clock.pass_seeds.take(self.source, samples, batches, epoch, is_evaluating)
         self.indices = None if self._sampler is None else self._deal(loader, self._sampler)
+        if self._sampler is not None and not is_beside_training():
+            clock.note_start_of(self.source)
 
     def seeded(self, index: Any) -> Any:
         if isinstance(index, SeededBatch):

@@ -160,6 +160,14 @@ def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
     around(torch.autograd, "backward", is_checked=True)(steps.backward)
     register_optimizer_step_pre_hook(torch.compiler.disable(steps.before_step))
     register_optimizer_step_post_hook(steps.after_step)
+
+    @around(torch.amp.GradScaler, "step")
+    def _(step: Callable[..., Any], scaler: object, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """A step whose update is skipped after an overflow has still ended."""
+        result = step(scaler, optimizer, *args, **kwargs)
+        steps.after_step(optimizer)
+        return result
+
     clock.after_step.append(functools.partial(_say_count, clock))
 
     @around(nn.Module, "train")

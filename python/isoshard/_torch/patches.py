@@ -67,6 +67,7 @@ _UNDER_THE_SWITCH = {
     "manual_seed seed fork_rng": "Takes the run's seed from the script, also from NumPy's and Python's seed",
     "CudnnModule.benchmark": "Keeps cuDNN from choosing its algorithms by timing them",
     "GradScaler.scale GradScaler.*state_dict": "Gives an fp16 backward the values that it has on one rank",
+    "GradScaler.step": "Ends a step whose update is skipped",
     "Module.train": "Tells an evaluation from training",
     "ProcessGroup.allreduce ProcessGroup.*gather*": "Finds a loss that uses other ranks' micro-batches",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",

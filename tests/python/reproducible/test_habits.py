@@ -61,7 +61,8 @@ def hold_to_contract(cluster, habits, folder):
             assert (refusal is None) == (results[0][1] is None), "only some ranks stopped"
             if not (refusal and len(states) == 1 and may_stop_a_step_late(habits, ranks)):
                 assert states == reference[first:][: len(states)], f"{ranks} ranks differ from step {first}: {refusal}"
-        assert refusal is None or not must_run(habits, ranks), refusal
+        draws_after_skipping = first % STEPS_PER_EPOCH and habits.draws == "step" and habits.has_loader
+        assert refusal is None or not must_run(habits, ranks) or draws_after_skipping, refusal
         outcomes["refused" if refusal else "exact"] += ranks > 1
         return refusal is None
 
@@ -100,3 +101,20 @@ def test_a_validation_with_a_graph_takes_no_micro_batchs_place(cluster, is_late,
 def test_a_resume_that_skips_batches_is_exact(cluster, habit, tmp_path):
     outcomes = hold_to_contract(cluster, Habits(data="distributed", resumes_at=2, **habit), tmp_path / "saved")
     assert not outcomes["refused"]
+
+
+FOUND = {
+    "a draw after skipping": Habits(count=2, data="distributed", draws="step", resumes_at=2),
+    "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
+    "a shuffle after a stray forward": Habits(
+        loop="micro_batches", data="global shuffle", validation="with graph in training mode"
+    ),
+    "a random validation after a batch": Habits(
+        data="distributed in steps", validation="random", schedule="plateau", validates_late=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_so_are_scripts_whose_draws_fall_in_odd_places(cluster, name, tmp_path):
+    assert hold_to_contract(cluster, FOUND[name], tmp_path / "saved").total()
