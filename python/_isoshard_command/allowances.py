@@ -11,6 +11,10 @@ ALLOWANCES = {
     "collectives": "a collective of the script's own inside a micro-batch",
     "gradients": "gradients that the script changes between two backwards of a step",
     "mean": "a mean over ranks that may round",
+    "schedule": "a scheduler that Accelerate steps once for each rank",
+    "accumulation": "a loop on Accelerate whose accumulation is overridden",
+    "generation": "a trainer that generates inside a micro-batch",
+    "batch-hooks": "a Lightning hook that changes the module after each of a rank's batches",
     "buffers": "buffers that differ between ranks",
     "unwrapped": "an optimizer of tensors that are in no unit",
 }

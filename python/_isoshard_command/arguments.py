@@ -43,8 +43,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if "script" in arguments and not arguments.is_module and not arguments.script.is_file():
         error(f"there is no script {arguments.script}")
     is_plain_run = arguments.command == "run" and not arguments.reproducible
-    if is_plain_run and (arguments.seed, arguments.fan_in, arguments.allow) != (None, None, []):
-        error("--seed, --fan-in and --allow need --reproducible. A script's own options go after its name")
+    if is_plain_run and (arguments.seed, arguments.fan_in, arguments.micro_batches, arguments.allow) != (
+        None,
+        None,
+        None,
+        [],
+    ):
+        error("--seed, --micro-batches, --fan-in and --allow need --reproducible. A script's options go after its name")
     return arguments
 
 
@@ -122,6 +127,10 @@ def _add_script(command: argparse.ArgumentParser, switch_help: str) -> None:
         metavar="N",
         help="for a reproducible run whose script sets no seed (default: 0)",
     )
+    size_help = (
+        "for a reproducible run: the micro-batches in a step, over all ranks. It overrides a trainer's accumulation"
+    )
+    add("--micro-batches", type=_count, metavar="M", help=size_help)
     add("--fan-in", type=_fan_in, metavar="A,B", help=f"for a reproducible run: {_FAN_IN_HELP}")
     names = "; ".join(f"{name}: {meaning.rstrip('.')}" for name, meaning in ALLOWANCES.items()).replace("%", "%%")
     allow_help = f"for a reproducible run: lift one error, once check has shown that it is safe. Repeatable. {names}"

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._torch.internals import in_backward, in_custom_forward, never_compiled
+from .._torch.pytrees import tensors_in
 from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
 from .._wrap.runtime import listeners
@@ -26,7 +27,7 @@ from .._wrap.shards import filling
 from . import agreement, unmarked
 from .buffers import Buffers, has_training_norms
 from .evidence import Evidence
-from .findings import Finding, Findings, stop_for
+from .findings import Finding, Findings
 from .generators import Bookmark, Generators
 from .intake import Intake, Pass
 from .loop_checks import LoopChecks, Loops
@@ -43,6 +44,10 @@ _OWN_STATISTICS = Finding(
     "batch norm runs in training mode on each rank's own batches, outside a step, as in update_bn",
     "Call model.eval() for a validation. To compute new statistics, give every rank all the batches.",
     allow="buffers",
+)
+_AFTER_A_SHORT_WAVE = Finding(
+    "a step goes on after the end of an epoch whose batches the ranks do not divide",
+    "Step the optimizer at the end of each epoch, or use a number of samples that makes whole steps.",
 )
 
 
@@ -66,6 +71,7 @@ class _Step:
     has_agreed: bool = False
     is_checked: bool = False  # Since its last backward.
     count: int = 0  # Of all ranks, once it is checked.
+    short_wave: int | None = None  # One in which some ranks have fillers.
     filler_wave: int | None = None
     forwards_without_graph: int = 0
     penalties: int = 0  # Backwards that have reached a shard directly.
@@ -131,6 +137,10 @@ class Clock:
         return self._current is not None and self._current.guess is None
 
     @property
+    def is_in_a_trainers_micro_batch(self) -> bool:
+        return self._current is not None and self._current.is_a_trainers
+
+    @property
     def micro_batch(self) -> object:
         """A token that is the same until the micro-batch ends."""
         return self._current
@@ -143,7 +153,7 @@ class Clock:
     def unit_before_backward(self) -> Unit | None:
         """Whose forward has begun a micro-batch of the script's own, if that still waits for its backward."""
         current = self._current
-        if current is None or current.opener is None or current.backwards or current.is_a_trainers:
+        if current is None or current.opener is None or current.backwards:
             return None
         return None if current.opener.model.root in self._evaluations or self.run.ranks == 1 else current.opener
 
@@ -283,8 +293,10 @@ class Clock:
 
     # What loaders, trainers and optimizers report.
 
-    def note_batch(self, source: Pass) -> None:
+    def note_batch(self, source: Pass, batch: object) -> None:
         """A loader has given out a batch. If it is dealt, what is drawn next belongs to its micro-batch."""
+        if self.run.step and not self.has_trained:
+            source.since_resume += map(weakref.ref, tensors_in(batch)[:1])
         self._intake.note_batch(source)
         if is_beside_training():
             return
@@ -299,8 +311,8 @@ class Clock:
             if source is self._lender and not source.was_drawn_for and generators.has_drawn_since_lending():
                 source.was_drawn_for = True
                 # Nothing was drawn for the batches before, so they were skipped. One rank's bits would change too.
-                if source.given > 2 and self.run.step and not self.has_trained and not self.findings.allows("draws"):
-                    stop_for([unmarked.DRAWS_AFTER_SKIPPING])
+                if source.given > 2 and self.run.step and not self.has_trained:
+                    self.findings.require_allowed(unmarked.DRAWS_AFTER_SKIPPING)
         elif current is not None and current.guess is not None and source in current.sources:
             current.guess.states_after_use = seeds.States()
 
@@ -437,6 +449,7 @@ class Clock:
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
         if is_update:
+            self._require_size(step.count)
             self.buffers.add_up(count_of_k)
             step.is_checked = True
 
@@ -449,10 +462,24 @@ class Clock:
         self._generators.is_setting_up = False
         self._start_step()
         if is_marked:
-            self._current = _MicroBatch(self._k_of(0), is_a_trainers=True)
+            self._current = _MicroBatch(self._k_of(0))
             self._generators.lend(self._seed_for("after the step"))
         for listener in self.after_step:
             listener(optimizer, count)
+
+    def _require_size(self, count: int) -> None:
+        """A later step may be short, as the last of an epoch is."""
+        wanted = self.run.micro_batches
+        if (
+            wanted is not None
+            and not self.run.is_in_a_trainer
+            and (count > wanted or (count < wanted and not self.run.step))
+        ):
+            raise RuntimeError(
+                f"isoshard: the script's step has {count} micro-batches over all ranks, and --micro-batches is "
+                f"{wanted}. Set its accumulation to {wanted} over the number of ranks, or loop over "
+                f"isoshard.micro_batches(model, {wanted})."
+            )
 
     def _start_step(self) -> None:
         """The script's own draws go on from the step's number, so that a resumed run repeats them."""
@@ -484,8 +511,13 @@ class Clock:
         sources = self._intake.take()
         was_seeded = self._generators.are_seeded_for_data
         is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
-        if any(source.ends_with_filler and source.taken == source.given for source in sources):
-            self.expect_filler(self.next_wave)
+        if self._step.short_wave is not None and self._step.short_wave < self.next_wave:
+            self.findings.add(_AFTER_A_SHORT_WAVE)
+        if fillers := [
+            source.short_waves.pop(source.taken) for source in sources if source.taken in source.short_waves
+        ]:
+            self._step.short_wave = self.next_wave
+            self._step.filler_wave = self.next_wave if any(fillers) else None
         is_synchronising = unit.core.behaviour().sync_gradients
         current = self._begin(Guess([unmarked.place_in_script()], is_synchronising, is_from_loader, was_seeded))
         current.sources = sources

@@ -1,9 +1,10 @@
 """Deals the batches of a loader to the ranks in turn."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,106 +12,164 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from .._torch.internals import replace_batch_sampler
 from .._training import seeds
-from .._training.dealer import in_turn
 from .._training.fetching import SeededBatch, collating_like
 from .._training.streams import digest_of
-from .clock import Clock
+from .run import Run
 
 
 class DealtBatches:
-    """A batch sampler that gives batch i of one process's epoch to rank i mod W.
+    """A batch sampler that gives each rank its batches of one process's pass over a loader.
 
-    Where the ranks do not divide the batches, the epoch ends with fillers. With `completes_last`, a short last batch is
-    made up from the first.
+    A batch's place is its index in that pass. A wave is the places that the ranks take at once. It stops at the end of
+    a step or of the pass, and ranks that it leaves without a batch get a filler. Its owner sets it up before each pass.
     """
 
-    def __init__(self, source: Iterable[list[Any]], clock: Clock, rank: int, ranks: int, completes_last: bool) -> None:
-        self.source, self._clock = source, clock
-        self._rank, self.num_processes, self._completes_last = rank, ranks, completes_last
+    def __init__(self, source: Any, run: Run, rank: int, ranks: int) -> None:
+        self.source, self._run, self.rank, self.num_processes = source, run, rank, ranks
         self.batch_size: int | None = getattr(source, "batch_size", None)
         self.sampler = self  # Trainers look there for `set_epoch`.
         self.epoch = 0
-        self.seed_attribute: str | None = None  # Where the source's sampler keeps a seed that the run's should replace.
-        self.waves_to_skip = 0  # In the next pass.
-        self.fillers = 0  # In the last wave, once that has been read.
-        self.last_batch: object = None  # This rank's in that wave, from when a trainer has it until it has another.
-        order = getattr(source, "sampler", None)
-        self._generator = getattr(order, "generator", None)
-        self._generators_seed = None if self._generator is None else self._generator.initial_seed()
-
-    @property
-    def ends_with_filler(self) -> bool:
-        return self._rank >= self.num_processes - self.fillers
+        self.micro_batches: int | None = None  # In a step. Without it, only the last wave is short.
+        self.seed = 0  # Of the pass. It is the same on all ranks.
+        self.seed_attribute: str | None = None  # Where the source's sampler keeps a seed that ours should replace.
+        self.follows_epoch = True  # Whether the epoch counts in the draws, beside `seed`.
+        self.is_checked = False  # Whether a pass begins by comparing the ranks' data, which is collective.
+        self.first = 0  # The place to go on from.
+        # A pass beside others has their length. If its source ends sooner, it starts again, or gives None.
+        self.limit: int | None = None
+        self.at_its_end: Literal["stop", "cycle", "pad"] = "stop"
+        self.counts_waves = True  # In its length. Otherwise that is one rank's.
+        self._found_end: int | None = None
+        self._generator = getattr(getattr(source, "sampler", None), "generator", None)
+        self._generators_seed = 0 if self._generator is None else self._generator.initial_seed()
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return -(-len(self.source) // self.num_processes)  # type: ignore[arg-type]
+        if not self.counts_waves:
+            return len(self.source)
+        steps, rest = divmod(len(self.source), self._step)
+        return steps * self._turns + -(-rest // self.num_processes)
+
+    def wave(self, index: int) -> range:
+        """A stream's is known once it has been read."""
+        steps, turn = divmod(index, self._turns)
+        return self.wave_at(steps * self._step + turn * self.num_processes)
+
+    def wave_at(self, place: int) -> range:
+        ends = [place + self.num_processes, (place // self._step + 1) * self._step, self.limit, self._found_end]
+        return range(place, min(end for end in ends if end is not None))
+
+    def own_place(self, wave: range) -> int:
+        """A filler repeats a real batch."""
+        return wave[self.rank % len(wave)]
 
     def __iter__(self) -> Iterator[SeededBatch]:
-        """Collective."""
-        seed, skipped = self._clock.settle_seed(), self.waves_to_skip
-        self.fillers = self.waves_to_skip = 0
-        if self.seed_attribute is not None:
-            setattr(self.source.sampler, self.seed_attribute, seed)  # type: ignore[attr-defined]
-        for number, wave in enumerate(self._waves(seeds.mix(seed, self.epoch, "order"))):
-            if number == 0 and len(set(self._clock.run.share(digest_of(wave)))) > 1:
+        seed, epoch, first = self.seed, self.epoch * self.follows_epoch, self.first
+        batches, own, self._found_end = self._batches(seed, epoch), None, None
+        wave = self.wave_at(0)
+        while wave:
+            # The source draws from generators of its own, which are alike on all ranks.
+            with seeds.restoring(seeds.States(on_host_only=True)):
+                own.restore() if own else seeds.seed_all(seeds.mix(seed, epoch, "order"), on_host_only=True)
+                read = list(itertools.islice(batches, len(wave)))
+                own = seeds.States(on_host_only=True)
+            if self.is_checked and wave.start == 0 and len(set(self._run.share(digest_of(read)))) > 1:
                 raise RuntimeError(
                     "isoshard: the ranks' training loaders have different data. In reproducible mode, give every rank "
                     "the whole dataset in the same order: isoshard deals each rank its own batches."
                 )
-            self.fillers = self.num_processes - len(wave)
-            if number >= skipped:
-                place = in_turn(self._rank, self.num_processes, number)
-                yield SeededBatch(wave[self._rank % len(wave)], seeds.derive("batch", seed, self.epoch, place))
+            if len(read) < len(wave):
+                self._found_end = (wave := wave[: len(read)]).stop
+            if wave and wave.start >= first:
+                place = self.own_place(wave)
+                yield SeededBatch(read[place - wave.start], seeds.derive("batch", seed, epoch, place))
+            wave = self.wave_at(wave.stop)
 
-    def _waves(self, seed: int) -> Iterator[list[list[Any]]]:
-        """The source draws from generators of its own, which are alike on all ranks."""
-        with seeds.seeded(seed, on_host_only=True):
-            batches = self._batches()
-            own = seeds.States(on_host_only=True)
-        while True:
-            with seeds.restoring(seeds.States(on_host_only=True)):
-                own.restore()
-                wave = list(itertools.islice(batches, self.num_processes))
-                own = seeds.States(on_host_only=True)
-            if not wave:
-                return
-            yield wave
+    @property
+    def _step(self) -> int:
+        return self.micro_batches or self.num_processes
 
-    def _batches(self) -> Iterator[list[Any]]:
-        # An epoch's order must not depend on the epochs that this process has run.
-        if self._generator is not None and self._generators_seed is not None:
-            self._generator.manual_seed((self._generators_seed + self.epoch) % (1 << 64))
-        for part in (self.source, getattr(self.source, "sampler", None)):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(self.epoch)  # type: ignore[union-attr]
-        first: list[Any] = []
-        for batch in map(list, self.source):
-            first = first or batch
-            missing = (self.batch_size or 0) - len(batch) if self._completes_last else 0
-            yield batch + list(itertools.islice(itertools.cycle(first), max(0, missing)))
+    @property
+    def _turns(self) -> int:
+        return -(-self._step // self.num_processes)
 
-
-def can_deal(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and loader.batch_sampler is not None and getattr(loader, "in_order", True)
+    def _batches(self, seed: int, epoch: int) -> Iterator[list[Any]]:
+        order = getattr(self.source, "sampler", None)
+        for cycle in itertools.count():
+            # An order must not depend on the passes that this process has made.
+            shift = epoch if self.follows_epoch and not cycle else seeds.derive("cycle", seed, epoch, cycle)
+            if self._generator is not None:
+                self._generator.manual_seed((self._generators_seed + shift) % (1 << 64))
+            for part in (self.source, order):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch if self.seed_attribute else self.epoch)  # type: ignore[union-attr]
+            if self.seed_attribute is not None:
+                setattr(order, self.seed_attribute, shift if cycle else seed)
+            yield from map(list, self.source)
+            if self.at_its_end != "cycle" or not len(self.source):
+                break
+        yield from itertools.repeat([]) if self.at_its_end == "pad" else ()
 
 
-def as_map_style(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """Every rank reads all of a stream, and collates only its own batches."""
-    if not isinstance(loader.dataset, IterableDataset):
-        return loader
-    assert loader.batch_size is not None
-    return collating_like(loader, BatchSampler(loader.dataset, loader.batch_size, loader.drop_last))
+class _OneByOne(Dataset[Any]):
+    """Hides a dataset's `__getitems__`, for a loader that does not batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[index]
 
 
-def deal(loader: DataLoader[Any], clock: Clock, rank: int, ranks: int, completes_last: bool = False) -> DealtBatches:
-    """Changes the loader, which must be the caller's own."""
-    assert loader.batch_sampler is not None
-    dealt = DealtBatches(loader.batch_sampler, clock, rank, ranks, completes_last)
-    replace_batch_sampler(loader, dealt)
-    return dealt
+def _of_the_first(collate: Callable[[Any], Any] | None, samples: list[Any]) -> Any:
+    return samples[0] if collate is None else collate(samples[0])
+
+
+def with_batch_sampler(loader: Iterable[Any]) -> DataLoader[Any]:
+    """A new loader with one process's batches. Every rank reads all of a stream, and collates only its own batches."""
+    if not isinstance(loader, DataLoader):
+        return collating_like(DataLoader([]), BatchSampler(loader, 1, False), functools.partial(_of_the_first, None))
+    sampler, is_stream = distributed_sampler_of(loader), isinstance(loader.dataset, IterableDataset)
+    indices = loader.dataset if is_stream else loader.sampler if sampler is None else as_on_one_rank(loader, sampler)
+    if loader.batch_sampler is None:
+        collate, dataset = functools.partial(_of_the_first, loader.collate_fn), _OneByOne(loader.dataset)
+        return collating_like(loader, BatchSampler(indices, 1, False), collate, None if is_stream else dataset)
+    if is_stream:
+        return collating_like(loader, BatchSampler(indices, loader.batch_size or 1, loader.drop_last))
+    own = copy.copy(loader)
+    own.in_order = True  # Otherwise the workers' timing would order the batches.
+    replace_batch_sampler(own, loader.batch_sampler if sampler is None else indices)
+    return own
+
+
+def deal(loader: DataLoader[Any], run: Run, rank: int, ranks: int) -> DealtBatches:
+    """Changes the loader, which must be from `with_batch_sampler`."""
+    replace_batch_sampler(loader, dealer := DealtBatches(loader.batch_sampler, run, rank, ranks))
+    return dealer
+
+
+def dealer_of(loader: object) -> DealtBatches | None:
+    """Accelerate may have put another batch sampler round it."""
+    sampler = getattr(loader, "batch_sampler", None)
+    while sampler is not None and not isinstance(sampler, DealtBatches):
+        sampler = getattr(sampler, "batch_sampler", None)
+    return sampler
+
+
+def dealers_of(loaders: Iterable[object]) -> list[DealtBatches]:
+    return [dealer for dealer in map(dealer_of, loaders) if dealer is not None]
+
+
+def length_of(batches: object) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # It asks a stream for its length.
+        return None
 
 
 def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:

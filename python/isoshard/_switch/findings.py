@@ -47,6 +47,11 @@ class Findings:
         for finding in findings:
             (self.lifted if self.allows(finding.allow) else self.standing)[finding] = None
 
+    def require_allowed(self, finding: Finding) -> None:
+        """For what would change even one rank's run."""
+        self.add(finding)
+        stop_for([finding] * (not self.allows(finding.allow)))
+
     def require_none(self, ranks: int) -> None:
         """One rank is the reference, so it is only told what would stop more."""
         if ranks > 1:

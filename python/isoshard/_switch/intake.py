@@ -23,7 +23,8 @@ class Pass:
     facts: dict[str, object] = field(default_factory=dict)
     # The rank and the number of ranks that its DistributedSampler is for, if it has one.
     place: tuple[int, int] | None = None
-    ends_with_filler: bool = False  # It is set when the filler has been given out.
+    # By a batch's number from 1, for the waves that leave some ranks without one: whether this rank's is a filler.
+    short_waves: dict[int, bool] = field(default_factory=dict)
     has_ended: bool = False
     has_trained: bool = False
     has_ended_set_up: bool = False
@@ -37,6 +38,10 @@ class Pass:
     had_spare: bool = False  # Whether the last step left one over.
     # A tensor of each batch since a resume. A script that skips to where it was lets go of them.
     since_resume: "list[weakref.ref[Tensor]]" = field(default_factory=list)
+
+    def note_short_wave(self, is_filler: bool) -> None:
+        """For the batch that is about to be given out."""
+        self.short_waves[self.given + 1] = is_filler
 
     @property
     def is_divided(self) -> bool:
@@ -82,7 +87,8 @@ class Intake:
         self._last_taken = self.next_sources()
         for source in self._last_taken:
             skipped = sum(tensor() is None for tensor in source.since_resume[:-1])
-            source.taken, source.waiting, source.new = source.taken + 1, max(0, source.waiting - 1 - skipped), 0
+            source.taken += 1 + skipped
+            source.waiting, source.new = max(0, source.waiting - 1 - skipped), 0
             source.since_resume.clear()
         return self._last_taken
 

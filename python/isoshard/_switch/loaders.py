@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .._torch.internals import NEXT_INDEX, NEXT_PASS, LoaderIterator
 from .._torch.patching import around, require_called
-from .._torch.pytrees import tensors_in
 from .._training.dealer import in_turn
 from .._training.fetching import SeededBatch, is_beside_training
 from .._training.seeds import derive
@@ -53,10 +52,10 @@ class _Reading:
         self._is_announced = ANNOUNCED in vars(loader)
         sampler = dealing.distributed_sampler_of(loader) if is_torchs and not self._is_announced else None
         has_epoch = sampler is not None and _HAS_EPOCH in vars(sampler)
-        is_evaluating = not torch.is_grad_enabled() or (not has_epoch and _are_models_evaluating())
+        is_evaluating = not torch.is_grad_enabled() or (not has_epoch and are_models_evaluating())
         # Scripts put an evaluation's results back in order, as torch's sampler divides them.
         self._sampler = None if is_evaluating else sampler
-        self.source = Pass(is_dealt=self._sampler is not None or isinstance(loader.batch_sampler, dealing.DealtBatches))
+        self.source = Pass(is_dealt=self._sampler is not None)
         self.source.place = None if sampler is None else (sampler.rank, sampler.num_replicas)
         if not self.source.is_dealt:
             self.source.findings.append(_NOT_DEALT if sampler is None else _NOT_FOR_TRAINING)
@@ -65,7 +64,7 @@ class _Reading:
 
         samples, batches = (0, 0) if self.is_stream else _sizes_of(loader)
         epoch = sampler.epoch if sampler is not None and has_epoch else None
-        self.seed = clock.pass_seeds.take(self.source, samples, batches, epoch, is_evaluating)
+        self.seed = clock.pass_seeds.take(self.source, samples, batches, epoch, is_evaluating, clock.run.likely_seed)
         self.indices = None if self._sampler is None else self._deal(loader, self._sampler)
         if self._sampler is not None and not is_beside_training():
             clock.note_start_of(self.source)
@@ -73,7 +72,7 @@ class _Reading:
     def seeded(self, index: Any) -> Any:
         if isinstance(index, SeededBatch):
             # A MicroBatchSampler reads a whole step's batches, and marks their micro-batches itself.
-            self._is_announced |= not self.source.is_dealt
+            self._is_announced = True
             return index
         if self.is_stream:
             return index
@@ -83,12 +82,10 @@ class _Reading:
         return SeededBatch(indices, derive("samples", self.seed, place, *map(_number_of, indices)), self._is_batched)
 
     def note_batch(self, batch: object) -> None:
-        if self._clock.run.step and not self._clock.has_trained:
-            self.source.since_resume += map(weakref.ref, tensors_in(batch)[:1])
         if self._sampler is not None:
             self._check_deal(self._sampler)
         if not self._is_announced:
-            self._clock.note_batch(self.source)
+            self._clock.note_batch(self.source, batch)
 
     def end(self, is_whole: bool) -> None:
         # One rank may look at a first batch alone, which must not change the seed of its next pass.
@@ -116,7 +113,7 @@ class _Reading:
         fix = "Use a number of samples that makes whole steps, or use isoshard.MicroBatchSampler."
         if source.given + 1 == self._waves:
             source.findings.append(Finding(cause, fix, allow="uneven-epoch"))
-            source.ends_with_filler = in_turn(*self._place, source.given) >= self._batches
+            source.note_short_wave(is_filler=in_turn(*self._place, source.given) >= self._batches)
         elif (
             source.given == 1
             and source.has_trained
@@ -189,10 +186,7 @@ def _seeding_workers(loader: DataLoader[Any], seed: int) -> Iterator[None]:
 def _sizes_of(loader: DataLoader[Any]) -> tuple[int, int]:
     """Its samples and its batches. A sampler with no length never ends."""
     samples = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-    try:
-        return samples, len(loader)
-    except TypeError:
-        return samples, sys.maxsize
+    return samples, sys.maxsize if (batches := dealing.length_of(loader)) is None else batches
 
 
 def _is_torchs(iterator: object) -> bool:
@@ -200,7 +194,7 @@ def _is_torchs(iterator: object) -> bool:
     return type(iterator).__module__ == LoaderIterator.__module__
 
 
-def _are_models_evaluating() -> bool:
+def are_models_evaluating() -> bool:
     units = [unit for unit in [*live_units.values()] if any(entry.stored.requires_grad for entry in unit.entries)]
     roots = {unit.model.root for unit in units}
     return bool(roots) and not any(module.training for root in roots for module in root.modules)

@@ -35,15 +35,20 @@ def micro_batches(model: nn.Module | Sequence[nn.Module], count: int) -> "MicroB
             "isoshard: micro_batches needs reproducible mode. Start the script with `isoshard run --reproducible`, or "
             "call isoshard.reproducible() before building the model."
         )
-    if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= operator.index(count) <= _MOST:
-        raise ValueError(f"isoshard: the count of micro-batches is {count!r}. Give a whole number from 1 to 2**40.")
+    count = checked_count(count)
     modules = list(model) if isinstance(model, list | tuple) else [model]
     if not (units := named_units(*(module for module in modules if isinstance(module, nn.Module)))):
         raise ValueError(
             f"isoshard: micro_batches found no unit in this {type(model).__name__}. Pass the model, after wrapping it "
             "with fully_shard or replicate."
         )
-    return MicroBatches(clock, next(iter(units)).model.root, operator.index(count))
+    return MicroBatches(clock, next(iter(units)).model.root, count)
+
+
+def checked_count(count: int) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= operator.index(count) <= _MOST:
+        raise ValueError(f"isoshard: the count of micro-batches is {count!r}. Give a whole number from 1 to 2**40.")
+    return operator.index(count)
 
 
 class MicroBatches:

@@ -19,13 +19,13 @@ class PassSeeds:
         self._open = weakref.WeakKeyDictionary[Pass, tuple[int, int, int]]()  # The samples, batches and seed of each.
         self._resumed: defaultdict[int, list[int]] = defaultdict(list)
 
-    def take(self, source: Pass, samples: int, batches: int, epoch: int | None, is_evaluating: bool) -> int:
+    def take(self, source: Pass, samples: int, batches: int, epoch: int | None, is_evaluating: bool, seed: int) -> int:
         """A sampler's epoch is the same after a resume in the middle of one. Without it, the checkpoint must tell."""
         used, when = (self._by_step, self._run.step) if epoch is None else (self._by_epoch, epoch)
-        purpose, key = "step" if epoch is None else "epoch", (self._run.likely_seed, when, samples, is_evaluating)
+        purpose, key = "step" if epoch is None else "epoch", (seed, when, samples, is_evaluating)
         seed = next(each for number in itertools.count() if (each := derive(purpose, *key, number)) not in used)
         if epoch is None and not is_evaluating:
-            seed = self._resumed[samples].pop(0) if self._resumed[samples] else seed
+            seed = next((each for each in self._resumed[samples] if each not in used), seed)
             self._open[source] = samples, batches, seed
         used.add(seed)
         return seed

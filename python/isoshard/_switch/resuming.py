@@ -22,6 +22,8 @@ def watch(clock: Clock) -> None:
             saved["seeds"] = run.seeds
         if passes := clock.pass_seeds.unfinished():
             saved["passes"] = passes
+        if run.size is not None:
+            saved["size"] = run.size.saved
         for group in optimizer.param_groups:
             group[KEY] = json.dumps(saved)
         return state_dict(optimizer)
@@ -32,6 +34,7 @@ def watch(clock: Clock) -> None:
         load(optimizer, state_dict)
         if saved is not None and saved["step"] > 0:
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
+            clock.run.saved_size = saved.get("size")
             clock.pass_seeds.resume(saved.get("passes", []))
 
     @around(default_planner, "create_default_local_load_plan")

@@ -1,11 +1,14 @@
 """What a reproducible run draws its random numbers from: its seed, and how many steps it has taken."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .. import _C
 from .._training import seeds
 from .._wrap.runtime.reduction_tree import FanIn
+from .step_size import StepSize, announce
 
 _AT_THE_START = "the start of a step or of an epoch, in reproducible mode"
 
@@ -20,7 +23,12 @@ def _combined(given: dict[str, int]) -> int:
 class Run:
     seed: int
     fan_in: FanIn
+    micro_batches: int | None = None  # In a step, if the user has said.
     step: int = 0
+    # A trainer's or Accelerate's, and that of the run which an optimizer's state was last loaded from.
+    size: StepSize | None = None
+    saved_size: dict[str, int] | None = None
+    is_in_a_trainer: bool = False  # Then the trainer's adapter gives each step its size.
     # What `seed` was when the last step ended or a module was wrapped. It is for draws before the ranks next meet.
     settled_seed: int = field(init=False)
     # The last seed of each of `seeds.LIBRARIES` that has had one: rank 0's, which make `seed`, and this rank's.
@@ -50,9 +58,18 @@ class Run:
         """As the engine's `Step::seed_for`, whose one number is k."""
         return seeds.derive(purpose, self.settled_seed if is_settled else self.seed, self.step, *numbers)
 
-    def share(self, text: str, purpose: str = _AT_THE_START) -> list[bytes]:
+    @contextmanager
+    def in_a_trainer(self, size: StepSize) -> Iterator[None]:
+        announce(size.micro_batches, size.origin)
+        self.size, self.is_in_a_trainer = size, True
+        try:
+            yield
+        finally:
+            self.is_in_a_trainer = False
+
+    def share(self, text: str | bytes, purpose: str = _AT_THE_START) -> list[bytes]:
         """Collective. Each rank's."""
-        own = text.encode()
+        own = text.encode() if isinstance(text, str) else text
         return [own] if self.engine is None or self.ranks == 1 else self.engine.share(purpose, own)
 
     def agree(self) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit, unit_of
-from . import auditing, collectives, fp16, scaling, shard_sums
+from . import auditing, collectives, fp16, scaling, shard_sums, step_size
 from .between_backwards import BetweenBackwards
 from .clock import Clock
 from .findings import Finding, stop_for
@@ -179,9 +178,8 @@ def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
 
 
 def _say_count(clock: Clock, _: Optimizer, count: int) -> None:
-    """Runs with another count are other runs, and nothing else would show that."""
-    if clock.steps_seen == 1 and (not dist.is_initialized() or dist.get_rank() == 0):
-        print(f"isoshard: micro-batches in a step, over all ranks: {count}", file=sys.stderr, flush=True)
+    if clock.steps_seen == 1 and not clock.run.is_in_a_trainer:
+        step_size.announce(count, "as the script's loop runs them")
 
 
 def _is_apart_from_the_sum(losses: list[Any]) -> bool:

@@ -88,23 +88,28 @@ _UNDER_THE_SWITCH = {
     "_PipelineStageBase.__init__ _PipelineStageBase.*_one_chunk": "Seeds each micro-batch, and orders the sum",
 }
 _OF_ACCELERATE = {
-    "Accelerator.backward Accelerator.num_processes Accelerator.gradient_accumulation_steps": (
-        "Divides the loss once, by the step's total"
-    ),
+    "Accelerator.prepare Accelerator.backward": "Sizes the step, and divides the loss once, by its total",
     "Accelerator.prepare_model": "Replicates in place of DDP",
     "Accelerator.prepare_data_loader accelerator.prepare_data_loader DataLoader*.__iter__": "Deals the batches",
+    "operations._gpu_gather* Accelerator.gather_for_metrics Accelerator.reduce": "Gathers what one process would",
     "Accelerator.prepare_scheduler Accelerator.load_state": "Follows schedules and resumes",
 }
 _OF_TRANSFORMERS = {
-    "Trainer._inner_training_loop": "Marks micro-batches, and finds options that follow the ranks",
-    "Trainer.training_step Trainer._get_num_items_in_batch": "Computes the loss that one rank would",
-    "Trainer._init_training_state": "Resumes a stream in its later passes",
+    "Trainer.create_accelerator_and_postprocess Trainer._inner_training_loop": (
+        "Sizes the step, and has the trainer's own methods deal, mark and count micro-batches as one rank would"
+    ),
+    "Trainer.evaluation_loop": "Evaluates each batch as one rank would",
+    "Trainer._issue_warnings_after_load": "Refuses a resume that leaves trained weights out",
+    "GenerationMixin.generate": "Notices generation inside a micro-batch",
 }
 _OF_LIGHTNING = {
     "DDPStrategy.configure_ddp SingleDeviceStrategy.setup_optimizers": "Replicates in place of DDP",
-    "_AutomaticOptimization.run _ManualOptimization.run": "Marks micro-batches",
-    "_AutomaticOptimization._make_closure": "Divides the loss once, by the step's total",
-    "_DataConnector._prepare_dataloader _TrainingEpochLoop.on_run_start": "Deals the batches",
+    "Trainer._run Trainer.estimated_stepping_batches _FitLoop.run": "Sizes the step",
+    "_DataConnector._prepare_dataloader _FitLoop.setup_data _TrainingEpochLoop.on_run_start": "Deals the batches",
+    "_TrainingEpochLoop.advance _EvaluationLoop.run _EvaluationLoop._evaluation_step": (
+        "Runs a wave of batches, and counts them as one rank would"
+    ),
+    "_ResultCollection.log _ResultCollection.update_metrics": "Logs what one rank would",
     "_CheckpointConnector.dump_checkpoint _CheckpointConnector.restore_loops": "Keeps the place in the data",
 }
 _SKIPS = "Skips saves"

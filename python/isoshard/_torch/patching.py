@@ -5,9 +5,11 @@ import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 from .patches import TESTED
 
@@ -40,13 +42,23 @@ def around(owner: Any, name: str, *, is_checked: bool = False) -> Callable[[Call
     """Replaces `owner.name` with the decorated function, as in `wrapping`. `is_checked` is for `require_called`."""
 
     def install(replacement: Callable[..., Any]) -> None:
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            called.add(_target(owner, name))
-            return replacement(*args, **kwargs)
-
+        noting = _noting_calls(_target(owner, name), replacement)
         replace(owner, name, wrapping(getattr(owner, name), noting if is_checked else replacement))
 
     return install
+
+
+def on_instance(owner: object, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[object]:
+    """As `around` for a while, and for one object, whose class may override the method. It is checked by its name."""
+    return patch.object(owner, name, wrapping(getattr(owner, name), _noting_calls(name, replacement)))
+
+
+def _noting_calls(target: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        called.add(target)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def require_called(library: str, *targets: str) -> None:

@@ -9,8 +9,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from .._torch.internals import Fetcher
 from .._torch.patching import around
+from . import own_generators
 from .seeds import seeded
 
+_GENERATORS = "_isoshard_generators"
 _training_thread = threading.main_thread()
 
 
@@ -42,13 +44,17 @@ def _watch() -> None:
     around(Fetcher, "fetch")(_fetch)
 
 
-def _fetch(fetch: Callable[[Any, Any], Any], fetcher: object, index: Any) -> Any:
+def _fetch(fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
     if not isinstance(index, SeededBatch):
         return fetch(fetcher, index)
+    if not index:  # A loader that has ended beside a longer one.
+        return None
     plain = list(index) if index.is_batched else index[0]
     if is_beside_training():
         return fetch(fetcher, plain)
-    with seeded(index.seed, on_host_only=True):
+    if _GENERATORS not in vars(fetcher):
+        vars(fetcher)[_GENERATORS] = own_generators.generators_in(fetcher.collate_fn, fetcher.dataset)
+    with seeded(index.seed, on_host_only=True), own_generators.seeded(vars(fetcher)[_GENERATORS], index.seed):
         return fetch(fetcher, plain)
 
 
@@ -65,6 +71,12 @@ _LOADER_OPTIONS = (
 )
 
 
-def collating_like(loader: DataLoader[Any], batches: Iterable[list[Any]]) -> DataLoader[Any]:
-    """For samples that this process reads from a stream. Workers only collate, so their number changes no batch."""
-    return DataLoader(_Samples(), batch_sampler=batches, **{name: getattr(loader, name) for name in _LOADER_OPTIONS})
+def collating_like(
+    loader: DataLoader[Any],
+    batches: Iterable[list[Any]],
+    collate: Callable[[Any], Any] | None = None,
+    dataset: Dataset[Any] | None = None,
+) -> DataLoader[Any]:
+    """With no dataset, `batches` has a stream's samples. Workers then only collate, so their number changes nothing."""
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS} | {"collate_fn": collate or loader.collate_fn}
+    return DataLoader(_Samples() if dataset is None else dataset, batch_sampler=batches, **options)

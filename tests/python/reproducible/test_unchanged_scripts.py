@@ -81,10 +81,10 @@ runpy.run_path("{script}", run_name="__main__")
 @pytest.mark.parametrize(
     ("script", "target"),
     [
-        ("with_trainer", "transformers.Trainer._get_num_items_in_batch"),
+        ("with_trainer", "transformers.Trainer._inner_training_loop"),
         ("with_trainer", "accelerate.accelerator.prepare_data_loader"),
         ("with_accelerate", "torch.autograd.backward"),
-        ("with_lightning", "lightning.pytorch.loops.optimization._AutomaticOptimization._make_closure"),
+        ("with_lightning", "lightning.pytorch.loops._TrainingEpochLoop.on_run_start"),
     ],
 )
 def test_a_patch_that_is_never_called_stops_the_run(output_of, tmp_path, script, target):

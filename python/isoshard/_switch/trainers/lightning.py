@@ -1,55 +1,56 @@
-"""PyTorch Lightning."""
+"""PyTorch Lightning. Its loop has one rank's loader and counters, and each turn of it runs a whole wave of batches."""
 
-import copy
-import functools
 import importlib
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
-
-from ..._torch.internals import replace_batch_sampler
-from ..._torch.patching import around, require_called, wrapping
+from ..._torch.internals import version_of
+from ..._torch.patching import around, on_instance, replace, require_called, wrapping
 from ..._wrap.api.modules import register_fsdp_forward_method
 from ..._wrap.runtime.model import named_units
-from .. import dealing, scaling
+from .. import scaling
 from ..clock import Clock
+from ..findings import Finding
+from . import lightning_validation
+from .lightning_data import Fit, place_of
+from .lightning_logs import Logs
+from .lightning_validation import is_overridden
 from .replicas import replicate_if_unwrapped
 
-KEY, VERSION = "isoshard_data", 1
-
-
-@dataclass
-class _Data:
-    """Where a trainer is in its data."""
-
-    dealer: dealing.DealtBatches | None = None
-    # Lightning counts an epoch as done when `max_steps` ends it early.
-    epochs_behind: int = 0
-    resumed_epoch: int | None = None
-
-
-_data: "weakref.WeakKeyDictionary[Any, _Data]" = weakref.WeakKeyDictionary()
+_CHANGES_IN_A_HOOK = Finding(
+    "on_train_batch_end changes the module, and one rank would call it for every micro-batch",
+    "Change it only when trainer.global_step has moved on, or in optimizer_step.",
+    allow="batch-hooks",
+)
+_UNEVEN_EPOCH = Finding(
+    "the script steps its optimizers itself, and the ranks do not divide the epoch's batches",
+    "Use a number of samples that makes whole steps, or automatic optimization.",
+    allow="uneven-epoch",
+)
 
 
 def adapt(clock: Clock, package: Any) -> None:
     def part(name: str) -> Any:
         return importlib.import_module(f"{package.__name__}.{name}")
 
+    fits: weakref.WeakKeyDictionary[Any, Fit] = weakref.WeakKeyDictionary()
+    logs = Logs(part("trainer.connectors.logger_connector.result"))
     _replace_ddp(part("strategies"))
-    _mark_and_scale(clock, part("loops.optimization.automatic"), part("loops.optimization.manual"))
-    _deal(clock, part("trainer.connectors.data_connector"), part("loops.training_epoch_loop"))
-    _keep_place_in_data(part("trainer.connectors.checkpoint_connector"))
+    _follow_fits(clock, fits, package.Trainer, part("loops.fit_loop")._FitLoop)
+    _deal(clock, fits, part("trainer.connectors.data_connector"), part("trainer.connectors.checkpoint_connector"))
+    _run_waves(clock, fits, logs, part("loops.training_epoch_loop")._TrainingEpochLoop)
+    lightning_validation.adapt(clock, part("loops.evaluation_loop"), logs)
 
 
 def require_adapted(trainer: Any, _: type) -> None:
-    is_automatic = trainer.lightning_module.automatic_optimization
-    running = ("_AutomaticOptimization.run", "_AutomaticOptimization._make_closure") if is_automatic else ()
-    loading = "_DataConnector._prepare_dataloader", "_TrainingEpochLoop.on_run_start"
-    for target in (*(running or ["_ManualOptimization.run"]), *loading):
-        require_called("lightning", target)
+    loop = "_TrainingEpochLoop"
+    targets = "_DataConnector._prepare_dataloader", f"{loop}.on_run_start", f"{loop}.advance", "_build_kwargs"
+    require_called("lightning", *targets)
+    if trainer.lightning_module.automatic_optimization:
+        require_called("lightning", "_make_closure")
 
 
 def _replace_ddp(strategies: Any) -> None:
@@ -69,123 +70,154 @@ def _replace_ddp(strategies: Any) -> None:
         set_up(strategy, trainer)
 
 
-def _place_of(trainer: Any) -> tuple[int, int]:
-    options = trainer.distributed_sampler_kwargs or {}
-    return options.get("rank", 0), options.get("num_replicas", 1)
+def _follow_fits(clock: Clock, fits: Any, trainer_class: Any, fit_loop: type) -> None:
+    @around(trainer_class, "_run")
+    def _(run: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
+        if trainer.state.fn == "fit":
+            fits[trainer] = Fit(clock, trainer, ckpt_path, options.get("weights_only"), fits.get(trainer))
+        return run(trainer, model, ckpt_path, **options)
+
+    # Until the loop runs, the script sees its own accumulation, from which it may compute a learning rate.
+    @around(fit_loop, "run")
+    def _(run: Callable[[Any], None], loop: Any) -> None:
+        trainer, size = loop.trainer, fits[loop.trainer].size()
+        if size is None:
+            return run(loop)
+        with clock.run.in_a_trainer(size), patch.object(trainer, "accumulate_grad_batches", size.micro_batches):
+            run(loop)
+
+    def estimate(stock: Callable[[Any], float], trainer: Any) -> float:
+        if trainer not in fits:
+            return stock(trainer)
+        # A script that steps its optimizers itself counts this rank's batches.
+        size = fits[trainer].size()
+        with patch.object(trainer, "accumulate_grad_batches", size.micro_batches if size else place_of(trainer)[1]):
+            return stock(trainer)
+
+    name = "estimated_stepping_batches"
+    replace(trainer_class, name, property(wrapping(getattr(trainer_class, name).fget, estimate)))
+
+    @around(fit_loop, "setup_data")
+    def _(set_up: Callable[[Any], None], loop: Any) -> None:
+        set_up(loop)
+        if loop.trainer in fits:
+            fits[loop.trainer].open_loaders()
 
 
-def _mark_and_scale(clock: Clock, automatic: Any, manual: Any) -> None:
-    def run_marked(run: Callable[..., Any], loop: Any, *args: Any) -> Any:
-        dealer = _data.get(loop.trainer, _Data()).dealer
-        if dealer is not None and dealer.ends_with_filler and loop.trainer.is_last_batch:
-            clock.expect_filler(clock.next_wave)
-        with clock.marked():
-            return run(loop, *args)
-
-    around(automatic._AutomaticOptimization, "run", is_checked=True)(run_marked)
-    around(manual._ManualOptimization, "run", is_checked=True)(run_marked)
-
-    @around(automatic._AutomaticOptimization, "_make_closure", is_checked=True)
-    def _(make: Callable[..., Any], loop: Any, *args: Any) -> Any:
-        closure, trainer, ranks = make(loop, *args), loop.trainer, _place_of(loop.trainer)[1]
-        if closure._backward_fn is None or not scaling.take_over(named_units(trainer.lightning_module), ranks):
-            return closure
-
-        def divided_step(step: Callable[[], Any]) -> Any:
-            loop.output_result_cls = _result_divided_by(ranks, automatic.ClosureResult)
-            try:
-                return step()
-            finally:
-                del loop.output_result_cls
-
-        def divided_backward(backward: Callable[[Any], None], loss: Any) -> None:
-            with scaling.losses_are_divided():
-                backward(loss)
-
-        closure._step_fn = wrapping(closure._step_fn, divided_step)
-        closure._backward_fn = wrapping(closure._backward_fn, divided_backward)
-        return closure
-
-
-@functools.cache
-def _result_divided_by(ranks: int, base: Any) -> type:
-    class Result(base):
-        @classmethod
-        def from_training_step_output(cls, output: Any, normalize: int = 1) -> Any:
-            result = base.from_training_step_output(output, normalize * ranks)
-            if result.loss is not None:
-                result.loss *= ranks  # Callbacks see this one.
-            return result
-
-    return Result
-
-
-def _deal(clock: Clock, data_connector: Any, epoch_loop: Any) -> None:
+def _deal(clock: Clock, fits: Any, data_connector: Any, checkpoint_connector: Any) -> None:
     @around(data_connector._DataConnector, "_prepare_dataloader", is_checked=True)
     def _(prepare: Callable[..., Any], connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
-        trainer = connector.trainer
-        is_ours = (
-            mode == "train" and trainer._accelerator_connector.use_distributed_sampler and dealing.can_deal(loader)
-        )
-        if not is_ours or isinstance(loader.sampler, DistributedSampler):
-            return prepare(connector, loader, shuffle=shuffle, mode=mode)
-        own = copy.copy(dealing.as_map_style(loader))
-        # On several ranks Lightning shuffles these in this way, so a step has the samples that it would have had.
-        is_plain = (
-            isinstance(loader.sampler, RandomSampler | SequentialSampler) and type(loader.batch_sampler) is BatchSampler
-        )
-        if is_plain:
-            order: DistributedSampler[int] = DistributedSampler(
-                loader.dataset, 1, 0, shuffle=not trainer.overfit_batches
-            )
-            replace_batch_sampler(own, BatchSampler(order, loader.batch_size, loader.drop_last))
-        dealer = _data.setdefault(trainer, _Data()).dealer = dealing.deal(own, clock, *_place_of(trainer))
-        dealer.seed_attribute = "seed" if is_plain else None
-        return own
+        trainer, own = connector.trainer, None
+        if trainer.state.fn == "fit" and mode == "train":
+            own = fits[trainer].deal(loader)
+        elif trainer.state.fn == "fit":
+            own = lightning_validation.prepare(clock, trainer, loader, place_of(trainer))
+        return prepare(connector, loader, shuffle=shuffle, mode=mode) if own is None else own
 
-    @around(epoch_loop._TrainingEpochLoop, "on_run_start", is_checked=True)
-    def _(start: Callable[..., None], loop: Any, fetcher: Any) -> None:
-        data = _data.get(loop.trainer, _Data())
-        if data.dealer is not None:
-            done, epoch = loop.batch_progress.current.ready, loop.trainer.fit_loop.epoch_progress.current.processed
-            if data.resumed_epoch is not None:
-                data.epochs_behind = epoch - data.resumed_epoch - (0 if done else 1)
-            data.dealer.set_epoch(epoch - data.epochs_behind)
-            data.dealer.waves_to_skip = 0  # An epoch that was resumed at its end never reads its loader.
-            if data.resumed_epoch is not None or loop.restarting:
-                # Lightning would go on from the epoch's first batch, and may have begun to read another epoch.
-                data.dealer.waves_to_skip, data.resumed_epoch = done, None
-                iter(fetcher)
-        start(loop, fetcher)
-
-
-def _keep_place_in_data(checkpoint_connector: Any) -> None:
     @around(checkpoint_connector._CheckpointConnector, "dump_checkpoint")
     def _(dump: Callable[..., dict[str, Any]], connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint, trainer = dump(connector, *args, **kwargs), connector.trainer
-        dealer = _data.get(trainer, _Data()).dealer
-        epoch = None if dealer is None else dealer.epoch
-        return checkpoint | {KEY: {"version": VERSION, "ranks": _place_of(trainer)[1], "epoch": epoch}}
+        fit = fits.get(connector.trainer)
+        return dump(connector, *args, **kwargs) | (fit.saved() if fit else {})
 
     @around(checkpoint_connector._CheckpointConnector, "restore_loops")
     def _(restore: Callable[[Any], None], connector: Any) -> None:
-        checkpoint, trainer = connector._loaded_checkpoint, connector.trainer
-        if KEY in checkpoint and "loops" in checkpoint and trainer.state.fn == "fit":
-            saved = checkpoint[KEY]
-            if saved["version"] != VERSION:
-                raise RuntimeError(
-                    f"isoshard: the checkpoint's '{KEY}' has version {saved['version']}. Upgrade isoshard."
-                )
-            _data.setdefault(trainer, _Data()).resumed_epoch = saved["epoch"]
-            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-            _recount(progress, saved["ranks"], _place_of(trainer)[1])
+        if connector.trainer.state.fn == "fit" and "loops" in connector._loaded_checkpoint:
+            fits[connector.trainer].resume(connector._loaded_checkpoint)
         restore(connector)
 
 
-def _recount(progress: dict[str, Any], saved_ranks: int, ranks: int) -> None:
-    """Lightning counts one rank's batches, and the same data makes another number of them on another rank count."""
-    ready = progress["current"]["ready"]
-    if saved_ranks != ranks:
-        change = -(-ready * saved_ranks // ranks) - ready
-        for span in ("current", "total"):
-            progress[span] = {stage: max(0, count + change) for stage, count in progress[span].items()}
+class _Turn:
+    """One turn of an epoch's loop. Lightning takes it for its fetcher."""
+
+    def __init__(self, clock: Clock, fit: Fit, logs: Logs, loop: Any, fetcher: Any) -> None:
+        self._clock, self._fit, self._logs, self._loop, self._fetcher = clock, fit, logs, loop, fetcher
+        self._is_automatic = loop.trainer.lightning_module.automatic_optimization
+        self.micro_batch = ExitStack()  # From before the batch is moved to its device until its backward has ended.
+        self.wave = range(0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def __next__(self) -> Any:
+        loop, clock, progress = self._loop, self._clock, self._loop.batch_progress
+        self.wave = self._fit.wave_at(progress.current.ready)
+        # The counters then stand as before the wave's last batch, on every rank.
+        if not loop._should_check_val_epoch():
+            progress.increment_by(max(0, len(self.wave) - 1))
+        while progress.current.ready < self.wave.stop - 1:
+            progress.increment_by(1)
+            if loop._should_check_val_fx(self._fetcher):  # The weights are the same all through a step.
+                loop.on_advance_end(self._fetcher)
+                if loop.done:
+                    raise StopIteration
+        self._fetcher.fetched += max(0, len(self.wave) - 1)
+        batch = next(self._fetcher)
+        rank, ranks = place_of(loop.trainer)
+        if rank >= len(self.wave):
+            clock.expect_filler(clock.next_wave)
+        clock.findings.add(*[_UNEVEN_EPOCH] * (len(self.wave) < ranks and not self._is_automatic))
+        self.micro_batch.enter_context(clock.marked())
+        self.micro_batch.enter_context(self._logs.holding())
+        return batch
+
+    def build_kwargs(self, build: Callable[..., Any], kwargs: Any, batch: Any, _: int) -> Any:
+        """A script that steps its optimizers itself counts this rank's batches, as in stock."""
+        rank, ranks = place_of(self._loop.trainer)
+        index = self.wave[rank % len(self.wave)] if self._is_automatic else self.wave.start // ranks
+        return build(kwargs, batch, index)
+
+    def optimize(self, run: Callable[..., Any], *args: Any) -> Any:
+        try:
+            output = run(*args)
+        finally:
+            self.micro_batch.close()
+        self._logs.join(self._clock.run, self._loop._results, self.wave)
+        return output
+
+    def make_closure(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, _: int) -> Any:
+        trainer = self._loop.trainer
+        closure = make(kwargs, optimizer, self.wave.start)  # It clears the gradients at a step's first index.
+        if not scaling.take_over(named_units(trainer.lightning_module), place_of(trainer)[1]):
+            cause = "the model has a gradient divide factor of its own, or is wrapped on other ranks than Lightning's"
+            self._clock.object_to(cause, "Leave the factor unset, and wrap on the data-parallel ranks.")
+
+        def run(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.micro_batch, scaling.losses_are_divided():
+                return closure(*args, **kwargs)
+
+        closure.closure = wrapping(closure.closure, run)
+        return closure
+
+    def end_batch(self, hook: Callable[..., None], *args: Any) -> None:
+        module = self._loop.trainer.lightning_module
+        tensors = [*module.parameters(), *module.buffers()]
+        before = [*map(version_of, tensors)]
+        hook(*args)
+        self._clock.findings.add(*[_CHANGES_IN_A_HOOK] * (before != [*map(version_of, tensors)]))
+
+
+def _run_waves(clock: Clock, fits: Any, logs: Logs, epoch_loop: type) -> None:
+    @around(epoch_loop, "on_run_start", is_checked=True)
+    def _(start: Callable[..., None], loop: Any, fetcher: Any) -> None:
+        fits[loop.trainer].begin_epoch(loop)
+        batches = fetcher.combined_loader._iterator
+        start(loop, fetcher)
+        if fetcher.combined_loader._iterator is batches:  # It has the pass that it began when it set the data up.
+            iter(fetcher).fetched += loop.batch_progress.current.ready
+
+    @around(epoch_loop, "advance", is_checked=True)
+    def _(advance: Callable[..., None], loop: Any, fetcher: Any) -> None:
+        if type(fetcher).__name__ == "_DataLoaderIterDataFetcher":
+            raise RuntimeError(
+                "isoshard: training_step takes dataloader_iter, so nothing shows where its micro-batches begin. In "
+                "reproducible mode, give it a batch."
+            )
+        turn, module = _Turn(clock, fits[loop.trainer], logs, loop, fetcher), loop.trainer.lightning_module
+        methods = [(loop, "_build_kwargs", turn.build_kwargs), (loop.manual_optimization, "run", turn.optimize)]
+        methods += [(loop.automatic_optimization, "run", turn.optimize)]
+        methods += [(loop.automatic_optimization, "_make_closure", turn.make_closure)]
+        methods += [(module, "on_train_batch_end", turn.end_batch)] * is_overridden(module, "on_train_batch_end")
+        with ExitStack() as settings, turn.micro_batch:
+            for owner, name, replacement in methods:
+                settings.enter_context(on_instance(owner, name, replacement))
+            advance(loop, turn)

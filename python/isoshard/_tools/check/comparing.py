@@ -79,10 +79,18 @@ def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
     lifted: dict[str, str] = {}
     print(f"isoshard: {_WRITES}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="isoshard-check-") as folder:
-        for index, ranks in enumerate(counts):
+
+        def run_on(ranks: int, options: list[str]) -> Run:
+            print(f"isoshard: running {counted(steps, 'step')} on {counted(ranks, 'rank')}.", file=sys.stderr)
+            return launch([command[0], *options, *command[1:]], ranks, steps, Path(tempfile.mkdtemp(dir=folder), "run"))
+
+        # Under a trainer, every run gets the micro-batches of the largest.
+        largest = run_on(max(counts), [])
+        size = largest.steps[0]["trainers_size"] if largest.steps else None
+        for index, ranks in enumerate([largest.ranks] if largest.refusal else counts):
+            is_done = ranks == largest.ranks and all(each is not largest for each in runs)
+            runs.append(run := largest if is_done else run_on(ranks, [f"--micro-batches={size}"] * bool(size)))
             on_ranks = f"on {counted(ranks, 'rank')}"
-            print(f"isoshard: running {counted(steps, 'step')} {on_ranks}.", file=sys.stderr, flush=True)
-            runs.append(run := launch(command, ranks, steps, Path(folder, str(index))))
             lifted |= run.lifted if ranks > 1 else {}  # One rank is never stopped for those.
             if run.refusal is not None:
                 return Outcome(False, [ranks], f"The run {on_ranks} was refused:", run.refusal, "refused")

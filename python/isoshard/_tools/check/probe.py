@@ -142,13 +142,14 @@ class _Probe:
     def before_gradients_change(self) -> None: ...
 
     def _note_step(self, optimizer: Optimizer, micro_batches: int) -> None:
+        run = self._clock.run
         buffers: dict[str, list[int]] = {}
         for name, buffer in _saved_buffers():
             whole = buffer.full_tensor() if isinstance(buffer, DTensor) else buffer
             buffers.setdefault(name, []).append(_C.fingerprint(whole.detach().to_dense().contiguous()))
         self._notes.append(
-            {"step": self._clock.run.step - 1, "micro_batches": micro_batches, "rates": [], "buffers": buffers}
-            | {"has_generated": self._has_generated}
+            {"step": run.step - 1, "micro_batches": micro_batches, "rates": [], "buffers": buffers}
+            | {"has_generated": self._has_generated, "trainers_size": run.size.micro_batches if run.size else None}
         )
         self._has_generated, self._updated = False, set()
         self._write_notes()

@@ -161,6 +161,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     script = str(arguments.script) if arguments.is_module else arguments.script
     switch = {"seed": arguments.seed or 0, "fan_in": arguments.fan_in or (), "allow": arguments.allow}
+    switch["micro_batches"] = arguments.micro_batches
     try:
         run_script(script, arguments.arguments, switch if arguments.reproducible else None)
     except RuntimeError as error:
@@ -175,6 +176,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     options = ["--reproducible", f"--seed={arguments.seed or 0}", *(f"--allow={name}" for name in ALLOWANCES)]
     options += [] if arguments.fan_in is None else [f"--fan-in={','.join(map(str, arguments.fan_in))}"]
+    options += [] if arguments.micro_batches is None else [f"--micro-batches={arguments.micro_batches}"]
     command = ["run", *options, *["-m"] * arguments.is_module, str(arguments.script), *arguments.arguments]
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # That ends the ranks too.
     try:

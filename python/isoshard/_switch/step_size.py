@@ -1,0 +1,48 @@
+"""M, the number of micro-batches in a step. It belongs to the run, and not to its number of ranks."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+GIVEN = "from --micro-batches"
+
+
+@dataclass(frozen=True)
+class StepSize:
+    micro_batches: int
+    # How the run was started. A resume needs these to tell a wish for another M from another number of ranks.
+    accumulation: int
+    ranks: int
+    origin: str = ""
+
+    @property
+    def turns(self) -> int:
+        """The micro-batches that each rank runs in a step, fillers included."""
+        return -(-self.micro_batches // self.ranks)
+
+    @property
+    def saved(self) -> dict[str, int]:
+        return {"micro_batches": self.micro_batches, "accumulation": self.accumulation, "ranks": self.ranks}
+
+
+def choose(given: int | None, accumulation: int, ranks: int, saved: dict[str, Any] | None) -> StepSize:
+    """`accumulation` is the script's, and `saved` is from the checkpoint that it resumes."""
+    if given is not None:
+        return StepSize(given, accumulation, ranks, GIVEN)
+    if saved and (accumulation == saved["accumulation"] or accumulation * ranks == saved["micro_batches"]):
+        return StepSize(saved["micro_batches"], accumulation, ranks, "from the checkpoint")
+    if saved and ranks != saved["ranks"]:
+        raise RuntimeError(
+            f"isoshard: the checkpoint's steps have {saved['micro_batches']} micro-batches, from an accumulation of "
+            f"{saved['accumulation']} on {saved['ranks']} ranks. Now the script asks for {accumulation} on {ranks}. "
+            f"Pass --micro-batches {saved['micro_batches']} to go on with that run, or another number to change it."
+        )
+    return StepSize(accumulation * ranks, accumulation, ranks, "the accumulation times the ranks")
+
+
+def announce(micro_batches: int, origin: str) -> None:
+    """Runs with another M are other runs, and nothing else would show that."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"isoshard: micro-batches in a step, over all ranks: {micro_batches} ({origin})", file=sys.stderr)

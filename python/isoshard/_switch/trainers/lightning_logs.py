@@ -1,0 +1,78 @@
+"""Makes what a Lightning module logs in its micro-batches one rank's, since schedules and callbacks may follow it."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._torch.patching import around
+from ..run import Run
+
+
+class _Logged(NamedTuple):
+    key: str
+    value: Any
+    batch_size: int
+    meta: Any  # Its options, in case another rank has never logged it.
+
+
+class Logs:
+    def __init__(self, result: Any) -> None:
+        self._metric_class = result._ResultMetric
+        self.is_alone = False  # Whether sync_dist is left out.
+        self._is_holding = False
+        self._held: list[_Logged] = []
+        around(result._ResultCollection, "log")(self._log)
+        around(result._ResultCollection, "update_metrics")(self._update)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        before, self._is_holding = self._is_holding, True
+        try:
+            yield
+        finally:
+            self._is_holding = before
+
+    def join(self, run: Run, results: Any, wave: range, is_shared: bool = True) -> None:
+        """Collective. Adds the wave's values in the order of its batches, and leaves fillers out."""
+        own, self._held = [each._replace(value=each.value.item()) for each in self._held], []
+        messages = run.share(pickle.dumps(own), "Lightning's logs") if is_shared else [pickle.dumps(own)]
+        by_key = defaultdict(list)
+        for logged in (each for message in messages[: len(wave)] for each in pickle.loads(message)):
+            by_key[logged.key].append(logged)
+        for key, values in by_key.items():
+            if key not in results:
+                results[key] = self._metric_class(values[0].meta, True)
+            _add(results[key], values)
+
+    def _log(self, log: Callable[..., None], *args: Any, **options: Any) -> None:
+        if self._is_holding or self.is_alone:
+            options = {name: value for name, value in options.items() if not name.startswith("sync_dist")}
+        log(*args, **options)
+
+    def _update(self, update: Callable[..., None], results: Any, key: str, value: Any, batch_size: int) -> None:
+        if self._is_holding and isinstance(value, Tensor):
+            self._held.append(_Logged(key, value, batch_size, results[key].meta))
+        else:
+            update(results, key, value, batch_size)
+
+
+def _add(metric: Any, values: list[_Logged]) -> None:
+    """In fp64 and one by one, so that a wave's size does not show. Lightning's own update is too slow for all ranks."""
+    meta, total, count = metric.meta, metric.value.item(), getattr(metric, "cumulated_batch_size", 0)
+    metric.forward(torch.tensor(values[-1].value, device=metric.value.device), values[-1].batch_size)
+    metric.has_reset = False
+    if not meta.on_epoch:
+        return
+    for each in values:
+        if meta.is_mean_reduction or meta.is_sum_reduction:
+            total += each.value * (each.batch_size if meta.is_mean_reduction else 1)
+        else:
+            total = (max if meta.is_max_reduction else min)(total, each.value)
+    metric.value = metric.value.new_tensor(total, dtype=torch.float64)
+    if meta.is_mean_reduction:
+        metric.cumulated_batch_size = count + sum(each.batch_size for each in values)
