@@ -9,7 +9,7 @@ from .findings import Finding, Findings
 from .generators import Draws
 from .intake import DEAL_IT
 from .run import Run
-from .unmarked import MARK_THEM
+from .unmarked import DRAWS_BETWEEN_STEPS
 
 _PURPOSE = "the checks before an optimizer's step, in reproducible mode"
 _SEED_ALIKE = "Give all ranks the same seed: isoshard gives each micro-batch its own random numbers."
@@ -84,9 +84,7 @@ def _compare(first: Report, others: list[Report]) -> Iterator[Finding]:
     ):
         yield _SEEDED_APART
     elif any(other.begins_unseeded and "before" in other.draws for other in others):
-        cause = "the script draws random numbers between steps, which may be for the step or for one micro-batch"
-        fix = f"{MARK_THEM} Draw those for a whole step from a torch.Generator of your own."
-        yield Finding(cause, fix, allow="step-draws")
+        yield DRAWS_BETWEEN_STEPS
     is_constant = len(first.inputs) > 1 and len(set(first.inputs)) == 1
     if first.inputs and not is_constant and all(other.inputs[:1] == first.inputs[:1] for other in others):
         cause = "all ranks give the model the same inputs, so they may be training on the same samples"

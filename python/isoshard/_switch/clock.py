@@ -73,6 +73,7 @@ class _Step:
     count: int = 0  # Of all ranks, once it is checked.
     short_wave: int | None = None  # One in which some ranks have fillers.
     filler_wave: int | None = None
+    began_with_a_draw: bool = False  # Between its first batch and that one's forward. Only a first step looks.
     forwards_without_graph: int = 0
     penalties: int = 0  # Backwards that have reached a shard directly.
     evidence: Evidence = field(default_factory=Evidence)
@@ -445,6 +446,9 @@ class Clock:
         self.findings.add(*found, *step.evidence.findings(draws, self._intake))
         if self._generators.are_seeded_for_data and self._generators.has_drawn_since_lending():
             self.findings.add(unmarked.DRAWS_AHEAD)
+        if self._generators.are_seeded_for_data and step.began_with_a_draw:
+            # The next step's batch has been read, so there the same draw comes between the steps.
+            self.findings.add(unmarked.DRAWS_BETWEEN_STEPS)
         report = step.evidence.report(draws, {"rates": rates, **facts}, self.buffers.last_k)
         step.count, count_of_k = agreement.meet(self.run, self.findings, report)
         self.findings.require_none(self.run.ranks)
@@ -510,6 +514,8 @@ class Clock:
         self.follow(unit)
         sources = self._intake.take()
         was_seeded = self._generators.are_seeded_for_data
+        if was_seeded and not self.has_trained:
+            self._step.began_with_a_draw = self._generators.has_drawn_since_lending()
         is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
         if self._step.short_wave is not None and self._step.short_wave < self.next_wave:
             self.findings.add(_AFTER_A_SHORT_WAVE)

@@ -35,6 +35,11 @@ DRAWS_AHEAD = Finding(
     "Turn its prefetcher off, or draw them in the dataset or the collator.",
     allow="draws",
 )
+DRAWS_BETWEEN_STEPS = Finding(
+    "the script draws random numbers between steps, which may be for the step or for one micro-batch",
+    f"{MARK_THEM} Draw those for a whole step from a torch.Generator of your own.",
+    allow="step-draws",
+)
 DRAWS_AFTER_SKIPPING = Finding(
     "after a resume, the script skips batches and then draws random numbers, which were seeded for a skipped batch",
     "Draw those for a whole step from a torch.Generator of your own, or resume at the end of an epoch.",

@@ -3,7 +3,7 @@
 A habit is a name with the arguments that it gives the trainer. Some change the script instead, and have none.
 """
 
-import functools
+import collections
 import itertools
 import logging
 import os
@@ -83,7 +83,7 @@ LIGHTNING = {
     "one cycle": {},
     **{name: {} for name in ("sharded", "shuffled", "weighted", "stream", "two loaders", "the shorter", "the longer")},
     **{name: {} for name in ("dropout", "own generator", "batch norm", "plateau", "training plateau", "collecting")},
-    **{name: {} for name in ("torchmetrics", "by index", "augmenting", "a list", "two validations")},
+    **{name: {} for name in ("torchmetrics", "by index", "augmenting", "no loader", "two validations")},
     # These are refused.
     "synchronised norms": {"sync_batchnorm": True},
     "averaging in a hook": {},
@@ -199,6 +199,7 @@ def with_trainer(habits, accumulation, folder, resume):
     given = {"learning_rate": 0.05, "optim": "sgd", "max_grad_norm": 0, "num_train_epochs": 2, "save_steps": 1}
     given |= {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": accumulation, "use_cpu": True}
     given |= {"disable_tqdm": True, "dataloader_pin_memory": False} | arguments_of(TRAINER, habits)
+    given |= {} if dist.is_initialized() else {"fsdp": None, "fsdp_config": None}
     arguments, seen = transformers.TrainingArguments(folder, **given), []
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 10, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -237,8 +238,8 @@ def with_lightning(habits, accumulation, folder, resume):
                 torch.distributed.fsdp.fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
 
         def train_dataloader(self):
-            if "a list" in habits:
-                return list(loader_of([]))
+            if "no loader" in habits:
+                return collections.deque(loader_of([]))
             mode = {"two loaders": "max_size_cycle", "the shorter": "min_size", "the longer": "max_size"}
             if (name := next(filter(mode.get, habits), None)) is None:
                 return loader_of(habits)
