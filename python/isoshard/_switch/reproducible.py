@@ -19,6 +19,7 @@ from . import (
     compiling,
     ddp,
     loaders,
+    optimizer_states,
     pipelines,
     resuming,
     seeding,
@@ -73,6 +74,7 @@ def _install(clock: Clock) -> None:
     loaders.watch(clock)
     steps.watch(clock, [compiling.specialize_on_every_input(), pipelines.watch(clock), trainers.require_adapted])
     resuming.watch(clock)
+    optimizer_states.allow_missing()
     trainers.adapt_to_reproducible_mode(clock)
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed.checkpoint import default_planner
 from torch.optim import Optimizer
 
 from .._torch.patching import around
@@ -36,12 +35,6 @@ def watch(clock: Clock) -> None:
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
             clock.run.saved_size = saved.get("size")
             clock.pass_seeds.resume(saved.get("passes", []))
-
-    @around(default_planner, "create_default_local_load_plan")
-    def _(create_plan: Callable[..., Any], state_dict: dict[str, Any], metadata: Any, *args: Any, **kwargs: Any) -> Any:
-        """A distributed checkpoint from outside reproducible mode has no such key."""
-        kept = {k: v for k, v in state_dict.items() if not str(k).endswith(KEY) or k in metadata.state_dict_metadata}
-        return create_plan(kept, metadata, *args, **kwargs)
 
 
 def _read(text: str) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from torch.distributed import _composable_state
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import filesystem as dcp_filesystem
 from torch.distributed.checkpoint import metadata as dcp_metadata
+from torch.distributed.checkpoint import state_dict as dcp_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init, _fsdp_state
 from torch.distributed.tensor import DTensor, Placement, _redistribute
@@ -533,6 +534,9 @@ INDEX_CLASSES: dict[str, type] = {
     **({} if hasattr(dcp_metadata.TensorProperties, "strides") else {"TensorProperties": _WithoutStrides}),
     "_StorageInfo": dcp_filesystem._StorageInfo,
 }
+
+
+LOAD_OPTIMIZER_STATES = dcp_state_dict, "_load_optim_state_dict"
 
 
 def empty_index() -> Any:

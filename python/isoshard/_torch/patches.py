@@ -72,8 +72,9 @@ _UNDER_THE_SWITCH = {
     "ProcessGroup.allreduce ProcessGroup.*gather*": "Finds a loss that uses other ranks' micro-batches",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
     "_BaseDataLoaderIter.* _MapDatasetFetcher.fetch DistributedSampler.set_epoch": "Seeds each batch, and deals it",
-    "Optimizer.state_dict Optimizer.load_state_dict default_planner.create_default_local_load_plan": (
-        "Keeps the run's seed and step in checkpoints"
+    "Optimizer.state_dict Optimizer.load_state_dict": "Keeps the run's seed and step in checkpoints",
+    "default_planner.create_default_local_load_plan state_dict._load_optim_state_dict": (
+        "Loads an optimizer in which some parameters never had a gradient"
     ),
     "clip_grad_norm_ _get_total_norm Muon.step adam._fused_adam sgd._fused_sgd adagrad._fused_adagrad "
     "aten.sum aten.mean aten.var aten.std aten.*norm aten.dot aten.mv aten.*mm": (

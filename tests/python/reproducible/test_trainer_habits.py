@@ -1,6 +1,5 @@
 """Trainers with drawn options, held to the contract: change only the number of ranks, and the run is one rank's."""
 
-import inspect
 import itertools
 import random
 import time

@@ -3,7 +3,7 @@
 A habit is a name with the arguments that it gives the trainer. Some change the script instead, and have none.
 """
 
-import collections
+import copy
 import itertools
 import logging
 import os
@@ -83,7 +83,7 @@ LIGHTNING = {
     "one cycle": {},
     **{name: {} for name in ("sharded", "shuffled", "weighted", "stream", "two loaders", "the shorter", "the longer")},
     **{name: {} for name in ("dropout", "own generator", "batch norm", "plateau", "training plateau", "collecting")},
-    **{name: {} for name in ("torchmetrics", "by index", "augmenting", "no loader", "two validations")},
+    **{name: {} for name in ("torchmetrics", "by index", "augmenting", "no loader", "two validations", "spare layer")},
     # These are refused.
     "synchronised norms": {"sync_batchnorm": True},
     "averaging in a hook": {},
@@ -128,6 +128,17 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.rows)
+
+
+class Batches:
+    def __init__(self, loader):
+        self.batches = list(loader)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(copy.deepcopy(self.batches))
 
 
 class Collator:
@@ -230,6 +241,8 @@ def with_lightning(habits, accumulation, folder, resume):
         def __init__(self):
             super().__init__()
             self.network, self.losses = Network(habits), []
+            if "spare layer" in habits:
+                self.network.spare = nn.Linear(2, 2)
             self.mean = torchmetrics.MeanMetric() if "torchmetrics" in habits else None
             self.register_buffer("average", torch.zeros(()))
 
@@ -239,7 +252,7 @@ def with_lightning(habits, accumulation, folder, resume):
 
         def train_dataloader(self):
             if "no loader" in habits:
-                return collections.deque(loader_of([]))
+                return Batches(loader_of([]))
             mode = {"two loaders": "max_size_cycle", "the shorter": "min_size", "the longer": "max_size"}
             if (name := next(filter(mode.get, habits), None)) is None:
                 return loader_of(habits)
