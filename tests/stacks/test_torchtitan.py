@@ -28,14 +28,14 @@ def output_of():
 
 @pytest.fixture
 def train(output_of, tmp_path):
-    def run(ranks, on_isoshard, resume_from=None, **options):
+    def run(ranks, on_isoshard, resume_from=None, switch=(), **options):
         """Returns the losses and norms of every rank, and the run's folder."""
         (folder := tmp_path / str(next(_numbers))).mkdir()
-        (folder / "options.json").write_text(json.dumps(options))
+        (folder / "options.json").write_text(json.dumps(options | {"is_switched": bool(switch)}))
         if resume_from is not None:
             shutil.copytree(resume_from / "checkpoint/step-2", folder / "checkpoint/step-2")
         command = "-m", "torchtitan.train", "--module", "titan.recipes", "--config", "from_options"
-        output_of(*("isoshard", "run") * on_isoshard, *command, "--output-dir", folder, ranks=ranks)
+        output_of(*("isoshard", "run") * on_isoshard, *switch, *command, "--output-dir", folder, ranks=ranks)
         lines = [line for path in sorted(folder.glob("metrics-*")) for line in path.read_text().splitlines()]
         records = list(map(json.loads, lines))
         assert {record.pop("is_on_isoshard", on_isoshard) for record in records} == {on_isoshard}
@@ -119,3 +119,32 @@ def test_a_resumed_run_goes_on_as_the_first_did(train, ranks, options, is_saved_
     first, folder = train(ranks, is_saved_by_isoshard, saves=True, **options)
     resumed, _ = train(ranks, True, folder, saves=True, **options)
     assert resumed and resumed == [record for record in first if record["step"] > 2]
+
+
+@pytest.fixture
+def own_loader(tmp_path):
+    texts = [{"text": f"{number} squared is {number**2}." * (1 + number % 3)} for number in range(40)]
+    (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    return {"model": "llama", "layers": 2, "texts": str(tmp_path / "texts.jsonl")}
+
+
+def hashes_in(records):
+    return {(record["step"], record["weights"]) for record in records if "weights" in record}
+
+
+@pytest.mark.slow
+def test_the_switch_gives_one_hash_on_any_ranks_and_across_a_resume(train, own_loader):
+    switch = ["--reproducible", "--micro-batches=4"]
+    runs = [train(ranks, True, switch=switch, saves=True, **own_loader) for ranks in (1, 2, 3)]
+    expected = hashes_in(runs[0][0])
+    assert len({weights for _, weights in expected}) == 4 and all(hashes_in(each) == expected for each, _ in runs)
+    resumed, _ = train(2, True, runs[2][1], switch=["--reproducible"], saves=True, **own_loader)
+    assert hashes_in(resumed) == {(step, weights) for step, weights in expected if step > 2}
+
+
+@pytest.mark.slow
+def test_under_the_switch_ranks_learn_what_one_stock_rank_does(train, own_loader):
+    ours = train(2, True, switch=["--reproducible"], micro_batches=3, **own_loader)[0]
+    stock = train(1, False, micro_batches=3, **own_loader)[0]
+    ours, stock = ([(each["loss"], each["norm"]) for each in run if "norm" in each][:4] for run in (ours, stock))
+    assert ours == [pytest.approx(each, rel=1e-4) for each in stock]

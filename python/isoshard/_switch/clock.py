@@ -41,7 +41,7 @@ _READ_FOR_ONE_RANK = Finding(
     allow="loader",
 )
 _OWN_STATISTICS = Finding(
-    "batch norm runs in training mode on each rank's own batches, outside a step, as in update_bn",
+    "batch norm runs in training mode outside a micro-batch, as in update_bn or a validation",
     "Call model.eval() for a validation. To compute new statistics, give every rank all the batches.",
     allow="buffers",
 )
@@ -105,6 +105,7 @@ class Clock:
         self._current: _MicroBatch | None = None
         self._calls = _Calls()
         self._generators, self._intake, self.buffers = Generators(run), Intake(), Buffers()
+        self._run_without_graph = weakref.WeakSet[Unit]()  # Between a batch and its forward, in the first step.
         self._lender: Pass | None = None  # Whose batch the generators were last seeded for.
         self._evaluations = weakref.WeakKeyDictionary[Unit, _Evaluation]()  # Begun since the last backward.
 
@@ -583,6 +584,10 @@ class Clock:
         current, k = self._current, self._k_of(self.next_wave)
         if self._generators.are_seeded_for_data:
             self.buffers.before_forward(unit.model.root, k, overlaps=False)
+            if not self.steps_seen:
+                self._run_without_graph.add(unit)
+            elif unit not in self._run_without_graph and has_training_norms(unit.model.root):
+                self.findings.add(_OWN_STATISTICS)  # It is no part of every micro-batch.
         elif current is not None:
             self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
         elif any(source.is_divided for source in self._intake.waiting) and has_training_norms(unit.model.root):

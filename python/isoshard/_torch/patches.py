@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 # The releases that the patches have been tested on.
-TESTED = {"torch": "2.11, 2.16", "accelerate": "1.16.0", "transformers": "5.27.1", "lightning": "2.6.6"}
+TESTED = {
+    "torch": "2.11, 2.16",
+    "accelerate": "1.16.0",
+    "transformers": "5.27.1",
+    "lightning": "2.6.6",
+    "torchtitan": "0.4.0",
+}
 
 
 class Patch(NamedTuple):
@@ -132,5 +138,6 @@ PATCHES = [
     *_patches("reproducible mode", "accelerate", _OF_ACCELERATE),
     *_patches("reproducible mode", "transformers", _OF_TRANSFORMERS),
     *_patches("reproducible mode", "lightning", _OF_LIGHTNING),
+    Patch("reproducible mode", "torchtitan", "Trainer.__init__ Trainer.train", "Deals one rank's stream, and marks it"),
     *(patch for library, reasons in _FOR_A_CHECK.items() for patch in _patches("isoshard check", library, reasons)),
 ]

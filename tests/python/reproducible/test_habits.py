@@ -106,6 +106,9 @@ def test_a_resume_that_skips_batches_is_exact(cluster, habit, tmp_path):
 FOUND = {
     "a draw after skipping": Habits(count=2, data="distributed", draws="step", resumes_at=2),
     "a first draw after a batch": Habits(count=2, data="distributed early", draws="step"),
+    "statistics from a late validation": Habits(
+        count=2, data="distributed", validation="training mode", validates_late=True, models="batch norm"
+    ),
     "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
     "a shuffle after a stray forward": Habits(
         loop="micro_batches", data="global shuffle", validation="with graph in training mode"

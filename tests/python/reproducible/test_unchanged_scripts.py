@@ -54,6 +54,9 @@ def test_lightning_gives_one_result_on_any_ranks_and_after_a_resume(output_of, t
     # The resume is from what version 1 wrote.
     checkpoint = torch.load(first["folder"] / "step=1.ckpt" / "meta.pt", weights_only=False)
     checkpoint["isoshard_data"] = json.loads((DATA / "reproducible-v1.json").read_text())["isoshard_data"]
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    for span in ("current", "total"):  # It counted the batches of one of two ranks.
+        progress[span] = {stage: count - 6 for stage, count in progress[span].items()}
     torch.save(checkpoint, first["folder"] / "step=1.ckpt" / "meta.pt")
     assert_same_bits(script.run(3, "--resume", first["folder"] / "step=1.ckpt")["weights"], first["weights"])
 
@@ -146,7 +149,7 @@ def test_the_table_of_patches_has_every_one(output_of, tmp_path):
         [
             t
             for patch in PATCHES
-            if patch.when != "isoshard check"
+            if patch.when != "isoshard check" and patch.library != "torchtitan"
             for t in patch.targets.replace("<fill>", "*").split()
         ],
     )

@@ -71,8 +71,8 @@ def draw_whole(shard, name, *args, **kwargs):
     return shard.copy_(distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None))
 
 
-def install(fan_in):
-    for name in ("normal_", "uniform_"):
+def install(fan_in, draws_whole):
+    for name in ("normal_", "uniform_") if draws_whole else ():
         setattr(DTensor, name, functools.partialmethod(draw_whole, name))
     for module in [module for name, module in sys.modules.items() if name.startswith("torchtitan.")]:
         vars(module).update({name: value for name, value in _DEVICE.items() if name in vars(module)})

@@ -1,14 +1,16 @@
 """Torchtitan's own debug configurations, with random tokens for data and each metric written to a file."""
 
+import hashlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.sources import IndexedJsonlSource
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.validator import Validator
 from torchtitan.config import Configurable
@@ -29,13 +31,24 @@ MODELS = {
 TOKENS = 16
 
 
-class NoTokenizer(Configurable):
+class Letters(Configurable):
+    eos_id = 1
+
     @dataclass(kw_only=True, slots=True)
     class Config(Configurable.Config):
         pass
 
     def __init__(self, config, **_):
         pass
+
+    def encode(self, text, **_):
+        return [0, *text.encode(), self.eos_id]
+
+
+def reading(loader, path):
+    """Torchtitan's own loader and packing, on that file."""
+    texts = replace(loader.dataset.dataset, source=IndexedJsonlSource.Config(patterns=(path,)))
+    return replace(loader, dataset=replace(loader.dataset, dataset=texts), shuffle=True)
 
 
 class RandomTokens(BaseDataLoader):
@@ -80,6 +93,9 @@ class Recorder(MetricsProcessor):
         super().log(step, loss, largest_loss, norm, **more)
         is_ours = hasattr(self.model_parts[0], "_isoshard_unit")
         self._write(step=step, loss=loss, norm=norm, is_on_isoshard=is_ours)
+        if "texts" in options():
+            weights = (each.detach().full_tensor().numpy().tobytes() for each in self.model_parts[0].parameters())
+            self._write(step=step, weights=hashlib.sha256(b"".join(weights)).hexdigest())
 
     def log_validation(self, loss, step, **more):
         super().log_validation(loss, step, **more)
@@ -100,14 +116,15 @@ def output_folder():
 
 def from_options():
     given = options()
-    on_cpu.install(given.get("fan_in"))
+    on_cpu.install(given.get("fan_in"), draws_whole=not given.get("is_switched"))
     config = MODELS[given["model"]](TOKENS, parallelism=ParallelismConfig(**given.get("parallelism", {})))
     config.model.layers = config.model.layers[: given.get("layers")]
     config.model.local_compile_regions = []
     if "ZeroBubble" in config.parallelism.pipeline_parallel_schedule:
         config.activation_remat = None  # It cannot serve two backwards, on FSDP2 either.
     config.hf_assets_path = str(output_folder())
-    config.tokenizer, config.dataloader = NoTokenizer.Config(), RandomTokens.Config()
+    config.tokenizer = Letters.Config()
+    config.dataloader = reading(config.dataloader, given["texts"]) if "texts" in given else RandomTokens.Config()
     config.metrics = Recorder.Config(log_freq=1)
     config.validator = Validator.Config(freq=2, steps=1, dataloader=RandomTokens.Config())
     if "ZBV" in config.parallelism.pipeline_parallel_schedule:
