@@ -16,7 +16,6 @@ pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
 CLASHES = [
     *({"stream", other} for other in ("by length", "rebalanced", "in order", "short epochs", "metrics", "overfitting")),
     *({"rebalanced", other} for other in ("accelerate's options", "own loader")),
-    {"gathered objects", "metrics"},
 ]
 # They themselves resume these in another way than they would have gone on.
 NO_RESUME = {"short epochs", "best model", "early stopping", "late evaluation"}

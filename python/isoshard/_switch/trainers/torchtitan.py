@@ -30,7 +30,8 @@ class _Training:
 
     def load_checkpoint(self, load: Callable[[], bool]) -> bool:
         run, trainer = self._clock.run, self._trainer
-        run.saved_size, is_loaded = None, load()
+        run.saved_size = None
+        is_loaded = load()
         chunks, tokens = trainer.num_pp_microbatches, vars(trainer)[_TOKENS]
         size = step_size.choose(run.micro_batches, chunks, self._ranks, run.saved_size)
         if tokens > 0 and run.micro_batches is None:

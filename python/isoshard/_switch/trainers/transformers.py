@@ -179,6 +179,8 @@ def adapt(clock: Clock, module: Any) -> None:
         with (
             on_instance(trainer, "prediction_step", predict),
             patch.object(trainer, "preprocess_logits_for_metrics", None),
+            # With eval_use_gather_object it would take tensors apart, too.
+            patch.object(trainer, "gather_function", trainer.accelerator.gather_for_metrics),
         ):
             output = loop(trainer, dataloader, *args, **kwargs)
         trl.join_metrics(trainer, "eval")
