@@ -91,13 +91,15 @@ def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
             is_done = ranks == largest.ranks and all(each is not largest for each in runs)
             runs.append(run := largest if is_done else run_on(ranks, [f"--micro-batches={size}"] * bool(size)))
             on_ranks = f"on {counted(ranks, 'rank')}"
-            lifted |= run.lifted if ranks > 1 else {}  # One rank is never stopped for those.
+            # One rank is stopped only where its own run would change.
+            lifted |= {name: cause for name, cause in run.lifted.items() if ranks > 1 or name == "accumulation"}
             if run.refusal is not None:
                 return Outcome(False, [ranks], f"The run {on_ranks} was refused:", run.refusal, "refused")
             if index and (outcome := _difference(runs[0], run)):
                 return replace(outcome, lifted=lifted)
     taken = len(runs[0].steps)
     summary = f"The runs on {_listed(counts)} ranks agree, bit for bit, in {counted(taken, 'step')}."
+    summary += f" Each had --micro-batches {size}." * bool(size)
     summary += " The script has no more, and what it does after them is not compared." * (taken < steps)
     return Outcome(True, list(counts), summary, steps_compared=taken, allow=sorted(lifted), lifted=lifted)
 
