@@ -109,7 +109,7 @@ $(TITAN)/.installed: $(VENV)/.core
 
 soak: build $(VENV)/.test
 	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py \
-	  reproducible/test_habits.py) $(ARGS)
+	  reproducible/test_habits.py reproducible/test_trainer_habits.py) $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import isoshard
-from isoshard._switch import clock, fp16, steps
+from isoshard._switch import forwards, fp16, steps
 from isoshard._torch import patching
 from isoshard._training import seeds
 from workloads import WORKLOADS, Workload, print_row, summary
@@ -23,7 +23,7 @@ from workloads import WORKLOADS, Workload, print_row, summary
 STEPS, WARM_UP = 31, 3
 PATCHES = ("backward", "__next__", "_next_index", "fetch")
 HOOKS = {
-    clock.Clock: ("before_forward", "after_forward", "note_inputs"),
+    forwards.Forwards: ("before_forward", "after_forward", "note_inputs"),
     fp16.Fp16: ("before_forward",),
     steps._Steps: ("before_step", "after_step"),
 }

@@ -12,9 +12,26 @@ from places import SUPPORT
 from unchanged_scripts import Script
 
 
-@pytest.mark.parametrize("options", ["", "--dpo", "--bf16", "--dpo --ddp"])
+@pytest.mark.parametrize("options", ["", "--dpo", "--bf16", "--dpo --ddp", "--kto", "--reward"])
 def test_trl_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp_path, options):
     Script(output_of, "with_trl", tmp_path, *options.split()).assert_one_result([2, 3, 4, None], [("checkpoint-3", 3)])
+
+
+@pytest.mark.parametrize("options", ["", "--kto"])
+def test_trl_logs_what_it_logs_on_one_rank(output_of, tmp_path, options):
+    script = Script(output_of, "with_trl", tmp_path, *options.split())
+    command = "isoshard", "run", "--reproducible", "--micro-batches=5"
+    one, three = (script.run(ranks, command=command)["logs"] for ranks in (1, 3))
+    for expected, logged in zip(one, three, strict=True):
+        assert logged.pop("loss", 0) == pytest.approx(expected.pop("loss", 0))  # Trainer adds that up on each rank.
+        names = [name for name in expected if not name.endswith(("runtime", "per_second"))]
+        assert [logged[name] for name in names] == [expected[name] for name in names] and len(names) > 4
+
+
+def test_grpo_runs_on_one_rank_and_stops_on_more(output_of, tmp_path):
+    (script := Script(output_of, "with_trl", tmp_path, "--grpo", "--ddp", "--steps=1")).run(1)
+    with pytest.raises(AssertionError, match="GRPOTrainer generates for all of a rank's micro-batches"):
+        script.run(2)
 
 
 @pytest.mark.parametrize("options", ["", "--ddp", "--stream", "--mean-loss"])
@@ -63,7 +80,7 @@ def test_the_ranks_that_lightning_starts_have_the_switch_too(output_of, tmp_path
         ("with_trl", "", None),
         ("with_trl", "--dpo", None),
         ("with_accelerate", "--samples 48", None),
-        ("with_lightning", "--samples 24", 3),
+        ("with_lightning", "", None),
     ],
 )
 def test_updates_have_the_size_that_they_have_without_isoshard(output_of, tmp_path, name, options, stock_ranks):

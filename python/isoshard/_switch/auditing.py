@@ -98,7 +98,8 @@ def _on_the_mean(is_on_tree: bool, is_fp16: bool, ranks: int) -> Finding:
         return Finding(cause, f"Use bf16, or {use_sums}")
     if ranks & (ranks - 1):
         cause = f"gradients are a mean over {ranks} ranks, and dividing by that number rounds"
-        return Finding(cause, "Loop over isoshard.micro_batches, which sums them.", allow="mean")
+        fix = "Use a power of two of ranks. Or in a loop of your own, use isoshard.micro_batches, which sums them."
+        return Finding(cause, fix, allow="mean")
     cause = (
         "gradients are a mean over ranks, so a loss that is divided by the accumulation count is exact only between "
         "rank counts whose ratio is a power of two"

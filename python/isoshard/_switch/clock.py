@@ -5,27 +5,21 @@
 Within a micro-batch, every draw follows from the run's seed, the step and k.
 """
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from .._torch.internals import in_backward, in_custom_forward, never_compiled
 from .._torch.pytrees import tensors_in
 from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
-from .._wrap.runtime import listeners
 from .._wrap.runtime.model import live_units
 from .._wrap.runtime.unit import Unit
-from .._wrap.shards import filling
 from . import agreement, unmarked
-from .buffers import Buffers, has_training_norms
+from .buffers import Buffers
 from .evidence import Evidence
 from .findings import Finding, Findings
 from .generators import Bookmark, Generators
@@ -33,26 +27,17 @@ from .intake import Intake, Pass
 from .loop_checks import LoopChecks, Loops
 from .pass_seeds import PassSeeds
 from .run import Run
-from .unmarked import Forward, Guess
+from .unmarked import Guess
 
 _READ_FOR_ONE_RANK = Finding(
     "a loop over micro_batches uses batches that a DistributedSampler has given to one rank alone",
     "Give that sampler num_replicas=1 and rank=0, so that every rank reads all of the step's batches.",
     allow="loader",
 )
-_OWN_STATISTICS = Finding(
-    "batch norm runs in training mode outside a micro-batch, as in update_bn or a validation",
-    "Call model.eval() for a validation. To compute new statistics, give every rank all the batches.",
-    allow="buffers",
-)
-_AFTER_A_SHORT_WAVE = Finding(
-    "a step goes on after the end of an epoch whose batches the ranks do not divide",
-    "Step the optimizer at the end of each epoch, or use a number of samples that makes whole steps.",
-)
 
 
 @dataclass
-class _MicroBatch:
+class MicroBatch:
     k: int  # Counted through all of the step's loops.
     guess: Guess | None = None  # A micro-batch that is marked has none.
     opener: Unit | None = None  # Whose forward came first.
@@ -80,16 +65,12 @@ class _Step:
 
 
 @dataclass
-class _Evaluation:
+class Evaluation:
     """How things stood when a model was put in eval mode."""
 
     bookmark: Bookmark
-    micro_batch: _MicroBatch | None
+    micro_batch: MicroBatch | None
     has_run: bool = False
-
-
-class _Calls(threading.local):
-    depth = 0
 
 
 class Clock:
@@ -101,21 +82,19 @@ class Clock:
         self.findings, self.run = Findings(allow), run
         self.steps_seen = 0  # By this process.
         self.loops, self.pass_seeds = Loops(), PassSeeds(run)
-        self._step = _Step()
-        self._current: _MicroBatch | None = None
-        self._calls = _Calls()
-        self._generators, self._intake, self.buffers = Generators(run), Intake(), Buffers()
-        self._run_without_graph = weakref.WeakSet[Unit]()  # Between a batch and its forward, in the first step.
+        self.step = _Step()
+        self.current: MicroBatch | None = None
+        self.generators, self.intake, self.buffers = Generators(run), Intake(), Buffers()
         self._lender: Pass | None = None  # Whose batch the generators were last seeded for.
-        self._evaluations = weakref.WeakKeyDictionary[Unit, _Evaluation]()  # Begun since the last backward.
+        self.evaluations = weakref.WeakKeyDictionary[Unit, Evaluation]()  # Begun since the last backward.
 
     @property
     def wave(self) -> int:
-        return self._step.waves
+        return self.step.waves
 
     @property
     def next_wave(self) -> int:
-        return self._step.waves + (self._current is not None and self._current.backwards > 0)
+        return self.step.waves + (self.current is not None and self.current.backwards > 0)
 
     @property
     def has_gradients(self) -> bool:
@@ -128,142 +107,57 @@ class Clock:
 
     @property
     def is_checked(self) -> bool:
-        return self._step.is_checked
+        return self.step.is_checked
 
     @property
     def is_in_filler(self) -> bool:
-        return self._current is not None and self._current.is_filler
+        return self.current is not None and self.current.is_filler
 
     @property
     def is_marked(self) -> bool:
-        return self._current is not None and self._current.guess is None
+        return self.current is not None and self.current.guess is None
 
     @property
     def is_in_a_trainers_micro_batch(self) -> bool:
-        return self._current is not None and self._current.is_a_trainers
-
-    @property
-    def micro_batch(self) -> object:
-        """A token that is the same until the micro-batch ends."""
-        return self._current
+        return self.current is not None and self.current.is_a_trainers
 
     @property
     def opener(self) -> Unit | None:
-        return None if self._current is None else self._current.opener
+        return None if self.current is None else self.current.opener
 
     @property
     def unit_before_backward(self) -> Unit | None:
         """Whose forward has begun a micro-batch of the script's own, if that still waits for its backward."""
-        current = self._current
+        current = self.current
         if current is None or current.opener is None or current.backwards:
             return None
-        return None if current.opener.model.root in self._evaluations or self.run.ranks == 1 else current.opener
+        return None if current.opener.model.root in self.evaluations or self.run.ranks == 1 else current.opener
 
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
         self.run.engine = unit.engine
         self.run.rank, self.run.ranks = unit.engine.rank, unit.engine.ranks
 
-    # What the units report.
-
     def note_wrapping(self, unit: Unit) -> None:
         """Collective. Between steps, this is set-up again, as for a second phase of training."""
         self.forget_batch()
         if not self.has_gradients:
             self.follow(unit)
-            self._generators.is_setting_up = True
+            self.generators.is_setting_up = True
         self.settle_seed()
 
-    @never_compiled
-    def before_forward(self, unit: Unit, module: nn.Module) -> Any:
-        """Returns what `after_forward` needs."""
-        self._calls.depth += 1
-        if self._calls.depth > 1 or unit.is_fake:
-            return None
-        if in_backward():
-            return self._repeat_reseeding(unit)
-        for root, evaluation in [*self._evaluations.items()]:
-            if root.modules[0].training:  # Lightning puts a model back in training mode without calling `train`.
-                self.note_mode(root, is_training=True)
-            evaluation.has_run = True
-        if not torch.is_grad_enabled() and not in_custom_forward():
-            if module.training:
-                return self._begin_forward_without_graph(unit)
-            if self._intake.waiting and any(parameter.requires_grad for parameter in module.parameters()):
-                self._intake.note_evaluation()
-            return None
-        current = self._current
-        if current is None or self._is_over(current, unit):
-            current = self._begin_unmarked(unit)
-        elif not self._generators.are_lent or self._generators.are_seeded_for_data:
-            self._generators.file_draws("between two backwards of one micro-batch")
-            self._reseed_in_forward(unit)
-        self._agree()
-        if current.opener is None:
-            current.opener = unit
-            filling.follow_views(False)
-        self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
-        if current.guess is None:
-            return None
-        if unit is not current.opener:
-            return current.guess, None
-        if current.guess.forwards and not current.backwards:
-            current.guess.places.append(unmarked.place_in_script())
-            current.sources = current.sources or self._intake.take()
-        if current.guess.forwards:
-            current.guess.forwards[-1].has_effect = self.buffers.has_norms or self._generators.has_drawn_since_lending()
-        current.guess.forwards.append(forward := Forward())
-        return current.guess, forward
-
-    @never_compiled
-    def after_forward(self, token: Any, output: Any) -> None:
-        """Also after one that failed."""
-        self._calls.depth = max(0, self._calls.depth - 1)
-        if isinstance(token, seeds.States):
-            token.restore()
-        elif token is not None:
-            guess, forward = token
-            guess.states_after_use = None if guess.is_from_loader else seeds.States()
-            if forward is not None:
-                forward.watch(output)
-
-    def note_inputs(self, arguments: Any) -> None:
-        guess = None if self._current is None or self.steps_seen or self.run.ranks == 1 else self._current.guess
-        if guess is not None and not guess.is_from_loader and torch.is_grad_enabled() and not in_backward():
-            guess.inputs += unmarked.fingerprints_of(arguments)
-
-    def note_mode(self, root: Unit, is_training: bool) -> None:
-        """What runs between a model's `eval` and its `train`, with no backward, is an evaluation."""
-        if not is_training:
-            self._evaluations[root] = _Evaluation(self._generators.begin_evaluation(), self._current)
-            return
-        evaluation = self._evaluations.pop(root, None)
-        if evaluation is None or not evaluation.has_run:
-            return
-        self._intake.note_evaluation()
-        current = self._current
-        if current is not evaluation.micro_batch and current is not None and current.guess and not current.backwards:
-            # The evaluation had a graph, and was taken for a micro-batch.
-            self._generators.give_back()
-            self._current, self._step.has_agreed = None, self.has_gradients
-            if not self.has_gradients:
-                self.buffers.close()
-        self._generators.end_evaluation(evaluation.bookmark)
-        if self._generators.are_lent:
-            self._file_draws_before_micro_batch()
-
     def before_backward(self, is_apart_from_the_sum: Callable[[], bool]) -> None:
-        self._evaluations.clear()
+        self.evaluations.clear()
         if self.loops.running is not None:
             self.loops.running.compare_gradients()
         elif self.run.ranks > 1 and not self.is_marked:
             self.loops.note_unmarked_backward(is_apart_from_the_sum, is_first_step=self.steps_seen == 0)
-        if (current := self._current) is None:
+        if (current := self.current) is None:
             return
         if current.guess is not None and current.guess.has_drawn_ahead():
             self.findings.add(unmarked.drawing("between a forward and its backward, perhaps for a later batch"))
         if current.backwards and current.guess is not None and not is_apart_from_the_sum():
-            self._generators.file_draws("between two backwards of one micro-batch")
+            self.generators.file_draws("between two backwards of one micro-batch")
         if current.backwards and current.opener and current.opener.core.is_dealt_by_branches:
             raise RuntimeError(
                 "isoshard: a micro-batch has several backwards, and the sampler deals whole branches of the reduction "
@@ -272,25 +166,25 @@ class Clock:
 
     def count_penalties(self, has_one: bool) -> int:
         """Gives the step's so far, with this backward's."""
-        self._step.penalties += has_one
-        return self._step.penalties
+        self.step.penalties += has_one
+        return self.step.penalties
 
     def after_backward(self, keeps_graph: bool) -> None:
         if self.loops.running is not None:
             self.loops.running.note_backward()
-        if (current := self._current) is None or current.opener is None:
+        if (current := self.current) is None or current.opener is None:
             return
         if not current.backwards:
-            self._step.evidence.note_micro_batch(current.is_filler, current.guess, current.sources)
+            self.step.evidence.note_micro_batch(current.is_filler, current.guess, current.sources)
             self.findings.add(*(finding for source in current.sources for finding in source.findings))
         current.backwards += 1
-        self._step.forwards_without_graph, self._step.is_checked = 0, False
+        self.step.forwards_without_graph, self.step.is_checked = 0, False
         self.buffers.set_aside(has_run=True)  # Activation checkpointing runs a batch norm again.
         # Nothing tells for sure that it is over. If this guess is wrong and matters, a later check says so.
         if current.guess is not None and current.guess.forwards[-1].is_reached and not keeps_graph:
-            self._generators.give_back()
+            self.generators.give_back()
             # A loop may have read all of the step's batches at once.
-            if source := next((each for each in self._intake.waiting if each.is_dealt and not each.new), None):
+            if source := next((each for each in self.intake.waiting if each.is_dealt and not each.new), None):
                 self._lend_for_data(source)
 
     # What loaders, trainers and optimizers report.
@@ -299,12 +193,12 @@ class Clock:
         """A loader has given out a batch. If it is dealt, what is drawn next belongs to its micro-batch."""
         if self.run.step and not self.has_trained:
             source.since_resume += map(weakref.ref, tensors_in(batch)[:1])
-        self._intake.note_batch(source)
+        self.intake.note_batch(source)
         if is_beside_training():
             return
         if self.loops.running is not None:
             self.loops.running.has_loaded = True
-        current, generators = self._current, self._generators
+        current, generators = self.current, self.generators
         if not source.is_dealt or self.run.engine is None or self.is_marked:
             return
         if not generators.are_lent:
@@ -320,38 +214,36 @@ class Clock:
 
     def note_start_of(self, source: Pass) -> None:
         """Set-up ends where a pass for training begins, unless that turns out to be only a look at the data."""
-        if source.is_dealt and self.run.engine is not None and self._generators.is_setting_up:
-            self._generators.file_draws("set-up")
-            self._generators.is_setting_up, source.has_ended_set_up = False, True
+        if source.is_dealt and self.run.engine is not None and self.generators.is_setting_up:
+            self.generators.file_draws("set-up")
+            self.generators.is_setting_up, source.has_ended_set_up = False, True
 
     def note_end_of(self, source: Pass, is_whole: bool) -> None:
         if source is self._lender and not source.has_ended:
             self.forget_batch()
-        self._generators.is_setting_up |= source.has_ended_set_up and not source.has_trained and not is_whole
-        self._intake.note_end(source, is_whole)
+        self.generators.is_setting_up |= source.has_ended_set_up and not source.has_trained and not is_whole
+        self.intake.note_end(source, is_whole)
 
     def forget_batch(self) -> None:
-        if self._generators.are_seeded_for_data and not is_beside_training():
-            self._generators.give_back()
-            if self._current is None and not self.has_gradients:
+        if self.generators.are_seeded_for_data and not is_beside_training():
+            self.generators.give_back()
+            if self.current is None and not self.has_gradients:
                 self.buffers.close()
 
     def sampling(self) -> AbstractContextManager[None]:
         """For a loader's own draws, such as its shuffle. They count as the script's if it may train on that."""
-        return (
-            nullcontext() if torch.is_grad_enabled() or is_beside_training() else self._generators.overlooking_draws()
-        )
+        return nullcontext() if torch.is_grad_enabled() or is_beside_training() else self.generators.overlooking_draws()
 
     @contextmanager
     def seeding(self) -> Iterator[Callable[[str, int], None]]:
         """For a seed of the script's. Call what it gives with the library and the seed."""
 
         def note(library: str, seed: int) -> None:
-            if self._current is None and self._step.waves == 0:  # Within a step, the seed is only the generator's.
+            if self.current is None and self.step.waves == 0:  # Within a step, the seed is only the generator's.
                 self.run.own_seeds[library] = self.run.new_seeds[library] = seed
 
         self.forget_batch()
-        with self._generators.seeding():
+        with self.generators.seeding():
             yield note
 
     def settle_seed(self) -> int:
@@ -362,7 +254,7 @@ class Clock:
         return self.run.seed
 
     def resume(self, seed: int, step: int, given: dict[str, int] | None) -> None:
-        self._end_micro_batch()
+        self.end_micro_batch()
         self.run.resume(seed, step, given)
         self._start_step()
 
@@ -370,7 +262,7 @@ class Clock:
         self.findings.add(Finding(cause, fix, is_error))
 
     def expect_filler(self, wave: int) -> None:
-        self._step.filler_wave = wave
+        self.step.filler_wave = wave
 
     @contextmanager
     def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], int, LoopChecks | None]]:
@@ -381,11 +273,11 @@ class Clock:
                 "Use range there."
             )
         self.follow(root)
-        self._agree()
+        self.agree()
         if self.loops.micro_batches and not self.steps_seen:  # The script may have no optimizer, and so no steps.
             self.check_step([], is_update=False)
-        for source in self._intake.take_all() if torch.is_grad_enabled() else ():
-            self._step.evidence.note_pass(source)
+        for source in self.intake.take_all() if torch.is_grad_enabled() else ():
+            self.step.evidence.note_pass(source)
             if source.is_divided:
                 self.findings.add(_READ_FOR_ONE_RANK)
         step, wave, first = self.run.step, self.next_wave, self.loops.micro_batches
@@ -405,49 +297,49 @@ class Clock:
         if self.is_marked:
             yield
             return
-        current = self._begin(None)
+        current = self.begin(None)
         current.k, current.is_filler = current.k if k is None else k, current.is_filler or is_filler
         current.is_a_trainers = seed is None
-        current.sources = self._intake.take() if seed is None else []
-        self._generators.lend(self._seed_for("micro-batch") if seed is None else seed(self.run.seed))
+        current.sources = self.intake.take() if seed is None else []
+        self.generators.lend(self.seed_for("micro-batch") if seed is None else seed(self.run.seed))
         try:
             yield
         finally:
-            self._end_micro_batch()
-            self._generators.give_back()
+            self.end_micro_batch()
+            self.generators.give_back()
 
     @contextmanager
     def pipelined(self, chunks: int) -> Iterator[Callable[[int], None]]:
         """Collective. For a schedule's step. Call what it gives with the number of backwards for each stage."""
-        batches = sum(source.waiting for source in self._intake.waiting)
+        batches = sum(source.waiting for source in self.intake.waiting)
 
         def count_waves(count: int) -> None:
-            assert self._current is not None
-            self._step.evidence.micro_batches += count - (self._current.backwards > 0)
-            self._step.waves, self._current.backwards = self._step.waves + count, 0
+            assert self.current is not None
+            self.step.evidence.micro_batches += count - (self.current.backwards > 0)
+            self.step.waves, self.current.backwards = self.step.waves + count, 0
             if count and 0 < batches < chunks:
                 cause = "a pipeline splits a loader's batch into several micro-batches, which then depend on the ranks"
                 self.object_to(cause, "Take one batch for each, and join them with torch.cat.")
 
         with self.marked():
-            assert self._current is not None
-            self._current.overlaps = True
-            self._intake.take_all()
+            assert self.current is not None
+            self.current.overlaps = True
+            self.intake.take_all()
             yield count_waves
 
     def seed_wave(self, wave: int, purpose: str, stage: int) -> None:
-        self._generators.lend(self.run.seed_for(purpose, self._k_of(wave), stage))
+        self.generators.lend(self.run.seed_for(purpose, self.k_of(wave), stage))
 
     def check_step(self, rates: list[object], is_update: bool = True) -> None:
         """Collective. Brings all ranks' findings together. Before an update, it also finishes the batch norms."""
-        step = self._step
+        step = self.step
         if step.is_checked or not self.has_gradients:
             return
-        draws, (found, facts) = self._generators.draws(), self.buffers.report() if is_update else ([], {})
-        self.findings.add(*found, *step.evidence.findings(draws, self._intake))
-        if self._generators.are_seeded_for_data and self._generators.has_drawn_since_lending():
+        draws, (found, facts) = self.generators.draws(), self.buffers.report() if is_update else ([], {})
+        self.findings.add(*found, *step.evidence.findings(draws, self.intake))
+        if self.generators.are_seeded_for_data and self.generators.has_drawn_since_lending():
             self.findings.add(unmarked.DRAWS_AHEAD)
-        if self._generators.are_seeded_for_data and step.began_with_a_draw:
+        if self.generators.are_seeded_for_data and step.began_with_a_draw:
             # The next step's batch has been read, so there the same draw comes between the steps.
             self.findings.add(unmarked.DRAWS_BETWEEN_STEPS)
         report = step.evidence.report(draws, {"rates": rates, **facts}, self.buffers.last_k)
@@ -459,16 +351,16 @@ class Clock:
             step.is_checked = True
 
     def end_step(self, optimizer: Optimizer) -> None:
-        is_marked, count = self.is_marked, self._step.count
-        self._end_micro_batch()
+        is_marked, count = self.is_marked, self.step.count
+        self.end_micro_batch()
         self.run.step += 1
         self.steps_seen += 1
         self.run.settled_seed = self.run.seed
-        self._generators.is_setting_up = False
+        self.generators.is_setting_up = False
         self._start_step()
         if is_marked:
-            self._current = _MicroBatch(self._k_of(0))
-            self._generators.lend(self._seed_for("after the step"))
+            self.current = MicroBatch(self.k_of(0))
+            self.generators.lend(self.seed_for("after the step"))
         for listener in self.after_step:
             listener(optimizer, count)
 
@@ -488,130 +380,54 @@ class Clock:
 
     def _start_step(self) -> None:
         """The script's own draws go on from the step's number, so that a resumed run repeats them."""
-        self._current, self._step = None, _Step()
-        self._evaluations.clear()
+        self.current, self.step = None, _Step()
+        self.evaluations.clear()
         self.pass_seeds.start_step()
         self.loops.start_step()
-        self._intake.end_step()
+        self.intake.end_step()
         self.buffers.close()
-        self._generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
+        self.generators.start_step(seeds.derive("script", self.run.own_seed, self.run.step))
 
     def _lend_for_data(self, source: Pass) -> None:
         k = dealer.in_turn(*source.place or (self.run.rank, self.run.ranks), self.next_wave)
-        self._generators.lend(self.run.seed_for("data", k, is_settled=True), is_for_data=True)
-        self._file_draws_before_micro_batch()
+        self.generators.lend(self.run.seed_for("data", k, is_settled=True), is_for_data=True)
+        self.file_draws_before_micro_batch()
         self._lender = source
 
-    def _is_over(self, current: _MicroBatch, unit: Unit) -> bool:
-        """Whether this forward begins the next micro-batch. It may only if it comes after a backward."""
-        if current.guess is None or not current.backwards or unit is not current.opener:
-            return False
-        is_over, is_sure = current.guess.is_over(unit, self._intake, had_batch=bool(current.sources))
-        if not is_sure:
-            self.findings.add(unmarked.SECOND_FORWARD)
-        return is_over
-
-    def _begin_unmarked(self, unit: Unit) -> _MicroBatch:
-        self.follow(unit)
-        sources = self._intake.take()
-        was_seeded = self._generators.are_seeded_for_data
-        if was_seeded and not self.has_trained:
-            self._step.began_with_a_draw = self._generators.has_drawn_since_lending()
-        is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
-        if self._step.short_wave is not None and self._step.short_wave < self.next_wave:
-            self.findings.add(_AFTER_A_SHORT_WAVE)
-        if fillers := [
-            source.short_waves.pop(source.taken) for source in sources if source.taken in source.short_waves
-        ]:
-            self._step.short_wave = self.next_wave
-            self._step.filler_wave = self.next_wave if any(fillers) else None
-        is_synchronising = unit.core.behaviour().sync_gradients
-        current = self._begin(Guess([unmarked.place_in_script()], is_synchronising, is_from_loader, was_seeded))
-        current.sources = sources
-        self._reseed_in_forward(unit)
-        return current
-
-    def _begin(self, guess: Guess | None) -> _MicroBatch:
+    def begin(self, guess: Guess | None) -> MicroBatch:
         if guess is not None or not self.has_gradients:
-            self._file_draws_before_micro_batch()
-        if (stray := self._current) is not None and not stray.backwards:
+            self.file_draws_before_micro_batch()
+        if (stray := self.current) is not None and not stray.backwards:
             # Draws since its forward came from this rank's micro-batch.
             has_drawn = stray.guess is not None and stray.guess.has_drawn_ahead()
             self.findings.add(*[unmarked.STRAY_FORWARD] * (has_drawn or self.buffers.has_norms))
-        self._end_micro_batch()
-        self._agree()
-        self._current = _MicroBatch(self._k_of(self.wave), guess, is_filler=self.wave == self._step.filler_wave)
-        if self._current.is_filler:
+        self.end_micro_batch()
+        self.agree()
+        self.current = MicroBatch(self.k_of(self.wave), guess, is_filler=self.wave == self.step.filler_wave)
+        if self.current.is_filler:
             dealer.Dealer([*live_units.values()]).begin(self.wave, is_filler=True)
-        return self._current
+        return self.current
 
-    def _end_micro_batch(self) -> None:
-        ended, self._current = self._current, None
+    def end_micro_batch(self) -> None:
+        ended, self.current = self.current, None
         if ended is not None and (ended.is_filler or ended.backwards):
             dealer.Dealer([*live_units.values()]).end()
-        self._step.waves += ended is not None and ended.backwards > 0
+        self.step.waves += ended is not None and ended.backwards > 0
 
-    def _agree(self) -> None:
-        if not self._step.has_agreed:
+    def agree(self) -> None:
+        if not self.step.has_agreed:
             self.run.agree()
-            self._step.has_agreed = True
+            self.step.has_agreed = True
 
-    def _file_draws_before_micro_batch(self) -> None:
-        first = "set-up" if self._generators.is_setting_up else "before"
-        self._generators.file_draws("between two micro-batches" if self.has_gradients else first)
+    def file_draws_before_micro_batch(self) -> None:
+        first = "set-up" if self.generators.is_setting_up else "before"
+        self.generators.file_draws("between two micro-batches" if self.has_gradients else first)
 
-    def _k_of(self, wave: int) -> int:
+    def k_of(self, wave: int) -> int:
         return dealer.in_turn(self.run.rank, self.run.ranks, wave)
 
-    def _seed_for(self, purpose: str, *numbers: int) -> int:
-        return self.run.seed_for(purpose, self._k_of(self.wave), *numbers)
-
-    def _reseed_in_forward(self, unit: Unit) -> None:
-        assert self._current is not None
-        seed = self._seed_for("forward", self._current.backwards)
-        if self._current.guess is not None:
-            self._current.guess.reseedings.append((unit, seeds.TorchStates(), seed))
-        self._generators.lend(seed)
-
-    def _repeat_reseeding(self, unit: Unit) -> None:
-        guess = None if self._current is None else self._current.guess
-        for reseeded, before, seed in reversed(guess.reseedings if guess else []):
-            if reseeded is unit and not before.has_moved():
-                return seeds.seed_torch(seed)
-
-    def _begin_forward_without_graph(self, unit: Unit) -> seeds.States | None:
-        """A teacher's, for one, which may come before the forward that begins the micro-batch."""
-        current, k = self._current, self._k_of(self.next_wave)
-        if self._generators.are_seeded_for_data:
-            self.buffers.before_forward(unit.model.root, k, overlaps=False)
-            if not self.steps_seen:
-                self._run_without_graph.add(unit)
-            elif unit not in self._run_without_graph and has_training_norms(unit.model.root):
-                self.findings.add(_OWN_STATISTICS)  # It is no part of every micro-batch.
-        elif current is not None:
-            self.buffers.before_forward(unit.model.root, None if current.is_filler else current.k, current.overlaps)
-        elif any(source.is_divided for source in self._intake.waiting) and has_training_norms(unit.model.root):
-            # No update may follow, before which the buffers would be compared.
-            self.findings.add(_OWN_STATISTICS)
-            self.findings.require_none(self.run.ranks)
-        if self._generators.are_lent:
-            return None
-        states = seeds.States()
-        self._step.forwards_without_graph += 1
-        seeds.seed_all(self.run.seed_for("no graph", k, self._step.forwards_without_graph, is_settled=True))
-        return states
-
-
-@dataclass
-class _Inputs:
-    clock: Clock
-
-    def before_forward(self, root: Unit, arguments: Any) -> None:
-        self.clock.note_inputs(arguments)
-
-    def after_forward(self, output: Any) -> None: ...
-
-    def before_gradients_change(self) -> None: ...
+    def seed_for(self, purpose: str, *numbers: int) -> int:
+        return self.run.seed_for(purpose, self.k_of(self.wave), *numbers)
 
 
 _clock: Clock | None = None
@@ -625,6 +441,4 @@ def running_clock() -> Clock | None:
 def start_clock(run: Run, allow: Iterable[str]) -> Clock:
     global _clock
     _clock = dealer.switch = Clock(run, allow)
-    listeners.of_units.append(_clock)
-    listeners.of_models.append(_Inputs(_clock))
     return _clock

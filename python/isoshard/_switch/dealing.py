@@ -133,9 +133,11 @@ def _of_the_first(collate: Callable[[Any], Any] | None, samples: list[Any]) -> A
 def with_batch_sampler(loader: Iterable[Any]) -> DataLoader[Any]:
     """A new loader with one process's batches. Every rank reads all of a stream, and collates only its own batches."""
     if not isinstance(loader, DataLoader):
-        return collating_like(DataLoader([]), BatchSampler(loader, 1, False), functools.partial(_of_the_first, None))
+        plain = DataLoader(_OneByOne([]))
+        return collating_like(plain, BatchSampler(loader, 1, False), functools.partial(_of_the_first, None))
     sampler, is_stream = distributed_sampler_of(loader), isinstance(loader.dataset, IterableDataset)
-    indices = loader.dataset if is_stream else loader.sampler if sampler is None else as_on_one_rank(loader, sampler)
+    order = loader.sampler if sampler is None else as_on_one_rank(loader, sampler)
+    indices: Any = loader.dataset if is_stream else order
     if loader.batch_sampler is None:
         collate, dataset = functools.partial(_of_the_first, loader.collate_fn), _OneByOne(loader.dataset)
         return collating_like(loader, BatchSampler(indices, 1, False), collate, None if is_stream else dataset)

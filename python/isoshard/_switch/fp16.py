@@ -48,7 +48,7 @@ class Fp16:
         self._is_autocast, self._scalings = False, 0
         if clock.opener is None or not scaling.takes_the_mean(clock.opener):
             return
-        is_scaled = self._scaled_in is clock.micro_batch
+        is_scaled = self._scaled_in is clock.current
         # Looking at the graph takes time, so only the first step does it.
         if (scalings > 1 or not is_scaled) and (is_autocast or (not clock.steps_seen and has_fp16_gradients(losses))):
             clock.findings.add(_SCALED_TWICE if is_scaled else _UNSCALED)
@@ -62,7 +62,7 @@ class Fp16:
                 multiply_loss_scale(scaler, getattr(scaler, _DIVISOR, 1) / wanted)
                 setattr(scaler, _DIVISOR, wanted)
             if wanted == getattr(scaler, _DIVISOR, 1):
-                self._scalings, self._scaled_in = self._scalings + 1, self._clock.micro_batch
+                self._scalings, self._scaled_in = self._scalings + 1, self._clock.current
         return scale(scaler, outputs)
 
 

@@ -18,6 +18,7 @@ from . import (
     collectives,
     compiling,
     ddp,
+    forwards,
     loaders,
     optimizer_states,
     pipelines,
@@ -61,6 +62,7 @@ def reproducible(
 
 
 def _install(clock: Clock) -> None:
+    forwards.watch(clock)
     _pin_operators()
     replace_fsdp2()
     ddp.replace()

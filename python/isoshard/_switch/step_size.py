@@ -11,7 +11,7 @@ GIVEN = "from --micro-batches"
 
 @dataclass(frozen=True)
 class StepSize:
-    micro_batches: int
+    micro_batches: int  # 0 if only the script knows.
     # How the run was started. A resume needs these to tell a wish for another M from another number of ranks.
     accumulation: int
     ranks: int
@@ -31,6 +31,7 @@ def choose(given: int | None, accumulation: int, ranks: int, saved: dict[str, An
     """`accumulation` is the script's, and `saved` is from the checkpoint that it resumes."""
     if given is not None:
         return StepSize(given, accumulation, ranks, GIVEN)
+    saved = saved if saved and saved["micro_batches"] else None
     if saved and (accumulation == saved["accumulation"] or accumulation * ranks == saved["micro_batches"]):
         return StepSize(saved["micro_batches"], accumulation, ranks, "from the checkpoint")
     if saved and ranks != saved["ranks"]:

@@ -1,4 +1,4 @@
-"""Tells the clock of backwards, evaluations and updates, and stops a run before an update that could differ."""
+"""Tells the clock of backwards and updates, and stops a run before an update that could differ."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from .._torch.patching import around, require_called
 from .._wrap.parameters.stand_ins import stored_for
 from .._wrap.runtime.clearing import has_closure, parameters_of
 from .._wrap.runtime.model import unit_holding
-from .._wrap.runtime.unit import Unit, unit_of
+from .._wrap.runtime.unit import Unit
 from . import auditing, collectives, fp16, scaling, shard_sums, step_size
 from .between_backwards import BetweenBackwards
 from .clock import Clock
@@ -168,13 +168,6 @@ def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
         return result
 
     clock.after_step.append(functools.partial(_say_count, clock))
-
-    @around(nn.Module, "train")
-    def _(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
-        unit = None if mode == module.training or torch.compiler.is_compiling() else unit_of(module)
-        if unit is not None and unit.model.root is unit and any(p.requires_grad for p in module.parameters()):
-            clock.note_mode(unit, mode)
-        return train(module, mode)
 
 
 def _say_count(clock: Clock, _: Optimizer, count: int) -> None:

@@ -78,5 +78,6 @@ def collating_like(
     dataset: Dataset[Any] | None = None,
 ) -> DataLoader[Any]:
     """With no dataset, `batches` has a stream's samples. Workers then only collate, so their number changes nothing."""
-    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS} | {"collate_fn": collate or loader.collate_fn}
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    options["collate_fn"] = collate or loader.collate_fn
     return DataLoader(_Samples() if dataset is None else dataset, batch_sampler=batches, **options)

@@ -74,7 +74,8 @@ class _NumPyState:
 
     @classmethod
     def _read(cls) -> bytes:
-        if type(generator := np.random.get_bit_generator()) is not np.random.MT19937:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not np.random.MT19937:
             return repr(generator.state).encode()
         return ctypes.string_at(generator.ctypes.state_address, cls._BYTES)
 

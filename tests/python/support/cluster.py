@@ -28,7 +28,7 @@ OPTIONAL_ON_GPUS = ("torchao", "bitsandbytes")
 # Forking from a server that has already imported torch makes a new rank cheap.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["torch", "torch.distributed.checkpoint", "isoshard", "pytest", "transformers.modeling_utils"]
+    ["torch", "torch.distributed.checkpoint", "isoshard", "pytest", "transformers.trainer", "lightning"]
 )
 
 

@@ -85,18 +85,19 @@ LIGHTNING = {
     **{name: {} for name in ("dropout", "own generator", "batch norm", "plateau", "training plateau", "collecting")},
     **{name: {} for name in ("torchmetrics", "by index", "augmenting", "no loader", "two validations", "spare layer")},
     # These are refused.
-    "synchronised norms": {"sync_batchnorm": True},
     "averaging in a hook": {},
+    "manual": {},
     "gathering": {},
 }
 ACCELERATE = {
     "bf16": {"mixed_precision": "bf16"},
     "a schedule": {"step_scheduler_with_optimizer": False},
+    "a short validation with a graph": {},
     "a seedable sampler": {"dataloader_config": {"use_seedable_sampler": True, "even_batches": False}},
     **{name: {} for name in ("shuffled", "weighted", "stream", "two loaders", "short epochs", "rebuilding", "dropout")},
-    **{name: {} for name in ("own generator", "batch norm", "plateau", "set_epoch")},
+    **{name: {} for name in ("own generator", "batch norm", "plateau", "set_epoch", "multiplied steps")},
     # These are refused.
-    "split batches": {"split_batches": True},
+    "split batches": {"dataloader_config": {"split_batches": True}},
     "a prepared schedule": {},
     "steps across epochs": {},
 }
@@ -106,8 +107,8 @@ REFUSED = {
     "metrics by wave": "eval_do_concat_batches",
     "gathering": "--allow collectives",
     "generating": "--allow generation",
-    "synchronised norms": "SyncBatchNorm",
     "averaging in a hook": "--allow batch-hooks",
+    "manual": "--allow mean",
     "a prepared schedule": "--allow schedule",
     "steps across epochs": "goes on after the end of an epoch",
 }
@@ -155,7 +156,7 @@ class Collator:
 class Network(nn.Module):
     def __init__(self, habits):
         super().__init__()
-        norm = nn.BatchNorm1d(8) if {"batch norm", "synchronised norms"} & set(habits) else nn.Identity()
+        norm = nn.BatchNorm1d(8) if "batch norm" in habits else nn.Identity()
         dropout = nn.Dropout(0.2 * ("dropout" in habits))
         self.layers = nn.Sequential(nn.Embedding(VOCABULARY, 8), norm, dropout, nn.Linear(8, VOCABULARY))
 
@@ -306,15 +307,25 @@ def with_lightning(habits, accumulation, folder, resume):
                 metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
                 seen.append((trainer.global_step, *(metrics.get(name) for name in ("validation", "first", "most"))))
 
+    class Manual(Task):
+        automatic_optimization = property(lambda _: False)
+
+        def training_step(self, batch, index):
+            self.manual_backward(self.network(batch) / accumulation)
+            if (index + 1) % accumulation == 0:
+                self.optimizers().step(), self.optimizers().zero_grad()
+
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     is_sharded, seen = "sharded" in habits and dist.is_initialized(), []
     torch.manual_seed(0)
-    task = (Averaging if "averaging in a hook" in habits else Collecting if "collecting" in habits else Task)()
+    kinds = {"averaging in a hook": Averaging, "collecting": Collecting, "manual": Manual}
+    task = next((kinds[habit] for habit in habits if habit in kinds), Task)()
     callbacks = [Watching(), pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)]
     callbacks += [pl.callbacks.EarlyStopping("validation", 0.1, 1, strict=False)] * ("early stopping" in habits)
     strategy = pl.strategies.ModelParallelStrategy(ranks(), 1) if is_sharded else "ddp" if ranks() > 1 else "auto"
-    given = {"max_epochs": 2, "accumulate_grad_batches": accumulation, "strategy": strategy, "callbacks": callbacks}
+    given = {"max_epochs": 2, "strategy": strategy, "callbacks": callbacks}
     given |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    given["accumulate_grad_batches"] = 1 if "manual" in habits else accumulation
     if "stream" in habits:
         habits = [habit for habit in habits if habit not in ("a fraction of an epoch", "overfitting")]
     trainer = pl.Trainer(accelerator="cpu", devices=ranks(), **given | arguments_of(LIGHTNING, habits))
@@ -333,7 +344,8 @@ def with_accelerate(habits, accumulation, folder, resume):
     accelerate.utils.set_seed(0)
     model = Network(habits)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.3, momentum=0.5))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer.optimizer, lambda count: 1 / (1 + count))
+    times = ranks() if {"multiplied steps", "a prepared schedule"} <= set(habits) else 1
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer.optimizer, lambda count: 1 / (1 + count / times))
     schedule = accelerator.prepare(schedule) if {"a schedule", "a prepared schedule"} & set(habits) else None
 
     def prepared(count=SAMPLES, is_training=True):
@@ -342,7 +354,8 @@ def with_accelerate(habits, accumulation, folder, resume):
             loader = DataLoader(samples(48), 12, collate_fn=loader.collate_fn)
         return accelerator.prepare(loader)
 
-    loaders, validation = [prepared() for _ in range(1 + ("two loaders" in habits))], prepared(9, False)
+    loaders = [prepared() for _ in range(1 + ("two loaders" in habits))]
+    validation = prepared(2 if "a short validation with a graph" in habits else 9, False)
     step, first_epoch, done = 0, 0, 0
     if resume:
         accelerator.load_state(f"{resume}/state")
@@ -364,8 +377,8 @@ def with_accelerate(habits, accumulation, folder, resume):
         model.eval()
         done, losses, tokens = 0, [], []
         for batch in validation:
-            with torch.no_grad():
-                loss = model(batch)
+            with torch.set_grad_enabled("a short validation with a graph" in habits):
+                loss = model(batch).detach()
             losses += accelerator.gather(loss[None]).tolist()
             tokens += accelerator.gather_for_metrics(batch["labels"][:, 0]).tolist()
         model.train()

@@ -186,3 +186,11 @@ def test_trainers_are_checked_without_their_saves(tmp_path):
             status, text = check("--steps=4", SUPPORT / f"unchanged/{name}.py", tmp_path, "--ddp", output_of=run)
             assert status == 0 and "in 4 steps" in text, name
     assert [file for file in tmp_path.rglob("*") if file.is_file()] == []
+
+
+def test_under_a_trainer_every_run_gets_the_micro_batches_of_the_largest(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text((SUPPORT / "unchanged/with_trainer.py").read_text().replace("=ACCUMULATION", "=1"))
+    (tmp_path / "common.py").symlink_to(SUPPORT / "unchanged/common.py")
+    status, text = check("--steps=2", script, tmp_path / "out", "--ddp")
+    assert status == 0 and "Each had --micro-batches 2" in text

@@ -1,5 +1,6 @@
 """Hugging Face Accelerate. The loop is the script's own, so it counts this rank's batches, as in stock."""
 
+import dataclasses
 import importlib
 import math
 import os
@@ -9,12 +10,13 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..._torch.internals import uncompiled
 from ..._torch.patching import around
 from ..._wrap.runtime.model import live_units
-from .. import scaling, step_size
+from .. import dealing, scaling, step_size
 from ..clock import Clock
 from ..findings import Finding
 from . import accelerate_loaders, gathering
@@ -75,6 +77,8 @@ def adapt(clock: Clock, module: Any) -> None:
             return backward(accelerator, loss, **kwargs)
         if not scaling.take_over([*live_units.values()], ranks):
             return backward(accelerator, loss, **kwargs)
+        if not (accelerator.step or accelerator.gradient_state.end_of_dataloader):
+            _note_own_stepping(clock)
         if clock.wave >= accumulation and ranks.bit_count() > 1:
             clock.findings.add(_OWN_ACCUMULATION)
         total = passes.micro_batches or accumulation * ranks
@@ -83,7 +87,7 @@ def adapt(clock: Clock, module: Any) -> None:
 
     @around(module.Accelerator, "prepare")
     def _(prepare: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        if _SCRIPTS_ACCUMULATION not in vars(accelerator):
+        if _SCRIPTS_ACCUMULATION not in vars(accelerator) and any(isinstance(each, Optimizer) for each in args):
             _size_steps(clock, accelerator, None)
         return prepare(accelerator, *args, **kwargs)
 
@@ -129,14 +133,27 @@ def _size_steps(clock: Clock, accelerator: Any, saved: dict[str, int] | None) ->
     ranks = accelerator.num_processes
     clock.run.size = size = step_size.choose(clock.run.micro_batches, accumulation, ranks, saved)
     passes.micro_batches = None if size.micro_batches == accumulation * ranks else size.micro_batches
-    accelerator.gradient_accumulation_steps = size.turns
+    for dealer in dealing.dealers_of(accelerator._dataloaders):
+        dealer.micro_batches = passes.micro_batches
     if passes.micro_batches is not None:
+        accelerator.gradient_accumulation_steps = size.turns
         cause = (
             f"a step has {size.micro_batches} micro-batches ({size.origin}), and the script may count its steps by "
             f"its own accumulation of {accumulation} on each of {ranks} ranks"
         )
         fix = f"Set the accumulation to {size.micro_batches} over the number of ranks."
         clock.findings.require_allowed(Finding(cause, fix, allow="accumulation"))
+
+
+def _note_own_stepping(clock: Clock) -> None:
+    """Without `accumulate`, only the script knows how many micro-batches a step has."""
+    if clock.run.size is not None:
+        clock.run.size = dataclasses.replace(clock.run.size, micro_batches=0)
+    if passes.micro_batches is not None:
+        raise RuntimeError(
+            "isoshard: the script does not use accelerator.accumulate, so its accumulation cannot be overridden. "
+            f"Leave out --micro-batches, and have it accumulate {passes.micro_batches} over the number of ranks."
+        )
 
 
 def _follow_new_rank_count(accelerator: Any, saved_ranks: int) -> None:

@@ -58,7 +58,7 @@ class Passes:
         dealer.seed = self._clock.settle_seed() if dealer.is_checked else self._clock.run.settled_seed
         if not is_trainers:
             # Accelerate counts only whole passes, and from 0 after a resume.
-            dealer.follows_epoch, dealer.micro_batches = False, self.micro_batches
+            dealer.follows_epoch = False
             lengths = (dealing.length_of(dealer.source) or 0, dealing.length_of(dealer) or 1 << 62)
             dealer.seed = self._clock.pass_seeds.take(source, *lengths, None, not dealer.is_checked, dealer.seed)
 
@@ -89,6 +89,8 @@ def _batches_skipped(loader: Any) -> int:
 
 
 def adapt(clock: Clock, module: Any, data_loader: Any) -> Passes:
+    passes = Passes(clock)
+
     @around(module.Accelerator, "prepare_data_loader")
     def _(prepare: Callable[..., Any], accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = prepare(accelerator, data_loader, *args, **kwargs)
@@ -107,12 +109,12 @@ def adapt(clock: Clock, module: Any, data_loader: Any) -> Passes:
         alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False, "torch_device_mesh": None}
         prepared = prepare(dealing.with_batch_sampler(loader), *args, **options | alone)
         dealer = dealing.deal(prepared.base_dataloader, clock.run, rank, ranks)
+        dealer.micro_batches = passes.micro_batches
         is_seedable = isinstance(getattr(dealer.source, "sampler", None), data_loader.SeedableRandomSampler)
         if is_seedable and options.get("data_seed") is None:
             dealer.seed_attribute = "initial_seed"  # It has this rank's own, which a resume would not change.
         return prepared
 
-    passes = Passes(clock)
     for kind in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
         around(kind, "__iter__")(functools.partial(Passes.iterate, passes))
     return passes

@@ -213,9 +213,12 @@ def _run_waves(clock: Clock, fits: Any, logs: Logs, epoch_loop: type) -> None:
                 "reproducible mode, give it a batch."
             )
         turn, module = _Turn(clock, fits[loop.trainer], logs, loop, fetcher), loop.trainer.lightning_module
-        methods = [(loop, "_build_kwargs", turn.build_kwargs), (loop.manual_optimization, "run", turn.optimize)]
-        methods += [(loop.automatic_optimization, "run", turn.optimize)]
-        methods += [(loop.automatic_optimization, "_make_closure", turn.make_closure)]
+        methods: list[tuple[object, str, Callable[..., Any]]] = [
+            (loop, "_build_kwargs", turn.build_kwargs),
+            (loop.manual_optimization, "run", turn.optimize),
+            (loop.automatic_optimization, "run", turn.optimize),
+            (loop.automatic_optimization, "_make_closure", turn.make_closure),
+        ]
         methods += [(module, "on_train_batch_end", turn.end_batch)] * is_overridden(module, "on_train_batch_end")
         with ExitStack() as settings, turn.micro_batch:
             for owner, name, replacement in methods:

@@ -25,7 +25,8 @@ class _Training:
     def __init__(self, clock: Clock, trainer: Any, undoing: ExitStack) -> None:
         self._clock, self._trainer, self._undoing, context = clock, trainer, undoing, trainer.engine.parallelism_context
         mesh = context.get_mesh("dp") if context.dp_enabled else None
-        self._rank, self._ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
+        self._rank: int = 0 if mesh is None else mesh.get_local_rank()
+        self._ranks: int = 1 if mesh is None else mesh.size()
         self._count = self._ranks
 
     def load_checkpoint(self, load: Callable[[], bool]) -> bool:

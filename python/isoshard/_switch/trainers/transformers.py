@@ -47,6 +47,8 @@ class _Training:
         self._wave, self._count = range(size.ranks), size.micro_batches  # The last that ran, and its step's size.
 
     def get_train_dataloader(self, get: Callable[[], Any]) -> Any:
+        if self._dealer is not None:  # A callback wants one of its own.
+            return get()
         trainer = self._trainer
         with self._as_one_rank(), patch.object(trainer.args.distributed_state, "process_index", 0):
             loader = get()
