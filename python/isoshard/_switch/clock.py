@@ -339,7 +339,7 @@ class Clock:
         self.findings.add(*found, *step.evidence.findings(draws, self.intake))
         if self.generators.are_seeded_for_data and self.generators.has_drawn_since_lending():
             self.findings.add(unmarked.DRAWS_AHEAD)
-        if self.generators.are_seeded_for_data and step.began_with_a_draw:
+        elif self.generators.are_seeded_for_data and step.began_with_a_draw:
             # The next step's batch has been read, so there the same draw comes between the steps.
             self.findings.add(unmarked.DRAWS_BETWEEN_STEPS)
         report = step.evidence.report(draws, {"rates": rates, **facts}, self.buffers.last_k)

@@ -141,7 +141,7 @@ class Forwards:
         clock.follow(unit)
         sources = clock.intake.take()
         was_seeded = clock.generators.are_seeded_for_data
-        if was_seeded and not clock.has_trained:
+        if was_seeded and not clock.has_trained and not any(source.was_drawn_for for source in sources):
             clock.step.began_with_a_draw = clock.generators.has_drawn_since_lending()
         is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
         if clock.step.short_wave is not None and clock.step.short_wave < clock.next_wave:
