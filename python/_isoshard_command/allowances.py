@@ -15,6 +15,7 @@ ALLOWANCES = {
     "accumulation": "a loop on Accelerate whose accumulation is overridden",
     "generation": "a trainer that generates inside a micro-batch",
     "batch-hooks": "a Lightning hook that changes the module after each of a rank's batches",
+    "monitor": "a monitored value of training that Lightning's ranks compute apart",
     "buffers": "buffers that differ between ranks",
     "unwrapped": "an optimizer of tensors that are in no unit",
 }

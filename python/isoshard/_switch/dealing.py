@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from .._torch.internals import replace_batch_sampler
-from .._training import seeds
+from .._training import own_generators, seeds
 from .._training.fetching import SeededBatch, collating_like
 from .._training.streams import digest_of
 from .run import Run
@@ -24,8 +24,8 @@ class DealtBatches:
     a step or of the pass, and ranks that it leaves without a batch get a filler. Its owner sets it up before each pass.
     """
 
-    def __init__(self, source: Any, run: Run, rank: int, ranks: int) -> None:
-        self.source, self._run, self.rank, self.num_processes = source, run, rank, ranks
+    def __init__(self, source: Any, dataset: Any, run: Run, rank: int, ranks: int) -> None:
+        self.source, self._dataset, self._run, self.rank, self.num_processes = source, dataset, run, rank, ranks
         self.batch_size: int | None = getattr(source, "batch_size", None)
         self.sampler = self  # Trainers look there for `set_epoch`.
         self.epoch = 0
@@ -75,11 +75,8 @@ class DealtBatches:
                 own.restore() if own else seeds.seed_all(seeds.mix(seed, epoch, "order"), on_host_only=True)
                 read = list(itertools.islice(batches, len(wave)))
                 own = seeds.States(on_host_only=True)
-            if self.is_checked and wave.start == 0 and len(set(self._run.share(digest_of(read)))) > 1:
-                raise RuntimeError(
-                    "isoshard: the ranks' training loaders have different data. In reproducible mode, give every rank "
-                    "the whole dataset in the same order: isoshard deals each rank its own batches."
-                )
+            if self.is_checked and wave.start == 0 and self._run.ranks > 1:
+                self._require_alike(read)
             if len(read) < len(wave):
                 self._found_end = (wave := wave[: len(read)]).stop
             if wave and wave.start >= first:
@@ -94,6 +91,18 @@ class DealtBatches:
     @property
     def _turns(self) -> int:
         return -(-self._step // self.num_processes)
+
+    def _require_alike(self, batches: list[list[Any]]) -> None:
+        """Collective. The indices alone would not show that the script has given each rank a part of the dataset."""
+        with seeds.seeded(0, on_host_only=True), own_generators.seeded(own_generators.generators_in(self._dataset), 0):
+            indices = batches[0][:1] if batches and self._dataset is not None else []
+            read = getattr(self._dataset, "__getitems__", None)
+            first = read(indices) if read and indices else [self._dataset[index] for index in indices]
+        if len(set(self._run.share(digest_of([batches, first, length_of(self.source)])))) > 1:
+            raise RuntimeError(
+                "isoshard: the ranks' training loaders have different data. In reproducible mode, give every rank "
+                "the whole dataset in the same order: isoshard deals each rank its own batches."
+            )
 
     def _batches(self, seed: int, epoch: int) -> Iterator[list[Any]]:
         order = getattr(self.source, "sampler", None)
@@ -130,11 +139,15 @@ def _of_the_first(collate: Callable[[Any], Any] | None, samples: list[Any]) -> A
     return samples[0] if collate is None else collate(samples[0])
 
 
+def reading_all_of(batches: Iterable[Any]) -> DataLoader[Any]:
+    collate = functools.partial(_of_the_first, None)
+    return collating_like(DataLoader(_OneByOne([])), BatchSampler(batches, 1, False), collate)
+
+
 def with_batch_sampler(loader: Iterable[Any]) -> DataLoader[Any]:
     """A new loader with one process's batches. Every rank reads all of a stream, and collates only its own batches."""
     if not isinstance(loader, DataLoader):
-        plain = DataLoader(_OneByOne([]))
-        return collating_like(plain, BatchSampler(loader, 1, False), functools.partial(_of_the_first, None))
+        return reading_all_of(loader)
     sampler, is_stream = distributed_sampler_of(loader), isinstance(loader.dataset, IterableDataset)
     order = loader.sampler if sampler is None else as_on_one_rank(loader, sampler)
     indices: Any = loader.dataset if is_stream else order
@@ -143,15 +156,21 @@ def with_batch_sampler(loader: Iterable[Any]) -> DataLoader[Any]:
         return collating_like(loader, BatchSampler(indices, 1, False), collate, None if is_stream else dataset)
     if is_stream:
         return collating_like(loader, BatchSampler(indices, loader.batch_size or 1, loader.drop_last))
+    batches = loader.batch_sampler if sampler is None else indices
+    if hasattr(loader, "load_state_dict"):  # Its saved place would count one rank's batches.
+        return collating_like(loader, batches, dataset=loader.dataset)
     own = copy.copy(loader)
     own.in_order = True  # Otherwise the workers' timing would order the batches.
-    replace_batch_sampler(own, loader.batch_sampler if sampler is None else indices)
+    replace_batch_sampler(own, batches)
     return own
 
 
 def deal(loader: DataLoader[Any], run: Run, rank: int, ranks: int) -> DealtBatches:
     """Changes the loader, which must be from `with_batch_sampler`."""
-    replace_batch_sampler(loader, dealer := DealtBatches(loader.batch_sampler, run, rank, ranks))
+    # A dataset may open its files at its first sample, and workers that fork later must not share them.
+    is_safe = not loader.num_workers or type(loader.dataset).__module__.startswith(("builtins", "datasets."))
+    dealer = DealtBatches(loader.batch_sampler, loader.dataset if is_safe else None, run, rank, ranks)
+    replace_batch_sampler(loader, dealer)
     return dealer
 
 

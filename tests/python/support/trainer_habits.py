@@ -87,6 +87,8 @@ LIGHTNING = {
     # These are refused.
     "averaging in a hook": {},
     "manual": {},
+    "monitoring a metric of training": {},
+    "a part for each rank": {},
     "gathering": {},
 }
 ACCELERATE = {
@@ -109,6 +111,8 @@ REFUSED = {
     "generating": "--allow generation",
     "averaging in a hook": "--allow batch-hooks",
     "manual": "--allow mean",
+    "monitoring a metric of training": "--allow monitor",
+    "a part for each rank": "give every rank the whole dataset",
     "a prepared schedule": "--allow schedule",
     "steps across epochs": "goes on after the end of an epoch",
 }
@@ -166,6 +170,7 @@ class Network(nn.Module):
 
 def loader_of(habits, count=SAMPLES, is_training=True):
     rows, options = samples(count, seed=count), {"batch_size": BATCH, "collate_fn": Collator(habits)}
+    rows = rows[rank() :: ranks()] if "a part for each rank" in habits and is_training else rows
     if "stream" in habits:
         return DataLoader(Stream(rows), **options)
     if "own sampler" in habits:
@@ -244,7 +249,7 @@ def with_lightning(habits, accumulation, folder, resume):
             self.network, self.losses = Network(habits), []
             if "spare layer" in habits:
                 self.network.spare = nn.Linear(2, 2)
-            self.mean = torchmetrics.MeanMetric() if "torchmetrics" in habits else None
+            self.mean = torchmetrics.MeanMetric() if any("metric" in habit for habit in habits) else None
             self.register_buffer("average", torch.zeros(()))
 
         def configure_model(self):
@@ -269,6 +274,8 @@ def with_lightning(habits, accumulation, folder, resume):
             loss = sum(map(self.network, filter(None, batch if isinstance(batch, list) else [batch])))
             if "gathering" in habits:
                 self.all_gather(loss.detach())
+            if "monitoring a metric of training" in habits:
+                self.mean(loss.detach()), self.log("validation", self.mean)
             self.log("training", loss, on_epoch=True, batch_size=1 + index % 2, sync_dist=True)
             return loss * (1 + index * ("by index" in habits) / 10)
 

@@ -158,8 +158,6 @@ def _note_own_stepping(clock: Clock) -> None:
 
 def _follow_new_rank_count(accelerator: Any, saved_ranks: int) -> None:
     fix = f"Resume on {saved_ranks} ranks."
-    if accelerator.use_stateful_dataloader:
-        raise RuntimeError(f"isoshard: a stateful loader's saved place counts one rank's batches. {fix}")
     for prepared in accelerator._schedulers if _steps_for_each_rank(accelerator) else ():
         if not _rescale(prepared.scheduler, saved_ranks, accelerator.num_processes):
             raise RuntimeError(

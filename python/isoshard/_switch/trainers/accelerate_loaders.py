@@ -102,7 +102,7 @@ def adapt(clock: Clock, module: Any, data_loader: Any) -> Passes:
     def _(prepare: Callable[..., Any], loader: DataLoader[Any], *args: Any, **options: Any) -> Any:
         mesh, (rank, ranks) = options.get("torch_device_mesh"), gathering.place()
         has_other_dims = mesh is not None and not set(mesh.mesh_dim_names) <= {"dp_replicate", "dp_shard"}
-        if has_other_dims or (options.get("split_batches") and ranks > 1):
+        if has_other_dims or options.get("use_stateful_dataloader") or (options.get("split_batches") and ranks > 1):
             prepared = prepare(loader, *args, **options | {"num_processes": ranks, "process_index": rank})
             vars(prepared)[_FINDINGS] = [*_findings_about(loader, options, ranks)]
             return prepared
@@ -125,6 +125,9 @@ def _findings_about(loader: DataLoader[Any], options: dict[str, Any], ranks: int
     whole_waves = "Beside tensor or context parallelism, use a dataset whose batches the ranks divide."
     if options.get("split_batches"):
         yield Finding("split_batches cuts each batch by the number of ranks", "Leave it off, and use a smaller batch.")
+    elif options.get("use_stateful_dataloader"):
+        cause = "a stateful loader's saved place counts one rank's batches"
+        yield Finding(cause, "Leave use_stateful_dataloader off, and resume with skip_first_batches.")
     elif not getattr(loader, "in_order", True):
         yield Finding("the loader gives out batches as its workers finish them", "Leave in_order on.")
     elif not hasattr(loader.dataset, "__getitem__") or not hasattr(loader.dataset, "__len__"):

@@ -39,7 +39,7 @@ def adapt(clock: Clock, package: Any) -> None:
     fits: weakref.WeakKeyDictionary[Any, Fit] = weakref.WeakKeyDictionary()
     logs = Logs(part("trainer.connectors.logger_connector.result"))
     _replace_ddp(part("strategies"))
-    _follow_fits(clock, fits, package.Trainer, part("loops.fit_loop")._FitLoop)
+    _follow_fits(clock, fits, logs, package.Trainer, part("loops.fit_loop")._FitLoop)
     _deal(clock, fits, part("trainer.connectors.data_connector"), part("trainer.connectors.checkpoint_connector"))
     _run_waves(clock, fits, logs, part("loops.training_epoch_loop")._TrainingEpochLoop)
     lightning_validation.adapt(clock, part("loops.evaluation_loop"), logs)
@@ -70,10 +70,11 @@ def _replace_ddp(strategies: Any) -> None:
         set_up(strategy, trainer)
 
 
-def _follow_fits(clock: Clock, fits: Any, trainer_class: Any, fit_loop: type) -> None:
+def _follow_fits(clock: Clock, fits: Any, logs: Logs, trainer_class: Any, fit_loop: type) -> None:
     @around(trainer_class, "_run")
     def _(run: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
         if trainer.state.fn == "fit":
+            logs.unjoined.clear()
             fits[trainer] = Fit(clock, trainer, ckpt_path, options.get("weights_only"), fits.get(trainer))
         return run(trainer, model, ckpt_path, **options)
 
@@ -156,6 +157,9 @@ class _Turn:
         if rank >= len(self.wave):
             clock.expect_filler(clock.next_wave)
         clock.findings.add(*[_UNEVEN_EPOCH] * (len(self.wave) < ranks and not self._is_automatic))
+        for name in self._logs.unjoined & lightning_validation.monitored_by(loop.trainer):
+            cause = f"a schedule or a callback monitors '{name}', which each rank may compute from its own batches"
+            clock.findings.add(Finding(cause, "Log a tensor in training_step, with on_epoch=True.", allow="monitor"))
         self.micro_batch.enter_context(clock.marked())
         self.micro_batch.enter_context(self._logs.holding())
         return batch

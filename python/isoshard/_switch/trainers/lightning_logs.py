@@ -24,6 +24,7 @@ class Logs:
     def __init__(self, result: Any) -> None:
         self._metric_class = result._ResultMetric
         self.is_alone = False  # Whether sync_dist is left out.
+        self.unjoined: set[str] = set()  # The names of training's values that are each rank's own.
         self._is_holding = False
         self._held: list[_Logged] = []
         around(result._ResultCollection, "log")(self._log)
@@ -58,6 +59,8 @@ class Logs:
         if self._is_holding and isinstance(value, Tensor):
             self._held.append(_Logged(key, value, batch_size, results[key].meta))
         else:
+            name = results[key].meta.name
+            self.unjoined |= {name, f"{name}_step", f"{name}_epoch"} if results.training else set()
             update(results, key, value, batch_size)
 
 

@@ -32,12 +32,14 @@ def _collects_results(trainer: Any) -> bool:
     return any(is_overridden(*each) for each in hooks) or bool(_metrics_of(trainer))
 
 
+def monitored_by(trainer: Any) -> set[str]:
+    return {getattr(each, "monitor", None) or "" for each in [*trainer.lr_scheduler_configs, *trainer.callbacks]} - {""}
+
+
 def _is_followed(trainer: Any) -> bool:
-    has_plateau = any(
-        config.reduce_on_plateau or "Plateau" in type(config.scheduler).__name__
-        for config in trainer.lr_scheduler_configs
-    )
-    return has_plateau or any(getattr(callback, "monitor", None) for callback in trainer.callbacks)
+    """Under manual optimization, a script gives a plateau schedule its value itself."""
+    schedulers = (type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs)
+    return bool(monitored_by(trainer)) or any("Plateau" in name for name in schedulers)
 
 
 def prepare(clock: Clock, trainer: Any, loader: Any, place: tuple[int, int]) -> Any:

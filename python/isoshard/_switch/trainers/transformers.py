@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ..._torch.internals import frames
 from ..._torch.patching import around, on_instance, require_called, when_imported
@@ -53,7 +54,9 @@ class _Training:
         with self._as_one_rank(), patch.object(trainer.args.distributed_state, "process_index", 0):
             loader = get()
             if not getattr(loader, "_is_accelerate_prepared", False):
-                loader = trainer.accelerator.prepare(dealing.with_batch_sampler(loader))
+                # Accelerate makes a loader anew, and would leave a subclass's own way of iterating out.
+                is_plain = type(loader).__iter__ is DataLoader.__iter__
+                loader = trainer.accelerator.prepare(loader if is_plain else dealing.reading_all_of(loader))
         self._dealer = accelerate.passes.trainers_loader = dealing.dealer_of(loader)
         if self._dealer is not None:
             self._dealer.micro_batches = self._size.micro_batches
