@@ -11,7 +11,7 @@ ALLOWANCES = {
     "collectives": "a collective of the script's own inside a micro-batch",
     "gradients": "gradients that the script changes between two backwards of a step",
     "mean": "a mean over ranks that may round",
-    "schedule": "a scheduler that Accelerate steps once for each rank",
+    "schedule": "a scheduler that steps for each rank or each micro-batch",
     "accumulation": "a loop on Accelerate whose accumulation is overridden",
     "generation": "a trainer that generates inside a micro-batch",
     "batch-hooks": "a Lightning hook that changes the module after each of a rank's batches",

@@ -80,7 +80,7 @@ def test_the_ranks_that_lightning_starts_have_the_switch_too(output_of, tmp_path
         ("with_trl", "", None),
         ("with_trl", "--dpo", None),
         ("with_accelerate", "--samples 48", None),
-        ("with_lightning", "", None),
+        ("with_lightning", "--samples 24", 3),
     ],
 )
 def test_updates_have_the_size_that_they_have_without_isoshard(output_of, tmp_path, name, options, stock_ranks):

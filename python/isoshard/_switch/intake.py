@@ -1,7 +1,7 @@
 """Which loaders' batches each micro-batch was made from."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -25,6 +25,7 @@ class Pass:
     place: tuple[int, int] | None = None
     # By a batch's number from 1, for the waves that leave some ranks without one: whether this rank's is a filler.
     short_waves: dict[int, bool] = field(default_factory=dict)
+    place_after: Callable[[int], int] | None = None  # In one rank's pass, after so many of this rank's batches.
     has_ended: bool = False
     has_trained: bool = False
     has_ended_set_up: bool = False

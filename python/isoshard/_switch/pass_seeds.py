@@ -17,6 +17,7 @@ class PassSeeds:
         self._by_epoch: set[int] = set()
         self._by_step: set[int] = set()
         self._open = weakref.WeakKeyDictionary[Pass, tuple[int, int, int]]()  # The samples, batches and seed of each.
+        self.resumed_places: dict[int, int] | None = None  # By seed, in the first step after a resume that has them.
         self._resumed: defaultdict[int, list[int]] = defaultdict(list)
 
     def take(self, source: Pass, samples: int, batches: int, epoch: int | None, is_evaluating: bool, seed: int) -> int:
@@ -37,6 +38,7 @@ class PassSeeds:
     def start_step(self) -> None:
         self._by_step.clear()
         self._resumed.clear()
+        self.resumed_places = None
 
     def unfinished(self) -> list[tuple[int, int]]:
         return [
@@ -45,6 +47,13 @@ class PassSeeds:
             if source.has_trained and not source.has_ended and source.given - source.new < batches
         ]
 
-    def resume(self, unfinished: list[tuple[int, int]]) -> None:
+    def places(self) -> list[tuple[int, int]]:
+        """The seed of each unfinished pass that knows its place, and that place."""
+        seeds = {seed for _, seed in self.unfinished()}
+        passes = ((source, seed) for source, (_, _, seed) in self._open.items() if seed in seeds)
+        return [(seed, source.place_after(source.taken)) for source, seed in passes if source.place_after]
+
+    def resume(self, unfinished: list[tuple[int, int]], places: list[tuple[int, int]] | None) -> None:
+        self.resumed_places = None if places is None else dict(places)
         for samples, seed in unfinished:
             self._resumed[samples].append(seed)

@@ -22,7 +22,7 @@ def watch(clock: Clock) -> None:
         if passes := clock.pass_seeds.unfinished():
             saved["passes"] = passes
         if run.size is not None:
-            saved["size"] = run.size.saved
+            saved["size"], saved["places"] = run.size.saved, clock.pass_seeds.places()
         for group in optimizer.param_groups:
             group[KEY] = json.dumps(saved)
         return state_dict(optimizer)
@@ -34,7 +34,7 @@ def watch(clock: Clock) -> None:
         if saved is not None and saved["step"] > 0:
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
             clock.run.saved_size = saved.get("size")
-            clock.pass_seeds.resume(saved.get("passes", []))
+            clock.pass_seeds.resume(saved.get("passes", []), saved.get("places"))
 
 
 def _read(text: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import _C
@@ -30,6 +31,11 @@ from .unmarked import fingerprints_of
 _PENALTY = Finding(
     "a micro-batch's loss has a penalty on a sharded parameter",
     "Give it one backward of its own after the step's last micro-batch, or compute it in the forward.",
+)
+_SCHEDULE_IN_A_STEP = Finding(
+    "a scheduler steps between two micro-batches of a step, so it moves faster on fewer ranks",
+    "Step it only when the optimizer steps. On Accelerate, that is when accelerator.sync_gradients is true.",
+    allow="schedule",
 )
 _WRAP_IT = "Wrap its module with isoshard.fully_shard or isoshard.replicate."
 
@@ -67,6 +73,7 @@ class _Steps:
         tensors = [tensors] if isinstance(tensors, Tensor | GradientEdge) else list(tensors)
         clock.before_backward(functools.cache(lambda: _is_apart_from_the_sum(tensors)))
         self._between.before_backward()
+        clock.findings.add(*[_SCHEDULE_IN_A_STEP] * clock.step.has_scheduled)
         self._fp16.before_backward(tensors)
         # Looking at the graph takes time, so later steps do it only if a shard has been summed.
         if shard_sums.take_use() or clock.steps_seen == 0:
@@ -166,6 +173,11 @@ def watch(clock: Clock, checks_of_patches: list[Callable[[], None]]) -> None:
         result = step(scaler, optimizer, *args, **kwargs)
         steps.after_step(optimizer)
         return result
+
+    @around(LRScheduler, "step")
+    def _(step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        clock.step.has_scheduled |= clock.has_gradients
+        step(*args, **kwargs)
 
     clock.after_step.append(functools.partial(_say_count, clock))
 

@@ -74,6 +74,7 @@ _UNDER_THE_SWITCH = {
     "CudnnModule.benchmark": "Keeps cuDNN from choosing its algorithms by timing them",
     "GradScaler.scale GradScaler.*state_dict": "Gives an fp16 backward the values that it has on one rank",
     "GradScaler.step": "Ends a step whose update is skipped",
+    "LRScheduler.step": "Finds a schedule that counts a rank's micro-batches",
     "Module.train": "Tells an evaluation from training",
     "ProcessGroup.allreduce ProcessGroup.*gather*": "Finds a loss that uses other ranks' micro-batches",
     "autograd.backward": "Tells where micro-batches end, and divides a backward that goes round the trainer",
@@ -111,6 +112,7 @@ _OF_TRANSFORMERS = {
 }
 _OF_LIGHTNING = {
     "DDPStrategy.configure_ddp SingleDeviceStrategy.setup_optimizers": "Replicates in place of DDP",
+    "Trainer.__init__": "Takes the numbers of devices and hosts from torchrun, unless the script gives them",
     "Trainer._run Trainer.estimated_stepping_batches _FitLoop.run": "Sizes the step",
     "_DataConnector._prepare_dataloader _FitLoop.setup_data _TrainingEpochLoop.on_run_start": "Deals the batches",
     "_TrainingEpochLoop.advance _EvaluationLoop.run _EvaluationLoop._evaluation_step": (
@@ -121,7 +123,11 @@ _OF_LIGHTNING = {
 }
 _SKIPS = "Skips saves"
 _FOR_A_CHECK = {
-    "torch": {"init_process_group": "Lets the ranks meet in a file", "torch.multinomial": "Notices generation"},
+    "torch": {
+        "init_process_group": "Lets the ranks meet in a file",
+        "torch.multinomial": "Notices generation",
+        "LambdaLR.get_lr": "Compares later rates",
+    },
     "accelerate": {"Accelerator.save Accelerator.save_model Accelerator.save_state": _SKIPS},
     "transformers": {"Trainer._save_checkpoint Trainer.save_model Trainer.push_to_hub": _SKIPS},
     "lightning": {"Trainer.save_checkpoint Fabric.save ModelCheckpoint._*_checkpoint": _SKIPS},

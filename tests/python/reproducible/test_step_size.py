@@ -50,6 +50,14 @@ def test_accelerates_accumulation_is_overridden_only_if_that_is_allowed(train):
     assert overridden == train(1, "Accelerate", 4, habits)
 
 
+def test_a_resume_that_skips_to_another_place_stops(train):
+    options = {"micro_batches": 4, "allow": ["accumulation"]}
+    train(2, "Accelerate", 1, folder="first", **options)
+    assert "after 4 of the epoch's batches, over all ranks, and the checkpoint was saved after 8" in train(
+        2, "Accelerate", 1, resume="first", **options
+    )
+
+
 def test_a_prepared_schedule_resumes_on_other_ranks_only_if_its_steps_are_multiplied(train):
     habits, allow = ["a prepared schedule", "multiplied steps"], ["schedule"]
     first = train(3, "Accelerate", 2, habits, "first", allow=allow)

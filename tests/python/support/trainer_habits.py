@@ -102,6 +102,7 @@ ACCELERATE = {
     "split batches": {"dataloader_config": {"split_batches": True}},
     "a prepared schedule": {},
     "steps across epochs": {},
+    "a hasty schedule": {},
 }
 REFUSED = {
     "split batches": "split_batches",
@@ -114,6 +115,7 @@ REFUSED = {
     "monitoring a metric of training": "--allow monitor",
     "a part for each rank": "give every rank the whole dataset",
     "a prepared schedule": "--allow schedule",
+    "a hasty schedule": "between two micro-batches",
     "steps across epochs": "goes on after the end of an epoch",
 }
 # With any of these, the switch may draw other numbers than the plain script, or round in other places.
@@ -236,7 +238,8 @@ def with_trainer(habits, accumulation, folder, resume):
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.model_accepts_loss_kwargs = "mean loss" not in habits
     trainer.train(resume and f"{resume}/checkpoint-{SAVED_STEP}")
-    return trainer.model, seen
+    totals = trainer.state.total_flos, round(trainer.state.log_history[-1]["train_loss"], 3)
+    return trainer.model, [*seen, (0, *totals)]
 
 
 def with_lightning(habits, accumulation, folder, resume):
@@ -335,7 +338,7 @@ def with_lightning(habits, accumulation, folder, resume):
     given["accumulate_grad_batches"] = 1 if "manual" in habits else accumulation
     if "stream" in habits:
         habits = [habit for habit in habits if habit not in ("a fraction of an epoch", "overfitting")]
-    trainer = pl.Trainer(accelerator="cpu", devices=ranks(), **given | arguments_of(LIGHTNING, habits))
+    trainer = pl.Trainer(accelerator="cpu", **given | arguments_of(LIGHTNING, habits))
     validation = [loader_of(habits, count, is_training=False) for count in (9, 5)[: 1 + ("two validations" in habits)]]
     trainer.fit(task, val_dataloaders=validation, ckpt_path=resume and f"{resume}/step={SAVED_STEP}.ckpt")
     return task, seen
@@ -353,7 +356,10 @@ def with_accelerate(habits, accumulation, folder, resume):
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.3, momentum=0.5))
     times = ranks() if {"multiplied steps", "a prepared schedule"} <= set(habits) else 1
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer.optimizer, lambda count: 1 / (1 + count / times))
-    schedule = accelerator.prepare(schedule) if {"a schedule", "a prepared schedule"} & set(habits) else None
+    hasty, schedule = (
+        schedule,
+        accelerator.prepare(schedule) if {"a schedule", "a prepared schedule"} & set(habits) else None,
+    )
 
     def prepared(count=SAMPLES, is_training=True):
         loader = loader_of(habits, count, is_training)
@@ -377,6 +383,7 @@ def with_accelerate(habits, accumulation, folder, resume):
             with accelerator.accumulate(model):
                 accelerator.backward(sum(map(model, batches)))
                 optimizer.step(), schedule and accelerator.sync_gradients and schedule.step(), optimizer.zero_grad()
+                hasty.step() if "a hasty schedule" in habits else None
             step, done = step + accelerator.sync_gradients, done + accelerator.sync_gradients
             if accelerator.sync_gradients and step == SAVED_STEP:
                 accelerator.save_state(f"{folder}/state")

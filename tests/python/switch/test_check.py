@@ -193,4 +193,24 @@ def test_under_a_trainer_every_run_gets_the_micro_batches_of_the_largest(tmp_pat
     script.write_text((SUPPORT / "unchanged/with_trainer.py").read_text().replace("=ACCUMULATION", "=1"))
     (tmp_path / "common.py").symlink_to(SUPPORT / "unchanged/common.py")
     status, text = check("--steps=2", script, tmp_path / "out", "--ddp")
-    assert status == 0 and "Each had --micro-batches 2" in text
+    assert status == 0 and "Train with: isoshard run --reproducible --micro-batches 2 The saves" in text
+
+
+LATE_SCHEDULE = """
+import os, torch, isoshard
+torch.distributed.init_process_group("gloo")
+model = isoshard.replicate(torch.nn.Linear(2, 2))
+optimizer, length = torch.optim.SGD(model.parameters()), {length}
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 20 if step < 20 else 1 - step / length)
+for step in range(9):
+    for k in isoshard.micro_batches(model, 2):
+        model(torch.full((2,), k + 1.0)).sum().backward()
+    optimizer.step(), schedule.step(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(("length", "expected"), [("100", 0), ("100 // int(os.environ['WORLD_SIZE'])", 1)])
+def test_a_schedule_that_follows_the_ranks_only_after_its_warm_up_is_found(tmp_path, length, expected):
+    (tmp_path / "train.py").write_text(LATE_SCHEDULE.format(length=length))
+    status, text = check("--steps=3", tmp_path / "train.py")
+    assert status == expected and ("schedules part within" in text) == bool(expected)

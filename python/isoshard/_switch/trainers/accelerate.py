@@ -26,7 +26,8 @@ IS_A_TRAINERS = "_isoshard_is_a_trainers"
 _SCRIPTS_ACCUMULATION = "_isoshard_accumulation"
 _PREPARED_SCHEDULE = Finding(
     "Accelerate steps a prepared scheduler once for each rank",
-    "Leave it unprepared, or multiply its numbers of steps by accelerator.num_processes.",
+    "Leave it unprepared, step it only if accelerator.sync_gradients, and give it lengths in optimizer steps. One "
+    "whose lengths are multiplied by accelerator.num_processes may be right as it is.",
     allow="schedule",
 )
 _OWN_ACCUMULATION = Finding(

@@ -48,7 +48,7 @@ class Passes:
                     yield batch
             clock.note_end_of(source, is_whole=True)
         finally:
-            if dealer is not None and not (source.has_ended or source.has_trained or source.was_evaluated):
+            if dealer is not None and not (source.has_trained or source.was_evaluated):
                 clock.pass_seeds.give_back(dealer.seed)
             clock.note_end_of(source, is_whole=False)
 
@@ -61,6 +61,19 @@ class Passes:
             dealer.follows_epoch = False
             lengths = (dealing.length_of(dealer.source) or 0, dealing.length_of(dealer) or 1 << 62)
             dealer.seed = self._clock.pass_seeds.take(source, *lengths, None, not dealer.is_checked, dealer.seed)
+            source.place_after = lambda count: dealer.wave(count).start
+            if 0 < source.given < lengths[1]:
+                self._require_saved_place(dealer.wave(source.given).start, dealer.seed)
+
+    def _require_saved_place(self, place: int, seed: int) -> None:
+        places = self._clock.pass_seeds.resumed_places
+        if places is not None and place != (saved := places.get(seed, 0)):
+            cause = (
+                f"skip_first_batches goes on after {place} of the epoch's batches, over all ranks, and the checkpoint "
+                f"was saved after {saved}"
+            )
+            fix = "Count the steps that were taken in this epoch, and skip that many times a rank's accumulation."
+            self._clock.findings.require_allowed(Finding(cause, fix, allow="loader"))
 
     def _note_wave(
         self, loader: Any, dealer: dealing.DealtBatches, wave: range, source: Pass

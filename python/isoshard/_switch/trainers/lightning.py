@@ -1,6 +1,8 @@
 """PyTorch Lightning. Its loop has one rank's loader and counters, and each turn of it runs a whole wave of batches."""
 
 import importlib
+import os
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -38,6 +40,7 @@ def adapt(clock: Clock, package: Any) -> None:
 
     fits: weakref.WeakKeyDictionary[Any, Fit] = weakref.WeakKeyDictionary()
     logs = Logs(part("trainer.connectors.logger_connector.result"))
+    warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")  # It is exact.
     _replace_ddp(part("strategies"))
     _follow_fits(clock, fits, logs, package.Trainer, part("loops.fit_loop")._FitLoop)
     _deal(clock, fits, part("trainer.connectors.data_connector"), part("trainer.connectors.checkpoint_connector"))
@@ -71,9 +74,18 @@ def _replace_ddp(strategies: Any) -> None:
 
 
 def _follow_fits(clock: Clock, fits: Any, logs: Logs, trainer_class: Any, fit_loop: type) -> None:
+    @around(trainer_class, "__init__")
+    def _(start: Callable[..., None], trainer: Any, **options: Any) -> None:
+        """By itself, Lightning takes one host, and one device if that is the CPU."""
+        if "TORCHELASTIC_RUN_ID" in os.environ and options.get("devices", "auto") == "auto":
+            ranks, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+            options |= {"devices": devices, "num_nodes": ranks // devices}
+        start(trainer, **options)
+
     @around(trainer_class, "_run")
     def _(run: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
         if trainer.state.fn == "fit":
+            _require_all_ranks(trainer)
             logs.unjoined.clear()
             fits[trainer] = Fit(clock, trainer, ckpt_path, options.get("weights_only"), fits.get(trainer))
         return run(trainer, model, ckpt_path, **options)
@@ -103,6 +115,14 @@ def _follow_fits(clock: Clock, fits: Any, logs: Logs, trainer_class: Any, fit_lo
         set_up(loop)
         if loop.trainer in fits:
             fits[loop.trainer].open_loaders()
+
+
+def _require_all_ranks(trainer: Any) -> None:
+    if trainer.world_size == 1 and (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+        raise RuntimeError(
+            f"isoshard: this script was started on {ranks} ranks, and Lightning runs each of them alone. Leave devices "
+            "out of the Trainer's arguments, or give the number of ranks on each host."
+        )
 
 
 def _deal(clock: Clock, fits: Any, data_connector: Any, checkpoint_connector: Any) -> None:

@@ -99,6 +99,16 @@ class _Training:
         with gathering.counting(None if len(self._wave) == self._size.ranks else self._wave.__len__):
             track(inputs)
 
+    def count_operations(self, count: Callable[[Any], int], inputs: Any) -> int:
+        return 0 if self._is_filler(self._wave) else count(inputs)
+
+    def finish(self, finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """It would report this rank's loss for the steps since the last log."""
+        trainer = self._trainer
+        trainer._tr_loss = trainer.accelerator.reduce(trainer._tr_loss, "mean")
+        trl.join_metrics(trainer, "train")
+        return finish(*args, **kwargs)
+
     def on_step_end(self, on_step_end: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
         if self._dealer is not None:
             length = dealing.length_of(self._dealer.source) or state.max_steps * self._size.micro_batches
@@ -168,6 +178,8 @@ def adapt(clock: Clock, module: Any) -> None:
             "_track_num_input_tokens": training.track_tokens,
             "_maybe_log_save_evaluate": training.maybe_log,
             "_init_training_state": training.start_state,
+            "floating_point_ops": training.count_operations,
+            "_finalize_training": training.finish,
         }
         with clock.run.in_a_trainer(size), ExitStack() as settings:
             settings.enter_context(patch.object(trainer.args, "gradient_accumulation_steps", size.turns))

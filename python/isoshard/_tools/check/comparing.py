@@ -58,7 +58,9 @@ class Outcome:
     stage: str | None = None
     parameter: str | None = None
     steps_compared: int = 0
-    allow: list[str] = field(default_factory=list)  # What `isoshard run` needs, if the runs agree.
+    # What `isoshard run` needs, if the runs agree.
+    micro_batches: int | None = None
+    allow: list[str] = field(default_factory=list)
     lifted: dict[str, str] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -66,10 +68,10 @@ class Outcome:
         heading = "The switch stops at these unless they are allowed:" * bool(lifted)
         lines = [self.summary, *self.explanation.split("\n"), heading, *lifted]
         lines = [textwrap.fill(printable(line), 120, subsequent_indent="  ") for line in lines if line]
-        options = "".join(f" --allow {name}" for name in self.allow)
-        lines += [f"They changed nothing in these steps. Train with: isoshard run --reproducible{options}"] * bool(
-            options
-        )
+        options = [f"--micro-batches {self.micro_batches}"] * bool(self.micro_batches)
+        options += [f"--allow {name}" for name in self.allow]
+        lead = "They changed nothing in these steps. " * bool(self.allow)
+        lines += [f"{lead}Train with: isoshard run --reproducible {' '.join(options)}"] * bool(options)
         return "\n".join([*lines, _WRITES])
 
 
@@ -91,17 +93,25 @@ def check(command: list[str], counts: Sequence[int], steps: int) -> Outcome:
             is_done = ranks == largest.ranks and all(each is not largest for each in runs)
             runs.append(run := largest if is_done else run_on(ranks, [f"--micro-batches={size}"] * bool(size)))
             on_ranks = f"on {counted(ranks, 'rank')}"
-            # One rank is stopped only where its own run would change.
-            lifted |= {name: cause for name, cause in run.lifted.items() if ranks > 1 or name == "accumulation"}
+            lifted |= run.lifted if ranks > 1 else {}  # One rank is never stopped for those.
+            if ranks != largest.ranks and "accumulation" not in largest.lifted:  # Then that override is our own.
+                lifted.pop("accumulation", None)
             if run.refusal is not None:
                 return Outcome(False, [ranks], f"The run {on_ranks} was refused:", run.refusal, "refused")
             if index and (outcome := _difference(runs[0], run)):
                 return replace(outcome, lifted=lifted)
     taken = len(runs[0].steps)
     summary = f"The runs on {_listed(counts)} ranks agree, bit for bit, in {counted(taken, 'step')}."
-    summary += f" Each had --micro-batches {size}." * bool(size)
     summary += " The script has no more, and what it does after them is not compared." * (taken < steps)
-    return Outcome(True, list(counts), summary, steps_compared=taken, allow=sorted(lifted), lifted=lifted)
+    return Outcome(
+        True,
+        list(counts),
+        summary,
+        steps_compared=taken,
+        allow=sorted(lifted),
+        lifted=lifted,
+        micro_batches=size or None,
+    )
 
 
 def _listed(counts: Sequence[int]) -> str:
@@ -139,6 +149,12 @@ def _difference(a: Run, b: Run) -> Outcome | None:
         return Outcome(False, ranks, found.summary, found.explanation, found.cause, found.step)
     if len(a.steps) != len(b.steps):
         return parting(min(len(a.steps), len(b.steps)), "steps", ", which only one of them takes")
+    ours, theirs = a.steps[-1]["later_rates"], b.steps[-1]["later_rates"]
+    if ahead := next((ahead for ahead in ours if ours[ahead] != theirs.get(ahead, ours[ahead])), None):
+        summary = (
+            f"The runs on {_listed(ranks)} ranks agree so far, and their schedules part within {ahead} more steps."
+        )
+        return replace(parting(len(a.steps) - 1, "learning_rate"), summary=summary, step=None)
     return None
 
 

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import _C
@@ -38,6 +39,7 @@ from ..ledger.set_up import ranks_in_job
 
 VARIABLE = "ISOSHARD_CHECK"  # The arguments of `_Probe`.
 
+_AHEAD = sorted({int(1.3**power) for power in range(62)})  # Steps, up to some millions.
 _LIGHTNINGS = {
     "trainer.trainer": "Trainer.save_checkpoint",
     "callbacks.model_checkpoint": "ModelCheckpoint._remove_checkpoint ModelCheckpoint._link_checkpoint",
@@ -95,12 +97,14 @@ class _Probe:
         self._rank, self._ranks = rank, ranks
         self._notes: list[dict[str, Any]] = []
         self._updated: set[int] = set()  # Parameters, by `id`, since the last step was counted.
+        self._schedules: dict[LambdaLR, int | None] = {}  # With each one's position in the last step.
         self._groups = itertools.count()
         self._has_inferred = self._has_generated = False
         clock.after_step.append(self._note_step)
         listeners.of_models.append(self)
         listeners.after_wrapping.append(self._after_wrapping)
         replace_everywhere(dist.init_process_group, wrapping(dist.init_process_group, self._init_process_group))
+        replace(LambdaLR, "get_lr", wrapping(LambdaLR.get_lr, self._note_schedule))
         replace(torch, "multinomial", wrapping(torch.multinomial, self._sample))
         if os.getppid() == checker:
             sys.excepthook = self._on_exception
@@ -132,6 +136,21 @@ class _Probe:
         self._has_generated |= self._has_inferred
         return multinomial(*args, **kwargs)
 
+    def _note_schedule(self, get_lr: Callable[[LambdaLR], Any], schedule: LambdaLR) -> Any:
+        self._schedules.setdefault(schedule, None)
+        return get_lr(schedule)
+
+    def _later_rates(self) -> dict[int, list[float]]:
+        """By how many steps they lie ahead. A schedule's length often shows only after its warm-up."""
+        rates: dict[int, list[float]] = {}
+        for schedule, before in self._schedules.items():
+            now = self._schedules[schedule] = schedule.last_epoch
+            with contextlib.suppress(Exception):  # It may end, as a list of rates does.
+                for ahead in _AHEAD if before is not None else ():
+                    place = now + ahead * (now - (before or 0))
+                    rates.setdefault(ahead, []).extend(float(factor(place)) for factor in schedule.lr_lambdas)
+        return rates
+
     def before_forward(self, root: Unit, arguments: Any) -> None:
         self._has_inferred = not (torch.is_grad_enabled() or in_custom_forward())
         if len(self._notes) >= self._steps and not self._has_inferred and not in_backward():
@@ -151,6 +170,7 @@ class _Probe:
             {"step": run.step - 1, "micro_batches": micro_batches, "rates": [], "buffers": buffers}
             | {"has_generated": self._has_generated, "trainers_size": run.size.micro_batches if run.size else None}
         )
+        self._notes[-1]["later_rates"] = self._later_rates()
         self._has_generated, self._updated = False, set()
         self._write_notes()
 
