@@ -47,15 +47,16 @@ class DealtBatches:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        if not self.counts_waves:
-            return len(self.source)
-        steps, rest = divmod(len(self.source), self._step)
-        return steps * self._turns + -(-rest // self.num_processes)
+        return self.waves_before(len(self.source)) if self.counts_waves else len(self.source)
 
     def wave(self, index: int) -> range:
         """A stream's is known once it has been read."""
         steps, turn = divmod(index, self._turns)
         return self.wave_at(steps * self._step + turn * self.num_processes)
+
+    def waves_before(self, place: int) -> int:
+        steps, rest = divmod(place, self._step)
+        return steps * self._turns + -(-rest // self.num_processes)
 
     def wave_at(self, place: int) -> range:
         ends = [place + self.num_processes, (place // self._step + 1) * self._step, self.limit, self._found_end]

@@ -146,7 +146,7 @@ class Forwards:
         is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
         if clock.step.short_wave is not None and clock.step.short_wave < clock.next_wave:
             clock.findings.add(_AFTER_A_SHORT_WAVE)
-        if fillers := [each.short_waves.pop(each.taken) for each in sources if each.taken in each.short_waves]:
+        if fillers := [each.short_waves[each.last_taken] for each in sources if each.last_taken in each.short_waves]:
             clock.step.short_wave = clock.next_wave
             clock.step.filler_wave = clock.next_wave if any(fillers) else None
         is_synchronising = unit.core.behaviour().sync_gradients

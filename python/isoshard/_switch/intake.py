@@ -36,6 +36,9 @@ class Pass:
     taken: int = 0
     waiting: int = 0
     new: int = 0
+    # Those that the script has skipped after a resume, and those that it would have to, if the checkpoint says.
+    skipped: int = 0
+    to_skip: int = 0
     had_spare: bool = False  # Whether the last step left one over.
     # A tensor of each batch since a resume. A script that skips to where it was lets go of them.
     since_resume: "list[weakref.ref[Tensor]]" = field(default_factory=list)
@@ -43,6 +46,11 @@ class Pass:
     def note_short_wave(self, is_filler: bool) -> None:
         """For the batch that is about to be given out."""
         self.short_waves[self.given + 1] = is_filler
+
+    @property
+    def last_taken(self) -> int:
+        """That batch's number, from 1."""
+        return self.taken + self.skipped
 
     @property
     def is_divided(self) -> bool:
@@ -88,8 +96,10 @@ class Intake:
         self._last_taken = self.next_sources()
         for source in self._last_taken:
             skipped = sum(tensor() is None for tensor in source.since_resume[:-1])
-            source.taken += 1 + skipped
-            source.waiting, source.new = max(0, source.waiting - 1 - skipped), 0
+            source.taken, source.waiting, source.new = source.taken + 1, max(0, source.waiting - 1 - skipped), 0
+            # A loop that reads ahead may have let go of one more, which it has not skipped.
+            if source.since_resume:
+                source.skipped += skipped - (skipped == source.to_skip + 1)
             source.since_resume.clear()
         return self._last_taken
 
@@ -97,7 +107,7 @@ class Intake:
         """For a loop that does not take one batch for each micro-batch."""
         sources, self._last_taken = self.waiting, []
         for source in sources:
-            source.taken, source.waiting, source.new = source.given, 0, 0
+            source.taken, source.skipped, source.waiting, source.new = source.given, 0, 0, 0
         return sources
 
     def spare_batches(self) -> Iterator[Finding]:
@@ -112,5 +122,5 @@ class Intake:
         self._passes = {each: None for each in self._passes if each.new}
 
     def _forget(self, source: Pass) -> None:
-        source.taken, source.waiting, source.new = source.given, 0, 0
+        source.taken, source.skipped, source.waiting, source.new = source.given, 0, 0, 0
         self._passes.pop(source, None)

@@ -51,7 +51,7 @@ class PassSeeds:
         """The seed of each unfinished pass that knows its place, and that place."""
         seeds = {seed for _, seed in self.unfinished()}
         passes = ((source, seed) for source, (_, _, seed) in self._open.items() if seed in seeds)
-        return [(seed, source.place_after(source.taken)) for source, seed in passes if source.place_after]
+        return [(seed, source.place_after(source.last_taken)) for source, seed in passes if source.place_after]
 
     def resume(self, unfinished: list[tuple[int, int]], places: list[tuple[int, int]] | None) -> None:
         self.resumed_places = None if places is None else dict(places)

@@ -109,6 +109,7 @@ FOUND = {
     "statistics from a late validation": Habits(
         count=2, data="distributed", validation="training mode", validates_late=True, models="batch norm"
     ),
+    "a resume that reads ahead": Habits(data="distributed ahead", extra="second loss", resumes_at=2),
     "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
     "a shuffle after a stray forward": Habits(
         loop="micro_batches", data="global shuffle", validation="with graph in training mode"

@@ -95,6 +95,7 @@ ACCELERATE = {
     "bf16": {"mixed_precision": "bf16"},
     "a schedule": {"step_scheduler_with_optimizer": False},
     "a short validation with a graph": {},
+    "skipping by hand": {},
     "a seedable sampler": {"dataloader_config": {"use_seedable_sampler": True, "even_batches": False}},
     **{name: {} for name in ("shuffled", "weighted", "stream", "two loaders", "short epochs", "rebuilding", "dropout")},
     **{name: {} for name in ("own generator", "batch norm", "plateau", "set_epoch", "multiplied steps")},
@@ -377,7 +378,12 @@ def with_accelerate(habits, accumulation, folder, resume):
         loaders = [prepared() for _ in loaders] if "rebuilding" in habits else loaders
         for loader in loaders if "set_epoch" in habits else ():
             loader.set_epoch(epoch)
-        active = [accelerator.skip_first_batches(each, done * accumulation) if done else each for each in loaders]
+        skip = (
+            itertools.islice
+            if "skipping by hand" in habits
+            else lambda *given: accelerator.skip_first_batches(*given[:2])
+        )
+        active = [skip(each, done * accumulation, None) if done else each for each in loaders]
         most = (3 - done) * accumulation if "short epochs" in habits else None
         for batches in itertools.islice(zip(*active, strict=True), most):
             with accelerator.accumulate(model):

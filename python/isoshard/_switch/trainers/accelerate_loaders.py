@@ -62,7 +62,9 @@ class Passes:
             lengths = (dealing.length_of(dealer.source) or 0, dealing.length_of(dealer) or 1 << 62)
             dealer.seed = self._clock.pass_seeds.take(source, *lengths, None, not dealer.is_checked, dealer.seed)
             source.place_after = lambda count: dealer.wave(count).start
-            if 0 < source.given < lengths[1]:
+            if not source.given:
+                source.to_skip = dealer.waves_before((self._clock.pass_seeds.resumed_places or {}).get(dealer.seed, 0))
+            elif source.given < lengths[1]:
                 self._require_saved_place(dealer.wave(source.given).start, dealer.seed)
 
     def _require_saved_place(self, place: int, seed: int) -> None:
