@@ -149,6 +149,8 @@ def with_batch_sampler(loader: Iterable[Any]) -> DataLoader[Any]:
     """A new loader with one process's batches. Every rank reads all of a stream, and collates only its own batches."""
     if not isinstance(loader, DataLoader):
         return reading_all_of(loader)
+    if isinstance(dealer := loader.batch_sampler, DealtBatches):  # Lightning leaves ours in a script's CombinedLoader.
+        replace_batch_sampler(loader := copy.copy(loader), dealer.source)
     sampler, is_stream = distributed_sampler_of(loader), isinstance(loader.dataset, IterableDataset)
     order = loader.sampler if sampler is None else as_on_one_rank(loader, sampler)
     indices: Any = loader.dataset if is_stream else order

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.devices("cuda")
 
 @pytest.fixture(scope="module")
 def script(tmp_path_factory):
+    pytest.importorskip("accelerate"), pytest.importorskip("lightning")
     modules = "transformers.trainer", "transformers.models.llama.modeling_llama", "lightning"
     with having_imported(*modules, shares_a_gpu=True) as run:
         yield lambda name, *options: Script(run, name, tmp_path_factory.mktemp(name), "--gpu", *options)

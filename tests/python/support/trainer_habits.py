@@ -267,7 +267,8 @@ def with_lightning(habits, accumulation, folder, resume):
             if (name := next(filter(mode.get, habits), None)) is None:
                 return loader_of(habits)
             sized = [habit for habit in habits if habit != "stream"]
-            return pl.utilities.CombinedLoader([loader_of(sized), loader_of(sized, 9)], mode[name])
+            combined = pl.utilities.CombinedLoader([loader_of(sized), loader_of(sized, 9)], mode[name])
+            return vars(self).setdefault("combined", combined)  # A reload gets the same one.
 
         def on_after_batch_transfer(self, batch, _):
             for each in filter(None, batch if isinstance(batch, list) else [batch]) if "augmenting" in habits else ():

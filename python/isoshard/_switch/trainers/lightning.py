@@ -24,7 +24,7 @@ from .replicas import replicate_if_unwrapped
 
 _CHANGES_IN_A_HOOK = Finding(
     "on_train_batch_end changes the module, and one rank would call it for every micro-batch",
-    "Change it only when trainer.global_step has moved on, or in optimizer_step.",
+    "Make that change in optimizer_step instead.",
     allow="batch-hooks",
 )
 _UNEVEN_EPOCH = Finding(

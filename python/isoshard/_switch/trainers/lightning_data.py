@@ -1,5 +1,6 @@
 """A Lightning fit's training loaders, the size of its steps, and its place in the data."""
 
+import pickle
 import weakref
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,11 @@ _AT_THE_END: dict[str, Any] = {"max_size_cycle": "cycle", "max_size": "pad"}
 def place_of(trainer: Any) -> tuple[int, int]:
     options = trainer.distributed_sampler_kwargs or {}
     return options.get("rank", 0), options.get("num_replicas", 1)
+
+
+def _is_a_plain_shuffle(order: Any) -> bool:
+    is_random = type(order) is RandomSampler and not order.replacement and order.generator is None
+    return is_random and len(order) == len(order.data_source)
 
 
 class Fit:
@@ -50,12 +56,11 @@ class Fit:
 
     def deal(self, loader: Any) -> Any:
         own = dealing.with_batch_sampler(loader)
-        order = getattr(own.batch_sampler, "sampler", None)
-        is_plain = type(own.batch_sampler) is BatchSampler and type(order) is RandomSampler
-        if is_shuffled := is_plain and not order.replacement and not order.generator and len(order) == len(own.dataset):  # type: ignore[union-attr,arg-type]
+        batches: Any = own.batch_sampler
+        if is_shuffled := type(batches) is BatchSampler and _is_a_plain_shuffle(batches.sampler):
             # On several ranks Lightning shuffles in this way, so a step has the samples that it would have had.
             sampler: DistributedSampler[int] = DistributedSampler(own.dataset, 1, 0)
-            replace_batch_sampler(own, BatchSampler(sampler, own.batch_sampler.batch_size, own.batch_sampler.drop_last))  # type: ignore[union-attr]
+            replace_batch_sampler(own, BatchSampler(sampler, batches.batch_size, batches.drop_last))
         dealer = dealing.deal(own, self._clock.run, *place_of(self._trainer))
         dealer.seed_attribute, dealer.counts_waves = "seed" if is_shuffled else None, False
         dealer.limit = 0  # Lightning begins a pass at once, before the epoch and its place are known.
@@ -124,6 +129,7 @@ class Fit:
         """A sharded model is loaded after `configure_optimizers`, which may already ask for the number of steps."""
         path = Path(self._path or "")
         file = path / "meta.pt" if self._path and path.is_dir() else path
-        if not file.is_file():
+        try:
+            return dict(torch.load(file, "cpu", weights_only=self._weights_only, mmap=True)) if file.is_file() else {}
+        except pickle.UnpicklingError:  # It has the script's own classes. If M is another, `resume` will say so.
             return {}
-        return torch.load(file, "cpu", weights_only=self._weights_only, mmap=True)  # type: ignore[no-any-return]

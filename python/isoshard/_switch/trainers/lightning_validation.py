@@ -17,7 +17,8 @@ _COLLECTING_HOOKS = ("on_validation_batch_end", "on_validation_epoch_end", "on_v
 
 def is_overridden(owner: object, hook: str) -> bool:
     """By the script, and not by Lightning."""
-    return "lightning" not in getattr(getattr(owner, hook), "__module__", "").partition(".")[0]
+    package = getattr(getattr(owner, hook), "__module__", "").partition(".")[0]
+    return package not in ("lightning", "pytorch_lightning")
 
 
 def _metrics_of(trainer: Any) -> list[Any]:
