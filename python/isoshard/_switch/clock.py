@@ -58,7 +58,7 @@ class _Step:
     count: int = 0  # Of all ranks, once it is checked.
     short_wave: int | None = None  # One in which some ranks have fillers.
     filler_wave: int | None = None
-    began_with_a_draw: bool = False  # Between its first batch and that one's forward. Only a first step looks.
+    began_with_a_draw: bool = False  # Between its first batch and that one's forward. Only a pass's first looks.
     has_scheduled: bool = False  # A scheduler has stepped since its first backward.
     forwards_without_graph: int = 0
     penalties: int = 0  # Backwards that have reached a shard directly.

@@ -94,7 +94,10 @@ class Forwards:
             token.restore()
         elif token is not None:
             guess, forward = token
-            guess.states_after_use = None if guess.is_from_loader else seeds.States()
+            if self._clock.loops.have_trained:  # Only the script's loops train, so the next draws are its own.
+                self._clock.generators.give_back()
+            else:
+                guess.states_after_use = None if guess.is_from_loader else seeds.States()
             if forward is not None:
                 forward.watch(output)
 
@@ -141,7 +144,8 @@ class Forwards:
         clock.follow(unit)
         sources = clock.intake.take()
         was_seeded = clock.generators.are_seeded_for_data
-        if was_seeded and not clock.has_trained and not any(source.was_drawn_for for source in sources):
+        is_first = not clock.has_trained or any(source.taken == 1 for source in sources)
+        if was_seeded and is_first and not any(source.was_drawn_for for source in sources):
             clock.step.began_with_a_draw = clock.generators.has_drawn_since_lending()
         is_from_loader = was_seeded or any(source.is_dealt and not source.has_ended for source in sources)
         if clock.step.short_wave is not None and clock.step.short_wave < clock.next_wave:

@@ -131,7 +131,7 @@ class Loops:
 
     def __init__(self) -> None:
         self.running: LoopChecks | None = None  # One rank needs no checks.
-        self._has_checked_inputs = False
+        self.have_trained = self._has_checked_inputs = False
         self.start_step()
 
     def start_step(self) -> None:
@@ -154,6 +154,7 @@ class Loops:
             self.running = None
         # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
         self._earlier[purpose] += has_trained() or purpose == "evaluation"
+        self.have_trained |= has_trained()
         self._has_checked_inputs |= has_trained() and count > 1
 
     def note_unmarked_backward(self, is_apart_from_the_sum: Callable[[], bool], is_first_step: bool) -> None:

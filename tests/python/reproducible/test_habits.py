@@ -110,6 +110,10 @@ FOUND = {
         count=2, data="distributed", validation="training mode", validates_late=True, models="batch norm"
     ),
     "a resume that reads ahead": Habits(data="distributed ahead", extra="second loss", resumes_at=2),
+    "an epoch's first draw after a batch": Habits(count=2, data="distributed early", draws="step", draws_from=3),
+    "a resumed shuffle after a stray forward": Habits(
+        loop="micro_batches", data="shuffled loader", validation="with graph in training mode", resumes_at=3
+    ),
     "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
     "a shuffle after a stray forward": Habits(
         loop="micro_batches", data="global shuffle", validation="with graph in training mode"
