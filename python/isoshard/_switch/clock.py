@@ -400,7 +400,7 @@ class Clock:
             self.file_draws_before_micro_batch()
         if (stray := self.current) is not None and not stray.backwards:
             # Draws since its forward came from this rank's micro-batch.
-            has_drawn = stray.guess is not None and stray.guess.has_drawn_ahead()
+            has_drawn = self.generators.are_lent and stray.guess is not None and stray.guess.has_drawn_ahead()
             self.findings.add(*[unmarked.STRAY_FORWARD] * (has_drawn or self.buffers.has_norms))
         self.end_micro_batch()
         self.agree()

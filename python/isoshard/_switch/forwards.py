@@ -94,10 +94,10 @@ class Forwards:
             token.restore()
         elif token is not None:
             guess, forward = token
-            if self._clock.loops.have_trained:  # Only the script's loops train, so the next draws are its own.
+            # Where loops over micro_batches train, this was a validation, and the next draws are the script's own.
+            if is_stray := self._clock.loops.trained_the_last_step:
                 self._clock.generators.give_back()
-            else:
-                guess.states_after_use = None if guess.is_from_loader else seeds.States()
+            guess.states_after_use = None if guess.is_from_loader and not is_stray else seeds.States()
             if forward is not None:
                 forward.watch(output)
 
@@ -162,7 +162,8 @@ class Forwards:
     def _reseed_in_forward(self, unit: Unit) -> None:
         clock = self._clock
         assert clock.current is not None
-        seed = clock.seed_for("forward", clock.current.backwards)
+        guess = clock.current.guess if clock.loops.trained_the_last_step else None  # Then each forward is seeded.
+        seed = clock.seed_for("forward", clock.current.backwards, *([] if guess is None else [len(guess.reseedings)]))
         if clock.current.guess is not None:
             clock.current.guess.reseedings.append((unit, seeds.TorchStates(), seed))
         clock.generators.lend(seed)

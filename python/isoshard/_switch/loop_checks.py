@@ -131,10 +131,11 @@ class Loops:
 
     def __init__(self) -> None:
         self.running: LoopChecks | None = None  # One rank needs no checks.
-        self.have_trained = self._has_checked_inputs = False
+        self._has_checked_inputs = self._have_trained = False
         self.start_step()
 
     def start_step(self) -> None:
+        self.trained_the_last_step, self._have_trained = self._have_trained, False
         self.micro_batches = 0  # In the step's loops so far.
         self._earlier: Counter[str] = Counter()  # By purpose.
         self._has_looped = self._has_unmarked_backward = False
@@ -154,7 +155,7 @@ class Loops:
             self.running = None
         # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
         self._earlier[purpose] += has_trained() or purpose == "evaluation"
-        self.have_trained |= has_trained()
+        self._have_trained |= has_trained()
         self._has_checked_inputs |= has_trained() and count > 1
 
     def note_unmarked_backward(self, is_apart_from_the_sum: Callable[[], bool], is_first_step: bool) -> None:

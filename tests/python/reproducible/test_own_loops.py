@@ -1,6 +1,7 @@
 """What the switch makes exact in a loop of the script's own, and what it stops. test_habits.py combines these."""
 
 import copy
+import functools
 import json
 import random
 
@@ -412,3 +413,25 @@ def test_one_rank_that_wraps_nothing_is_warned_and_under_a_launcher_is_stopped(c
     cluster.run(train_unwrapped, 0)
     with pytest.raises(AssertionError, match="nothing is wrapped on this one rank.*--allow unwrapped"):
         cluster.run(train_unwrapped, 0, environment={"WORLD_SIZE": "1"})
+
+
+def go_on_without_micro_batches(draws_for_the_loss):
+    switch_on()
+    model, optimizer = network(nn.Dropout(0.5))
+    for k in isoshard.micro_batches(model, 2):
+        model(rows()[k]).sum().backward()
+    update(optimizer)
+    for x in rows().view(2, 12, 4)[rank() :: ranks()]:
+        first, second = model(x), model(x)
+        assert not first.equal(second)
+        ((first - second).square().sum() * (torch.rand(()) if draws_for_the_loss else 1) * ranks()).backward()
+    update(optimizer)
+    return as_bytes(weights_of(model))
+
+
+@on_the_cpu
+def test_a_step_that_marks_nothing_after_one_that_did_is_exact_or_stops(cluster):
+    run = functools.partial(cluster.run, go_on_without_micro_batches)
+    assert run(2, draws_for_the_loss=False) == run(1, draws_for_the_loss=False) * 2
+    with pytest.raises(AssertionError, match="--allow draws"):
+        run(2, draws_for_the_loss=True)
