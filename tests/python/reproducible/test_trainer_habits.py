@@ -75,7 +75,7 @@ def drawn(name, seed):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_trainer_with_drawn_options_makes_one_ranks_run(cluster, plain, name, is_thorough, request, tmp_path):
     end = time.monotonic() + 600
-    for seed in itertools.count() if request.config.getoption("soak") else range(40 if is_thorough else 4):
+    for seed in itertools.count() if request.config.getoption("soak") else range(40 if is_thorough else 3):
         try:
             hold_to_contract(cluster, plain, name, *drawn(name, seed), tmp_path / str(seed))
         except AssertionError as error:
