@@ -11,6 +11,7 @@ from torch import nn
 
 from .._torch.internals import in_backward, in_custom_forward, never_compiled
 from .._torch.patching import around
+from .._torch.pytrees import tensors_in
 from .._training import seeds
 from .._wrap.runtime import listeners
 from .._wrap.runtime.unit import Unit, unit_of
@@ -105,7 +106,9 @@ class Forwards:
         clock = self._clock
         guess = None if clock.current is None or clock.steps_seen or clock.run.ranks == 1 else clock.current.guess
         if guess is not None and not guess.is_from_loader and torch.is_grad_enabled() and not in_backward():
-            guess.inputs += unmarked.fingerprints_of(arguments)
+            # A second model's inputs may be the first's outputs, which dropout sets apart.
+            data = [each for each in tensors_in(arguments) if each.grad_fn is None or not guess.inputs]
+            guess.inputs += unmarked.fingerprints_of(data)
 
     def note_mode(self, root: Unit, is_training: bool) -> None:
         """What runs between a model's `eval` and its `train`, with no backward, is an evaluation."""

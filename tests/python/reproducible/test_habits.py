@@ -114,6 +114,7 @@ FOUND = {
     "a resumed shuffle after a stray forward": Habits(
         loop="micro_batches", data="shuffled loader", validation="with graph in training mode", resumes_at=3
     ),
+    "the same rows for two models": Habits(count=2, data="random rows", draws="dropout", models="two"),
     "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
     "a shuffle after a stray forward": Habits(
         loop="micro_batches", data="global shuffle", validation="with graph in training mode"

@@ -43,6 +43,18 @@ def test_a_resume_keeps_the_step_unless_the_user_asks_for_another(train, name, k
     assert train(2, name, 3, resume="first") == train(3, name, 1, resume="first", micro_batches=6) != first
 
 
+@pytest.mark.parametrize("when", ["after the epoch", "after the validation"])
+def test_a_resume_of_lightning_takes_the_plateau_step_that_its_checkpoint_missed(train, when):
+    habits = ["plateau", "early stopping", when]
+    first = train(2, "Lightning", 1, habits, "first", micro_batches=14)
+    assert train(3, "Lightning", 1, habits, resume="first") == first
+
+
+def test_it_stops_where_the_plateaus_value_is_lost(train):
+    train(1, "Lightning", 4, ["training plateau"], "first")
+    assert "--allow monitor" in train(1, "Lightning", 4, ["training plateau"], resume="first")
+
+
 def test_accelerates_accumulation_is_overridden_only_if_that_is_allowed(train):
     habits = ["shuffled", "dropout", "plateau"]
     assert "--allow accumulation" in train(3, "Accelerate", 1, habits, micro_batches=4)

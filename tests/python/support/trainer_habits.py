@@ -184,7 +184,7 @@ def loader_of(habits, count=SAMPLES, is_training=True):
 
 
 def arguments_of(table, habits):
-    return {name: value for habit in habits for name, value in table[habit].items()}
+    return {name: value for habit in habits for name, value in table.get(habit, {}).items()}
 
 
 def with_trainer(habits, accumulation, folder, resume):
@@ -332,7 +332,9 @@ def with_lightning(habits, accumulation, folder, resume):
     torch.manual_seed(0)
     kinds = {"averaging in a hook": Averaging, "collecting": Collecting, "manual": Manual}
     task = next((kinds[habit] for habit in habits if habit in kinds), Task)()
-    callbacks = [Watching(), pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)]
+    when = {"every_n_train_steps": 1}
+    when = {"save_on_train_epoch_end": "after the epoch" in habits} if any("after the" in h for h in habits) else when
+    callbacks = [Watching(), pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)]
     callbacks += [pl.callbacks.EarlyStopping("validation", 0.1, 1, strict=False)] * ("early stopping" in habits)
     strategy = pl.strategies.ModelParallelStrategy(ranks(), 1) if is_sharded else "ddp" if ranks() > 1 else "auto"
     given = {"max_epochs": 2, "strategy": strategy, "callbacks": callbacks}

@@ -12,6 +12,7 @@ from ..._torch.internals import replace_batch_sampler
 from ..._training import seeds
 from .. import dealing, loaders, step_size
 from ..clock import Clock
+from .lightning_plateaus import Plateaus
 
 KEY, VERSION = "isoshard_data", 2
 
@@ -38,6 +39,7 @@ class Fit:
         self._size: step_size.StepSize | None = None
         # Lightning counts an epoch as done when `max_steps` ends it early.
         self._epochs_behind: int = last._epochs_behind if last else 0
+        self._plateaus = Plateaus()
         self._epoch: int | None = None
         self._resumed_epoch: int | None = None
 
@@ -78,6 +80,7 @@ class Fit:
         if self._resumed_epoch is not None:
             self._epochs_behind, self._resumed_epoch = epoch - self._resumed_epoch - (0 if done else 1), None
         self._epoch, seed = epoch - self._epochs_behind, self._clock.settle_seed()
+        self._plateaus.begin_epoch(trainer)
         at_the_end = _AT_THE_END.get(trainer.fit_loop._combined_loader._mode) if len(self._dealers) > 1 else None
         if at_the_end and any(dealing.length_of(dealer) is None for dealer in self._dealers):
             raise RuntimeError(
@@ -94,7 +97,8 @@ class Fit:
         return min((dealer.wave_at(place) for dealer in self._dealers), key=len)
 
     def saved(self) -> dict[str, Any]:
-        return {KEY: {"version": VERSION, "epoch": self._epoch, "size": self._size and self._size.saved}}
+        size, plateaus = self._size and self._size.saved, self._plateaus.saved(self._trainer)
+        return {KEY: {"version": VERSION, "epoch": self._epoch, "size": size, "plateaus": plateaus}}
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
         """Changes the checkpoint's counters before Lightning reads them."""
@@ -104,6 +108,7 @@ class Fit:
                 f"isoshard: the checkpoint's steps have {kept} micro-batches. Pass --micro-batches {kept}."
             )
         self._resumed_epoch = saved.get("epoch")
+        self._plateaus.resume(saved.get("plateaus", []), self._clock.findings)
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         # Version 1 counted one rank's batches.
         before = progress["current"]["ready"]
