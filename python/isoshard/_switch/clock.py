@@ -111,10 +111,6 @@ class Clock:
         return self.step.is_checked
 
     @property
-    def is_in_filler(self) -> bool:
-        return self.current is not None and self.current.is_filler
-
-    @property
     def is_marked(self) -> bool:
         return self.current is not None and self.current.guess is None
 
@@ -262,8 +258,9 @@ class Clock:
     def object_to(self, cause: str, fix: str, is_error: bool = True) -> None:
         self.findings.add(Finding(cause, fix, is_error))
 
-    def expect_filler(self, wave: int) -> None:
-        self.step.filler_wave = wave
+    def expect_filler(self) -> None:
+        """The next micro-batch is one."""
+        self.step.filler_wave = self.next_wave
 
     @contextmanager
     def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], int, LoopChecks | None]]:

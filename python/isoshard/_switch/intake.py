@@ -47,6 +47,9 @@ class Pass:
         """For the batch that is about to be given out."""
         self.short_waves[self.given + 1] = is_filler
 
+    def take_all(self) -> None:
+        self.taken, self.skipped, self.waiting, self.new = self.given, 0, 0, 0
+
     @property
     def last_taken(self) -> int:
         """That batch's number, from 1."""
@@ -107,7 +110,7 @@ class Intake:
         """For a loop that does not take one batch for each micro-batch."""
         sources, self._last_taken = self.waiting, []
         for source in sources:
-            source.taken, source.skipped, source.waiting, source.new = source.given, 0, 0, 0
+            source.take_all()
         return sources
 
     def spare_batches(self) -> Iterator[Finding]:
@@ -122,5 +125,5 @@ class Intake:
         self._passes = {each: None for each in self._passes if each.new}
 
     def _forget(self, source: Pass) -> None:
-        source.taken, source.skipped, source.waiting, source.new = source.given, 0, 0, 0
+        source.take_all()
         self._passes.pop(source, None)

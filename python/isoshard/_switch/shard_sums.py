@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._torch.internals import handle, without_handler
+from .._torch.internals import handle, nodes_behind, without_handler
 from .._torch.pytrees import map_tensors
 from .._wrap.runtime.model import unit_holding
 from .._wrap.shards.wholes import engine_of, replicated_on, whole_of
@@ -82,16 +82,9 @@ def _reduce_each(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def uses_of_shards(losses: Iterable[object]) -> tuple[bool, bool]:
     """Whether a backward from these reaches a shard directly, as a penalty does, and whether through a forward."""
-    pending = [loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn is not None]
-    seen, is_direct, is_through_forward = set(pending), False, False
-    while pending:
-        node = pending.pop()
-        if node.name() == _FROM_A_FORWARD:
-            is_through_forward = True
-            continue
+    is_direct = is_through_forward = False
+    for node in nodes_behind(losses, last=_FROM_A_FORWARD):
+        is_through_forward |= node.name() == _FROM_A_FORWARD
         leaf = getattr(node, "variable", None)
         is_direct |= isinstance(leaf, DTensor) and unit_holding(leaf) is not None
-        following = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= following
-        pending += following
     return is_direct, is_through_forward

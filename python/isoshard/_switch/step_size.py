@@ -6,8 +6,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-GIVEN = "from --micro-batches"
-
 
 @dataclass(frozen=True)
 class StepSize:
@@ -30,7 +28,7 @@ class StepSize:
 def choose(given: int | None, accumulation: int, ranks: int, saved: dict[str, Any] | None) -> StepSize:
     """`accumulation` is the script's, and `saved` is from the checkpoint that it resumes."""
     if given is not None:
-        return StepSize(given, accumulation, ranks, GIVEN)
+        return StepSize(given, accumulation, ranks, "from --micro-batches")
     saved = saved if saved and saved["micro_batches"] else None
     if saved and (accumulation == saved["accumulation"] or accumulation * ranks == saved["micro_batches"]):
         return StepSize(saved["micro_batches"], accumulation, ranks, "from the checkpoint")

@@ -143,7 +143,7 @@ class _Steps:
 
     def _trainees_of(self, optimizer: Optimizer) -> _Trainees:
         """They are looked for again whenever the optimizer trains other parameters."""
-        outline = [id(p) if p.requires_grad else 0 for group in optimizer.param_groups for p in group["params"]]
+        outline = [id(p) if p.requires_grad else 0 for p in parameters_of(optimizer)]
         known = self._trainees.get(optimizer)
         if known is None or known.outline != outline or not known.roots:
             units = filter(None, (unit_holding(stored_for(parameter)) for parameter in parameters_of(optimizer)))

@@ -736,18 +736,21 @@ def multiply_loss_scale(scaler: Any, factor: float) -> None:
         scaler._scale = scaler._scale * factor
 
 
-def has_fp16_gradients(losses: Iterable[object]) -> bool:
-    """Whether a backward from these computes one. A compiled graph shows only those of its outputs."""
+def nodes_behind(losses: Iterable[object], last: str | None = None) -> Iterator[Any]:
+    """Each node that a backward from these reaches. It goes no further than those whose name is `last`."""
     pending: list[Any] = [loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        if any(each.dtype == torch.float16 for each in node._input_metadata):
-            return True
-        following = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= following
-        pending += following
-    return False
+        yield (node := pending.pop())
+        if node.name() != last:
+            following = {each for each, _ in node.next_functions if each is not None} - seen
+            seen |= following
+            pending += following
+
+
+def has_fp16_gradients(losses: Iterable[object]) -> bool:
+    """Whether a backward from these computes one. A compiled graph shows only those of its outputs."""
+    return any(each.dtype == torch.float16 for node in nodes_behind(losses) for each in node._input_metadata)
 
 
 def fused_update(name: str) -> tuple[ModuleType, str, Callable[..., Any]]:

@@ -27,7 +27,7 @@ class Passes:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.micro_batches: int | None = None  # In a step, if the script's accumulation has been overridden.
-        self.trainers_loader: dealing.DealtBatches | None = None  # Trainer sets its passes up itself.
+        self.trainers_loader: dealing.DealtBatches | None = None  # Trainer numbers its epochs and marks its batches.
         self.wave = range(0)  # Of the last batch that was given out.
 
     def iterate(self, iterate: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:

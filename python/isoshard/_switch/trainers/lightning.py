@@ -175,7 +175,7 @@ class _Turn:
         batch = next(self._fetcher)
         rank, ranks = place_of(loop.trainer)
         if rank >= len(self.wave):
-            clock.expect_filler(clock.next_wave)
+            clock.expect_filler()
         clock.findings.add(*[_UNEVEN_EPOCH] * (len(self.wave) < ranks and not self._is_automatic))
         for name in self._logs.unjoined & lightning_validation.monitored_by(loop.trainer):
             cause = f"a schedule or a callback monitors '{name}', which each rank may compute from its own batches"

@@ -56,7 +56,7 @@ class _Training:
     def micro_batch(self, run: Callable[..., Tensor], **kwargs: Any) -> Tensor:
         clock = self._clock
         if is_filler := clock.next_wave * self._ranks + self._rank >= self._count:
-            clock.expect_filler(clock.next_wave)
+            clock.expect_filler()
         with clock.marked():
             loss = run(**kwargs)
         return torch.zeros_like(loss) if is_filler else loss

@@ -82,7 +82,7 @@ class _Training:
         clock, trainer, ranks = self._clock, self._trainer, self._size.ranks
         self._wave = self._waves.popleft() if self._waves else range(ranks)
         if is_filler := self._is_filler(self._wave):
-            clock.expect_filler(clock.next_wave)
+            clock.expect_filler()
         with clock.marked(), ExitStack() as settings:
             if not scaling.take_over(named_units(model), ranks, also_from_sums=True):
                 cause = "the model has a gradient divide factor of its own, or is wrapped on other ranks than Trainer's"
