@@ -49,8 +49,11 @@ class Fp16:
         if clock.opener is None or not scaling.takes_the_mean(clock.opener):
             return
         is_scaled = self._scaled_in is clock.current
-        # Looking at the graph takes time, so only the first step does it.
-        if (scalings > 1 or not is_scaled) and (is_autocast or (not clock.steps_seen and has_fp16_gradients(losses))):
+        if is_scaled and scalings <= 1:
+            return
+        # Looking at the graph takes time, so later steps do it only if they begin with weights in fp16.
+        looks = not clock.steps_seen or (not clock.has_gradients and _computes_in_fp16(clock.opener))
+        if is_autocast or (looks and has_fp16_gradients(losses)):
             clock.findings.add(_SCALED_TWICE if is_scaled else _UNSCALED)
 
     def scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
@@ -64,6 +67,13 @@ class Fp16:
             if wanted == getattr(scaler, _DIVISOR, 1):
                 self._scalings, self._scaled_in = self._scalings + 1, self._clock.current
         return scale(scaler, outputs)
+
+
+def _computes_in_fp16(root: Unit) -> bool:
+    return any(
+        unit.policy.param_dtype == torch.float16 or any(entry.stored.dtype == torch.float16 for entry in unit.entries)
+        for unit in root.model.units
+    )
 
 
 def watch(clock: Clock) -> Fp16:

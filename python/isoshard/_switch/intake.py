@@ -80,7 +80,8 @@ class Intake:
 
     def note_end(self, source: Pass, is_whole: bool) -> None:
         """A pass that is dropped half-way, or that nobody has trained on, may have been only a look at the data."""
-        if not source.has_ended and (not is_whole or not source.is_dealt or source.was_evaluated):
+        is_an_evaluations = source.was_evaluated and not source.has_trained
+        if not source.has_ended and (not is_whole or not source.is_dealt or is_an_evaluations):
             self._forget(source)
         source.has_ended = True
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from .._wrap.runtime.unit import Unit
 
-_summed: "weakref.WeakSet[Unit]" = weakref.WeakSet()
+_summed: "weakref.WeakKeyDictionary[Unit, int]" = weakref.WeakKeyDictionary()  # With the ranks of its mean.
 _is_divided = ContextVar("losses are divided", default=False)
 
 
@@ -19,12 +19,19 @@ def take_over(units: Iterable[Unit], ranks: int, also_from_sums: bool = False) -
     """Makes the units sum. False if they are not on these ranks, or the script has chosen a divisor of its own."""
     units = list(units)
     allowed = (None, 1) if also_from_sums else (None,)
+
+    def can_sum(unit: Unit) -> bool:
+        factor = unit.core.behaviour().divide_factor
+        # Experts lie on fewer ranks, and get their mean from a factor.
+        is_an_experts_mean = factor == ranks and unit.model.root.core.behaviour().divide_factor != factor
+        return is_an_experts_mean or (factor in allowed and unit.placing.mesh.size() == ranks)
+
     new = [unit for unit in units if unit not in _summed]
-    if not units or any(u.placing.mesh.size() != ranks or u.core.behaviour().divide_factor not in allowed for u in new):
+    if not units or not all(map(can_sum, new)):
         return False
     for unit in new:
         unit.configure(divide_factor=1.0)
-        _summed.add(unit)
+        _summed[unit] = ranks
     return True
 
 
@@ -52,7 +59,7 @@ def as_the_script_expects() -> Iterator[None]:
     units = [] if are_losses_divided() else [unit for unit in [*_summed] if unit.core.behaviour().divide_factor == 1]
     try:
         for unit in units:
-            unit.configure(divide_factor=float(unit.placing.mesh.size()))
+            unit.configure(divide_factor=float(_summed[unit]))
         yield
     finally:
         for unit in units:

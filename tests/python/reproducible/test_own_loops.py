@@ -355,6 +355,17 @@ def test_a_loss_scaler_makes_a_mean_in_fp16_exact_and_saves_one_ranks_scale(clus
     assert cluster.run(train_in_fp16, 4, wrap=wrap) == [alone] * 4
 
 
+@on_the_cpu
+@pytest.mark.ranks(2, transports=["shm"])
+def test_weights_that_become_fp16_at_a_later_step_stop_a_mean():
+    switch_on()
+    model, optimizer = network(wrap=isoshard.replicate)
+    model(rows()[rank()]).sum().backward(), optimizer.step(), optimizer.zero_grad()
+    model.half()(rows()[rank()].half()).float().sum().backward()
+    with pytest.raises(RuntimeError, match="in fp16 dividing the loss"):
+        optimizer.step()
+
+
 def products_across_shards():
     switch_on()
     weight = (_model := isoshard.fully_shard(nn.Linear(50, 70))).weight.detach()

@@ -111,7 +111,7 @@ OTHERS = {
         "Trainer ignores it, or it changes no value": """torch_empty_cache_steps ddp_static_graph ddp_backend
             ddp_timeout do_train do_eval do_predict resume_from_checkpoint local_rank""",
         "it is refused as a habit is, or leaves nothing wrapped": "batch_eval_metrics deepspeed",
-        "it leaves the loop to the checks of one that marks nothing": "parallelism_config",
+        "test_beside_tensor_parallelism.py has it": "parallelism_config",
     },
     "lightning.Trainer": {
         "every script gives it": """accelerator strategy devices logger callbacks enable_progress_bar
@@ -128,7 +128,7 @@ OTHERS = {
         "it only logs or places": "log_with project_dir project_config device_placement rng_types kwargs_handlers",
         "it changes one rank's arithmetic alike": "dynamo_backend dynamo_plugin fsdp_plugin",
         "it leaves nothing wrapped": "deepspeed_plugin deepspeed_plugins megatron_lm_plugin",
-        "it leaves the loop to the checks of one that marks nothing": "torch_tp_plugin parallelism_config",
+        "test_beside_tensor_parallelism.py has it": "torch_tp_plugin parallelism_config",
     },
 }
 

@@ -64,6 +64,7 @@ TRAINER = {
     "metrics by wave": EVALUATING | {"eval_do_concat_batches": False, "metric_for_best_model": "loss"},
     "gathering": {},
     "generating": {},
+    "a kept world size": {},
 }
 LIGHTNING = {
     "a fraction of an epoch": {"limit_train_batches": 0.6},
@@ -111,6 +112,7 @@ REFUSED = {
     "metrics by wave": "eval_do_concat_batches",
     "gathering": "--allow collectives",
     "generating": "--allow generation",
+    "a kept world size": "reads the world size",
     "averaging in a hook": "--allow batch-hooks",
     "manual": "--allow mean",
     "monitoring a metric of training": "--allow monitor",
@@ -199,6 +201,8 @@ def with_trainer(habits, accumulation, folder, resume):
         def compute_loss(self, model, inputs, *args, **kwargs):
             if "gathering" in habits and model.training:
                 self.accelerator.gather(inputs["attention_mask"].sum())
+            if "a kept world size" in habits:
+                return super().compute_loss(model, inputs, *args, **kwargs) * self.world_size
             if "generating" in habits and model.training:
                 model.generate(inputs["input_ids"], max_new_tokens=1, pad_token_id=0)
             return super().compute_loss(model, inputs, *args, **kwargs)
@@ -237,6 +241,8 @@ def with_trainer(habits, accumulation, folder, resume):
         callbacks=[Watching(), *[stopping] * ("early stopping" in habits)],
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    if "a kept world size" in habits:
+        trainer.world_size = arguments.world_size
     trainer.model_accepts_loss_kwargs = "mean loss" not in habits
     trainer.train(resume and f"{resume}/checkpoint-{SAVED_STEP}")
     totals = trainer.state.total_flos, round(trainer.state.log_history[-1]["train_loss"], 3)

@@ -61,11 +61,6 @@ def allow_fsdp_anywhere(module: Any) -> None:
         state.fsdp_plugin = plugin
 
 
-def is_data_parallel_alone(accelerator: Any) -> bool:
-    config = getattr(accelerator, "parallelism_config", None)
-    return config is None or config.non_data_parallel_size == 1
-
-
 def adapt(clock: Clock, module: Any) -> None:
     global passes
     passes = accelerate_loaders.adapt(clock, module, importlib.import_module("accelerate.data_loader"))
@@ -73,16 +68,18 @@ def adapt(clock: Clock, module: Any) -> None:
 
     @around(module.Accelerator, "backward")
     def _(backward: Callable[..., None], accelerator: Any, loss: Tensor, **kwargs: Any) -> None:
-        ranks, accumulation = accelerator.num_processes, accelerator.gradient_accumulation_steps
-        if scaling.are_losses_divided() or not is_data_parallel_alone(accelerator):
-            return backward(accelerator, loss, **kwargs)
-        if not scaling.take_over([*live_units.values()], ranks):
+        ranks, accumulation = gathering.place()[1], accelerator.gradient_accumulation_steps
+        # Under context parallelism the script expects a mean over the parts of a micro-batch, too.
+        parts = gathering.count_peers("cp")
+        if scaling.are_losses_divided():
+            return backward(accelerator, loss if parts == 1 else loss / parts, **kwargs)
+        if not scaling.take_over([*live_units.values()], ranks * parts):
             return backward(accelerator, loss, **kwargs)
         if not (accelerator.step or accelerator.gradient_state.end_of_dataloader):
             _note_own_stepping(clock)
         if clock.wave >= accumulation and ranks.bit_count() > 1:
             clock.findings.add(_OWN_ACCUMULATION)
-        total = passes.micro_batches or accumulation * ranks
+        total = (passes.micro_batches or accumulation * ranks) * parts
         with scaling.losses_are_divided(), patch.dict(accelerator.gradient_state.plugin_kwargs, num_steps=total):
             return backward(accelerator, loss, **kwargs)
 
@@ -118,7 +115,7 @@ def adapt(clock: Clock, module: Any) -> None:
         result = load(accelerator, *args, **kwargs)
         accelerator.step = 0  # It counts one rank's micro-batches, of which a step may now have another number.
         _size_steps(clock, accelerator, saved := clock.run.saved_size)
-        if saved is not None and saved["ranks"] != accelerator.num_processes:
+        if saved is not None and saved["ranks"] != gathering.place()[1]:
             _follow_new_rank_count(accelerator, saved["ranks"])
         return result
 
@@ -128,10 +125,10 @@ def _steps_for_each_rank(accelerator: Any) -> bool:
 
 
 def _size_steps(clock: Clock, accelerator: Any, saved: dict[str, int] | None) -> None:
-    if IS_A_TRAINERS in vars(accelerator) or not is_data_parallel_alone(accelerator):
+    if IS_A_TRAINERS in vars(accelerator):
         return
     accumulation = vars(accelerator).setdefault(_SCRIPTS_ACCUMULATION, accelerator.gradient_accumulation_steps)
-    ranks = accelerator.num_processes
+    ranks = gathering.place()[1]
     clock.run.size = size = step_size.choose(clock.run.micro_batches, accumulation, ranks, saved)
     passes.micro_batches = None if size.micro_batches == accumulation * ranks else size.micro_batches
     for dealer in dealing.dealers_of(accelerator._dataloaders):
@@ -158,12 +155,12 @@ def _note_own_stepping(clock: Clock) -> None:
 
 
 def _follow_new_rank_count(accelerator: Any, saved_ranks: int) -> None:
-    fix = f"Resume on {saved_ranks} ranks."
+    fix, ranks = f"Resume on {saved_ranks} ranks.", gathering.place()[1]
     for prepared in accelerator._schedulers if _steps_for_each_rank(accelerator) else ():
-        if not _rescale(prepared.scheduler, saved_ranks, accelerator.num_processes):
+        if not _rescale(prepared.scheduler, saved_ranks, ranks):
             raise RuntimeError(
                 f"isoshard: the prepared {type(prepared.scheduler).__name__} has stepped once for each of "
-                f"{saved_ranks} ranks, and cannot go on from there on {accelerator.num_processes}. {fix} A LambdaLR "
+                f"{saved_ranks} ranks, and cannot go on from there on {ranks}. {fix} A LambdaLR "
                 "can, if its numbers of steps are multiplied by accelerator.num_processes."
             )
 

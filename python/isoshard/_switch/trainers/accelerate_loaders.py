@@ -21,6 +21,14 @@ _COUNTS_A_FILLER = Finding(
     "Use a number of samples that makes whole steps.",
     allow="uneven-epoch",
 )
+# For a loader that Accelerate divides itself, if that turns out to be for training.
+_SPLITS_BATCHES = Finding(
+    "split_batches cuts each batch by the number of ranks", "Leave it off, and use a smaller batch."
+)
+_IS_STATEFUL = Finding(
+    "a stateful loader's saved place counts one rank's batches",
+    "Leave use_stateful_dataloader off, and resume with skip_first_batches.",
+)
 
 
 class Passes:
@@ -86,7 +94,7 @@ class Passes:
             source.note_short_wave(is_filler=dealer.rank >= len(wave))
         if loader.end_of_dataloader and loader.remainder >= 0 and dealer.batch_size:
             rest = loader.total_dataset_length % dealer.batch_size
-            loader.remainder = rest and (len(wave) - 1) * dealer.batch_size + rest
+            loader.remainder = rest and (len(wave) * gathering.count_peers("cp") - 1) * dealer.batch_size + rest
 
         def count_ranks() -> int:
             source.findings += [_COUNTS_A_FILLER] * (is_short and source.waiting > 0)
@@ -115,13 +123,13 @@ def adapt(clock: Clock, module: Any, data_loader: Any) -> Passes:
 
     @around(module, "prepare_data_loader", is_checked=True)
     def _(prepare: Callable[..., Any], loader: DataLoader[Any], *args: Any, **options: Any) -> Any:
-        mesh, (rank, ranks) = options.get("torch_device_mesh"), gathering.place()
-        has_other_dims = mesh is not None and not set(mesh.mesh_dim_names) <= {"dp_replicate", "dp_shard"}
-        if has_other_dims or options.get("use_stateful_dataloader") or (options.get("split_batches") and ranks > 1):
+        rank, ranks = gathering.place()
+        options |= {"torch_device_mesh": None}
+        if options.get("use_stateful_dataloader") or (options.get("split_batches") and ranks > 1):
             prepared = prepare(loader, *args, **options | {"num_processes": ranks, "process_index": rank})
-            vars(prepared)[_FINDINGS] = [*_findings_about(loader, options, ranks)]
+            vars(prepared)[_FINDINGS] = [_SPLITS_BATCHES if options.get("split_batches") else _IS_STATEFUL]
             return prepared
-        alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False, "torch_device_mesh": None}
+        alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
         prepared = prepare(dealing.with_batch_sampler(loader), *args, **options | alone)
         dealer = dealing.deal(prepared.base_dataloader, clock.run, rank, ranks)
         dealer.micro_batches = passes.micro_batches
@@ -133,19 +141,3 @@ def adapt(clock: Clock, module: Any, data_loader: Any) -> Passes:
     for kind in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
         around(kind, "__iter__")(functools.partial(Passes.iterate, passes))
     return passes
-
-
-def _findings_about(loader: DataLoader[Any], options: dict[str, Any], ranks: int) -> Iterator[Finding]:
-    """For a loader that Accelerate divides itself, if that turns out to be for training."""
-    whole_waves = "Beside tensor or context parallelism, use a dataset whose batches the ranks divide."
-    if options.get("split_batches"):
-        yield Finding("split_batches cuts each batch by the number of ranks", "Leave it off, and use a smaller batch.")
-    elif options.get("use_stateful_dataloader"):
-        cause = "a stateful loader's saved place counts one rank's batches"
-        yield Finding(cause, "Leave use_stateful_dataloader off, and resume with skip_first_batches.")
-    elif not getattr(loader, "in_order", True):
-        yield Finding("the loader gives out batches as its workers finish them", "Leave in_order on.")
-    elif not hasattr(loader.dataset, "__getitem__") or not hasattr(loader.dataset, "__len__"):
-        yield Finding("Accelerate divides a stream by the number of ranks", whole_waves)
-    elif len(loader) % ranks or len(loader.dataset) % (loader.batch_size or 1):
-        yield Finding("Accelerate repeats samples at the end of an epoch, by the number of ranks", whole_waves)

@@ -2,11 +2,14 @@
 
 Inside a trainer's micro-batch, they see a world of one rank. Between micro-batches, they join the ranks' values in the
 order of their batches, although the last batch may be short and some ranks may have had a filler.
+
+A rank here is a data-parallel one. Under tensor or context parallelism it is several processes, its peers.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
@@ -37,14 +40,21 @@ def alone(on_gather: Callable[[], None] | None = None) -> Iterator[None]:
     with ExitStack() as undoing:
         undoing.enter_context(patch.multiple(this, _ranks=place()[1], _on_gather=on_gather))
         for state in (module.AcceleratorState(), module.PartialState()):
-            undoing.enter_context(patch.object(state, "num_processes", 1))
+            undoing.enter_context(patch.object(state, "num_processes", count_peers()))
         yield
 
 
 def place() -> tuple[int, int]:
     """The rank and the number of ranks, whatever Accelerate is being told."""
-    ranks = _ranks or sys.modules["accelerate.state"].PartialState().num_processes
-    return dist.get_rank() if ranks > 1 else 0, ranks
+    ranks = _ranks or sys.modules["accelerate.state"].PartialState().num_processes // count_peers()
+    return dist.get_rank() // count_peers() if ranks > 1 else 0, ranks
+
+
+def count_peers(kind: str = "non_data_parallel") -> int:
+    """The processes that have the same batch. `kind` may be "tp", or "cp" for those that each run a part of it."""
+    # Making an AcceleratorState would reset its number of processes.
+    config = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("parallelism_config")
+    return getattr(config, f"{kind}_size") if config is not None else 1
 
 
 def adapt(accelerator: type, operations: Any) -> None:
@@ -54,19 +64,24 @@ def adapt(accelerator: type, operations: Any) -> None:
         return _ranks is not None
 
     def counted() -> int | None:
-        return _waves[-1][0]() if _waves and _waves[-1][0] else None
+        if _waves and _waves[-1][0]:
+            return _waves[-1][0]()
+        return place()[1] if _waves and count_peers() > 1 else None
 
     @around(operations, "_gpu_gather")
     def _(gather: Callable[[Any], Any], data: Any) -> Any:
         if is_alone():
-            return operations.recursively_apply(torch.atleast_1d, data, error_on_other_type=True)
+            return operations.recursively_apply(_from_each_peer, data, error_on_other_type=True)
         if (count := counted()) is None:
             return gather(data)
         return operations.recursively_apply(lambda own: _join(gather, own, count), data, error_on_other_type=True)
 
     @around(operations, "_gpu_gather_object")
     def _(gather: Callable[[Any], list[Any]], objects: Any) -> list[Any]:
-        return list(objects) if is_alone() else [each for own in gather([objects])[: counted()] for each in own]
+        if is_alone():
+            return list(objects) * count_peers()
+        count = counted()
+        return gather(objects) if count is None else [*chain(*_without_copies(gather([objects]), count))]
 
     @around(accelerator, "gather_for_metrics")
     def _(gather: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,10 +93,18 @@ def adapt(accelerator: type, operations: Any) -> None:
             return gather(self, *args, **kwargs)
 
     @around(accelerator, "reduce")
-    def _(reduce: Callable[..., Any], self: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return (
-            operations.recursively_apply(torch.clone, tensor) if is_alone() else reduce(self, tensor, *args, **kwargs)
-        )
+    def _(reduce: Callable[..., Any], self: Any, tensor: Any, reduction: str = "sum", *args: Any, **kwargs: Any) -> Any:
+        if not is_alone():
+            return reduce(self, tensor, reduction, *args, **kwargs)
+        return operations.recursively_apply(lambda own: own * (count_peers() if reduction == "sum" else 1), tensor)
+
+
+def _without_copies(by_process: list[Any], ranks: int) -> list[Any]:
+    return by_process[:: count_peers("tp")][: ranks * count_peers("cp")]
+
+
+def _from_each_peer(own: Tensor) -> Tensor:
+    return torch.cat([torch.atleast_1d(own)] * count_peers())
 
 
 def _join(gather: Callable[[Tensor], Tensor], own: Tensor, count: int) -> Tensor:
@@ -89,4 +112,4 @@ def _join(gather: Callable[[Tensor], Tensor], own: Tensor, count: int) -> Tensor
     lengths = gather(torch.tensor([len(own)], device=own.device)).tolist()
     padded = torch.cat([own, own.new_zeros(max(lengths) - len(own), *own.shape[1:])])
     pieces = gather(padded).unflatten(0, (len(lengths), max(lengths)))
-    return torch.cat([piece[:length] for piece, length in zip(pieces[:count], lengths, strict=False)])
+    return torch.cat(_without_copies([piece[:length] for piece, length in zip(pieces, lengths, strict=True)], count))

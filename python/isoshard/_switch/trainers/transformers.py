@@ -5,6 +5,7 @@ resumes are one rank's. Within a micro-batch it sees one rank that accumulates t
 """
 
 import functools
+import importlib
 import inspect
 import itertools
 import math
@@ -75,7 +76,7 @@ class _Training:
             items = torch.zeros_like(torch.as_tensor(unused))
         if items is not None and self._size.ranks > 1:
             own = torch.as_tensor(items, device=device)
-            items = self._trainer.accelerator.reduce(own.double(), "sum").to(own.dtype)
+            items = (self._trainer.accelerator.reduce(own.double(), "sum") / gathering.count_peers()).to(own.dtype)
         return real + fillers, items
 
     def training_step(self, step: Callable[..., Tensor], model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,7 +85,7 @@ class _Training:
         if is_filler := self._is_filler(self._wave):
             clock.expect_filler()
         with clock.marked(), ExitStack() as settings:
-            if not scaling.take_over(named_units(model), ranks, also_from_sums=True):
+            if not scaling.take_over(named_units(model), ranks * gathering.count_peers("cp"), also_from_sums=True):
                 cause = "the model has a gradient divide factor of its own, or is wrapped on other ranks than Trainer's"
                 clock.object_to(cause, "Leave the factor unset, and wrap on all ranks.")
                 return step(model, *args, **kwargs)
@@ -155,15 +156,14 @@ def adapt(clock: Clock, module: Any) -> None:
     def _(create: Callable[[Any], None], trainer: Any) -> None:
         create(trainer)
         vars(trainer.accelerator)[accelerate.IS_A_TRAINERS] = True
+        if getattr(trainer.model, "_mesh_manager", None) is not None and not named_units(trainer.model):
+            _shard_on_one_rank(trainer.model)
 
     @around(module.Trainer, "_inner_training_loop", is_checked=True)
     def _(loop: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         for cause, fix in _findings_about(trainer, module.Trainer):
             clock.object_to(cause, fix)
-        trl.require_supported(trainer, ranks := trainer.accelerator.num_processes)
-        if not accelerate.is_data_parallel_alone(trainer.accelerator):
-            with on_instance(trainer, "training_step", functools.partial(_marked, clock)):
-                return loop(trainer, *args, **kwargs)
+        trl.require_supported(trainer, ranks := gathering.place()[1])
         folder = inspect.signature(loop).bind(trainer, *args, **kwargs).arguments.get("resume_from_checkpoint")
         state = module.TrainerState.load_from_json(Path(folder, module.TRAINER_STATE_NAME)) if folder else None
         saved = state and state.stateful_callbacks.get(KEY)
@@ -215,13 +215,14 @@ def require_adapted(trainer: Any, base: type) -> None:
     """A subclass need not call a method that it overrides."""
     if getattr(type(trainer), "_inner_training_loop", None) is getattr(base, "_inner_training_loop", None):
         require_called("transformers", "Trainer._inner_training_loop", "training_step")
-        if accelerate.is_data_parallel_alone(trainer.accelerator):
-            require_called("transformers", "get_train_dataloader", "get_batch_samples")
+        require_called("transformers", "get_train_dataloader", "get_batch_samples")
 
 
-def _marked(clock: Clock, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with clock.marked():
-        return step(*args, **kwargs)
+def _shard_on_one_rank(model: Any) -> None:
+    """Beside tensor parallelism, transformers leaves FSDP2 out if there is one data-parallel rank."""
+    _, experts, plan = model._resolve_parallel_plans(model.config.distributed_config)
+    fsdp = importlib.import_module("transformers.distributed.fsdp")
+    fsdp.apply_fully_sharded_data_parallelism(model, model._mesh_manager, plan, experts)
 
 
 def _predict(
@@ -271,14 +272,10 @@ def _findings_about(trainer: Any, base: type) -> Iterator[tuple[str, str]]:
     if follows_metrics and (options.batch_eval_metrics or not options.eval_do_concat_batches):
         cause = "compute_metrics gets all ranks' batches as one, and its results choose the best model"
         yield cause, "Leave batch_eval_metrics off and eval_do_concat_batches on."
-    counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
-    if not accelerate.is_data_parallel_alone(trainer.accelerator):
-        if counts_tokens and not options.average_tokens_across_devices:
-            yield "each rank divides the loss by its own number of tokens", "Leave average_tokens_across_devices on."
-        if getattr(options, "train_sampling_strategy", None) in ("group_by_length", "batch_rebalance"):
-            yield "Trainer groups samples by length in a way that depends on the ranks", "Sample at random."
     kinds = [kind for kind in type(trainer).__mro__ if issubclass(kind, base) and kind is not base]
     for function in [trainer.compute_loss_func, *(vars(kind).get("compute_loss") for kind in kinds)]:
         code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
-        if code is not None and "get_world_size" in code.co_names:
+        # Only `args.world_size` is one rank's there. A copy that the trainer has kept is not.
+        is_kept = code is not None and "world_size" in code.co_names and "world_size" in vars(trainer)
+        if code is not None and ("get_world_size" in code.co_names or is_kept):
             yield f"{code.co_name} reads the world size", "Read accelerator.num_processes there, which isoshard adapts."

@@ -47,9 +47,9 @@ def join_metrics(trainer: Any, mode: str) -> None:
     # Fractions add exactly, so the mean does not depend on which rank had which value.
     own = {name: (sum(Fraction(v) if isfinite(v) else v for v in each), len(each)) for name, each in metrics.items()}
     everyone: list[Any] = [own | ({_RUNNING_TOTAL: (trainer._total_train_tokens, 0)} if has_total else {})]
-    if (ranks := gathering.place()[1]) > 1:
-        dist.all_gather_object(gathered := [None] * ranks, everyone[0])
-        everyone = gathered
+    if gathering.place()[1] > 1:
+        dist.all_gather_object(gathered := [None] * dist.get_world_size(), everyone[0])
+        everyone = gathered[:: gathering.count_peers()]
     for name in dict.fromkeys(name for each in everyone for name in each):
         total, count = map(sum, zip(*(each[name] for each in everyone if name in each), strict=True))
         metrics[name] = [total if name == _RUNNING_TOTAL else float(total / count)]
