@@ -35,6 +35,9 @@ struct PlannedJob {
   ReductionTree tree;
   std::int64_t micro_batches = 1;  // In a step, over all ranks. They are given out by a `Deal`.
   bool is_on_gpus = false;         // Over NCCL.
+  // In reproducible mode, a branch goes only to ranks that hold the whole model between them, and a step's last
+  // exchange leaves no sum hidden.
+  bool is_reproducible = false;
 };
 
 // In bytes. Memory is for rank 0, whose shards are the largest. Activations are not counted.

@@ -17,6 +17,8 @@ class ReductionTree {
   // The plain left fold.
   ReductionTree() = default;
   explicit ReductionTree(std::vector<std::int64_t> fan_in);
+  // Reproducible mode's, where the user declares none. docs/traffic.md says why it has fours.
+  static ReductionTree by_default() { return ReductionTree(std::vector<std::int64_t>(10, 4)); }
 
   const std::vector<std::int64_t>& fan_in() const { return fan_in_; }
   int levels() const { return static_cast<int>(fan_in_.size()); }
@@ -26,6 +28,8 @@ class ReductionTree {
   std::int64_t span(int level) const { return spans_.at(level); }
   // After this many, the pattern repeats.
   std::int64_t period() const { return spans_.back(); }
+  // The same, as far as the branches within any `count` consecutive micro-batches can tell.
+  std::int64_t period_for(std::int64_t count) const;
   // The lowest level with this span, or -1.
   int level_of(std::int64_t span) const;
 
@@ -44,6 +48,7 @@ struct Turn {
   int team = 1;                  // One rank, or a host's.
   std::int64_t branch = 1;       // Its span.
   bool ends_branch = true;
+  bool ends_step = false;
 
   // The first k of the first team's branch.
   std::int64_t first_of_all(int rank) const { return (micro_batch / branch - rank / team) * branch; }
@@ -57,11 +62,14 @@ class Deal {
  public:
   // Round-robin: micro-batch k goes to rank k mod W, however many there are.
   explicit Deal(int ranks) : ranks_(ranks) {}
-  // Of the deals that take no more turns than that, the one that sends the least between hosts.
-  Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host);
+  // Of the deals that take no more turns than that, the one that sends the least between hosts. A team holds whole
+  // gradients between its ranks. So if a model is cut into `shards`, teams of fewer ranks would need more memory, and
+  // are left out.
+  Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host, int shards = 1);
 
   // How many micro-batches each rank runs, fillers included.
   std::int64_t turns() const;
+  bool is_round_robin() const { return branch_ == 1; }
   // The k of a rank's micro-batch with that index, and the way back.
   std::int64_t micro_batch(int rank, std::int64_t index) const;
   int rank_of(std::int64_t k) const { return static_cast<int>(k % span() / branch_ * team_ + k % team_); }

@@ -33,6 +33,7 @@ struct StepOptions {
   // is the model's tree, or else the left fold, which deals round-robin. Unset, so is the deal, but the model
   // counts for itself, so it may go on from an earlier step's `.grad` or switch synchronisation off.
   std::optional<ReductionTree> dealt_by = ReductionTree();
+  int shards = 1;  // As for `Deal`.
 };
 
 // A cheap value. What `begin` and `hold` set lasts in the units, until any Step of theirs changes it.
@@ -59,6 +60,9 @@ class Step {
 
   // What `run` is made of. The backwards between the two are those of micro-batch k.
   void begin(std::int64_t k, bool is_filler) const;
+  // Collective. Call it before `end`, unless the micro-batch has failed. If a branch ends here, this exchanges what the
+  // last backwards have left of it, since earlier micro-batches may have had more backwards, or reached other models.
+  void finish(std::int64_t k) const;
   void end() const;
 
   // For a pipeline, whose micro-batches overlap and are dealt round-robin. After `hold(k)`, backwards add to a sum on

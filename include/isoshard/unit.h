@@ -47,6 +47,12 @@ class Unit {
   // steps, and the same tree on every rank.
   static void set_reduction_tree(const std::vector<Unit>& units, const ReductionTree& tree);
   const ReductionTree& reduction_tree() const;
+  bool has_declared_tree() const;  // The left fold may have been declared too.
+  // Divides a replicated unit's parameters, given by their bytes, into runs that each make a group. Such a bucket is
+  // exchanged once its own gradients are in, while the backward goes on. Returns each parameter's, counted from 0.
+  static std::vector<int> choose_buckets(const Engine& engine, const std::vector<std::int64_t>& bytes);
+  // The most pieces that any of them cuts a parameter into.
+  static int most_shards(const std::vector<Unit>& units);
 
   // Whether `Step::make_reproducible` has been called.
   bool is_reproducible() const;
@@ -54,7 +60,6 @@ class Unit {
   std::optional<std::int64_t> micro_batch() const;
   bool runs_filler() const;
   // Whether it is in a branch that is dealt whole, whose sum `.grad` shows only after the step's last backward.
-  bool is_dealt_by_branches() const;
 
   // Collective for a sharded unit. If it returns, `after_forward` or `abandon_forward` must follow. A `tag` is for a
   // caller that a signal can interrupt anywhere, and so cannot know whether its forward began or ended.

@@ -14,7 +14,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "fl
 _DTYPE_NAMES = "bfloat16, float16, float32 or float64, which may be written bf16, fp16, fp32 and fp64"
 _FAN_IN_HELP = (
     "the reduction tree, which adds the gradients of each A micro-batches first, and then each B of those sums "
-    "(default: one after another)"
+    "(default: in fours for a reproducible run, and otherwise one after another, as with '()')"
 )
 _HELP_WIDTH = 78  # Argparse's own, on a terminal of 80 columns.
 
@@ -213,7 +213,8 @@ def _add_plan(commands: Any) -> argparse.ArgumentParser:
     add("--shards", type=_count, metavar="N", help="ranks in each HSDP replica (default: those of one host)")
     add("--ranks-per-host", type=_count, metavar="N", help="default: 8, or else 4, 2 or 1, whichever divides the ranks")
     add("--micro-batches", type=_count, metavar="N", help="in a step, over all ranks (default: one for each rank)")
-    add("--fan-in", type=_fan_in, default=(), metavar="A,B", help=_FAN_IN_HELP)
+    add("--reproducible", action="store_true", help="plan a trainer's run under the switch")
+    add("--fan-in", type=_fan_in, metavar="A,B", help=_FAN_IN_HELP)
     add("--device-gib", type=_positive, default=80, metavar="GIB", help="each device's memory (default: 80)")
     add("--dtype", type=_dtype, default="bfloat16", help=f"the compute dtype: {_DTYPE_NAMES} (default: bfloat16)")
     add("--stored-dtype", type=_dtype, default="float32", metavar="DTYPE", help="of the shards (default: float32)")

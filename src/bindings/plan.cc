@@ -8,13 +8,14 @@ namespace isoshard::bindings {
 void bind_plan(py::module_& module) {
   py::class_<ReductionTree>(module, "ReductionTree")
       .def(py::init<std::vector<std::int64_t>>())
+      .def_static("by_default", &ReductionTree::by_default)
       .def_property_readonly("fan_in", [](const ReductionTree& tree) { return py::tuple(py::cast(tree.fan_in())); });
   module.def("even_cut_dimension", &even_cut_dimension);
 
   py::class_<PlannedParameter>(module, "PlannedParameter")
       .def(py::init<std::vector<std::int64_t>, at::ScalarType, at::ScalarType, bool, bool>());
   py::class_<PlannedJob>(module, "PlannedJob")
-      .def(py::init<int, int, int, ReductionTree, std::int64_t, bool>())
+      .def(py::init<int, int, int, ReductionTree, std::int64_t, bool, bool>())
       .def_readonly("shards", &PlannedJob::shards)
       .def_readonly("tree", &PlannedJob::tree);
   py::class_<Plan>(module, "Plan")

@@ -46,17 +46,19 @@ void bind_step(py::module_& module) {
   module.def("derive_seed", &derive_seed);
   py::class_<Deal>(module, "Deal")
       .def(py::init<int>())
-      .def(py::init<const ReductionTree&, std::int64_t, int, int>())
+      .def(py::init<const ReductionTree&, std::int64_t, int, int, int>())
+      .def_property_readonly("is_round_robin", &Deal::is_round_robin)
       .def_property_readonly("turns", &Deal::turns)
       .def("micro_batch", &Deal::micro_batch);
   py::class_<Step>(module, "Step")
       .def(py::init([](const Engine& engine, const std::vector<Unit>& model, Count micro_batches,
-                       const std::optional<ReductionTree>& dealt_by) {
-        return Step(engine, model, {.micro_batches = micro_batches, .dealt_by = dealt_by});
+                       const std::optional<ReductionTree>& dealt_by, int shards) {
+        return Step(engine, model, {.micro_batches = micro_batches, .dealt_by = dealt_by, .shards = shards});
       }))
       .def_static("make_reproducible", &Step::make_reproducible, WithoutGil())
       .def("micro_batch", &Step::micro_batch)
       .def("begin", &Step::begin, WithoutGil())
+      .def("finish", &Step::finish, WithoutGil())
       .def("end", &Step::end, WithoutGil())
       .def("hold", &Step::hold, WithoutGil())
       .def("submit", py::overload_cast<std::int64_t>(&Step::submit, py::const_), WithoutGil())

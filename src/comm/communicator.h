@@ -101,6 +101,7 @@ class Communicator {
 
  protected:
   const std::shared_ptr<Meter>& meter() const { return meter_; }
+  bool is_within_host() const { return is_within_host_; }
   int place_in(const Members& members) const;
 
  private:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <random>
 
@@ -26,6 +27,7 @@ struct Introduction {
   TransportKind transport = TransportKind::Auto;
   bool poison = false;
   bool native_reduction = false;
+  bool may_use_sockets = false;  // For tensors.
 };
 
 template <typename Record>
@@ -66,13 +68,25 @@ Settings agree_on(Settings settings, const std::vector<Introduction>& ranks) {
   return settings;
 }
 
-std::unique_ptr<Control> dial_peers(const ProcessGroups& groups, const Settings& settings, bool is_on_one_host) {
-  const int rank = c10d_calls::rank(*groups.data);
-  const int ranks = c10d_calls::ranks(*groups.data);
+std::map<int, Descriptor> dial(const std::vector<int>& peers, const ProcessGroups& groups, const Settings& settings,
+                               bool is_on_one_host) {
   const tcp::Listener listener(is_on_one_host);
   const std::vector<tcp::Endpoint> endpoints = gather_from_all(groups, settings, listener.endpoint());
-  auto sockets = listener.connect(rank, butterfly_peers(rank, ranks), endpoints, settings);
-  return make_butterfly(rank, ranks, tcp::make_links(rank, std::move(sockets), settings));
+  return listener.connect(c10d_calls::rank(*groups.data), peers, endpoints, settings);
+}
+
+void move_to_sockets(const ProcessGroups& groups, Network::Parts& parts, bool is_on_one_host) {
+  const int rank = parts.control->rank();
+  const auto dial_neighbours = [&](int count) {
+    std::vector<int> peers(count);
+    std::iota(peers.begin(), peers.end(), rank - rank % count);
+    std::erase(peers, rank);
+    return dial(peers, groups, parts.settings, is_on_one_host);
+  };
+  auto to_all = dial_neighbours(parts.control->ranks());
+  const bool has_second_levels = parts.ranks_per_host < parts.control->ranks() && !parts.host_memory;
+  parts.world = tcp::make_communicator(rank, std::move(to_all), dial_neighbours(has_second_levels ? parts.ranks_per_host : 1),
+                                       parts.meter, parts.settings);
 }
 
 // Among the ranks of each host. Throws an `Error` on all ranks if any cannot share the memory.
@@ -140,7 +154,8 @@ void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
                                   .threshold_divisor = own.threshold_divisor,
                                   .transport = own.transport,
                                   .poison = own.poison_released_memory,
-                                  .native_reduction = own.native_reduction};
+                                  .native_reduction = own.native_reduction,
+ .may_use_sockets = parts.device.is_cpu() && !own.native_reduction && c10d_calls::is_plain_gloo(*groups.data)};
   const std::vector<Introduction> all = gather_from_all(groups, own, introduction);
   parts.settings = agree_on(own, all);
   parts.ranks_per_host = ranks_per_host_among(c10::fmap(all, [](const Introduction& each) { return each.host; }));
@@ -148,8 +163,18 @@ void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
   if (!groups.subgroup && parts.ranks_per_host < std::ssize(all)) parts.ranks_per_host = 1;
   parts.roll_call = RollCall(c10d_calls::counters_of(*groups.data), static_cast<int>(all.size()), all.front().token);
   const auto is_here = [&](const Introduction& other) { return other.machine == machine; };
-  parts.control = dial_peers(groups, parts.settings, /*is_on_one_host=*/std::ranges::all_of(all, is_here));
+  const bool is_on_one_host = std::ranges::all_of(all, is_here);
+  const int rank = c10d_calls::rank(*groups.data);
+  const int ranks = c10d_calls::ranks(*groups.data);
+  auto sockets = dial(butterfly_peers(rank, ranks), groups, parts.settings, is_on_one_host);
+  parts.control = make_butterfly(rank, ranks, tcp::make_links(rank, std::move(sockets), parts.settings));
   move_to_shared_memory_if_chosen(parts);
+  // Each mesh takes a socket for each rank, beside Gloo's own, and a process may have as few as 1,024.
+  constexpr int kMostRanksOnSockets = 128;
+  if (parts.medium == Medium::ProcessGroup && ranks <= kMostRanksOnSockets &&
+      std::ranges::all_of(all, &Introduction::may_use_sockets)) {
+    move_to_sockets(groups, parts, is_on_one_host);
+  }
 }
 
 }  // namespace

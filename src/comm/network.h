@@ -71,8 +71,8 @@ class Network {
   Communicator& shards(int count) { return strided(count, 1); }
   Communicator& replicas(int shards) { return strided(ranks() / shards, shards); }
   // The same ranks as those two, for gathers that cross each link once.
-  Communicator& gathering_shards(int count) { return in_two_levels(count, 1); }
-  Communicator& gathering_replicas(int shards) { return in_two_levels(ranks() / shards, shards); }
+  Communicator& gathering_shards(int count) { return in_two_levels(count, 1, /*may_use_ring=*/true); }
+  Communicator& gathering_replicas(int shards) { return in_two_levels(ranks() / shards, shards, /*may_use_ring=*/false); }
 
   Meter& meter() const { return *parts_.meter; }
   std::shared_ptr<const Meter> shared_meter() const { return parts_.meter; }
@@ -89,7 +89,7 @@ class Network {
 
  private:
   Communicator& strided(int count, int stride);
-  Communicator& in_two_levels(int count, int stride);
+  Communicator& in_two_levels(int count, int stride, bool may_use_ring);
 
   Parts parts_;
   // By count and stride.
@@ -102,7 +102,8 @@ class Network {
 int count_on_one_host(int count, int stride, int ranks_per_host);
 
 // NCCL's ring crosses each boundary between hosts once too, and keeps the links within and between them busy together.
-// So GPUs gather in one level, until the ring's hops cost more than that gains.
+// So GPUs gather parameters in one level, until the ring's hops cost more than that gains. Between two hosts it sends
+// nearly twice the bytes, which for replicas' gradients would be most of a step's traffic.
 inline constexpr int kFewestGpusInTwoLevels = 256;
 
 // From each rank's name for its host: the longest runs of neighbours into which every host divides.

@@ -54,7 +54,7 @@ class Reductions {
         route_(
             turn.team > 1
                 ? Route{Route::Kind::Staged, turn.team}
-                : route_for({job.ranks, job.ranks_per_host, unit.shards, !job.tree.is_left_fold(), false,
+                : route_for({job.ranks, job.ranks_per_host, unit.shards, !job.tree.is_left_fold() || job.is_reproducible, false,
                              count_bytes(unit, &PlannedParameter::compute_dtype), count_bytes(unit, planned_sum_dtype),
                              unit.is_replicated && is_cut_unevenly(unit.layout(&PlannedParameter::compute_dtype))})) {}
 
@@ -118,7 +118,7 @@ class Reductions {
       }
       layout = Layout(std::move(shards), count_copies());
     }
-    const Cost gather = cost_of_gather(layout, job_.ranks / layout.ranks(), job_);
+    const Cost gather = cost_of_gather(layout, job_.ranks / layout.ranks(), job_, /*may_use_ring=*/false);
     cost.within_hosts += gather.within_hosts;
     cost.between_hosts += gather.between_hosts;
     cost.sent_to_spread += gather.sent;
@@ -148,22 +148,32 @@ class Reductions {
   Route route_;
 };
 
-// An open branch of each level, and the finished ones. A dealt branch is added up by its rank or its host.
+// The sums that wait once a step has come to k: an open branch for each level from `first_level` up to `end_level`.
+int count_open(const ReductionTree& tree, int first_level, int end_level, std::int64_t k) {
+  int count = 0;
+  for (int level = first_level; level < end_level; ++level) count += k % tree.span(level + 1) >= tree.span(level) ? 1 : 0;
+  return count;
+}
+
+// The most at any turn. A dealt branch is added up by its rank or its host, and the rest by each piece's owner.
 std::int64_t hidden_sums_of(const PlannedUnit& unit, const PlannedJob& job, const std::vector<Turn>& turns) {
-  if (job.tree.is_left_fold()) return 0;
-  const Turn& turn = turns.front();
+  if (job.tree.is_left_fold() && !job.is_reproducible) return 0;
   const Layout sums = unit.layout(planned_sum_dtype);
-  const auto open_levels = [&](int first_level, int end_level, std::int64_t stride) {
-    int levels = 0;
-    for (int level = first_level + 1; level <= end_level; ++level) levels += stride % job.tree.span(level) == 0 ? 0 : 1;
-    return levels;
-  };
-  const int dealt_level = job.tree.level_of(turn.branch);
-  const int open = open_levels(dealt_level, job.tree.levels(), turn.branch * (job.ranks / turn.team));
   const bool is_rounded = sums.whole_bytes() != unit.layout(&PlannedParameter::stored_dtype).whole_bytes();
   const std::int64_t piece = sums.parcel_bytes(0) / (job.ranks / unit.shards);
-  return piece * (open + (open > 0 || is_rounded ? 1 : 0)) +
-         sums.whole_bytes() / turn.team * open_levels(0, dealt_level, turn.team);
+  const int dealt_level = job.tree.level_of(turns.front().branch);
+  std::int64_t most = 0;
+  std::int64_t of_owner = 0;
+  for (const Turn& turn : turns) {
+    const std::int64_t end = turn.first_of_all(0) + turn.branch * (job.ranks / turn.team);
+    const bool is_closed = turn.ends_step && job.is_reproducible;
+    const int count = is_closed ? 1 : count_open(job.tree, 0, job.tree.levels(), end) + (end >= job.tree.period() ? 1 : 0);
+    // `.grad` shows a single sum as it is.
+    if (turn.ends_branch) of_owner = count > 1 || is_rounded ? piece * count : 0;
+    const int open = turn.ends_branch ? 0 : count_open(job.tree, 0, dealt_level, turn.micro_batch + turn.team);
+    most = std::max(most, of_owner + sums.whole_bytes() / turn.team * open);
+  }
+  return most;
 }
 
 }  // namespace
@@ -187,13 +197,14 @@ at::ScalarType planned_sum_dtype(const PlannedParameter& parameter) {
   return widened(c10::promoteTypes(parameter.stored_dtype, parameter.compute_dtype));
 }
 
-Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job) {
+Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job, bool may_use_ring) {
   const int count = layout.ranks();
   const int on_one_host = count_on_one_host(count, stride, job.ranks_per_host);
   const int hosts = count / on_one_host;
   const std::int64_t padded = layout.parcel_bytes(0) * count;
   const int groups = job.ranks / count;
-  if (job.is_on_gpus && count > 1 && count < kFewestGpusInTwoLevels) {
+  const bool has_two_levels = on_one_host > 1 && hosts > 1;
+  if (job.is_on_gpus && count > 1 && count < kFewestGpusInTwoLevels && (may_use_ring || !has_two_levels)) {
     const double crossing = ring_bytes_between_hosts(static_cast<double>(padded), count, stride, job);
     return {.within_hosts = static_cast<double>(padded) * (count - 1) * groups - crossing,
             .between_hosts = crossing,
@@ -201,7 +212,6 @@ Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job) {
             .buffers = padded,
             .hops = 1};
   }
-  const bool has_two_levels = on_one_host > 1 && hosts > 1;
   const auto bytes = static_cast<double>(has_two_levels ? padded : layout.whole_bytes()) * groups;
   return {.within_hosts = bytes * hosts * (on_one_host - 1),
           .between_hosts = bytes * (hosts - 1),
@@ -219,7 +229,7 @@ double ring_bytes_between_hosts(double bytes, int count, int stride, const Plann
 Cost cost_of_reductions(const PlannedUnit& unit, const PlannedJob& job, const std::vector<Turn>& turns) {
   const Reductions reductions(unit, job, turns.front());
   const auto place_of = [&](const Turn& turn) {
-    return TreePlace{turn.first_of_all(0) % job.tree.period(), turn.branch, turn.team, turn.ends_branch};
+    return TreePlace{turn.first_of_all(0) % job.tree.period_for(turn.branch * (job.ranks / turn.team)), turn.branch, turn.team, turn.ends_branch};
   };
   std::map<std::pair<std::int64_t, bool>, Cost> by_place;
   Cost step = reductions.of_exchange(place_of(turns.back()), /*counts_own_part=*/true);

@@ -38,7 +38,7 @@ struct PlannedUnit {
 c10::ScalarType planned_sum_dtype(const PlannedParameter& parameter);
 
 // One gather in each group of `layout.ranks()` ranks that are `stride` apart.
-Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job);
+Cost cost_of_gather(const Layout& layout, int stride, const PlannedJob& job, bool may_use_ring);
 // The same bytes around rings, which is also a ring reduce-scatter's cost.
 double ring_bytes_between_hosts(double bytes, int count, int stride, const PlannedJob& job);
 

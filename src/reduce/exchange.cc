@@ -30,6 +30,8 @@ Exchange::Exchange(GroupRef group, const OwnTerms& own, std::shared_ptr<const Ex
                      network.replicas(group_->owners()).reduces()),
       first_of_all_(own.first_of_all),
       own_first_(own.first),
+      ends_step_(own.ends_step),
+      is_marked_(group_->step().is_reproducible() && group_->step().turn()),
       is_absent_(own.by_parameter.size()),
       grad_dtypes_(plan_->grad_dtypes) {
   const TraceRange range("exchange", group_->name());
@@ -76,7 +78,7 @@ std::int64_t Exchange::end_of_all() const {
 
 void Exchange::fold_into_gradients(std::vector<Total>& totals) {
   if (!plan_->follows_tree) return fold_from_left(*group_, totals);
-  fold_on_tree(*group_, totals, {first_of_all_, end_of_all(), plan_->place().backward});
+  fold_on_tree(*group_, totals, {first_of_all_, ends_step_ ? kEndOfStep : end_of_all(), plan_->place().backward});
 }
 
 bool Exchange::has_started_all_transfers() const {
@@ -118,9 +120,12 @@ void Exchange::take_terms(Pieces terms) {
 // At the branch's end, `sums` then has its total.
 void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
   for (std::size_t index = 0; index < sums.size(); ++index) {
-    OpenBranch& branch = group_->parameters()[index]->kept.branch;
+    OpenBranch& branch = group_->parameters()[index]->kept.branches[plan_->place().backward];
     sums[index].insert(sums[index].begin(), branch.sums.begin(), branch.sums.end());
-    if (plan_->count_senders(index) > 0) branch.note_terms(is_absent_[index]);
+    if (plan_->count_senders(index) > 0) {
+      note_micro_batch(*group_, branch, own_first_);
+      branch.note_terms(is_absent_[index]);
+    }
     is_absent_[index] = branch.is_absent;
   }
   const std::vector<TreeJob> jobs = jobs_for(sums, plan_->sum_dtypes);
@@ -132,7 +137,7 @@ void Exchange::add_to_team_branch(std::vector<Terms>& sums) {
                   group_->fold_rule().divisor);
   }
   for (std::size_t index = 0; index < sums.size(); ++index) {
-    OpenBranch& branch = group_->parameters()[index]->kept.branch;
+    OpenBranch& branch = group_->parameters()[index]->kept.branches[plan_->place().backward];
     if (changes_gradients()) {
       branch = {};
       // Closing has carried it up the tree, past the branch's own place.
@@ -222,7 +227,8 @@ void Exchange::store(const GradientWriter& write) {
   store_gradients(*group_, dtypes, graph_stream_, write);
   if (!group_->step().follows_tree()) return;
   if (!plan_->follows_tree) group_->step().tree_state().forget();
-  group_->step().tree_state().end_fold(end_of_all() % group_->step().tree().period() != 0, group_->device().is_cpu());
+  group_->step().tree_state().end_fold(!ends_step_ && end_of_all() % group_->step().tree().period() != 0,
+                                       group_->device().is_cpu() && !is_marked_);
 }
 
 void Exchange::start_relay(Pieces terms) {

@@ -26,6 +26,7 @@ struct OwnTerms {
   // The k at which the exchange's micro-batches begin, and at which this rank's term does.
   std::int64_t first_of_all = 0;
   std::int64_t first = 0;
+  bool ends_step = false;  // The tree's open branches need not be kept.
   // Set if some of them are only -0, for gradients that never came. Once all terms have arrived, it tells whether
   // every rank's did so.
   std::function<bool(std::size_t parameter, int senders)> is_absent_everywhere;
@@ -74,6 +75,8 @@ class Exchange {
   bool sums_natively_;
   std::int64_t first_of_all_;
   std::int64_t own_first_;
+  bool ends_step_;
+  bool is_marked_;  // Its k tells where a step begins, so nothing need look for a cleared `.grad`.
   // By parameter, if set: whether all of its terms were such zeros.
   std::vector<std::function<bool()>> is_absent_;
   std::vector<at::ScalarType> grad_dtypes_;  // `kUnused` where no rank has a term.

@@ -48,8 +48,10 @@ void require_plannable(const PlannedJob& job) {
   }
 }
 
-std::vector<Turn> turns_of_first_rank(const PlannedJob& job) {
-  const Deal deal(job.tree, job.micro_batches, job.ranks, job.ranks_per_host);
+std::vector<Turn> turns_of_first_rank(const PlannedJob& job, const Sharding& sharding) {
+  const bool has_fillers = job.micro_batches % job.ranks != 0;
+  const Deal deal(job.is_reproducible && has_fillers ? ReductionTree() : job.tree, job.micro_batches, job.ranks,
+                  job.ranks_per_host, job.is_reproducible && !sharding.is_replicated ? sharding.shards : 1);
   std::vector<Turn> turns(deal.turns());
   for (std::int64_t index = 0; index < deal.turns(); ++index) turns[index] = deal.turn_of(deal.micro_batch(0, index));
   return turns;
@@ -58,7 +60,7 @@ std::vector<Turn> turns_of_first_rank(const PlannedJob& job) {
 class Planner {
  public:
   Planner(const PlannedJob& job, Sharding sharding)
-      : job_(job), sharding_(sharding), turns_(turns_of_first_rank(job)), plan_{sharding.name} {}
+      : job_(job), sharding_(sharding), turns_(turns_of_first_rank(job, sharding)), plan_{sharding.name} {}
 
   Plan plan(const PlannedModel& units) {
     Cost reductions;
@@ -115,7 +117,7 @@ class Planner {
     const Layout stored = unit.layout(&PlannedParameter::stored_dtype);
     const bool stays = !sharding_.reshards || is_root;
     const int gathers = stays ? 1 : 2;
-    const Cost cost = cost_of_gather(gathered, 1, job_);
+    const Cost cost = cost_of_gather(gathered, 1, job_, /*may_use_ring=*/true);
     plan_.stored += kCopies * first_ranks_bytes(stored);
     plan_.gathered += stays ? gathered.whole_bytes() : 0;
     largest_block_ = std::max(largest_block_, stays ? 0 : gathered.whole_bytes());
@@ -180,8 +182,8 @@ Recommendation recommend(const PlannedModel& units, const PlannedJob& job, std::
     for (const bool defers : {false, true}) {
       PlannedJob other = job;
       other.shards = shards;
-      other.tree = tree_that_fits(job, defers);
-      if (defers && other.tree == tree_that_fits(job, false)) continue;
+      other.tree = job.is_reproducible ? job.tree : tree_that_fits(job, defers);
+      if (defers && other.tree == choices.back().job.tree) continue;
       const Plan result = Planner(other, {shards < job.ranks ? "hsdp" : "full", shards}).plan(units);
       choices.push_back({other, result, result.total() <= device_bytes / 4 * 3});
     }

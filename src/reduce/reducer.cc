@@ -6,7 +6,7 @@ namespace isoshard {
 
 std::shared_ptr<const ExchangePlan> Reducer::plan_for(const GroupRef& group, ByRank<ReadyGradients> ready) {
   // A step's micro-batches may differ, if only by their places in the tree.
-  constexpr std::size_t kMostPlans = 16;
+  constexpr std::size_t kMostPlans = 64;
   if (!plans_.contains(group->id()))
     std::erase_if(plans_, [](const auto& entry) { return entry.second.group.expired(); });
   auto& recent = plans_.try_emplace(group->id(), Plans{group}).first->second.recent;

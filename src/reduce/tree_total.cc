@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "device/bytes.h"
-#include "isoshard/error.h"
+#include "unit/gradients.h"
 
 namespace isoshard {
 namespace {
@@ -21,13 +21,17 @@ PartialSum closed_sum(const at::Tensor& sum, const ReductionTree& tree) {
 std::vector<TreeJob> jobs_for(std::vector<Total>& totals) {
   std::vector<TreeJob> jobs;
   jobs.reserve(totals.size());
-  for (Total& total : totals) jobs.push_back({&total.terms, total.sum_dtype});
+  for (Total& total : totals) jobs.push_back({&total.terms, total.sum_dtype, &total.room});
   return jobs;
 }
 
 bool is_rounded(const Total& total, const FoldRule& rule) {
   return total.total.scalar_type() != total.sum_dtype ||
          (!total.total.is_complex() && rule.reduce_dtype.value_or(total.sum_dtype) != total.sum_dtype);
+}
+
+bool lies_in_total(const PartialSum& sum, const Total& total) {
+  return sum.run.address_of(0) == total.total.const_data_ptr();
 }
 
 // Takes the finished branches out of the terms, and returns the sum that has them once `folds` have run.
@@ -49,11 +53,16 @@ void take_up_hidden_sums(std::vector<Total>& totals, std::vector<HiddenSums>& hi
                          const ReductionTree& tree, c10::Device device) {
   std::vector<Cast> copies;
   for (Total& total : totals) {
-    auto& [by_backward, shown_backward] = hidden[total.index];
+    auto& [by_backward, shown_backward, shown_branch] = hidden[total.index];
+    const auto [first, level] = std::exchange(shown_branch, {}).value_or(std::pair<std::int64_t, int>(0, tree.levels()));
     if (by_backward.empty() && shown_backward != backward && total.previous.defined()) {
       const at::Tensor copy = allocate({total.total.numel()}, total.sum_dtype, device);
       copies.push_back({fetched_to(device, total.previous), copy});
-      by_backward[shown_backward] = {closed_sum(copy, tree)};
+      by_backward[shown_backward] = {{copy, first, level, /*is_divided=*/true, /*is_own=*/true}};
+    } else if (level < tree.levels() && total.previous.defined()) {
+      PartialSum sum{fetched_to(device, std::exchange(total.previous, {})), first, level, /*is_divided=*/true};
+      sum.is_own = lies_in_total(sum, total);
+      total.terms.insert(total.terms.begin(), std::move(sum));
     }
     shown_backward = backward;
     if (by_backward.empty()) continue;
@@ -110,14 +119,16 @@ void fold_from_left(const ParameterGroup& group, const std::vector<Total>& total
 }
 
 void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldPlace& place) {
-  if (group.step().is_reproducible() && group.step().tree_state().was_last_fold(place)) {
-    throw Error("unit '", group.name(), "' got gradients twice in one backward, as from nested reentrant checkpoints, ",
-                "and their order would depend on the ranks. Checkpoint with use_reentrant=False.");
-  }
+  if (group.step().is_reproducible() && group.step().tree_state().was_last_fold(place)) refuse_second_terms(group);
   const ReductionTree& tree = group.step().tree();
   const FoldRule rule = group.fold_rule();
   std::vector<HiddenSums>& hidden = group.step().tree_state().begin_fold(place, group.parameters().size());
   take_up_hidden_sums(totals, hidden, place.backward, tree, group.device());
+  for (Total& total : totals) {
+    const bool is_free = hidden[total.index].by_backward.empty() && !total.previous.defined() &&
+                         !is_rounded(total, rule) && total.total.device() == group.device();
+    if (is_free && !lies_in_total(total.terms.front(), total)) total.room = total.total;
+  }
   fold_branches(jobs_for(totals), tree, 0, place.end, rule.divisor);
 
   // Where `.grad` will hold the whole sum, nothing need be hidden.
@@ -126,11 +137,21 @@ void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldP
   std::vector<Total> hiding;
   for (Total& total : totals) {
     std::map<int, Terms>& by_backward = hidden[total.index].by_backward;
-    if (by_backward.size() < 2 && total.terms.back().level == tree.levels() && !is_rounded(total, rule)) {
-      whole.push_back({runs_of(total.terms), total.previous, total.total});
+    const PartialSum& last = total.terms.back();
+    const bool is_closed = last.level == tree.levels();
+    const bool is_one_sum = total.terms.size() == 1 && last.run.count() == 1 && !total.previous.defined();
+    if (by_backward.size() < 2 && (is_closed || is_one_sum) && !is_rounded(total, rule)) {
+      if (!is_closed) hidden[total.index].shown_branch = {last.first, last.level};
+      if (lies_in_total(total.terms.front(), total)) {
+        total.previous = total.total;
+        total.terms.erase(total.terms.begin());
+      }
+      if (!total.terms.empty()) whole.push_back({runs_of(total.terms), total.previous, total.total});
       by_backward.clear();
       continue;
     }
+    // `.grad` is about to be written to.
+    for (PartialSum& sum : total.terms) sum.is_own = sum.is_own && !lies_in_total(sum, total);
     total.previous = add_finished_branches(total, !by_backward.empty(), tree.levels(), group.device(), closing);
     hiding.push_back(std::move(total));
   }

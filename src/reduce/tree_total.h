@@ -15,6 +15,7 @@ struct Total {
   at::ScalarType sum_dtype;
   at::Tensor previous;
   at::Tensor total;
+  at::Tensor room;  // For `TreeJob`.
 };
 
 // Rules 2 to 4 of docs/numerics.md.

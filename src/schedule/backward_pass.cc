@@ -74,6 +74,25 @@ void BackwardPass::touch(const ScheduledRef& group) {
   has_nested_ = has_nested_ || !progress_.is_current();
 }
 
+// Autograd counts a gradient as given only after this call, so the bucket before is the one that may now be full.
+void BackwardPass::receive(const ScheduledRef& group) {
+  touch(group);
+  if (!group->is_bucket()) return;
+  if (!progress_.is_current()) group->arrivals().note_nested();
+  if (has_all_gradients(*group)) group->arrivals().note_repeat();
+  const ScheduledRef bucket = std::exchange(last_bucket_, group);
+  const bool is_newly_full = bucket && has_all_gradients(*bucket) && full_buckets_.insert(bucket->id()).second;
+  if (!is_newly_full || !bucket->arrivals().is_trusted() || creates_graph_ || returns_gradients_) return;
+  if (offer(bucket)) open_.erase(bucket->id());
+  if (unsent_bytes_ > 0) hold_round({.purpose = Purpose::Backward, .subject = bucket->name()});
+}
+
+bool BackwardPass::has_all_gradients(ScheduledGroup& bucket) const {
+  const auto lacks = [](const auto& p) { return p->stored().requires_grad && p->gradient().is_empty(); };
+  return !awaits_gradients(bucket, progress_.task()) &&
+         !(bucket.arrivals().are_nested() && std::ranges::any_of(bucket.parameters(), lacks));
+}
+
 void BackwardPass::enter(const ScheduledRef& group, internals::Sequence begin) {
   progress_.update();
   progress_.need_until(group, begin);
@@ -153,13 +172,14 @@ void BackwardPass::finish() {
   for (const ScheduledRef& group : served_) group->drop_post_forward_shard();
   for (const ScheduledRef& group : groups) {
     group->forget_recomputations();
+    if (full_buckets_.contains(group->id())) group->arrivals().end_backward();
     // With no step due, a copy that the user asked to keep is still good.
     group->hold(!group->behaviour().reshard_after_backward && !may_precede_step(*group));
     keep_gradients(*group, creates_graph_);
   }
   // One that gave a model no gradient on any rank, as when the model is frozen, is none of its micro-batches.
-  const auto was_offered = [&](const ScheduledRef& group) { return ever_offered_.contains(group->id()); };
-  if (!leaves_exchanges_running_) pass_wave(c10::filter(groups, was_offered));
+  const auto was_fed = [&](const ScheduledRef& group) { return fed_.contains(group->step().progress()); };
+  if (!leaves_exchanges_running_) pass_wave(c10::filter(groups, was_fed));
   end();
 }
 
@@ -230,21 +250,7 @@ void BackwardPass::make_offers() {
   std::erase_if(open_, [&](const auto& entry) {
     ScheduledGroup& group = *entry.second;
     if (autograd_is_done_ || progress_.has_passed(group)) let_go(group);
-    if (!is_done_with(group)) return false;
-    if (group.step().defers_exchange()) {
-      prepare_terms(group);
-      add_to_own_branch(group);
-    }
-    if (!synchronises(group)) return true;
-    const bool is_first_offer = !ever_offered_.contains(group.id());
-    const bool has_terms = has_gradients_to_exchange(group) || (is_first_offer && foreseen_offer(group) != nullptr);
-    if (has_terms && is_exchanging(group)) return false;
-    // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same groups.
-    unsent_bytes_ += group.is_trained() ? group.compute_bytes() : 0;
-    if (is_first_offer) note_missing_gradients(group);
-    const std::int64_t wave = first_wave(group);
-    if (has_terms) make_offer(entry.second, wave);
-    return wave == kLastWave;
+    return is_done_with(group) && offer(entry.second);
   });
   for (const GroupId id : book_.awaiting(mesh_->network().rank())) {
     const ScheduledRef group = coordinator_.group(id);
@@ -255,6 +261,38 @@ void BackwardPass::make_offers() {
     let_go(*group);
     make_offer(group, first_wave(*group));
   }
+  // A group may have had only a branch's earlier sums when it was passed, before anything showed that this one counts.
+  for (const ScheduledRef& group : autograd_is_done_ ? groups_of_reached_models() : std::vector<ScheduledRef>()) {
+    if (!ever_offered_.contains(group->id()) && ends_branch_of(*group) && synchronises(*group)) {
+      make_offer(group, kLastWave);
+    }
+  }
+}
+
+// A backward that gives a model nothing is none of its micro-batch's, and leaves the branch to the next.
+bool BackwardPass::ends_branch_of(const ScheduledGroup& group) const {
+  return (fed_.contains(group.step().progress()) || group.step().micro_batch().flushes_branch) &&
+         has_branch_to_end(group);
+}
+
+// Returns whether the group has nothing left to offer.
+bool BackwardPass::offer(const ScheduledRef& group) {
+  if (group->step().defers_exchange()) {
+    prepare_terms(*group);
+    if (has_gradients_to_exchange(*group)) fed_.insert(group->step().progress());
+    add_to_own_branch(*group);
+  }
+  if (!synchronises(*group)) return true;
+  const bool is_first_offer = !ever_offered_.contains(group->id());
+  const bool has_terms = has_gradients_to_exchange(*group) ||
+                         (is_first_offer && (ends_branch_of(*group) || foreseen_offer(*group) != nullptr));
+  if (has_terms && is_exchanging(*group)) return false;
+  // Whether or not this rank has gradients, so that ranks on the same path hold their rounds at the same groups.
+  unsent_bytes_ += group->is_trained() ? group->compute_bytes() : 0;
+  if (is_first_offer) note_missing_gradients(*group);
+  const std::int64_t wave = first_wave(*group);
+  if (has_terms) make_offer(group, wave);
+  return wave == kLastWave;
 }
 
 void BackwardPass::note_missing_gradients(const ScheduledGroup& group) {
@@ -305,6 +343,7 @@ void BackwardPass::make_offer(const ScheduledRef& group, std::int64_t wave) {
                      group->device().is_cpu() && !group->step().folds_own_branch() &&
                      can_send_touched_rows(*group, network);
   take_up(group);
+  fed_.insert(group->step().progress());
   const bool is_first = ever_offered_.insert(group->id()).second;
   if (!is_first || wave != kLastWave) is_repeatable_ = false;
   ReadyGradients ready{.group = gather_request_for(*group),

@@ -68,8 +68,8 @@ class BackwardPass {
   // Checkpointing is about to run the group's forward again.
   void recompute(const ScheduledRef& group, bool records_graph);
 
-  // A gradient has reached the group.
-  void touch(const ScheduledRef& group);
+  // A gradient is about to reach the group.
+  void receive(const ScheduledRef& group);
 
   // This backward builds a graph of its own, whose nodes have no hooks, so nothing is released.
   void note_creates_graph() { creates_graph_ = true; }
@@ -85,6 +85,7 @@ class BackwardPass {
   void abandon();
 
  private:
+  void touch(const ScheduledRef& group);
   void take_up(const ScheduledRef& group);
   void end();
   void gather(const ScheduledRef& group, bool needs_values);
@@ -97,7 +98,10 @@ class BackwardPass {
   void let_go(ScheduledGroup& group) const;
   std::vector<ScheduledRef> groups_of_reached_models() const;
 
+  bool has_all_gradients(ScheduledGroup& bucket) const;
+  bool ends_branch_of(const ScheduledGroup& group) const;
   void make_offers();
+  bool offer(const ScheduledRef& group);
   void make_offer(const ScheduledRef& group, std::int64_t wave);
   const ReadyGradients* foreseen_offer(const ScheduledGroup& group) const;
   void zero_absent_terms(const ScheduledGroup& group, const ReadyGradients& foreseen, OwnTerms& own);
@@ -135,6 +139,10 @@ class BackwardPass {
   ReadyBook book_;
   std::map<GroupId, OwnTerms> offered_;
   std::set<GroupId> ever_offered_;
+  std::set<const TreeProgress*> fed_;  // The models to which this backward gives a gradient, here or on another rank.
+
+  ScheduledRef last_bucket_;     // That a gradient has reached.
+  std::set<GroupId> full_buckets_;
   std::vector<ScheduledRef> served_;
 };
 

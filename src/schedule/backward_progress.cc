@@ -74,7 +74,7 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
   for (const auto& boundary : boundaries) called.insert(boundary.group);
   for (const ScheduledRef& group : groups) {
     internals::Sequence last_to_run = internals::kUnordered;
-    const bool has_gradients = has_gradients_to_exchange(*group);
+    const bool has_gradients = has_gradients_to_exchange(*group) || has_branch_to_end(*group);
     for (const auto& parameter : group->parameters()) {
       const GradientTaps::Outlook outlook = parameter->taps().outlook(progress.task(), feeds);
       const KeptGradient& kept = parameter->kept;
@@ -86,8 +86,11 @@ BackwardOutlook::BackwardOutlook(BackwardProgress& progress, const std::vector<S
       for (const std::uint64_t word : std::initializer_list<std::uint64_t>{
                std::uint64_t(group->id()), std::uint64_t(&parameter - group->parameters().data()), outlook.ways,
                lookups, kept.has_local_sum(), kept.for_replicas.defined(), parameter->has_assigned_gradient(),
-               kept.count_submitted(), kept.branch.sums.empty()}) {
+               kept.count_submitted()}) {
         add(word);
+      }
+      for (const auto& [backward, branch] : kept.branches) {
+        if (!branch.sums.empty()) add(backward);
       }
     }
     if (last_to_run != internals::kUnordered) boundaries.push_back({last_to_run, group->id(), 2});
@@ -109,7 +112,8 @@ void BackwardOutlook::add_settings(ScheduledGroup& group) {
   const Behaviour& behaviour = group.behaviour();
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
                           group.is_asked_to_wait(), group.step().is_filler(), group.step().has_joined(),
-                          group.has_post_forward_shard(), group.is_running()}) {
+                          group.has_post_forward_shard(), group.is_running(), group.step().micro_batch().flushes_branch,
+ group.arrivals().is_trusted(), group.arrivals().are_nested()}) {
     add(flag ? 1 : 0);
   }
   if (group.step().progress() != nullptr) {

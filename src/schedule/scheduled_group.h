@@ -82,6 +82,26 @@ class PrefetchTrust {
   std::uint64_t watched_in_ = 0;
 };
 
+// How a bucket's gradients have come in earlier backwards. It may be exchanged as soon as they are all in, unless more
+// could follow. Only a nested backward brings those, and the graph does not show one.
+//
+//   Untried --end_backward--> Once --note_repeat--> Repeated
+class Arrivals {
+ public:
+  bool is_trusted() const { return state_ == State::Once; }
+  bool are_nested() const { return are_nested_; }
+
+  void note_nested() { are_nested_ = true; }
+  void note_repeat() { state_ = State::Repeated; }
+  void end_backward() { state_ = state_ == State::Untried ? State::Once : state_; }
+
+ private:
+  enum class State : std::uint8_t { Untried, Once, Repeated };
+
+  State state_ = State::Untried;
+  bool are_nested_ = false;
+};
+
 using ScheduledRef = std::shared_ptr<ScheduledGroup>;
 
 // Units that were linked together have the same one.
@@ -140,6 +160,11 @@ class ScheduledGroup final : public ParameterGroup {
   PrefetchOrder& order() { return order_; }
   PrefetchTrust& trust() { return trust_; }
 
+  // A bucket is one of several groups of a replicated unit.
+  void make_bucket() { is_bucket_ = true; }
+  bool is_bucket() const { return is_bucket_; }
+  Arrivals& arrivals() { return arrivals_; }
+
  private:
   std::shared_ptr<Mesh> mesh_;
   std::shared_ptr<const Model> model_ = std::make_shared<Model>(Model{{mesh_}});
@@ -154,6 +179,8 @@ class ScheduledGroup final : public ParameterGroup {
   LateWrites late_writes_ = LateWrites::Unknown;
   PrefetchOrder order_;
   PrefetchTrust trust_;
+  bool is_bucket_ = false;
+  Arrivals arrivals_;
 };
 
 }  // namespace isoshard

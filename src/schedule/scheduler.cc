@@ -251,7 +251,7 @@ GradientTaps::Gate Scheduler::gate_for(const ScheduledRef& group) {
     const std::shared_ptr<BackwardPass> pass = self->backward_for(*group);
     const Mesh::Entry entry(*group->mesh());
     if (creates_graph) pass->note_creates_graph();
-    pass->touch(group);
+    pass->receive(group);
     if (!group->step().is_filler()) accept();
   };
 }

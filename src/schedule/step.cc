@@ -4,7 +4,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <string>
 
 #include "isoshard/error.h"
 #include "schedule/mesh.h"
@@ -21,7 +23,7 @@ std::uint64_t scrambled(std::uint64_t word) {
 
 Deal deal_for(const Engine& engine, const StepOptions& options) {
   if (!options.micro_batches) return Deal(engine.ranks());
-  return {options.dealt_by.value_or(ReductionTree()), *options.micro_batches, engine.ranks(), engine.ranks_per_host()};
+  return {options.dealt_by.value_or(ReductionTree()), *options.micro_batches, engine.ranks(), engine.ranks_per_host(), options.shards};
 }
 
 // Seeds one of torch's default generators, and puts it back when the result is destroyed.
@@ -90,6 +92,7 @@ void Step::run(const std::function<void(std::int64_t k)>& body) const {
     const auto ending = c10::make_scope_exit([&] { end(); });
     begin(k, is_filler(k));
     body(real);
+    finish(k);
   }
 }
 
@@ -109,6 +112,20 @@ void Step::begin(std::int64_t k, bool is_filler) const {
     micro_batch.role = is_dealt && is_filler ? MicroBatch::Role::Filler : MicroBatch::Role::Own;
     micro_batch.turn = is_dealt && options_.micro_batches && options_.dealt_by ? std::optional(turn) : std::nullopt;
   });
+}
+
+void Step::finish(std::int64_t k) const {
+  if (deal_.is_round_robin() || !deal_.turn_of(k).ends_branch) return;
+  std::map<std::string, const Unit*> by_id;
+  for (const Unit& unit : model_) by_id[std::to_string(unit.groups_.front()->id())] = &unit;
+  while (true) {
+    const auto own = std::ranges::find_if(by_id, [](const auto& entry) { return entry.second->has_open_branch(); });
+    const std::string id =
+        std::ranges::max(engine_.share("the end of a branch of the reduction tree", own == by_id.end() ? "" : own->first));
+    if (id.empty()) return;
+    tell([](const ScheduledGroup& /*group*/, MicroBatch& micro_batch) { micro_batch.flushes_branch = true; });
+    by_id.at(id)->reach_in_backward(/*leaves_exchanges_running=*/false);
+  }
 }
 
 void Step::end() const {

@@ -23,8 +23,11 @@ Turn turn_of(const ParameterGroup& group, std::int64_t wave) {
   return group.step().turn().value_or(Turn{(progress == nullptr ? 0 : progress->position()) + group.rank()});
 }
 
-int backward_of(const ParameterGroup& group) {
-  return group.step().progress() ? group.step().progress()->backward() : 0;
+// Exchanges that are this far apart look alike, and so share their plans and recordings. Where the ranks count for
+// themselves, only the whole tree's period would show that one of them has started again.
+std::int64_t period_of(const ParameterGroup& group, const Turn& turn) {
+  const ReductionTree& tree = group.step().tree();
+  return group.step().turn() ? tree.period_for(turn.branch * (group.ranks() / turn.team)) : tree.period();
 }
 
 }  // namespace
@@ -39,12 +42,12 @@ std::vector<ScheduledRef> with_trees_up_to_date(std::vector<ScheduledRef> groups
 
 TreePlace tree_place_of(const ParameterGroup& group, std::int64_t wave) {
   const Turn turn = turn_of(group, wave);
-  return {turn.first_of_all(group.rank()) % group.step().tree().period(), turn.branch, turn.team, turn.ends_branch,
-          backward_of(group)};
+  return {turn.first_of_all(group.rank()) % period_of(group, turn), turn.branch, turn.team, turn.ends_branch,
+          group.step().backward()};
 }
 
 void require_room_for_backward(const ParameterGroup& group) {
-  if (backward_of(group) < TreeProgress::kMostBackwards) return;
+  if (group.step().backward() < TreeProgress::kMostBackwards) return;
   throw Error("unit '", group.name(), "' has had ", TreeProgress::kMostBackwards,
               " backwards in one micro-batch, which ",
               "is the most. Begin each micro-batch with a forward of the same module, or mark it with step.run.");
@@ -54,6 +57,7 @@ void place_in_step(const ParameterGroup& group, std::int64_t wave, OwnTerms& own
   const Turn turn = turn_of(group, wave);
   own.first_of_all = turn.first_of_all(group.rank());
   own.first = turn.team > 1 ? turn.micro_batch : turn.micro_batch / turn.branch * turn.branch;
+  own.ends_step = turn.ends_step && group.step().is_reproducible();
 }
 
 void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready) {
@@ -74,7 +78,7 @@ void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready) {
   }
   if (ready.place.team == 1 || !ready.place.ends_branch) return;
   for (const auto& parameter : parameters) {
-    const Terms& sums = parameter->kept.branch.sums;
+    const Terms& sums = parameter->kept.branches[ready.place.backward].sums;
     ready.earlier_dtypes.push_back(sums.empty() ? kUnused : sums.front().run.dtype());
   }
 }
@@ -105,8 +109,9 @@ void agree_on_place(ParameterGroup& group, ByRank<ReadyGradients>& ready, OwnTer
 void pass_wave(const std::vector<ScheduledRef>& groups) {
   for_each_tree(groups, [](const ParameterGroup& group, TreeProgress& progress) {
     const Turn turn = turn_of(group, kLastWave);
-    if (!group.behaviour().sync_gradients || !turn.ends_branch) return;
-    progress.end_backward(turn.first_of_all(group.rank()) + turn.branch * (group.ranks() / turn.team));
+    if (!group.behaviour().sync_gradients) return;
+    const std::int64_t span = turn.ends_branch ? turn.branch * (group.ranks() / turn.team) : 0;
+    progress.end_backward(turn.first_of_all(group.rank()) + span);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "isoshard/error.h"
 #include "schedule/scheduler.h"
@@ -48,6 +49,7 @@ Unit::Unit(const std::string& name, std::vector<GroupOptions> groups) {
       return messages_of(*scheduler->share(mesh, {.subject = purpose, .message = message}));
     };
     group->connect(scheduler_->gate_for(group), share);
+    if (strategy == Strategy::Replicate && groups.size() > 1) group->make_bucket();
     by_mesh[engine.mesh_->number()].push_back(group);
   }
   join_in_one_model(by_mesh, groups_);
@@ -109,7 +111,35 @@ std::optional<std::int64_t> Unit::micro_batch() const { return micro_batch_of(*g
 
 bool Unit::runs_filler() const { return groups_.front()->step().is_filler(); }
 
-bool Unit::is_dealt_by_branches() const { return groups_.front()->step().turn().value_or(Turn()).branch > 1; }
+bool Unit::has_declared_tree() const { return groups_.front()->step().has_declared_tree(); }
+
+// Smaller buckets would overlap more, but each costs a round and some launches.
+std::vector<int> Unit::choose_buckets(const Engine& engine, const std::vector<std::int64_t>& bytes) {
+  constexpr std::int64_t kMostBuckets = 64;
+  const std::int64_t least = engine.mesh_->network().threshold(engine.device().is_cpu() ? 4 << 20 : 25 << 20);
+  const std::int64_t size = std::max(least, std::reduce(bytes.begin(), bytes.end()) / kMostBuckets);
+  std::vector<int> buckets;
+  std::int64_t filled = 0;
+  int bucket = 0;
+  for (const std::int64_t each : bytes) {
+    // A small parameter, such as a bias, stays with the weight before it.
+    if (engine.ranks() > 1 && filled >= size && each >= size / kMostBuckets) {
+      ++bucket;
+      filled = 0;
+    }
+    filled += each;
+    buckets.push_back(bucket);
+  }
+  return buckets;
+}
+
+int Unit::most_shards(const std::vector<Unit>& units) {
+  int shards = 1;
+  for (const Unit& unit : units) {
+    for (const ScheduledRef& group : unit.groups_) shards = std::max(shards, group->is_replicated() ? 1 : group->owners());
+  }
+  return shards;
+}
 
 void Unit::before_forward(std::uintptr_t tag) const {
   std::size_t begun = 0;
@@ -249,7 +279,7 @@ std::vector<TermFingerprints> Unit::take_term_fingerprints() const {
 bool Unit::has_open_branch() const {
   bool has_any = false;
   for_each_locked(groups_, [&](ScheduledGroup& group) {
-    for (const auto& parameter : group.parameters()) has_any = has_any || parameter->kept.branch.is_open();
+    for (const auto& parameter : group.parameters()) has_any = has_any || parameter->kept.has_open_branch();
   });
   return has_any;
 }

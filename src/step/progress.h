@@ -29,6 +29,8 @@ inline constexpr std::int64_t kLastWave = std::numeric_limits<std::int64_t>::max
 struct HiddenSums {
   std::map<int, Terms> by_backward;
   int shown_backward = 0;  // While nothing is hidden, `.grad` is the sum of the backwards with this number.
+  // Set if that sum is no more than one open branch, which then needs no copy: its first k, and its terms' level.
+  std::optional<std::pair<std::int64_t, int>> shown_branch;
 };
 
 // An exchange has the micro-batches from `first` up to `end`, and this one of their backwards.
@@ -90,7 +92,7 @@ class TreeProgress {
   int backward() const { return backward_; }
 
   void reach(std::int64_t position) { position_ = std::max(position_, position); }
-  // `next_position` is where the micro-batch after this one begins.
+  // `next_position` is where the micro-batch after this one begins, or else the branch that it is part of.
   void end_backward(std::int64_t next_position);
   void end_micro_batch();
 
@@ -119,6 +121,7 @@ struct MicroBatch {
   std::optional<Turn> turn;
   // While it is set, backwards add to this rank's held term of that wave. A negative one drops their gradients.
   std::optional<std::int64_t> held_wave;
+  bool flushes_branch = false;  // The backwards are empty, and come only to exchange what is left of the branch.
 };
 
 // One parameter group's part in the step.
@@ -138,8 +141,11 @@ class StepPart {
   bool is_reproducible() const { return is_reproducible_; }
 
   // In reproducible mode, the left fold is a tree too. Otherwise it needs no count, and its progress is null.
+  bool has_declared_tree() const { return tree_state_ != nullptr; }
   bool follows_tree() const { return progress_ != nullptr; }
   TreeProgress* progress() const { return progress_.get(); }
+  // The running backward's number in its micro-batch.
+  int backward() const { return progress_ ? progress_->backward() : 0; }
   TreeState& tree_state() const { return *tree_state_; }
   const ReductionTree& tree() const {
     static const ReductionTree kLeftFold;

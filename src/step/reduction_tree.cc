@@ -26,6 +26,11 @@ ReductionTree::ReductionTree(std::vector<std::int64_t> fan_in) : fan_in_(std::mo
   }
 }
 
+std::int64_t ReductionTree::period_for(std::int64_t count) const {
+  const auto wider = std::ranges::upper_bound(spans_, count);
+  return wider == spans_.end() ? period() : *wider;
+}
+
 int ReductionTree::level_of(std::int64_t span) const {
   const auto found = std::ranges::find(spans_, span);
   return found == spans_.end() ? -1 : static_cast<int>(found - spans_.begin());
@@ -51,9 +56,9 @@ std::vector<Branch> branches_within(const ReductionTree& tree, std::int64_t firs
   return branches;
 }
 
-Deal::Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host)
+Deal::Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int ranks_per_host, int shards)
     : ranks_(ranks), micro_batches_(micro_batches) {
-  if (micro_batches < 1 || ranks < 1 || ranks_per_host < 1 || ranks % ranks_per_host != 0) {
+  if (micro_batches < 1 || ranks < 1 || ranks_per_host < 1 || ranks % ranks_per_host != 0 || shards < 1) {
     throw Error("cannot deal ", micro_batches, " micro-batches to ", ranks, " ranks, with ", ranks_per_host,
                 " on a host. Give at least one, and the engine's own numbers.");
   }
@@ -66,7 +71,7 @@ Deal::Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int
       Deal other = *this;
       other.team_ = team;
       other.branch_ = tree.span(level);
-      const bool fits = other.branch_ > team && other.branch_ % team == 0 && other.turns() == turns();
+      const bool fits = other.branch_ > team && other.branch_ % team == 0 && team % shards == 0 && other.turns() == turns();
       if (fits && cost(other) < cost(*this)) *this = other;
     }
   }
@@ -85,7 +90,7 @@ std::int64_t Deal::micro_batch(int rank, std::int64_t index) const {
 // The last branches are as long as the first team's.
 Turn Deal::turn_of(std::int64_t k) const {
   const std::int64_t length = std::min(branch_, micro_batches_ - k / span() * span());
-  return {k, team_, branch_, k % branch_ / team_ * team_ + team_ >= length};
+  return {k, team_, branch_, k % branch_ / team_ * team_ + team_ >= length, index_of(k) + 1 == turns()};
 }
 
 // The gradients that leave their hosts in a step, if every exchange is like the first.

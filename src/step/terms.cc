@@ -14,13 +14,17 @@ at::Tensor room_for(const PartialSum& sum, at::ScalarType dtype) {
 }
 
 // The result has its value once `folds` have run.
-PartialSum add_up(std::span<const PartialSum> terms, at::ScalarType dtype, std::vector<FoldJob>& folds) {
+PartialSum add_up(std::span<const PartialSum> terms, const TreeJob& job, std::vector<FoldJob>& folds) {
   const PartialSum& head = terms.front();
   const bool goes_on_from_head = head.is_divided && head.run.count() == 1;
   if (goes_on_from_head && terms.size() == 1) return head;
   FoldJob& fold = folds.emplace_back();
   if (goes_on_from_head) fold.previous = head.run.term(0);
-  fold.total = goes_on_from_head && head.is_own && head.run.dtype() == dtype ? fold.previous : room_for(head, dtype);
+  if (goes_on_from_head && head.is_own && head.run.dtype() == job.dtype) {
+    fold.total = fold.previous;
+  } else {
+    fold.total = job.room != nullptr && job.room->defined() ? std::exchange(*job.room, {}) : room_for(head, job.dtype);
+  }
   for (const PartialSum& term : terms.subspan(goes_on_from_head ? 1 : 0)) fold.terms.push_back(term.run);
   return {fold.total, head.first, head.level, /*is_divided=*/true, /*is_own=*/true};
 }
@@ -35,7 +39,7 @@ Terms fold_level(const TreeJob& job, const ReductionTree& tree, int level, std::
   const auto parent_of = [&](std::int64_t k) { return k / width * width; };
   const auto end_parent = [&] {
     if (children.empty()) return;
-    PartialSum& sum = results.emplace_back(add_up(children, job.dtype, folds));
+    PartialSum& sum = results.emplace_back(add_up(children, job, folds));
     sum.first = parent_of(sum.first);
     if (sum.first + width <= end) ++sum.level;
     children.clear();
@@ -70,26 +74,37 @@ void fold_branches(const std::vector<TreeJob>& jobs, const ReductionTree& tree, 
                    double divisor) {
   for (int level = 0; level < tree.levels(); ++level) {
     std::vector<FoldJob> folds;
-    for (const TreeJob& job : jobs) *job.sums = fold_level(job, tree, level, first, end, folds);
-    fold_all(folds, {.divisor = level == 0 ? divisor : 1, .divides_each_term = true});
+    for (const TreeJob& job : jobs) {
+      Terms& sums = *job.sums;
+      if (std::ranges::count(sums, level, &PartialSum::level) == 0) continue;
+      // A default tree has many levels above a step's, through which one sum only has to be carried.
+      const std::int64_t parent = sums.front().first / tree.span(level + 1) * tree.span(level + 1);
+      if (sums.size() == 1 && sums.front().is_divided && sums.front().run.count() == 1 && parent >= first) {
+        sums.front().first = parent;
+        sums.front().level += parent + tree.span(level + 1) <= end ? 1 : 0;
+      } else {
+        sums = fold_level(job, tree, level, first, end, folds);
+      }
+    }
+    if (!folds.empty()) fold_all(folds, {.divisor = level == 0 ? divisor : 1, .divides_each_term = true});
   }
 }
 
 void close_branches(const std::vector<TreeJob>& jobs, const ReductionTree& tree, double divisor) {
   fold_branches(jobs, tree, 0, kEndOfStep, divisor);
   std::vector<FoldJob> folds;
-  for (const auto& [sums, dtype] : jobs) {
-    if (!sums->empty()) *sums = {add_up(*sums, dtype, folds)};
+  for (const TreeJob& job : jobs) {
+    if (!job.sums->empty()) *job.sums = {add_up(*job.sums, job, folds)};
   }
   fold_all(folds, {});
 }
 
 void take_ownership(const std::vector<TreeJob>& jobs) {
   std::vector<Cast> copies;
-  for (const auto& [sums, dtype] : jobs) {
-    for (PartialSum& sum : *sums) {
+  for (const TreeJob& job : jobs) {
+    for (PartialSum& sum : *job.sums) {
       if (std::exchange(sum.is_own, true)) continue;
-      sum.run = copies.emplace_back(Cast{sum.run.term(0), room_for(sum, dtype)}).to;
+      sum.run = copies.emplace_back(Cast{sum.run.term(0), room_for(sum, job.dtype)}).to;
     }
   }
   cast_all(copies);

@@ -48,6 +48,8 @@ void put_term(Terms& terms, std::int64_t k, at::Tensor term, bool is_held);
 struct TreeJob {
   Terms* sums;
   at::ScalarType dtype;  // The sums add up in it.
+  // If it is set and defined, the first sum that needs memory takes it from there. The later ones add to that sum.
+  at::Tensor* room = nullptr;
 };
 
 inline constexpr std::int64_t kEndOfStep = std::numeric_limits<std::int64_t>::max();

@@ -129,17 +129,21 @@ std::vector<at::Tensor> take_last_terms(ParameterGroup& group) {
   return terms;
 }
 
+OpenBranch& branch_of(const ParameterGroup& group, Parameter& parameter) {
+  return parameter.kept.branches[group.step().backward()];
+}
+
 std::vector<at::Tensor> take_own_branch(ParameterGroup& group) {
   add_to_own_branch(group);
   std::vector<TreeJob> jobs;
   for (const auto& parameter : group.parameters()) {
-    Terms& sums = parameter->kept.branch.sums;
+    Terms& sums = branch_of(group, *parameter).sums;
     if (!sums.empty()) jobs.push_back({&sums, sums.front().run.dtype()});
   }
   close_branches(jobs, group.step().tree(), group.fold_rule().divisor);
   std::vector<at::Tensor> totals;
   for (const auto& parameter : group.parameters()) {
-    const Terms sums = std::exchange(parameter->kept.branch, {}).sums;
+    const Terms sums = std::exchange(branch_of(group, *parameter), {}).sums;
     totals.push_back(sums.empty() ? at::Tensor() : sums.front().run.term(0).view(parameter->cut_shape()));
   }
   return totals;
@@ -148,7 +152,7 @@ std::vector<at::Tensor> take_own_branch(ParameterGroup& group) {
 }  // namespace
 
 std::optional<std::int64_t> micro_batch_of(const ParameterGroup& group) {
-  const auto& [role, turn, held_wave] = group.step().micro_batch();
+  const auto& [role, turn, held_wave, flushes_branch] = group.step().micro_batch();
   if (held_wave) return *held_wave < 0 ? -1 : own_micro_batch(group, *held_wave);
   return turn ? std::optional(turn->micro_batch) : std::nullopt;
 }
@@ -203,20 +207,23 @@ std::vector<at::Tensor> existing_gradients(const ParameterGroup& group) {
 }
 
 bool has_gradients_to_exchange(const ParameterGroup& group) {
-  const bool ends_branch = group.step().turn() && group.step().turn()->ends_branch;
   return std::ranges::any_of(group.parameters(), [&](const auto& parameter) {
     return !parameter->gradient().is_empty() || parameter->kept.has_local_sum() || parameter->has_assigned_gradient() ||
            parameter->kept.count_submitted() > 0 ||
-           (group.behaviour().sync_replicas && parameter->kept.for_replicas.defined()) ||
-           (ends_branch && !parameter->kept.branch.sums.empty());
+           (group.behaviour().sync_replicas && parameter->kept.for_replicas.defined());
   });
+}
+
+bool has_branch_to_end(const ParameterGroup& group) {
+  return group.step().turn() && group.step().turn()->ends_branch &&
+         std::ranges::any_of(group.parameters(), [](const auto& p) { return p->kept.has_branch_sums(); });
 }
 
 std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& group) {
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < group.parameters().size(); ++index) {
     const Parameter& parameter = *group.parameters()[index];
-    if (!parameter.kept.is_empty() || parameter.kept.branch.is_open() || parameter.has_assigned_gradient())
+    if (!parameter.kept.is_empty() || parameter.kept.has_open_branch() || parameter.has_assigned_gradient())
       indices.push_back(index);
   }
   return indices;
@@ -315,16 +322,27 @@ void add_to_own_branch(ParameterGroup& group) {
     const auto& parameter = group.parameters()[index];
     const at::Tensor term = std::move(terms[index]);
     if (!term.defined()) continue;
-    parameter->kept.branch.sums.push_back({view_flat(term, term.scalar_type()), k});
-    jobs.push_back({&parameter->kept.branch.sums, parameter->sum_dtype(term.scalar_type())});
+    OpenBranch& branch = branch_of(group, *parameter);
+    note_micro_batch(group, branch, k);
+    branch.sums.push_back({view_flat(term, term.scalar_type()), k});
+    jobs.push_back({&branch.sums, parameter->sum_dtype(term.scalar_type())});
   }
   fold_branches(jobs, group.step().tree(), 0, k + 1, group.fold_rule().divisor);
+}
+
+void refuse_second_terms(const ParameterGroup& group) {
+  throw Error("unit '", group.name(), "' got gradients twice in one backward, as from nested reentrant checkpoints, ",
+              "and their order would depend on the ranks. Checkpoint with use_reentrant=False.");
+}
+
+void note_micro_batch(const ParameterGroup& group, OpenBranch& branch, std::int64_t k) {
+  if (std::exchange(branch.last_term, k) == k && group.step().is_reproducible()) refuse_second_terms(group);
 }
 
 void require_same_branch(const ParameterGroup& group) {
   const std::optional<Turn>& turn = group.step().turn();
   for (const auto& parameter : group.parameters()) {
-    const std::optional<std::int64_t>& last = parameter->kept.branch.micro_batch;
+    const std::optional<std::int64_t>& last = parameter->kept.last_in_branch;
     if (!last || (turn && *last <= turn->micro_batch && *last / turn->branch == turn->micro_batch / turn->branch))
       continue;
     throw Error("unit '", group.name(), "' holds gradients of a step that stopped before the end of a branch of its ",
@@ -336,10 +354,10 @@ void keep_gradients(ParameterGroup& group, bool creates_graph) {
   const auto& parameters = group.parameters();
   if (const std::optional<Turn>& turn = group.step().turn(); turn && !turn->ends_branch) {
     for (const auto& parameter : parameters) {
-      if (parameter->stored().requires_grad) parameter->kept.branch.micro_batch = turn->micro_batch;
+      if (parameter->stored().requires_grad) parameter->kept.last_in_branch = turn->micro_batch;
     }
   } else if (turn) {
-    for (const auto& parameter : parameters) parameter->kept.branch.micro_batch.reset();
+    for (const auto& parameter : parameters) parameter->kept.last_in_branch.reset();
   }
   receive_assigned_gradients(group);
   if (const std::optional<std::int64_t>& wave = group.step().micro_batch().held_wave) hold_gradients(group, *wave);

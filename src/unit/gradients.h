@@ -23,6 +23,8 @@ bool awaits_gradients(const ParameterGroup& group, const internals::GraphTask& t
 std::vector<at::Tensor> existing_gradients(const ParameterGroup& group);
 
 bool has_gradients_to_exchange(const ParameterGroup& group);
+// Whether this rank has sums of a dealt branch whose last turn this is.
+bool has_branch_to_end(const ParameterGroup& group);
 std::vector<std::size_t> parameters_with_kept_gradients(const ParameterGroup& group);
 
 // Readies everything for `take_terms`. For a replicated group, returns a signature of what stays in `.grad`.
@@ -52,6 +54,9 @@ void submit_held_terms(ParameterGroup& group, std::int64_t wave);
 
 // Adds this backward's gradients to a branch that is dealt to this rank alone.
 void add_to_own_branch(ParameterGroup& group);
+// For a term that joins a branch. In reproducible mode, a backward may bring only one.
+void note_micro_batch(const ParameterGroup& group, OpenBranch& branch, std::int64_t k);
+[[noreturn]] void refuse_second_terms(const ParameterGroup& group);
 // Throws if a step was left in the middle of a branch, and this backward is not the rest of it.
 void require_same_branch(const ParameterGroup& group);
 

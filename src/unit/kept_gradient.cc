@@ -35,7 +35,8 @@ void KeptGradient::forget() {
   sum_.reset();
   for_replicas.reset();
   held = {};
-  branch = {};
+  branches.clear();
+  last_in_branch.reset();
   earlier_.reset();
   is_shown_ = false;
 }

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -19,13 +20,11 @@ namespace isoshard {
 // What a rank has added up so far of a branch that was dealt to it, or its part of one that was dealt to its host.
 struct OpenBranch {
   Terms sums;
-  // The last micro-batch that this rank ran in it, with a gradient or not.
-  std::optional<std::int64_t> micro_batch;
+  std::int64_t last_term = -1;  // This rank's k when one last came.
   // Set while every term may have been a -0 for an absent one. It tells once all of them have arrived.
   std::function<bool()> is_absent;
   bool has_terms = false;
 
-  bool is_open() const { return micro_batch || !sums.empty(); }
   // Some rank of some host had a term in this turn. `are_absent` is unset if it was surely a real one.
   void note_terms(const std::function<bool()>& are_absent);
 };
@@ -42,8 +41,15 @@ class KeptGradient {
   Terms held;
   std::size_t count_submitted() const { return std::ranges::count(held, false, &PartialSum::is_held); }
 
-  // A dealt branch keeps the fixed order too, but `is_empty` does not count it.
-  OpenBranch branch;
+  // A dealt branch keeps the fixed order too, but `is_empty` does not count it. The backwards of each number in their
+  // micro-batches add up by themselves.
+  std::map<int, OpenBranch> branches;
+  // The last micro-batch that this rank ran in it, with a gradient or not.
+  std::optional<std::int64_t> last_in_branch;
+  bool has_branch_sums() const {
+    return std::ranges::any_of(branches, [](const auto& entry) { return !entry.second.sums.empty(); });
+  }
+  bool has_open_branch() const { return last_in_branch || has_branch_sums(); }
 
   // `term` is not changed, then or later.
   void add(const at::Tensor& term);

@@ -202,7 +202,7 @@ void ParameterGroup::rebuild(const std::vector<StoredParameter>& stored) {
   }
   // Gradients that wait for synchronisation stay with their parameters.
   for (const auto& earlier : parameters_) {
-    if (earlier->kept.is_empty() && !earlier->kept.branch.is_open()) continue;
+    if (earlier->kept.is_empty() && !earlier->kept.has_open_branch()) continue;
     for (const auto& parameter : parameters) {
       const bool is_same = parameter->name() == earlier->name() && parameter->stored().shape == earlier->stored().shape;
       if (is_same) parameter->kept = earlier->kept;

@@ -132,5 +132,7 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     # Poisoning adds a barrier, which could hide that one is missing. So a third of the tests go without.
     environment = {"ISOSHARD_POISON": "1" if zlib.crc32(pyfuncitem.name.encode()) % 3 else "0"}
+    # Tensors then go through the process group, as a GPU's do, and not over the engine's own sockets.
+    environment |= {"GLOO_DEVICE_TRANSPORT": "TCP"} if zlib.crc32(pyfuncitem.name.encode()) % 4 == 0 else {}
     _cluster_for(pyfuncitem).run(pyfuncitem.obj, *pyfuncitem.callspec.params["world"], environment, **arguments)
     return True

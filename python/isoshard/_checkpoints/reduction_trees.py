@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from .. import _C
 from .._wrap.runtime.model import named_units, unit_holding
-from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
+from .._wrap.runtime.reduction_tree import DEFAULT_FAN_IN, FanIn, fan_in_of, tree_from
 from .._wrap.runtime.unit import Unit
 from .names import Models
 from .reader import Reader
@@ -39,7 +39,9 @@ def to_restore(reader: Reader, models: Models) -> Trees:
                 f"the parameters of '{unit.label}' have the reduction trees {by_unit[unit]} and {fan_in} in "
                 f"{reader.path}. Wrap them as separate units."
             )
-    if replaced := next((unit for unit, fan_in in by_unit.items() if fan_in_of(unit) not in ((), fan_in)), None):
+    if replaced := next(
+        (unit for unit, fan_in in by_unit.items() if fan_in_of(unit) not in ((), DEFAULT_FAN_IN, fan_in)), None
+    ):
         warnings.warn(
             f"isoshard: the reduction tree {by_unit[replaced]} of {reader.path} replaces the model's "
             f"{fan_in_of(replaced)}. To change a run's tree, call set_reduction_tree after the load.",

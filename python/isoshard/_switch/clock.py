@@ -11,15 +11,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from .._torch.pytrees import tensors_in
 from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
-from .._wrap.runtime.model import live_units
+from .._wrap.runtime.model import live_units, named_units
 from .._wrap.runtime.unit import Unit
 from . import agreement, unmarked
 from .buffers import Buffers
+from .dealing import Turn
 from .evidence import Evidence
 from .findings import Finding, Findings
 from .generators import Bookmark, Generators
@@ -82,6 +84,7 @@ class Clock:
     def restart(self, run: Run, allow: Iterable[str]) -> None:
         self.findings, self.run = Findings(allow), run
         self.steps_seen = 0  # By this process.
+        self.has_pipelined = False
         self.loops, self.pass_seeds = Loops(), PassSeeds(run)
         self.step = _Step()
         self.current: MicroBatch | None = None
@@ -155,11 +158,6 @@ class Clock:
             self.findings.add(unmarked.drawing("between a forward and its backward, perhaps for a later batch"))
         if current.backwards and current.guess is not None and not is_apart_from_the_sum():
             self.generators.file_draws("between two backwards of one micro-batch")
-        if current.backwards and current.opener and current.opener.core.is_dealt_by_branches:
-            raise RuntimeError(
-                "isoshard: a micro-batch has several backwards, and the sampler deals whole branches of the reduction "
-                "tree. Leave fan_in out of the sampler. The model's tree still holds."
-            )
 
     def count_penalties(self, has_one: bool) -> int:
         """Gives the step's so far, with this backward's."""
@@ -258,9 +256,26 @@ class Clock:
     def object_to(self, cause: str, fix: str, is_error: bool = True) -> None:
         self.findings.add(Finding(cause, fix, is_error))
 
-    def expect_filler(self) -> None:
-        """The next micro-batch is one."""
-        self.step.filler_wave = self.next_wave
+    def branches_for(self, model: nn.Module, ranks: int) -> dealer.Branches:
+        """What a step of that model may be dealt by, if its data is divided among so many ranks."""
+        root = next((unit.model.root for unit in named_units(model)), None)
+        if root is None or root.engine.ranks != ranks or self.has_pipelined:
+            return dealer.IN_TURN
+        return dealer.branches_for(_real_units(), root.engine)
+
+    @contextmanager
+    def dealt(self, model: nn.Module, turn: Turn) -> Iterator[None]:
+        """Collective. For a trainer's micro-batch."""
+        if (root := next((unit.model.root for unit in named_units(model)), None)) is None:
+            with self.marked(is_filler=turn.is_filler):
+                yield
+            return
+        # Under context parallelism, each part of a micro-batch is a term.
+        count = turn.count * max(1, root.engine.ranks // turn.ranks)
+        turns = dealer.Dealer(_real_units(), root.engine, count, turn.by)
+        k = turns.steps[root.engine].micro_batch(turn.number)
+        with self.marked(None, k, turn.is_filler), turns.running(turn.number, turn.is_filler):
+            yield
 
     @contextmanager
     def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], int, LoopChecks | None]]:
@@ -290,16 +305,18 @@ class Clock:
     ) -> Iterator[None]:
         """Collective. All that runs in it is one micro-batch. `seed` gives its seed from the run's.
 
-        A trainer gives no arguments: its micro-batches go to the ranks in turn, and come from loaders.
+        A trainer gives no seed, since its micro-batches come from loaders. With no k, the ranks take them in turn.
         """
         if self.is_marked:
             yield
             return
         current = self.begin(None)
         current.k, current.is_filler = current.k if k is None else k, current.is_filler or is_filler
+        if is_filler and k is None:
+            dealer.Dealer(_real_units()).begin(self.wave, is_filler=True)
         current.is_a_trainers = seed is None
         current.sources = self.intake.take() if seed is None else []
-        self.generators.lend(self.seed_for("micro-batch") if seed is None else seed(self.run.seed))
+        self.generators.lend(self.run.seed_for("micro-batch", current.k) if seed is None else seed(self.run.seed))
         try:
             yield
         finally:
@@ -321,7 +338,7 @@ class Clock:
 
         with self.marked():
             assert self.current is not None
-            self.current.overlaps = True
+            self.current.overlaps = self.has_pipelined = True
             self.intake.take_all()
             yield count_waves
 
@@ -426,6 +443,10 @@ class Clock:
 
     def seed_for(self, purpose: str, *numbers: int) -> int:
         return self.run.seed_for(purpose, self.k_of(self.wave), *numbers)
+
+
+def _real_units() -> list[Unit]:
+    return [unit for unit in [*live_units.values()] if not unit.is_fake]
 
 
 _clock: Clock | None = None

@@ -1,9 +1,10 @@
-"""Deals the batches of a loader to the ranks in turn."""
+"""Deals the batches of a loader to the ranks."""
 
 import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,16 +13,43 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from .._torch.internals import replace_batch_sampler
 from .._training import own_generators, seeds
+from .._training.dealer import IN_TURN, Branches
 from .._training.fetching import SeededBatch, collating_like
 from .._training.streams import digest_of
 from .run import Run
 
 
+@dataclass
+class Turn:
+    """One rank's micro-batch in a trainer's step."""
+
+    number: int  # Among this rank's.
+    count: int  # The step's micro-batches, over all ranks.
+    rank: int
+    ranks: int
+    by: Branches
+
+    def __post_init__(self) -> None:
+        self.by = self.by.without_fillers(self.count, self.ranks)
+
+    @property
+    def is_filler(self) -> bool:
+        return self.number * self.ranks + self.rank >= self.count
+
+    @property
+    def place(self) -> int:
+        """Its batch's, in the step. A filler repeats a real batch of its wave."""
+        if not self.is_filler:
+            return self.by.deal(self.count, self.ranks).micro_batch(self.rank, self.number)
+        return self.number * self.ranks + self.rank % (self.count - self.number * self.ranks)
+
+
 class DealtBatches:
     """A batch sampler that gives each rank its batches of one process's pass over a loader.
 
-    A batch's place is its index in that pass. A wave is the places that the ranks take at once. It stops at the end of
-    a step or of the pass, and ranks that it leaves without a batch get a filler. Its owner sets it up before each pass.
+    A batch's place is its index in that pass. A wave is the places by which the pass moves on when each rank takes a
+    batch. It stops at the end of a step or of the pass, and ranks that it leaves without a batch get a filler. If the
+    step is dealt by branches, the ranks' batches lie elsewhere in it. Its owner sets it up before each pass.
     """
 
     def __init__(self, source: Any, dataset: Any, run: Run, rank: int, ranks: int) -> None:
@@ -30,6 +58,7 @@ class DealtBatches:
         self.sampler = self  # Trainers look there for `set_epoch`.
         self.epoch = 0
         self.micro_batches: int | None = None  # In a step. Without it, only the last wave is short.
+        self.branches = IN_TURN
         self.seed = 0  # Of the pass. It is the same on all ranks.
         self.seed_attribute: str | None = None  # Where the source's sampler keeps a seed that ours should replace.
         self.follows_epoch = True  # Whether the epoch counts in the draws, beside `seed`.
@@ -59,31 +88,36 @@ class DealtBatches:
         return steps * self._turns + -(-rest // self.num_processes)
 
     def wave_at(self, place: int) -> range:
-        ends = [place + self.num_processes, (place // self._step + 1) * self._step, self.limit, self._found_end]
-        return range(place, min(end for end in ends if end is not None))
+        return range(place, min(place + self.num_processes, self._step_at(place).stop))
+
+    def turn_in(self, wave: range) -> Turn:
+        step, ranks = self._step_at(wave.start), self.num_processes
+        return Turn((wave.start - step.start) // ranks, len(step), self.rank, ranks, self.branches)
 
     def own_place(self, wave: range) -> int:
-        """A filler repeats a real batch."""
-        return wave[self.rank % len(wave)]
+        return self._step_at(wave.start).start + self.turn_in(wave).place
 
     def __iter__(self) -> Iterator[SeededBatch]:
         seed, epoch, first = self.seed, self.epoch * self.follows_epoch, self.first
         batches, own, self._found_end = self._batches(seed, epoch), None, None
-        wave = self.wave_at(0)
-        while wave:
+        step = self._step_at(0)
+        while step:
             # The source draws from generators of its own, which are alike on all ranks.
             with seeds.restoring(seeds.States(on_host_only=True)):
                 own.restore() if own else seeds.seed_all(seeds.mix(seed, epoch, "order"), on_host_only=True)
-                read = list(itertools.islice(batches, len(wave)))
+                read = list(itertools.islice(batches, len(step)))
                 own = seeds.States(on_host_only=True)
-            if self.is_checked and wave.start == 0 and self._run.ranks > 1:
-                self._require_alike(read)
-            if len(read) < len(wave):
-                self._found_end = (wave := wave[: len(read)]).stop
-            if wave and wave.start >= first:
-                place = self.own_place(wave)
-                yield SeededBatch(read[place - wave.start], seeds.derive("batch", seed, epoch, place))
-            wave = self.wave_at(wave.stop)
+            if self.is_checked and step.start == 0 and self._run.ranks > 1:
+                self._require_alike(read[: self.num_processes])
+            if len(read) < len(step):
+                self._found_end = (step := step[: len(read)]).stop
+            for place in [self.own_place(self.wave_at(at)) for at in step[:: self.num_processes] if at >= first]:
+                yield SeededBatch(read[place - step.start], seeds.derive("batch", seed, epoch, place))
+            step = self._step_at(step.start + self._step)
+
+    def _step_at(self, place: int) -> range:
+        start = place - place % self._step
+        return range(start, min(end for end in (start + self._step, self.limit, self._found_end) if end is not None))
 
     @property
     def _step(self) -> int:

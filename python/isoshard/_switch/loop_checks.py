@@ -12,6 +12,7 @@ from torch import Tensor
 from .._torch.internals import local_of, version_of
 from .._training import seeds
 from .._wrap.runtime import listeners
+from .._wrap.runtime.model import unit_holding
 from .._wrap.runtime.unit import Unit
 from .unmarked import fingerprints_of
 
@@ -29,6 +30,7 @@ class LoopChecks:
         # Clearing and clipping reach every parameter, so the first and the last will show them.
         trained = [entry.stored for unit in root.model.units for entry in unit.entries if entry.stored.requires_grad]
         self._watched = trained[:1] + trained[-1:]
+        self._units = [unit for parameter in self._watched if (unit := unit_holding(parameter))]
         self._gradients = self._look_at_gradients()
         self._generators = hash(tuple(seeds.States().digests.values())) if checks_inputs else 0
         self._inputs: list[list[int]] = []  # Fingerprints of each micro-batch's first forward.
@@ -40,6 +42,8 @@ class LoopChecks:
         """For one micro-batch."""
         self._backwards.append(0)
         self._inputs.append([])
+        if len(self._backwards) > 1:  # The end of a branch may have changed them since the last body.
+            self._gradients = self._look_at_gradients()
         self._has_run_forward, self._at_start = False, seeds.States() if self._checks_inputs else None
         listeners.of_models.extend([self] * self._checks_inputs)
         try:
@@ -119,7 +123,9 @@ class LoopChecks:
 
     def _look_at_gradients(self) -> list[tuple[Tensor | None, int]]:
         gradients = (parameter.grad for parameter in self._watched)
-        return [(g, 0 if g is None else writes_to(g)) for g in gradients]
+        # A branch that is dealt to this rank or its host is in no `.grad`, and `zero_grad` drops it.
+        branches = [(None, int(unit.core.has_open_branch())) for unit in self._units]
+        return [*((g, 0 if g is None else writes_to(g)) for g in gradients), *branches]
 
 
 def writes_to(gradient: Tensor) -> int:
@@ -131,7 +137,7 @@ class Loops:
 
     def __init__(self) -> None:
         self.running: LoopChecks | None = None  # One rank needs no checks.
-        self._has_checked_inputs = self._have_trained = False
+        self.has_checked_inputs = self._have_trained = False
         self.start_step()
 
     def start_step(self) -> None:
@@ -148,7 +154,7 @@ class Loops:
         if root.engine.ranks > 1:
             self._has_looped |= torch.is_grad_enabled()
             self._require_backwards_in_loops()
-            self.running = LoopChecks(root, count, checks_inputs=count > 1 and not self._has_checked_inputs)
+            self.running = LoopChecks(root, count, checks_inputs=count > 1 and not self.has_checked_inputs)
         try:
             yield purpose, [self._earlier[purpose]] if self._earlier[purpose] else []
         finally:
@@ -156,11 +162,11 @@ class Loops:
         # A loop that only evaluates must not move the seeds of training, since a resumed run may not repeat it.
         self._earlier[purpose] += has_trained() or purpose == "evaluation"
         self._have_trained |= has_trained()
-        self._has_checked_inputs |= has_trained() and count > 1
+        self.has_checked_inputs |= has_trained() and count > 1
 
     def note_unmarked_backward(self, is_apart_from_the_sum: Callable[[], bool], is_first_step: bool) -> None:
         # Looking at the graph takes time, so a script that has no such loops is spared it after its first step.
-        if self._has_looped or self._has_checked_inputs or is_first_step:
+        if self._has_looped or self.has_checked_inputs or is_first_step:
             self._has_unmarked_backward |= not is_apart_from_the_sum()
         self._require_backwards_in_loops()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _C
-from .._training.dealer import Dealer
+from .._training.dealer import IN_TURN, Dealer, branches_for
 from .._wrap.runtime.model import live_units, named_units
 from .._wrap.runtime.unit import Unit
 from . import scaling
@@ -28,7 +28,7 @@ def micro_batches(model: nn.Module | Sequence[nn.Module], count: int) -> "MicroB
 
     Loop on every rank. Each runs its own share, with random numbers that are seeded by the step and k, and gradients
     are summed. A rank that has no micro-batch left runs a filler: a real k again, whose gradients are dropped. The body
-    must depend only on the step and k.
+    must depend only on the step and k, and `.grad` is defined only after the loop.
     """
     if (clock := running_clock()) is None:
         raise RuntimeError(
@@ -68,7 +68,10 @@ class MicroBatches:
         with clock.looping(self._root, self._count) as (seed_for, first, checks):
             for unit in units:
                 scaling.take_over([unit], engine.ranks)
-            dealer = Dealer(units, engine, self._count)
+            # The first loop's checks, and one rank's `.grad` in the loop's body, need the micro-batches in turn.
+            may_defer = clock.loops.has_checked_inputs and 1 < engine.ranks < self._count and torch.is_grad_enabled()
+            by = branches_for(units, engine) if may_defer and not clock.has_pipelined else IN_TURN
+            dealer = Dealer(units, engine, self._count, by.without_fillers(self._count, engine.ranks))
             self._step = step = dealer.steps[engine]
 
             def run(index: int, k: int) -> Iterator[int]:

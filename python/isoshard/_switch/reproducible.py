@@ -39,19 +39,19 @@ _THREADS_AT_IMPORT = torch.get_num_threads()
 
 
 def reproducible(
-    seed: int = 0, *, fan_in: Sequence[int] = (), allow: Sequence[str] = (), micro_batches: int | None = None
+    seed: int = 0, *, fan_in: Sequence[int] | None = None, allow: Sequence[str] = (), micro_batches: int | None = None
 ) -> None:
     """From now on, this process's script gives the same weights on any number of ranks, or an error that says why not.
 
     Call it on every rank, before building the model. `micro_batches` is their number in a step, over all ranks. It
     overrides a trainer's accumulation, and a loop of your own must have that many. `fan_in` is as for
-    `set_reduction_tree`. Each name in `allow` lifts one of the errors for what may or may not be exact.
-    docs/reproducible.md has all that it changes.
+    `set_reduction_tree`, and replaces the default tree. Each name in `allow` lifts one of the errors for what may or
+    may not be exact. docs/reproducible.md has all that it changes.
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not -(1 << 63) <= operator.index(seed) < 1 << 64:
         raise ValueError(f"isoshard: the seed is {seed!r}. Use a whole number that fits in 64 bits.")
     count = None if micro_batches is None else checked_count(micro_batches)
-    run = Run(operator.index(seed), tree_from(fan_in).fan_in, count)
+    run = Run(operator.index(seed), None if fan_in is None else tree_from(fan_in).fan_in, count)
     if (clock := running_clock()) is None and any(not unit.is_fake for unit in [*live_units.values()]):
         raise RuntimeError("isoshard: a model is already wrapped. Call reproducible() before building the model.")
     fetching.train_on_this_thread()

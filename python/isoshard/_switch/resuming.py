@@ -1,4 +1,4 @@
-"""Keeps the run's seed and step in each optimizer's groups, where every kind of checkpoint takes them along."""
+"""Keeps the run's seed, step and tree in each optimizer's groups, where every kind of checkpoint takes them along."""
 
 import json
 from collections.abc import Callable
@@ -7,16 +7,19 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .._torch.patching import around
+from .._wrap.runtime.model import live_units
+from .._wrap.runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
 from .clock import Clock
+from .run import Run
 
-KEY, VERSION = "isoshard_run", 1
+KEY, VERSION = "isoshard_run", 2
 
 
 def watch(clock: Clock) -> None:
     @around(Optimizer, "state_dict")
     def _(state_dict: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
         run = clock.run
-        saved: dict[str, object] = {"version": VERSION, "seed": run.seed, "step": run.step}
+        saved: dict[str, object] = {"version": VERSION, "seed": run.seed, "step": run.step, "fan_in": run.fan_in}
         if len(set(run.seeds.values())) > 1:
             saved["seeds"] = run.seeds
         if passes := clock.pass_seeds.unfinished():
@@ -33,12 +36,20 @@ def watch(clock: Clock) -> None:
         load(optimizer, state_dict)
         if saved is not None and saved["step"] > 0:
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
+            _follow_tree(clock.run, tuple(saved.get("fan_in", ())))  # In version 1, the default was the left fold.
             clock.run.saved_size = saved.get("size")
             clock.pass_seeds.resume(saved.get("passes", []), saved.get("places"))
 
 
+def _follow_tree(run: Run, saved: FanIn) -> None:
+    """A tree that the user has declared stays."""
+    before, run.usual_fan_in = run.fan_in, saved
+    for model in dict.fromkeys(unit.model for unit in [*live_units.values()]) if run.fan_in != before else ():
+        declare([unit for unit in model.units if fan_in_of(unit) == before], tree_from(run.fan_in))
+
+
 def _read(text: str) -> dict[str, Any]:
     saved: dict[str, Any] = json.loads(text)
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in (1, VERSION):
         raise RuntimeError(f"isoshard: the optimizer's '{KEY}' has version {saved.get('version')!r}. Upgrade isoshard.")
     return saved

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .. import _C
 from .._training import seeds
-from .._wrap.runtime.reduction_tree import FanIn
+from .._wrap.runtime.reduction_tree import DEFAULT_FAN_IN, FanIn
 from .step_size import StepSize, announce
 
 _AT_THE_START = "the start of a step or of an epoch, in reproducible mode"
@@ -22,9 +22,10 @@ def _combined(given: dict[str, int]) -> int:
 @dataclass
 class Run:
     seed: int
-    fan_in: FanIn
+    declared_fan_in: FanIn | None
     micro_batches: int | None = None  # In a step, if the user has said.
     step: int = 0
+    usual_fan_in: FanIn = DEFAULT_FAN_IN  # Where the user declares none. A resume takes the saved one.
     # A trainer's or Accelerate's, and that of the run which an optimizer's state was last loaded from.
     size: StepSize | None = None
     saved_size: dict[str, int] | None = None
@@ -43,6 +44,10 @@ class Run:
 
     def __post_init__(self) -> None:
         self.settled_seed, self.seeds, self.own_seeds = self.seed, {"torch": self.seed}, {"torch": self.seed}
+
+    @property
+    def fan_in(self) -> FanIn:
+        return self.usual_fan_in if self.declared_fan_in is None else self.declared_fan_in
 
     @property
     def own_seed(self) -> int:

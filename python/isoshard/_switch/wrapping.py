@@ -48,7 +48,8 @@ def _include(clock: Clock, unit: Unit) -> None:
     if unit.is_fake:
         return
     units = list(named_units(*unit.modules))
-    fan_in = next(filter(None, map(fan_in_of, units)), clock.run.fan_in)
+    declared = (fan_in_of(each) for each in units if each.core.is_reproducible and fan_in_of(each) != clock.run.fan_in)
+    fan_in = next(declared, clock.run.fan_in)
     _C.Step.make_reproducible([each.core for each in units], tree_from(fan_in))
     clock.note_wrapping(unit)
     filling.follow_views(True)

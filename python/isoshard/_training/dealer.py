@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .. import _C
-from .._wrap.runtime.reduction_tree import FanIn, tree_from
+from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
 from .._wrap.runtime.unit import Unit
 
 
@@ -21,22 +21,56 @@ class Switch(Protocol):
 switch: Switch | None = None
 
 
+class Branches(NamedTuple):
+    """What a step may be dealt by, as for the engine's `Deal`. With no tree, the ranks take micro-batches in turn."""
+
+    fan_in: FanIn = ()
+    ranks_per_host: int = 1
+    shards: int = 1
+
+    def deal(self, count: int, ranks: int) -> _C.Deal:
+        return _C.Deal(tree_from(self.fan_in), count, ranks, self.ranks_per_host, self.shards)
+
+    def without_fillers(self, count: int, ranks: int) -> "Branches":
+        """Trainers count a step's batches wave by wave, so only the last wave may be short."""
+        return IN_TURN if count % ranks else self
+
+
+IN_TURN = Branches()
+
+
+def branches_for(units: Iterable[Unit], engine: _C.Engine) -> Branches:
+    """Collective. For the switch. One rank may have a model that the others lack, or have not yet collected it."""
+    own = _branches_for(list(units), engine)
+    return own if len(set(engine.share("the dealing of a step", repr(own).encode()))) == 1 else IN_TURN
+
+
+def _branches_for(units: list[Unit], engine: _C.Engine) -> Branches:
+    """Experts number their own terms, and an offloaded model has no room on its device for a branch."""
+    trained = [unit for unit in units if any(entry.stored.requires_grad for entry in unit.entries)]
+    on_engine = [unit for unit in units if unit.model.root.engine is engine]
+    is_plain = all(group.engine is engine for unit in on_engine + trained for group in unit.groups)
+    if not is_plain or len(set(map(fan_in_of, on_engine))) != 1 or any(unit.placing.cut.offloads for unit in trained):
+        return IN_TURN
+    return Branches(fan_in_of(on_engine[0]), engine.ranks_per_host, _C.Unit.most_shards([u.core for u in trained]))
+
+
 class Dealer:
     """The engine's `Step` for each model among the units. An index counts this rank's micro-batches in the step.
 
-    `count` micro-batches are dealt to the ranks of `engine`, by the branches of `fan_in`. Without those, and on other
+    `count` micro-batches are dealt to the ranks of `engine`, `by` those branches. Without those, and on other
     ranks, a model numbers its micro-batches itself.
     """
 
     def __init__(
-        self, units: Iterable[Unit], engine: _C.Engine | None = None, count: int | None = None, fan_in: FanIn = ()
+        self, units: Iterable[Unit], engine: _C.Engine | None = None, count: int | None = None, by: Branches = IN_TURN
     ) -> None:
         self._units = list(units)
         cores = defaultdict(list)
         for unit in self._units:
             cores[unit.model.root.engine].append(unit.core)
         self.steps = {
-            own: _C.Step(own, model, count if own is engine else None, tree_from(fan_in))
+            own: _C.Step(own, model, count if own is engine else None, tree_from(by.fan_in), by.shards)
             for own, model in cores.items()
         }
 
@@ -55,6 +89,8 @@ class Dealer:
         try:
             self.begin(index, is_filler)
             yield
+            for step in self.steps.values():
+                step.finish(step.micro_batch(index))
         finally:
             self.end()
 

@@ -13,11 +13,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from .. import _C
 from .._wrap.api.controls import stock_fsdp_modules
 from .._wrap.runtime.engines import default_device_type, default_mesh, engine_for, group_of, require_supported
 from .._wrap.runtime.model import named_units
-from .._wrap.runtime.reduction_tree import FanIn, fan_in_of, tree_from
+from .._wrap.runtime.reduction_tree import DEFAULT_FAN_IN, FanIn, fan_in_of, tree_from
 from . import dealer, streams
 from .fetching import SeededBatch, collating_like, train_on_this_thread
 from .seeds import TorchStates, derive, mix, restoring, seed_torch
@@ -67,6 +66,8 @@ class Step(Generic[Batch]):
         units = list(named_units(model))
         is_ours = bool(units) and not stock_fsdp_modules(model)
         trees = [fan_in_of(unit) for unit in units] + ([] if is_ours else [()])
+        if deal is not None and not deal.fan_in:  # Dealing in turn fits the switch's default too.
+            trees = [each for each in trees if each != DEFAULT_FAN_IN]
         if deal is not None and (other := next((each for each in trees if each != deal.fan_in), None)) is not None:
             raise RuntimeError(
                 f"isoshard: the sampler has fan_in={deal.fan_in}, and the model's reduction tree is {other}. Give "
@@ -86,7 +87,7 @@ class Step(Generic[Batch]):
                     f"isoshard: the sampler deals for {deal.place[1]} ranks, and '{unit.label}' lies on another mesh, "
                     f"of {own.ranks}. Give the sampler the model's mesh, or leave its fan_in out."
                 )
-        return dealer.Dealer(units, engine, deal.count, deal.fan_in)
+        return dealer.Dealer(units, engine, deal.count, dealer.Branches(deal.fan_in))
 
 
 @dataclass(frozen=True)
@@ -325,7 +326,7 @@ class MicroBatchSampler(Sampler[list[int]]):
 
     def _share_of(self, count: int) -> list[int]:
         """The k of each of this rank's micro-batches. One that is past the count is a filler's."""
-        deal = _C.Deal(tree_from(self._fan_in or ()), count, self._ranks, self._ranks_per_host)
+        deal = dealer.Branches(self._fan_in or (), self._ranks_per_host).deal(count, self._ranks)
         return [deal.micro_batch(self._rank, index) for index in range(deal.turns)]
 
     def _deal(self, steps: range) -> Iterator[list[int]]:

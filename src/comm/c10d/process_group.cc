@@ -6,6 +6,8 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -264,6 +266,11 @@ int ranks(const c10d::ProcessGroup& group) { return group.getSize(); }
 bool is_fake(c10d::ProcessGroup& group) {
   const std::vector<c10::Device> devices = group.getDeviceTypes();
   return !devices.empty() && group.getBackend(devices.front().type())->getBackendName() == "fake";
+}
+
+bool is_plain_gloo(c10d::ProcessGroup& group) {
+  return std::ranges::count(group.getDeviceTypes(), c10::kCPU, &c10::Device::type) > 0 &&
+         group.getBackend(c10::kCPU)->getBackendName() == "gloo" && std::getenv("GLOO_DEVICE_TRANSPORT") == nullptr;
 }
 
 std::shared_ptr<Collectives> collectives_of(const ProcessGroups& groups, const Settings& settings) {

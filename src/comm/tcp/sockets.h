@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "comm/butterfly.h"
+#include "comm/communicator.h"
 #include "comm/descriptor.h"
 #include "isoshard/settings.h"
 
@@ -50,5 +51,11 @@ class Listener {
 // A rank that cannot go on sends its peers an alarm, which they pass on. A peer that closes its socket without one has
 // died, and a peer that does not return one has stalled. So the alarm can carry the name of the rank that is to blame.
 std::unique_ptr<Links> make_links(int rank, std::map<int, Descriptor> sockets, const Settings& settings);
+
+// Carries tensors on the CPU. Ranks start a gather's second level at times of their own, so where that goes through
+// sockets, it needs its own: `within_host`.
+std::unique_ptr<Communicator> make_communicator(int rank, std::map<int, Descriptor> to_all,
+                                                std::map<int, Descriptor> within_host, std::shared_ptr<Meter> meter,
+                                                const Settings& settings);
 
 }  // namespace isoshard::tcp

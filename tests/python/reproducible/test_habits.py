@@ -67,7 +67,7 @@ def hold_to_contract(cluster, habits, folder):
         return refusal is None
 
     counts = [ranks for ranks in (2, 3, 4) if habits.count % ranks == 0 or habits.loop == "micro_batches"]
-    for ranks in counts[-2:]:
+    for ranks in counts[-2:] if habits.count < 8 else counts[:2]:
         judge(cluster.run(run_switched, ranks, habits=habits), ranks)
     # A script that keeps a shuffle or a batch only in memory cannot resume in the middle of an epoch.
     forgets = habits.data in ("global shuffle", "shuffled loader", "random rows ahead") and habits.resumes_at != 3

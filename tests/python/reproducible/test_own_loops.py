@@ -392,7 +392,8 @@ def test_saved_seeds_and_passes_open_and_are_saved_again():
     state["param_groups"][0]["isoshard_run"] = text
     optimizer.load_state_dict(state)
     model(next(batches := iter(DataLoader(rows(), 2)))).sum().backward()
-    assert optimizer.state_dict()["param_groups"][0]["isoshard_run"] == text and batches
+    saved = json.loads(optimizer.state_dict()["param_groups"][0]["isoshard_run"])
+    assert saved == json.loads(text) | {"version": 2, "fan_in": []} and batches
 
 
 def train_on_whole_steps():

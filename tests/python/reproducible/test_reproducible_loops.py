@@ -142,8 +142,8 @@ def test_version_1_of_a_runs_state_opens_and_a_later_one_is_refused(cluster):
     (drawn,) = cluster.run(first_draws_after_loading, 0, text=saved["isoshard_run"])
     assert drawn == cluster.run(train, 0, seed=3)[0][1][2 * MICRO_BATCHES]
     assert drawn[1] == random.Random(reference.seed("forward", 3, 2, 0, 0)).random()
-    with pytest.raises(AssertionError, match="has version 2. Upgrade isoshard"):
-        cluster.run(first_draws_after_loading, 0, text='{"version": 2}')
+    with pytest.raises(AssertionError, match="has version 3. Upgrade isoshard"):
+        cluster.run(first_draws_after_loading, 0, text='{"version": 3}')
 
 
 @pytest.mark.devices("cpu", "cuda")  # The simulator's fused updates are the CPU's, which the switch rightly refuses.

@@ -19,6 +19,7 @@ from checks import as_bytes, assert_same_bits, device, gradients_of, rank, ranks
 from isoshard._torch import internals
 from isoshard._torch.internals import without_handler
 from models import LanguageModel, next_token_loss, token_batches
+from reference import DEFAULT_FAN_IN
 
 pytestmark = pytest.mark.reproducible
 BF16 = torch.bfloat16
@@ -28,7 +29,7 @@ def small_model(stored=torch.float32):
     return LanguageModel(layers=1, width=8).to(stored)
 
 
-def expected_for(batches, fan_in=(), loss_of=next_token_loss, stored=torch.float32, **options):
+def expected_for(batches, fan_in=DEFAULT_FAN_IN, loss_of=next_token_loss, stored=torch.float32, **options):
     return reference.gradients_on_tree(small_model(stored), loss_of, batches, fan_in, dtype=BF16, **options)
 
 
@@ -109,7 +110,7 @@ def test_a_loss_in_chunks_with_a_backward_for_each():
     batches, build = token_batches(6), functools.partial(Body, layers=1, width=8)
     losses = [lambda m, t, p=p: loss_at(p, m.head(m(t).detach()), t) for p in (0, 1)]
     losses.append(lambda m, t: sum(loss_at(p, F.linear(x, m.head.weight.detach()), t) for x in [m(t)] for p in (0, 1)))
-    sums = [reference.gradients_on_tree(build(), loss_of, batches, (), dtype=BF16) for loss_of in losses]
+    sums = [reference.gradients_on_tree(build(), loss_of, batches, DEFAULT_FAN_IN, dtype=BF16) for loss_of in losses]
     model = build()
     wrap(model, units=[*model.blocks, model.head])
     for tokens in batches[rank() :: ranks()]:
@@ -128,7 +129,7 @@ def test_two_forwards_with_one_backward_are_one_term():
 
     switch_on()
     batches = token_batches(6)
-    expected = reference.gradients_on_tree(small_model(), preference, batches, ())
+    expected = reference.gradients_on_tree(small_model(), preference, batches, DEFAULT_FAN_IN)
     assert_same_bits(run_backwards(wrap(small_model(), dtype=None), preference, batches), expected)
 
 

@@ -71,7 +71,8 @@ def drawn(name, seed):
         habits += [habit] * (not any(clash <= {habit, *habits} for clash in CLASHES))
     if name == "Accelerate":
         return habits, *generator.choice([(4, [2, 4]), (6, [2, 3]), (3, [1, 3])])
-    return habits, generator.choice([3, 4, 5]), generator.sample([2, 3, 4], 2)
+    count = generator.choice([3, 4, 5, 8])  # Two ranks that replicate get a branch each of the last.
+    return habits, count, [2, 3] if count == 8 else generator.sample([2, 3, 4], 2)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -84,6 +85,18 @@ def test_a_trainer_with_drawn_options_makes_one_ranks_run(cluster, plain, name, 
             raise AssertionError(f"seed {seed}: {drawn(name, seed)}") from error
         if time.monotonic() > end:
             break
+
+
+@pytest.mark.parametrize(
+    ("name", "habits"),
+    [
+        ("Trainer", ["dropout", "stream"]),
+        ("Lightning", ["by index", "batch norm", "training plateau"]),
+        ("Lightning", ["reading gradients"]),
+    ],
+)
+def test_a_step_that_is_dealt_by_branches_is_one_ranks_too(cluster, plain, name, habits, tmp_path):
+    hold_to_contract(cluster, plain, name, habits, 8, [2, 3], tmp_path)
 
 
 @pytest.mark.parametrize(

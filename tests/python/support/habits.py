@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import random
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ BATCH, EPOCHS, STEPS_PER_EPOCH, WIDTH, LATE = 3, 2, 3, 4, 3
 CHOICES = {
     "loop": ["unmarked", "unmarked", "micro_batches"],
     "wrapping": ["fully_shard", "replicate"],
-    "count": [2, 4, 6],
+    "count": [2, 4, 6, 8],
     "data": [
         *("indexed", "own shuffle", "global shuffle", "random rows", "random rows ahead", "one iterator"),
         *("distributed", "distributed", "distributed ahead", "distributed in steps", "distributed early"),
@@ -294,6 +295,7 @@ def run_plain(habits):
 def run_switched(habits, saves=None, resumes=None, allow=(), is_raw=False):
     """Returns the state after each update, any refusal, and the inputs."""
     switch_on(allow=allow)
+    gc.collect()  # An earlier run's model would have the steps dealt in turn.
     script, history, refusal = Script(habits, is_plain=False), [], None
     try:
         if resumes:

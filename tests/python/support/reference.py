@@ -91,6 +91,9 @@ def gradients(model, loss_of, batches, ranks=1, divisor=1, reduce_dtype=None, wi
     return totals
 
 
+DEFAULT_FAN_IN = (4,) * 10  # Under the switch.
+
+
 def gradients_on_tree(model, loss_of, batches, fan_in, divisor=1, reduce_dtype=None, start=None, **casts):
     """Rule 6. `start` has the `.grad` that the step began with."""
     twin = in_compute_dtypes(model, **casts)

@@ -4,6 +4,7 @@ A habit is a name with the arguments that it gives the trainer. Some change the 
 """
 
 import copy
+import gc
 import itertools
 import logging
 import os
@@ -84,7 +85,18 @@ LIGHTNING = {
     "one cycle": {},
     **{name: {} for name in ("sharded", "shuffled", "weighted", "stream", "two loaders", "the shorter", "the longer")},
     **{name: {} for name in ("dropout", "own generator", "batch norm", "plateau", "training plateau", "collecting")},
-    **{name: {} for name in ("torchmetrics", "by index", "augmenting", "no loader", "two validations", "spare layer")},
+    **{
+        name: {}
+        for name in (
+            "torchmetrics",
+            "by index",
+            "augmenting",
+            "reading gradients",
+            "no loader",
+            "two validations",
+            "spare layer",
+        )
+    },
     # These are refused.
     "averaging in a hook": {},
     "manual": {},
@@ -317,6 +329,10 @@ def with_lightning(habits, accumulation, folder, resume):
         def on_train_batch_end(self, *_):
             self.average.lerp_(torch.ones(()), 0.1)
 
+    class Reading(Task):
+        def on_after_backward(self):
+            self.network.layers[0].weight.grad.norm()
+
     class Watching(pl.Callback):
         monitor = "validation"
 
@@ -336,7 +352,7 @@ def with_lightning(habits, accumulation, folder, resume):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     is_sharded, seen = "sharded" in habits and dist.is_initialized(), []
     torch.manual_seed(0)
-    kinds = {"averaging in a hook": Averaging, "collecting": Collecting, "manual": Manual}
+    kinds = {"averaging in a hook": Averaging, "collecting": Collecting, "manual": Manual, "reading gradients": Reading}
     task = next((kinds[habit] for habit in habits if habit in kinds), Task)()
     when = {"every_n_train_steps": 1}
     when = {"save_on_train_epoch_end": "after the epoch" in habits} if any("after the" in h for h in habits) else when
@@ -431,6 +447,7 @@ def run(name, habits, accumulation, folder, resume=None, switch=None):
         os.environ.update(TORCHELASTIC_RUN_ID="habits")
     if switch is not None:
         switch_on(**switch)
+        gc.collect()  # An earlier run's model would have the steps dealt in turn.
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -15,6 +15,7 @@ from ..._wrap.api.modules import register_fsdp_forward_method
 from ..._wrap.runtime.model import named_units
 from .. import scaling
 from ..clock import Clock
+from ..dealing import Turn
 from ..findings import Finding
 from . import lightning_validation
 from .lightning_data import Fit, place_of
@@ -150,6 +151,8 @@ def _deal(clock: Clock, fits: Any, data_connector: Any, checkpoint_connector: An
 class _Turn:
     """One turn of an epoch's loop. Lightning takes it for its fetcher."""
 
+    _turn: Turn
+
     def __init__(self, clock: Clock, fit: Fit, logs: Logs, loop: Any, fetcher: Any) -> None:
         self._clock, self._fit, self._logs, self._loop, self._fetcher = clock, fit, logs, loop, fetcher
         self._is_automatic = loop.trainer.lightning_module.automatic_optimization
@@ -173,29 +176,29 @@ class _Turn:
                     raise StopIteration
         self._fetcher.fetched += max(0, len(self.wave) - 1)
         batch = next(self._fetcher)
-        rank, ranks = place_of(loop.trainer)
-        if rank >= len(self.wave):
-            clock.expect_filler()
-        clock.findings.add(*[_UNEVEN_EPOCH] * (len(self.wave) < ranks and not self._is_automatic))
+        self._turn = turn = self._fit.turn_in(self.wave)
+        clock.findings.add(*[_UNEVEN_EPOCH] * (len(self.wave) < turn.ranks and not self._is_automatic))
         for name in self._logs.unjoined & lightning_validation.monitored_by(loop.trainer):
             cause = f"a schedule or a callback monitors '{name}', which each rank may compute from its own batches"
             clock.findings.add(Finding(cause, "Log a tensor in training_step, with on_epoch=True.", allow="monitor"))
-        self.micro_batch.enter_context(clock.marked())
+        module, is_filler = loop.trainer.lightning_module, turn.is_filler
+        self.micro_batch.enter_context(
+            clock.dealt(module, turn) if self._is_automatic else clock.marked(is_filler=is_filler)
+        )
         self.micro_batch.enter_context(self._logs.holding())
         return batch
 
     def build_kwargs(self, build: Callable[..., Any], kwargs: Any, batch: Any, _: int) -> Any:
         """A script that steps its optimizers itself counts this rank's batches, as in stock."""
-        rank, ranks = place_of(self._loop.trainer)
-        index = self.wave[rank % len(self.wave)] if self._is_automatic else self.wave.start // ranks
+        turn = self._turn
+        first = self.wave.start - turn.number * turn.ranks
+        index = first + turn.place if self._is_automatic else self.wave.start // turn.ranks
         return build(kwargs, batch, index)
 
     def optimize(self, run: Callable[..., Any], *args: Any) -> Any:
-        try:
+        with self.micro_batch:
             output = run(*args)
-        finally:
-            self.micro_batch.close()
-        self._logs.join(self._clock.run, self._loop._results, self.wave)
+        self._logs.join(self._clock.run, self._loop._results, self.wave, turn=self._turn)
         return output
 
     def make_closure(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, _: int) -> Any:

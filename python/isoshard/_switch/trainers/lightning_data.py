@@ -10,12 +10,15 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from ..._torch.internals import replace_batch_sampler
 from ..._training import seeds
+from ..._training.dealer import IN_TURN, Branches
 from .. import dealing, loaders, step_size
 from ..clock import Clock
+from . import hooks
 from .lightning_plateaus import Plateaus
 
 KEY, VERSION = "isoshard_data", 2
 
+_HOOKS_IN_A_STEP = ("training_step", "backward", "on_after_backward", "on_train_batch_end")
 _AT_THE_END: dict[str, Any] = {"max_size_cycle": "cycle", "max_size": "pad"}
 
 
@@ -87,14 +90,18 @@ class Fit:
                 "isoshard: one of several training loaders has no length, so the others cannot be dealt beside it. "
                 "Give its dataset a __len__, or combine them with CombinedLoader(mode='min_size')."
             )
+        branches = self._branches()
         for number, dealer in enumerate(self._dealers):
             dealer.epoch, dealer.seed = self._epoch, seeds.derive("loader", seed, number) if number else seed
             dealer.micro_batches, dealer.is_checked = size and size.micro_batches, True  # type: ignore[assignment]
-            dealer.first, dealer.at_its_end = done, at_the_end or "stop"
+            dealer.first, dealer.at_its_end, dealer.branches = done, at_the_end or "stop", branches
             dealer.limit = None if length == float("inf") else length
 
     def wave_at(self, place: int) -> range:
         return min((dealer.wave_at(place) for dealer in self._dealers), key=len)
+
+    def turn_in(self, wave: range) -> dealing.Turn:
+        return min((dealer.turn_in(wave) for dealer in self._dealers), key=lambda turn: turn.count)
 
     def saved(self) -> dict[str, Any]:
         size, plateaus = self._size and self._size.saved, self._plateaus.saved(self._trainer)
@@ -122,6 +129,14 @@ class Fit:
     def _dealers(self) -> list[dealing.DealtBatches]:
         combined = self._trainer.fit_loop._combined_loader
         return dealing.dealers_of(combined.flattened if combined is not None else ())
+
+    def _branches(self) -> Branches:
+        """Beside a stream, the other loaders would not know how many batches the last step has."""
+        trainer, lengths = self._trainer, [dealing.length_of(dealer) for dealer in self._dealers]
+        owners = [trainer.lightning_module, *trainer.callbacks]
+        if (len(lengths) > 1 and None in lengths) or hooks.may_read_gradients(owners, _HOOKS_IN_A_STEP):
+            return IN_TURN
+        return self._clock.branches_for(trainer.lightning_module, place_of(trainer)[1])
 
     def _size_from(self, checkpoint: dict[str, Any]) -> step_size.StepSize:
         saved = checkpoint.get(KEY, {"version": VERSION})

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from ..._torch.patching import around, on_instance, require_called, wrapping
+from ..._training.dealer import IN_TURN
 from .. import step_size
 from ..clock import Clock
+from ..dealing import Turn
 
 _TOKENS = "_isoshard_tokens_in_a_step"
 
@@ -27,7 +29,7 @@ class _Training:
         mesh = context.get_mesh("dp") if context.dp_enabled else None
         self._rank: int = 0 if mesh is None else mesh.get_local_rank()
         self._ranks: int = 1 if mesh is None else mesh.size()
-        self._count = self._ranks
+        self._count, self._branches = self._ranks, IN_TURN
 
     def load_checkpoint(self, load: Callable[[], bool]) -> bool:
         run, trainer = self._clock.run, self._trainer
@@ -46,6 +48,8 @@ class _Training:
                 f"isoshard: with a pipeline or experts, torchtitan needs a multiple of {self._ranks * chunks} "
                 f"micro-batches on these ranks, and a step has {self._count}. Use a rank count that divides them."
             )
+        if not trainer.engine.parallelism_context.pp_enabled:
+            self._branches = self._clock.branches_for(trainer.engine.model_parts[0], self._ranks)
         trainer.gradient_accumulation_steps = size.turns // chunks
         self._undoing.enter_context(run.in_a_trainer(size))
         return is_loaded
@@ -54,20 +58,22 @@ class _Training:
         return generate(self._own_of(loader))
 
     def micro_batch(self, run: Callable[..., Tensor], **kwargs: Any) -> Tensor:
-        clock = self._clock
-        if is_filler := clock.next_wave * self._ranks + self._rank >= self._count:
-            clock.expect_filler()
-        with clock.marked():
+        turn = self._turn(self._clock.next_wave)
+        with self._clock.dealt(self._trainer.engine.model_parts[0], turn):
             loss = run(**kwargs)
-        return torch.zeros_like(loss) if is_filler else loss
+        return torch.zeros_like(loss) if turn.is_filler else loss
+
+    def _turn(self, number: int) -> Turn:
+        return Turn(number, self._count, self._rank, self._ranks, self._branches)
 
     def _own_of(self, loader: Iterable[Any]) -> Iterator[Any]:
-        batches = iter(loader)
-        for first in itertools.cycle(range(0, self._count, self._ranks)):
-            size = min(self._ranks, self._count - first)
-            if len(wave := list(itertools.islice(batches, size))) < size:
+        batches, turns = iter(loader), [*map(self._turn, range(-(-self._count // self._ranks)))]
+        wanted = {turn.place for turn in turns}
+        while True:
+            read = [each if at in wanted else None for at, each in enumerate(itertools.islice(batches, self._count))]
+            if len(read) < self._count:
                 return
-            yield wave[self._rank] if self._rank < size else _uncounted(wave[self._rank % size])
+            yield from (_uncounted(read[turn.place]) if turn.is_filler else read[turn.place] for turn in turns)
 
 
 def _uncounted(batch: Any) -> Any:

@@ -27,7 +27,7 @@ from ..._wrap.runtime.model import named_units
 from .. import dealing, scaling, step_size
 from ..clock import Clock
 from ..findings import Finding
-from . import accelerate, gathering, trl
+from . import accelerate, gathering, hooks, trl
 
 # In the trainer's state, beside its callbacks'.
 KEY, VERSION = "isoshard_step", 1
@@ -46,7 +46,7 @@ class _Training:
         self._clock, self._trainer, self._size, self._saved_state = clock, trainer, size, saved_state
         self._dealer: dealing.DealtBatches | None = None
         self._waves: deque[range] = deque()  # Of the batches that have been read and not run.
-        self._wave, self._count = range(size.ranks), size.micro_batches  # The last that ran, and its step's size.
+        self._wave = range(size.ranks)  # The last that ran.
 
     def get_train_dataloader(self, get: Callable[[], Any]) -> Any:
         if self._dealer is not None:  # A callback wants one of its own.
@@ -63,12 +63,20 @@ class _Training:
             self._dealer.micro_batches = self._size.micro_batches
         return loader
 
+    def on_train_begin(self, on_train_begin: Callable[..., Any], *args: Any) -> Any:
+        """The model has been wrapped and loaded."""
+        control, trainer = on_train_begin(*args), self._trainer
+        owners = [trainer, *trainer.callback_handler.callbacks]
+        if self._dealer is not None and not hooks.may_read_gradients(owners, ["training_step", "on_substep_end"]):
+            self._dealer.branches = self._clock.branches_for(trainer.model, self._size.ranks)
+        return control
+
     def get_batch_samples(self, get: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
         """The loss's divisor is added up over the step's real batches."""
         if self._dealer is None:
             return get(batches, count, device)
         read = [(batch, accelerate.passes.wave) for batch in itertools.islice(batches, count)]
-        self._waves, self._count = deque(wave for _, wave in read), sum(len(wave) for _, wave in read)
+        self._waves = deque(wave for _, wave in read)
         parts = [[batch for batch, wave in read if self._is_filler(wave) == wanted] for wanted in (False, True)]
         with self._as_one_rank():
             (real, items), (fillers, unused) = (get(iter(part), len(part), device) for part in parts)
@@ -81,17 +89,18 @@ class _Training:
 
     def training_step(self, step: Callable[..., Tensor], model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         clock, trainer, ranks = self._clock, self._trainer, self._size.ranks
-        self._wave = self._waves.popleft() if self._waves else range(ranks)
-        if is_filler := self._is_filler(self._wave):
-            clock.expect_filler()
-        with clock.marked(), ExitStack() as settings:
+        is_dealt = bool(self._waves)
+        self._wave = self._waves.popleft() if is_dealt else range(ranks)
+        turn = self._dealer.turn_in(self._wave) if self._dealer is not None and is_dealt else None
+        count, is_filler = (self._size.micro_batches, False) if turn is None else (turn.count, turn.is_filler)
+        with clock.marked() if turn is None else clock.dealt(model, turn), ExitStack() as settings:
             if not scaling.take_over(named_units(model), ranks * gathering.count_peers("cp"), also_from_sums=True):
                 cause = "the model has a gradient divide factor of its own, or is wrapped on other ranks than Trainer's"
                 clock.object_to(cause, "Leave the factor unset, and wrap on all ranks.")
                 return step(model, *args, **kwargs)
             settings.enter_context(scaling.losses_are_divided())
             settings.enter_context(self._as_one_rank(self._note_gather))
-            settings.enter_context(patch.object(trainer, "current_gradient_accumulation_steps", self._count))
+            settings.enter_context(patch.object(trainer, "current_gradient_accumulation_steps", count))
             settings.enter_context(trl.leaving_no_metrics(trainer) if is_filler else nullcontext())
             loss = step(model, *args, **kwargs)
         return torch.zeros_like(loss) if is_filler else loss * ranks  # It logs the mean of this over ranks.
@@ -183,7 +192,8 @@ def adapt(clock: Clock, module: Any) -> None:
         }
         with clock.run.in_a_trainer(size), ExitStack() as settings:
             settings.enter_context(patch.object(trainer.args, "gradient_accumulation_steps", size.turns))
-            settings.enter_context(on_instance(trainer.callback_handler, "on_step_end", training.on_step_end))
+            for name in ("on_train_begin", "on_step_end"):
+                settings.enter_context(on_instance(trainer.callback_handler, name, getattr(training, name)))
             for name, replacement in methods.items():
                 settings.enter_context(on_instance(trainer, name, replacement))
             return loop(trainer, *args, **kwargs)

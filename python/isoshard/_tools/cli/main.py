@@ -142,6 +142,7 @@ def _plan(arguments: argparse.Namespace) -> int:
         ranks_per_host=arguments.ranks_per_host,
         micro_batches=arguments.micro_batches,
         fan_in=arguments.fan_in,
+        is_reproducible=arguments.reproducible,
         device_memory=max(1, int(min(arguments.device_gib, 1 << 20) * (1 << 30))),
     )
     print(json.dumps(asdict(plan)) if arguments.json else plan)
@@ -160,7 +161,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     script = str(arguments.script) if arguments.is_module else arguments.script
-    switch = {"seed": arguments.seed or 0, "fan_in": arguments.fan_in or (), "allow": arguments.allow}
+    switch = {"seed": arguments.seed or 0, "fan_in": arguments.fan_in, "allow": arguments.allow}
     switch["micro_batches"] = arguments.micro_batches
     try:
         run_script(script, arguments.arguments, switch if arguments.reproducible else None)

@@ -13,7 +13,7 @@ from torch import nn
 from ... import _C
 from ..._wrap.api.auto import units_of
 from ..._wrap.precision.lookups import is_table
-from ..._wrap.runtime.reduction_tree import tree_from
+from ..._wrap.runtime.reduction_tree import DEFAULT_FAN_IN, tree_from
 from ..pretrained import skeletons
 
 MOST_PARAMETERS = 1 << 48  # The engine counts bytes in 63 bits.
@@ -106,7 +106,8 @@ def plan_for(
     *,
     ranks_per_host: int | None = None,
     micro_batches: int | None = None,
-    fan_in: Sequence[int] = (),
+    fan_in: Sequence[int] | None = None,
+    is_reproducible: bool = False,
     device_memory: int = 80 << 30,
     is_on_gpus: bool = True,
 ) -> Plan:
@@ -118,7 +119,9 @@ def plan_for(
     described = [[_C.PlannedParameter(p.shape, stored, compute, p in tables, True) for p in unit] for unit in units]
     ranks_per_host = min(ranks, ranks_per_host or math.gcd(ranks, 8))
     shards, micro_batches = shards or ranks_per_host, micro_batches or ranks
-    job = _C.PlannedJob(ranks, ranks_per_host, shards, tree_from(fan_in), micro_batches, is_on_gpus)
+    if fan_in is None:
+        fan_in = DEFAULT_FAN_IN if is_reproducible else ()
+    job = _C.PlannedJob(ranks, ranks_per_host, shards, tree_from(fan_in), micro_batches, is_on_gpus, is_reproducible)
     strategies = list(map(Strategy.of, _C.plan(described, job)))
     best = _C.recommend(described, job, device_memory)
     mesh = (ranks,) if best.job.shards == ranks else (ranks // best.job.shards, best.job.shards)

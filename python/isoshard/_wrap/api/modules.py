@@ -341,7 +341,8 @@ def _wrap_like(unit: Unit, modules: list[nn.Module], ignored: list[nn.Parameter]
     twin = Unit(modules, unit.placing, unit.policy, ignored)
     cores = [each.core for each in Model(twin).units]
     twin.broadcasts_buffers = unit.broadcasts_buffers
-    twin.groups[0].store.has_new_values = unit.groups[0].store.has_new_values
+    for group in twin.groups:
+        group.store.has_new_values = any(own.store.has_new_values for own in unit.groups)
     behaviour = unit.core.behaviour()
     twin.configure(divide_factor=behaviour.divide_factor, widen_lookups=behaviour.widen_lookups)
     declare = _C.Step.make_reproducible if unit.core.is_reproducible else _C.Unit.set_reduction_tree

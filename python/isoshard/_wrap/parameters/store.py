@@ -44,6 +44,8 @@ class ModuleStore:
         self.snapshot: _C.Snapshot | None = None
         # Runs once, when the engine next looks at the parameters.
         self._check: Callable[[], None] | None = None
+        # In a unit with buckets. Given another store, it takes all their parameters anew if that is one of them.
+        self.take_with_siblings: Callable[[], Callable[[object], bool] | None] = lambda: None
         self._described: list[_C.StoredParameter] = []
 
     def take(self, slots: list[Slot]) -> None:
@@ -95,10 +97,16 @@ class ModuleStore:
                 if held is None or not (held is entry.stored or held is entry.gathered or is_visitor(held, entry)):
                     was_showing = self.shows_gathered
                     self.show_stored()
-                    self.take([s for each in self.entries for s in each.slots if s.holder.get(s.attribute) is not None])
+                    self._take_anew()
                     if was_showing:
                         self.show_gathered()
                     return
+
+    def _take_anew(self) -> None:
+        slots = [slot for entry in self.entries for slot in entry.slots if slot.holder.get(slot.attribute) is not None]
+        others = {store_of(stand_ins.stored_for(slot.held)) for slot in slots} - {self, None}
+        if not ((take_all := self.take_with_siblings()) and any(map(take_all, others))):
+            self.take(slots)
 
     def check_before_next_pass(self, check: Callable[[], None]) -> None:
         self._check, self.snapshot = check, None

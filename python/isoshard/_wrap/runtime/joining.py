@@ -30,7 +30,7 @@ class Joining(JoinHook):
             )
         self._joinable, self._model = joinable, model
         self._engine = model.root.engine
-        self._step = _C.Step(self._engine, [unit.core for unit in model.units], None, None)
+        self._step = _C.Step(self._engine, [unit.core for unit in model.units], None, None, 1)
         averaging = [unit for unit in model.units if not unit.core.behaviour().divide_factor]
         self._averaging = [] if divides_by_all_ranks else averaging
         self._exchanges_before: int | None = None  # Set while joined ranks may be waiting for a backward.
@@ -86,7 +86,7 @@ class Joining(JoinHook):
             self._model.link()
             replicas.keep_in_step(self._model.units, with_buffers=intent.copies_buffers, source=source)
         for unit in self._averaging if intent.synchronises else ():
-            unit.groups[0].configure(divide_factor=None if len(intents) == len(messages) else len(intents))
+            unit.configure(divide_factor=None if len(intents) == len(messages) else len(intents))
         return intent, len(intents)
 
     def _count_exchanges(self) -> int:

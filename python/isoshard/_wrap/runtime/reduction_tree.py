@@ -8,6 +8,8 @@ from .unit import Unit
 
 FanIn = tuple[int, ...]
 
+DEFAULT_FAN_IN = _C.ReductionTree.by_default().fan_in  # Under the switch.
+
 
 def tree_from(fan_in: Sequence[int]) -> _C.ReductionTree:
     try:

@@ -24,12 +24,13 @@ def keep_in_step(units: Sequence[Unit], *, with_buffers: bool = True, source: in
         tensors: dict[Tensor, None] = {}
         buffers: dict[Tensor, None] = {}
         for unit in neighbours:
-            store = unit.groups[0].store
-            store.notice_replacements()
-            if store.has_new_values:
+            for group in unit.groups:
+                group.store.notice_replacements()
+            if any(group.store.has_new_values for group in unit.groups):
                 unit.core.release()
-                tensors |= dict.fromkeys(entry.stored for entry in store.entries)
-                store.has_new_values = False
+                tensors |= dict.fromkeys(entry.stored for entry in unit.entries)
+                for group in unit.groups:
+                    group.store.has_new_values = False
             if with_buffers and unit.broadcasts_buffers and unit.model.root.broadcasts_buffers:
                 buffers |= dict.fromkeys(unit.shared_buffers())
         # In a functional call they may be the caller's.

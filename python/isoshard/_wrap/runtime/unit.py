@@ -22,7 +22,7 @@ from ..parameters.store import store_of
 from ..parameters.unshared import shared_buffers
 from ..precision import lookups
 from ..precision.policies import precision_of
-from . import fake_tensors, listeners, state_dicts, transforms
+from . import buckets, fake_tensors, listeners, state_dicts, transforms
 from .arguments import Arguments
 from .groups import Group
 
@@ -78,6 +78,11 @@ class Unit:
         placings = [placing, *(placing.on_mesh_of(slot.held) for slot in self.own_slots())]
         self.groups = [Group(label, each, policy) for each in dict.fromkeys(placings)]
         self.engine = self.groups[0].engine
+        self._buckets = buckets.choose(self.engine, self.own_slots()) if placing.is_replicated else {}
+        for _ in range(max(self._buckets.values(), default=0)):
+            self.groups.append(Group(label, placing, policy))
+        for group in self.groups if self._buckets else ():
+            group.store.take_with_siblings = weakref.WeakMethod(self._take_tied_parameters)
         self.core = _C.Unit(label, [group.options for group in self.groups])
         for index, group in enumerate(self.groups):
             group.core = self.core.group(index)
@@ -299,13 +304,22 @@ class Unit:
         known = {key: group for group in self.groups for key in group.store.cuts}
         choose_dtype = getattr(self.policy, "param_dtype_override_fn", None)
         chosen = {slot.key: choose_dtype(slot.held) for slot in slots if choose_dtype and slot.key not in known}
-        homes = [known.get(slot.key) or self._group_for(slot) for slot in slots]
+        if self.placing.is_replicated:
+            homes = buckets.homes_of(slots, self.groups, self._buckets)
+        else:
+            homes = [known.get(slot.key) or self._group_for(slot) for slot in slots]
         for group in self.groups:
             group.store.take([slot for slot, home in zip(slots, homes, strict=True) if home is group])
         self.is_fake = any(is_fake(entry.stored) for entry in self.entries)
         for entry in self.entries:
             entry.compute_dtype = chosen.get(entry.slots[0].key, entry.compute_dtype)
         self._take_modules()
+
+    def _take_tied_parameters(self, store: object) -> bool:
+        """One bucket has found a parameter of that store in its own slots."""
+        if is_sibling := any(group.store is store for group in self.groups):
+            self.take_parameters()
+        return is_sibling
 
     def _take_modules(self) -> None:
         owned = dict.fromkeys(child for module in self.modules for _, child in walk(module, is_wrapped))
@@ -321,8 +335,7 @@ class Unit:
         for module in owned | lent:
             if module not in self._hooked and (module in self.modules or parameter_slots(module)):
                 self._hooked.add(module)
-                for group in self.groups:
-                    state_dicts.watch(module, group)
+                state_dicts.watch(module, self.core, {group.store for group in self.groups})
 
     def _group_for(self, slot: Slot) -> Group:
         if len(self.groups) == 1 and self.placing.choose is None:
