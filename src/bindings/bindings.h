@@ -42,6 +42,12 @@ inline std::shared_ptr<py::object> share(py::object object) {
 
 // From torch_internals.cc. A DTensor's local tensor, or null.
 py::object local_of(const py::object& tensor);
+// `local` as a shard that is cut like `model`, whose dtype it has. Itself, if that is no DTensor.
+at::Tensor distribute_like(const at::Tensor& local, const py::object& model);
+// The tensor's own dictionary of them, whatever its class, or `None`.
+py::object post_accumulate_hooks(const py::object& tensor);
+// A module's tables of children and of parameters.
+std::pair<py::dict, py::dict> slots_of(const py::handle& module);
 // Whether the user has set `grad_dtype`, even to the tensor's own dtype.
 bool has_own_grad_dtype(const at::Tensor& tensor);
 

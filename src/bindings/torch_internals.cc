@@ -149,7 +149,30 @@ bool has_own_grad_dtype(const at::Tensor& tensor) {
   return meta != nullptr && (meta->grad_dtype_.has_value() || meta->allow_grad_dtype_mismatch_);
 }
 
+at::Tensor distribute_like(const at::Tensor& local, const py::object& model) {
+  static auto* const names = new std::array<py::str, 2>{"__new__", "_spec"};
+  static const py::handle type = py::object(py::module_::import("torch.distributed.tensor").attr("DTensor")).release();
+  if (!py::isinstance(model, type)) return local;
+  return type.attr(names->at(0))(type, local, model.attr(names->at(1)), py::arg("requires_grad") = false).cast<at::Tensor>();
+}
+
+py::object post_accumulate_hooks(const py::object& tensor) {
+  PyObject* const hooks = reinterpret_cast<THPVariable*>(tensor.ptr())->post_accumulate_grad_hooks;
+  return py::reinterpret_borrow<py::object>(hooks == nullptr ? Py_None : hooks);
+}
+
+std::pair<py::dict, py::dict> slots_of(const py::handle& module) {
+  static auto* const names = new std::array<py::str, 2>{"_modules", "_parameters"};
+  // A scripted module's are no dictionaries.
+  const auto table = [&](const py::str& name) {
+    const py::object found = module.attr(name);
+    return py::isinstance<py::dict>(found) ? py::dict(found) : py::dict(found.attr("items")());
+  };
+  return {table(names->at(0)), table(names->at(1))};
+}
+
 void bind_torch_internals(py::module_& module) {
+  module.def("post_accumulate_hooks", &post_accumulate_hooks);
   module.def("has_own_grad_dtype", &has_own_grad_dtype);
   module.def("watch_dtensor_operators", &watch_dtensor_operators);
   module.def("share_version", &share_version);

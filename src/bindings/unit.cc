@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "isoshard/parameter_store.h"
+#include "module_slots.h"
 
 namespace isoshard::bindings {
 namespace {
@@ -136,7 +137,14 @@ class PythonStore final : public ParameterStore {
     return true;
   }
 
-  void set_gradients(const std::vector<at::Tensor>& gradients) override { call("set_gradients", gradients); }
+  void set_gradients(const std::vector<at::Tensor>& gradients) override {
+    const py::gil_scoped_acquire gil;
+    const py::object table = store_->attr("table")();
+    for (const std::size_t index : table.cast<const SlotTable&>().set_new_gradients(gradients)) {
+      store_->attr("set_gradient")(index, gradients[index]);
+    }
+  }
+
   void clear_gradient(std::size_t parameter) override { call("clear_gradient", parameter); }
   void announce_gradients() override { call("announce_gradients"); }
 
@@ -184,6 +192,16 @@ void bind_unit(py::module_& module) {
   py::class_<Snapshot>(module, "Snapshot")
       .def(py::init<std::vector<StoredParameter>, std::vector<Snapshot::Slot>, std::vector<py::object>, bool>())
       .def("still_holds", &Snapshot::still_holds);
+
+  py::class_<SlotTable>(module, "SlotTable")
+      .def(py::init<py::list>())
+      .def("is_intact", &SlotTable::is_intact)
+      .def("shows_what_computes", &SlotTable::shows_what_computes)
+      .def("show_copies", &SlotTable::show_copies)
+      .def("show_stored", &SlotTable::show_stored)
+      .def("rest_copies", &SlotTable::rest_copies)
+      .def("release_copies", &SlotTable::release_copies);
+  module.def("outline_of", &outline_of);
 
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("reshard_after_forward", &Behaviour::reshard_after_forward)

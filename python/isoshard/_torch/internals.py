@@ -378,10 +378,6 @@ def is_state_dict(value: object) -> bool:
     return hasattr(value, "_metadata")
 
 
-def post_accumulate_hooks(tensor: Tensor) -> dict[int, Callable[..., None]] | None:
-    return tensor._post_accumulate_grad_hooks
-
-
 def mesh_without_process_group(device_type: str) -> DeviceMesh:
     return DeviceMesh(device_type, [0], _init_backend=False, _rank=0)
 

@@ -9,6 +9,7 @@
 #include <array>
 #include <climits>
 #include <csignal>
+#include <span>
 #include <tuple>
 
 #include "comm/control.h"
@@ -122,6 +123,14 @@ void Transfers::move_bytes(Peer& peer) {
     has_moved = move_some(peer.socket, peer.outgoing, /*sends=*/true);
     has_moved = move_some(peer.socket, peer.incoming, /*sends=*/false) || has_moved;
   }
+  if (peer.incoming.empty()) return;
+  // Waking for each packet would take the core from the computing.
+  constexpr std::size_t kMostUnread = 1 << 20;
+  const Stream& stream = peer.incoming.front();
+  std::size_t left = 0;
+  for (const iovec& piece : std::span(stream.pieces).subspan(stream.next)) left += piece.iov_len;
+  const int least = static_cast<int>(std::min(left, kMostUnread));
+  ::setsockopt(peer.socket.number(), SOL_SOCKET, SO_RCVLOWAT, &least, sizeof(least));
 }
 
 bool Transfers::move_some(const Descriptor& socket, std::deque<Stream>& streams, bool sends) {

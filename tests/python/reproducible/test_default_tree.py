@@ -84,15 +84,14 @@ def test_a_branch_takes_whatever_backwards_its_micro_batches_have(strategy, coun
     if habit in ("two backwards", "two at first"):
         second = expected_for(batches if habit == "two backwards" else early, loss_of=loss_on_last_row)
         expected = {name: expected[name] + second[name] for name in expected}
+    embedded = []
+    model.embed.register_forward_hook(lambda *call: embedded.append(call[2]))
     for step in range(5):
         model.zero_grad(), other.zero_grad()
         for k in isoshard.micro_batches(model, count):
             now = habit if step > 1 else None
             if now == "a probe first":
-                hook = model.embed.register_forward_hook(lambda *call: probed.append(call[2]))
-                probed = []
-                next_token_loss(model, batches[k]).backward(inputs=probed)
-                hook.remove()
+                next_token_loss(model, batches[k]).backward(inputs=[embedded[-1]])
             if now == "two models" and not is_early[k]:
                 next_token_loss(other, batches[k]).backward()
             elif now != "none at last" or is_early[k]:

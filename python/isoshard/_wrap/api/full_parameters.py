@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from ... import _C
 from ..._torch.internals import (
     distribute_like,
     is_marked_as_sharded,
@@ -21,7 +22,7 @@ from ..._torch.internals import (
 )
 from ..parameters import stand_ins, subclasses
 from ..parameters.entries import Entry
-from ..parameters.slots import Slot, outline_of
+from ..parameters.slots import Slot
 from ..runtime.engines import engine_for
 from ..runtime.groups import Group
 from ..runtime.model import group_holding, named_units, unit_holding
@@ -102,14 +103,14 @@ class _Opened:
         for model in self.models:
             model.run_opened = self._run
         self._modules = list(self._module.modules())
-        self._outline = outline_of(self._modules)
+        self._outline = _C.outline_of(self._modules)
         self._marked = list(filter(is_marked_as_sharded, self._modules))
         for module in self._marked:
             mark_as_sharded(module, False)
 
     def require_same_structure(self) -> None:
         is_resized = any(whole.parameter.shape != whole.entry.stored.shape for whole in self._wholes.values())
-        if is_resized or outline_of(self._modules) != self._outline:
+        if is_resized or _C.outline_of(self._modules) != self._outline:
             raise RuntimeError(
                 "isoshard: a module or a shape changed inside full_parameters, and without write_back the parameters "
                 "get their old values back. Pass write_back=True."

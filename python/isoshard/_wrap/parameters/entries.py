@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from ... import _C
 from ..._torch import spmd_types
-from ..._torch.internals import as_parameter, give_hooks, is_wrapper, local_of, take_hooks
+from ..._torch.internals import as_parameter, give_hooks, is_wrapper, local_of, set_class, take_hooks
 from . import stand_ins, subclasses
 from .copies import Copy
 from .placing import Placing
@@ -128,7 +128,7 @@ class Entry:
     def set_gathered(self, gathered: Tensor) -> None:
         is_subclass = is_wrapper(gathered) and type(gathered) is not DTensor
         self.copy = Copy(gathered, self.stored, has_own_attributes=is_subclass or self.cut.annotations is not None)
-        self.copy.show()
+        set_class(gathered, self.copy.classes.computing)
         self.gathered = gathered.requires_grad_(self.requires_grad)
 
 

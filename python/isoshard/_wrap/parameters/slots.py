@@ -60,11 +60,3 @@ def slots_in(modules: Sequence[tuple[str, nn.Module]], is_ignored: Callable[[Slo
                     "Set sparse=False, and use Adam in the place of SparseAdam."
                 )
     return list(slots.values())
-
-
-def outline_of(modules: Sequence[nn.Module]) -> list[tuple[object, ...]]:
-    """Changes when one of the modules gains, loses or replaces a child, or gains or loses a parameter."""
-    return [
-        (*child_slots(module).values(), *[name for name, p in parameter_slots(module).items() if p is not None])
-        for module in modules
-    ]

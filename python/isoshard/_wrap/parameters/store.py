@@ -9,9 +9,8 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from ... import _C
-from ..._torch.internals import is_wrapper, local_of, never_compiled, parameter_slots, post_accumulate_hooks, version_of
+from ..._torch.internals import is_wrapper, local_of, never_compiled, parameter_slots, version_of
 from . import stand_ins
-from .copies import Copy
 from .entries import Entry, make_entry
 from .gradients import local_gradient, plain_term, set_local_gradient
 from .placing import Placing
@@ -42,6 +41,8 @@ class ModuleStore:
         self.shows_gathered = False
         self._to_announce: dict[int, Entry] = {}
         self.snapshot: _C.Snapshot | None = None
+        self._table: _C.SlotTable | None = None
+        self._assembled: list[Entry] = []  # Made with the table.
         # Runs once, when the engine next looks at the parameters.
         self._check: Callable[[], None] | None = None
         # In a unit with buckets. Given another store, it takes all their parameters anew if that is one of them.
@@ -86,7 +87,13 @@ class ModuleStore:
         self.entries = entries
         self.cuts = {slot.key: entry.cut for entry in entries for slot in entry.slots}
         self.places = {id(entry.stored): index for index, entry in enumerate(entries)}
-        self.snapshot = None
+        self.snapshot = self._table = None
+
+    def table(self) -> _C.SlotTable:
+        if self._table is None:
+            self._table = _C.SlotTable(self.entries)
+            self._assembled = [entry for entry in self.entries if entry.assembly]
+        return self._table
 
     def notice_replacements(self) -> None:
         if self.snapshot is not None and self.snapshot.still_holds():
@@ -148,6 +155,7 @@ class ModuleStore:
                     f"{entry.cut.device}. {fix}"
                 )
         self.pin_shards()
+        self._table = None
         described = [entry.describe() for entry in self.entries]
         self._described = [parameter for parameter, _ in described] + [p for _, parts in described for p in parts]
         return self._take_snapshot()
@@ -163,6 +171,7 @@ class ModuleStore:
     def adopt(self, gathered: list[Tensor]) -> list[Tensor | None]:
         parts = gathered[len(self.entries) :]
         remaining = iter(parts)
+        self._table = None
         for entry, tensor in zip(self.entries, gathered, strict=False):
             entry.adopt(tensor, list(itertools.islice(remaining, entry.part_count)))
         self._take_snapshot()
@@ -170,16 +179,14 @@ class ModuleStore:
 
     def show_gathered(self) -> None:
         self.shows_gathered = True
-        for entry in self.entries:
-            if entry.copy is not None:
-                entry.copy.show()
-            if entry.assembly:
-                _show_stored(entry)
+        table = self.table()
+        table.show_copies()
+        if self._assembled:
+            self._put_back()
+            self._table = None
+            for entry in self._assembled:
                 entry.assemble()
-            if entry.gathered is not None:
-                for slot in entry.slots:
-                    if slot.holder.get(slot.attribute) is entry.stored:
-                        slot.holder[slot.attribute] = entry.gathered
+            self.table().show_copies()
 
     def assembled(self, index: int) -> Tensor:
         entry = self.entries[index]
@@ -190,18 +197,18 @@ class ModuleStore:
         return plain_term(gradient, entry.cut, entry.stored.shape)
 
     def show_stored(self) -> None:
-        self._hide_copies(Copy.rest)
+        self._put_back().rest_copies()
+        self.shows_gathered = False
 
     def release_copies(self) -> None:
-        self._hide_copies(Copy.release)
-        for entry in self.entries:
+        self._put_back().release_copies()
+        self.shows_gathered = False
+        for entry in self._assembled:
             if entry.assembly:
                 entry.assembly.release()
 
     def show_gradients(self) -> None:
-        for entry in self.entries:
-            if entry.copy is not None:
-                entry.copy.rest()
+        self.table().rest_copies()
 
     def gradients(self) -> list[Tensor | None]:
         return [local_gradient(entry.stored) for entry in self.entries] + [None] * self._part_count()
@@ -211,12 +218,10 @@ class ModuleStore:
         gradients = (entry.stored.grad for entry in self.entries)
         return self.steps_on_accelerator + sum(version_of(gradient) for gradient in gradients if gradient is not None)
 
-    def set_gradients(self, gradients: list[Tensor | None]) -> None:
-        for index, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=False)):
-            if gradient is not None:
-                set_local_gradient(entry.stored, gradient)
-                if post_accumulate_hooks(entry.stored) or (entry.copy and entry.copy.post_accumulate_hooks()):
-                    self._to_announce[index] = entry
+    def set_gradient(self, index: int, gradient: Tensor) -> None:
+        """For those that the table has left."""
+        set_local_gradient(self.entries[index].stored, gradient)
+        self._to_announce[index] = self.entries[index]
 
     def clear_gradient(self, index: int) -> None:
         self.entries[index].stored.grad = None
@@ -225,18 +230,20 @@ class ModuleStore:
         entries, self._to_announce = self._to_announce, {}
         for entry in entries.values():
             if entry.stored.grad is not None:
-                for hooks in (post_accumulate_hooks(entry.stored), entry.copy and entry.copy.post_accumulate_hooks()):
-                    for hook in list((hooks or {}).values()):
+                for tensor in [entry.stored] if entry.copy is None else [entry.stored, entry.copy.tensor]:
+                    for hook in list((_C.post_accumulate_hooks(tensor) or {}).values()):
                         hook(entry.stored)
 
-    def _hide_copies(self, leave: Callable[[Copy], None]) -> None:
-        for entry in self.entries:
-            if (copy := entry.copy) is not None:
-                if copy.tensor.requires_grad != entry.requires_grad:
-                    self._follow_freezing()
-                _show_stored(entry)
-                leave(copy)
-        self.shows_gathered = False
+    def _put_back(self) -> _C.SlotTable:
+        if not self.table().is_intact():
+            self._follow_freezing()
+            for entry in self.entries:
+                for slot in entry.slots:
+                    if slot.attribute not in slot.holder:
+                        _follow_move(slot, entry)
+            self._table = None
+        (table := self.table()).show_stored()
+        return table
 
     def _run_check(self) -> None:
         check, self._check = self._check, None
@@ -263,16 +270,6 @@ class ModuleStore:
 # The engine may call a store from inside a compiled forward.
 for _method in filter(inspect.isfunction, vars(ModuleStore).values()):
     never_compiled(_method)
-
-
-def _show_stored(entry: Entry) -> None:
-    """It goes by what the slots hold, so it also finishes a call that was interrupted."""
-    for slot in entry.slots:
-        if slot.attribute not in slot.holder:
-            _follow_move(slot, entry)
-        # Anything else there is the user's.
-        if entry.gathered is not None and slot.holder.get(slot.attribute) is entry.gathered:
-            slot.holder[slot.attribute] = entry.stored
 
 
 def _follow_move(slot: Slot, entry: Entry) -> None:

@@ -1,5 +1,7 @@
 """Divides a replicated unit's parameters among groups, so that the first gradients leave before the last are made."""
 
+from torch.nn.parameter import is_lazy
+
 from ... import _C
 from ..parameters.slots import Slot, SlotKey
 from ..parameters.stand_ins import stored_for
@@ -9,7 +11,7 @@ from .groups import Group
 
 def choose(engine: _C.Engine, slots: list[Slot]) -> dict[SlotKey, int]:
     """Each slot's bucket."""
-    sizes = {id(slot.held): slot.held.numel() * slot.held.element_size() for slot in slots}
+    sizes = {id(slot.held): 0 if is_lazy(slot.held) else slot.held.numel() * slot.held.element_size() for slot in slots}
     buckets = dict(zip(sizes, _C.Unit.choose_buckets(engine, [*sizes.values()]), strict=True))
     return {slot.key: buckets[id(slot.held)] for slot in slots}
 

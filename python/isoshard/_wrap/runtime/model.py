@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ... import _C
 from ..._torch.internals import in_backward, in_custom_forward, in_functional_call, outside_function_modes
 from ..parameters import buffers
-from ..parameters.slots import outline_of, plain_name
+from ..parameters.slots import plain_name
 from ..parameters.store import store_of
 from ..precision import boundaries
 from ..precision.policies import overrides_of
@@ -57,7 +57,7 @@ class Model:
         self.run_opened: Callable[[Unit, Forward, tuple[Any, ...], dict[str, Any]], Any] | None = None
         self.join_forward: Callable[[], bool] | None = None
         self._modules: list[nn.Module] = []
-        self._outline: list[tuple[object, ...]] | None = None
+        self._outline: list[object] | None = None
         self._is_introduced = False
         self._was_synchronising = True
         self._may_be_empty = True
@@ -128,7 +128,7 @@ class Model:
             self.link()
 
     def _follow_modules(self) -> None:
-        if outline_of(self._modules) == self._outline:
+        if _C.outline_of(self._modules) == self._outline:
             return
         self._is_introduced = False
         self._find_units()
@@ -143,7 +143,7 @@ class Model:
                 unit.is_fake = True  # One may have no parameters of its own.
 
         self._modules = [child for module in self.root.modules for child in module.modules()]
-        self._outline = outline_of(self._modules)
+        self._outline = _C.outline_of(self._modules)
         self._may_be_empty = self._may_be_empty or any(map(buffers.was_emptied, self._modules))
         if any(overrides_of(u.policy) or any(entry.compute_dtype for entry in u.entries) for u in self.units):
             boundaries.install(self._modules)

@@ -236,7 +236,7 @@ class Unit:
             self.core.before_forward(id(visits))
             self._prepare_gathered()
         for group in self.groups:
-            for entry in group.store.entries:
+            for entry in () if group.store.table().shows_what_computes() else group.store.entries:
                 shown = entry.stored if entry.gathered is None else entry.gathered
                 for slot in entry.slots:
                     if (held := slot.holder.get(slot.attribute)) is not shown and held is not None:
