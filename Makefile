@@ -123,20 +123,30 @@ test-sanitizers: $(VENV)/.test
 
 RESULTS := build/results
 ON_TWO_RANKS = "$(BIN)/python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
-STEPS = $(ON_TWO_RANKS) benchmarks/step.py --json $(RESULTS)/steps
-bench: cpp-tests $(VENV)/.test
+# DeepSpeed lies outside the environment, since trainers change their ways when they find it.
+DEEPSPEED := $(VENV)/deepspeed
+$(DEEPSPEED)/.installed: $(VENV)/.core
+	$(PIP_INSTALL) --upgrade --target $(DEEPSPEED) einops hjson msgpack psutil py-cpuinfo pydantic
+	PYTHONPATH=$(DEEPSPEED) DS_ACCELERATOR=cpu DS_BUILD_OPS=0 \
+	  $(PIP_INSTALL) --upgrade --target $(DEEPSPEED) --no-deps --no-build-isolation deepspeed==0.20.4
+	touch $@
+
+STEPS = PYTHONPATH=$(DEEPSPEED) DS_ACCELERATOR=cpu $(ON_TWO_RANKS) benchmarks/step.py --json $(RESULTS)/steps
+bench: cpp-tests $(VENV)/.test $(DEEPSPEED)/.installed
 	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
 	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
 	$(BUILD)/benchmarks/isoshard_kernel_benchmarks --benchmark_repetitions=5 --benchmark_min_time=0.2 \
 	  --benchmark_enable_random_interleaving=true --benchmark_format=json > $(RESULTS)/kernels
 	$(STEPS) --rounds 11
-	$(STEPS) --dtype bfloat16 --rounds 7 --workloads 'small layers' 'large layers'
+	$(STEPS) --dtype bfloat16 --rounds 7 --workloads 'small layers' 'large layers' \
+	  --contenders floor isoshard 'isoshard, its AdamW' 'isoshard on Gloo' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
 	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
 	for name in optimizer reproducible switch_checks muon checkpoints pretrained ledger; do \
 	  $(ON_TWO_RANKS) benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
-	for name in memory scale launches between_hosts; do "$(BIN)/python" benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
+	for name in memory scale launches between_hosts switch_on_hosts overlap trees switch_memory; do \
+	  "$(BIN)/python" benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 
 lint: build $(VENV)/.lint $(VENV)/.test

@@ -6,16 +6,10 @@ The hosts are network namespaces of this machine, so it needs root and iproute2.
 gradients only in a step's last backward, which is its cheapest way.
 """
 
-import argparse
 import json
-import multiprocessing
 import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,13 +18,11 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import isoshard
+import slow_link
 from isoshard._tools.cli.plan import plan_for
+from slow_link import HOSTS
 from workloads import Workload, print_row, summary, time_in_turns
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
-from hosts import LINK, two_hosts  # type: ignore[import-not-found]
-
-HOSTS = 2
 WORKLOAD = Workload(width=256, layers=3, tokens=8, vocabulary=8)
 
 
@@ -97,19 +89,9 @@ def stock_step(case: Case) -> Callable[[], None]:
 
 
 def bytes_sent_in(step: Callable[[], None]) -> float:
-    """By a host: the mean of the link's two directions, packets' headers and all."""
-
-    def count() -> float:
-        dist.barrier()
-        total = sum(
-            int(Path("/sys/class/net", LINK, "statistics", name).read_text()) for name in ("tx_bytes", "rx_bytes")
-        )
-        dist.barrier()
-        return total / 2
-
-    before = count()
+    before = slow_link.bytes_sent()
     step()
-    return count() - before
+    return slow_link.bytes_sent() - before
 
 
 def planned_bytes(case: Case) -> int:
@@ -142,50 +124,18 @@ def measure(case: Case, rounds: int) -> None:
     )
 
 
-def run_rank(rank: int, arguments: argparse.Namespace) -> None:
-    ranks = HOSTS * arguments.ranks_per_host
-    dist.init_process_group("gloo", init_method=Path(arguments.store).as_uri(), rank=rank, world_size=ranks)
-    if arguments.rounds > 0:
+def run_rank(rounds: int) -> None:
+    if rounds > 0:
         sizes = "Bytes an element", "Planned", "FSDP2's"
         print_row("Strategy", "Micro-batches a rank", "Tree", *sizes, "Step, ms", "FSDP2's", "Ratio")
         print_row(*["---"] * 9)
     for case in CASES:
-        measure(case, arguments.rounds)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def run_host(arguments: argparse.Namespace) -> bool:
-    """Returns whether a rank failed. The ranks fork, so that torch is in memory once."""
-    if arguments.rounds > 0:
-        limit = ["tbf", "rate", f"{arguments.megabits}mbit", "burst", "256kb", "latency", "400ms"]
-        subprocess.run(["tc", "qdisc", "add", "dev", LINK, "root", *limit], check=True)
-    first, context = arguments.host * arguments.ranks_per_host, multiprocessing.get_context("fork")
-    ranks = [
-        context.Process(target=run_rank, args=(first + place, arguments)) for place in range(arguments.ranks_per_host)
-    ]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    return any(rank.exitcode for rank in ranks)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabits", type=int, default=200, help="a second, in each direction (200)")
-    parser.add_argument("--ranks-per-host", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3, help="0 only counts isoshard's bytes, as lines of JSON")
-    parser.add_argument("--host", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--store", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.host is not None:
-        sys.exit(run_host(arguments))
-    with tempfile.TemporaryDirectory() as folder, two_hosts() as prefixes:
-        command = ["timeout", "900", sys.executable, *sys.argv, f"--store={folder}/store"]
-        hosts = [subprocess.Popen([*prefix, *command, f"--host={host}"]) for host, prefix in enumerate(prefixes)]
-        sys.exit(any([host.wait() for host in hosts]))
+        measure(case, rounds)
 
 
 if __name__ == "__main__":
-    main()
+    parser = slow_link.parser(__doc__, ranks_per_host=4)
+    parser.add_argument("--rounds", type=int, default=3, help="0 only counts isoshard's bytes, as lines of JSON")
+    arguments = parser.parse_args()
+    arguments.megabits *= arguments.rounds > 0
+    slow_link.enter_host(arguments).run(run_rank, arguments.rounds)

@@ -18,7 +18,7 @@ DTYPES = ("float32", "bfloat16")
 # These print a table each, which goes into the page as it is.
 PRINTED = (
     *("optimizer", "reproducible", "switch_checks", "muon", "checkpoints", "pretrained"),
-    *("ledger", "scale", "launches", "between_hosts"),
+    *("ledger", "scale", "launches", "between_hosts", "switch_on_hosts", "overlap", "trees", "switch_memory"),
 )
 
 Rows = list[dict[str, Any]]
@@ -74,10 +74,11 @@ def targets(steps: Steps, memory: Rows, kernels: dict[str, float]) -> Table:
     ours = [kernels[name] for name in ("cast to bf16", "fold of two fp32", "fold of two bf16")]
     return [
         ["Measure", "Target", "Measured", ""],
-        target("Overhead in shared memory, over FSDP2's (a)", 0.1, (steps.overhead(case, OURS) for case in light)),
+        target("Overhead in shared memory, over FSDP2's (a)", 0.06, (steps.overhead(case, OURS) for case in light)),
         target("Overhead on Gloo, over FSDP2's (a)", 0.25, (steps.overhead(case, OURS_GLOO) for case in light)),
         target("Step, over the fastest of DDP and FSDP2 (a)", 1, map(against_peers, light)),
-        target("The same, compute-bound (b)", 1, map(against_peers, heavy)),
+        target("Step with small layers in fp32, over DDP's", 0.9, [steps.ms(light[0], OURS) / steps.ms(light[0], DDP)]),
+        target("Step, compute-bound, over the fastest of DDP and FSDP2 (b)", 1, map(against_peers, heavy)),
         target(
             "Step with isoshard's AdamW, compute-bound, over the floor (b)",
             1.1,

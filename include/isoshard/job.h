@@ -70,7 +70,8 @@ class Job {
   // The order of the sum over micro-batches: rule 6 of docs/numerics.md. It is saved in checkpoints.
   void set_reduction_tree(const torch::nn::Module& model, std::vector<std::int64_t> fan_in) const;
   // Step `number` of a run with that seed. Its `run` gives the same gradients and draws on any number of ranks: it
-  // switches the model to sums by rule 7, and deals whole branches of its tree to a rank or a host where they fit.
+  // switches the model to sums by rule 7, and deals whole branches to a rank or a host where they fit.
+  // Unless the model has a tree, it gets `ReductionTree::by_default`.
   Step micro_batches(const torch::nn::Module& model, std::int64_t count, std::uint64_t seed, std::int64_t number) const;
 
   StepLoss step_loss(const torch::nn::Module& model, std::vector<at::Tensor> weights) const;

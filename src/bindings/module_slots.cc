@@ -7,7 +7,9 @@
 namespace isoshard::bindings {
 namespace {
 
-PyObject* held_in(const SlotTable::Slot& slot) { return PyDict_GetItem(std::get<0>(slot).ptr(), std::get<1>(slot).ptr()); }
+PyObject* held_in(const SlotTable::Slot& slot) {
+  return PyDict_GetItem(std::get<0>(slot).ptr(), std::get<1>(slot).ptr());
+}
 
 void replace_in(const std::vector<SlotTable::Slot>& slots, const py::object& old, const py::object& next) {
   for (const auto& [table, key] : slots) {
@@ -31,7 +33,8 @@ SlotTable::SlotTable(const py::list& entries) {
   for (const py::handle entry : entries) {
     Row& row = rows_.emplace_back(Row{py::reinterpret_borrow<py::object>(entry), entry.attr("stored"),
                                       entry.attr("gathered"), entry.attr("copy")});
-    for (const py::handle slot : entry.attr("slots")) row.slots.emplace_back(slot.attr("holder"), slot.attr("attribute"));
+    for (const py::handle slot : entry.attr("slots"))
+      row.slots.emplace_back(slot.attr("holder"), slot.attr("attribute"));
     if (row.copy.is_none()) continue;
     std::tie(row.computing, row.idle, row.released) =
         row.copy.attr("classes").cast<std::tuple<py::object, py::object, py::object>>();

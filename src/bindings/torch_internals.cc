@@ -153,7 +153,8 @@ at::Tensor distribute_like(const at::Tensor& local, const py::object& model) {
   static auto* const names = new std::array<py::str, 2>{"__new__", "_spec"};
   static const py::handle type = py::object(py::module_::import("torch.distributed.tensor").attr("DTensor")).release();
   if (!py::isinstance(model, type)) return local;
-  return type.attr(names->at(0))(type, local, model.attr(names->at(1)), py::arg("requires_grad") = false).cast<at::Tensor>();
+  return type.attr(names->at(0))(type, local, model.attr(names->at(1)), py::arg("requires_grad") = false)
+      .cast<at::Tensor>();
 }
 
 py::object post_accumulate_hooks(const py::object& tensor) {

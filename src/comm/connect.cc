@@ -85,8 +85,9 @@ void move_to_sockets(const ProcessGroups& groups, Network::Parts& parts, bool is
   };
   auto to_all = dial_neighbours(parts.control->ranks());
   const bool has_second_levels = parts.ranks_per_host < parts.control->ranks() && !parts.host_memory;
-  parts.world = tcp::make_communicator(rank, std::move(to_all), dial_neighbours(has_second_levels ? parts.ranks_per_host : 1),
-                                       parts.meter, parts.settings);
+  auto within_host = dial_neighbours(has_second_levels ? parts.ranks_per_host : 1);
+  parts.bypassed = std::exchange(parts.world, tcp::make_communicator(rank, std::move(to_all), std::move(within_host),
+                                                                     parts.meter, parts.settings));
 }
 
 // Among the ranks of each host. Throws an `Error` on all ranks if any cannot share the memory.
@@ -148,14 +149,15 @@ void meet_the_others(const ProcessGroups& groups, Network::Parts& parts) {
   std::random_device entropy;
   const Settings& own = parts.settings;
   const std::uint64_t machine = tcp::host_identity();
-  const Introduction introduction{.machine = machine,
-                                  .host = own.host.empty() ? machine : std::hash<std::string>()(own.host),
-                                  .token = std::uniform_int_distribution<std::uint64_t>()(entropy),
-                                  .threshold_divisor = own.threshold_divisor,
-                                  .transport = own.transport,
-                                  .poison = own.poison_released_memory,
-                                  .native_reduction = own.native_reduction,
- .may_use_sockets = parts.device.is_cpu() && !own.native_reduction && c10d_calls::is_plain_gloo(*groups.data)};
+  const Introduction introduction{
+      .machine = machine,
+      .host = own.host.empty() ? machine : std::hash<std::string>()(own.host),
+      .token = std::uniform_int_distribution<std::uint64_t>()(entropy),
+      .threshold_divisor = own.threshold_divisor,
+      .transport = own.transport,
+      .poison = own.poison_released_memory,
+      .native_reduction = own.native_reduction,
+      .may_use_sockets = parts.device.is_cpu() && !own.native_reduction && c10d_calls::is_plain_gloo(*groups.data)};
   const std::vector<Introduction> all = gather_from_all(groups, own, introduction);
   parts.settings = agree_on(own, all);
   parts.ranks_per_host = ranks_per_host_among(c10::fmap(all, [](const Introduction& each) { return each.host; }));

@@ -116,7 +116,8 @@ Communicator& Network::strided(int count, int stride) {
 Communicator& Network::in_two_levels(int count, int stride, bool may_use_ring) {
   Communicator& flat = strided(count, stride);
   const int on_one_host = count_on_one_host(count, stride, ranks_per_host());
-  const bool is_ring_faster = may_use_ring && !device().is_cpu() && count < kFewestGpusInTwoLevels / settings().threshold_divisor;
+  const bool is_ring_faster =
+      may_use_ring && !device().is_cpu() && count < kFewestGpusInTwoLevels / settings().threshold_divisor;
   if (on_one_host == 1 || on_one_host == count || is_ring_faster) return flat;
   std::unique_ptr<Communicator>& two_levels = two_levels_[{count, stride}];
   if (two_levels) return *two_levels;
@@ -142,6 +143,7 @@ std::string Network::place() const {
 // The communicators go first, which frees the peers to answer on the control channel.
 std::string Network::give_up(bool is_own_fault) noexcept {
   world().give_up();
+  if (parts_.bypassed) parts_.bypassed->give_up();
   if (hosts_share_memory()) parts_.host_memory->give_up();
   for (const auto& [key, subgroup] : subgroups_) {
     if (subgroup) subgroup->give_up();

@@ -32,6 +32,8 @@ class Network {
     std::shared_ptr<Meter> meter;
     std::unique_ptr<Control> control;
     std::unique_ptr<Communicator> world;
+    // The process group's, if `world` goes round it. A rank that gives up must end the script's own waits on it too.
+    std::unique_ptr<Communicator> bypassed;
     RollCall roll_call;
     int ranks_per_host = 1;
     // Set if there are several hosts, and the ranks of each share memory.
@@ -72,7 +74,9 @@ class Network {
   Communicator& replicas(int shards) { return strided(ranks() / shards, shards); }
   // The same ranks as those two, for gathers that cross each link once.
   Communicator& gathering_shards(int count) { return in_two_levels(count, 1, /*may_use_ring=*/true); }
-  Communicator& gathering_replicas(int shards) { return in_two_levels(ranks() / shards, shards, /*may_use_ring=*/false); }
+  Communicator& gathering_replicas(int shards) {
+    return in_two_levels(ranks() / shards, shards, /*may_use_ring=*/false);
+  }
 
   Meter& meter() const { return *parts_.meter; }
   std::shared_ptr<const Meter> shared_meter() const { return parts_.meter; }

@@ -95,7 +95,8 @@ void Job::set_reduction_tree(const Module& model, std::vector<std::int64_t> fan_
 
 Step Job::micro_batches(const Module& model, std::int64_t count, std::uint64_t seed, std::int64_t number) const {
   const std::vector<Unit> all = units(model);
-  const ReductionTree tree = all.front().has_declared_tree() ? all.front().reduction_tree() : ReductionTree::by_default();
+  const ReductionTree tree =
+      all.front().has_declared_tree() ? all.front().reduction_tree() : ReductionTree::by_default();
   if (!std::ranges::all_of(all, &Unit::is_reproducible)) Step::make_reproducible(all, tree);
   configure(model, [](Behaviour& behaviour) { behaviour.divide_factor = behaviour.divide_factor.value_or(1); });
   return {engine(), all, {seed, number, count, tree, Unit::most_shards(all)}};

@@ -54,7 +54,8 @@ class Reductions {
         route_(
             turn.team > 1
                 ? Route{Route::Kind::Staged, turn.team}
-                : route_for({job.ranks, job.ranks_per_host, unit.shards, !job.tree.is_left_fold() || job.is_reproducible, false,
+                : route_for({job.ranks, job.ranks_per_host, unit.shards,
+                             !job.tree.is_left_fold() || job.is_reproducible, false,
                              count_bytes(unit, &PlannedParameter::compute_dtype), count_bytes(unit, planned_sum_dtype),
                              unit.is_replicated && is_cut_unevenly(unit.layout(&PlannedParameter::compute_dtype))})) {}
 
@@ -151,7 +152,8 @@ class Reductions {
 // The sums that wait once a step has come to k: an open branch for each level from `first_level` up to `end_level`.
 int count_open(const ReductionTree& tree, int first_level, int end_level, std::int64_t k) {
   int count = 0;
-  for (int level = first_level; level < end_level; ++level) count += k % tree.span(level + 1) >= tree.span(level) ? 1 : 0;
+  for (int level = first_level; level < end_level; ++level)
+    count += k % tree.span(level + 1) >= tree.span(level) ? 1 : 0;
   return count;
 }
 
@@ -167,7 +169,8 @@ std::int64_t hidden_sums_of(const PlannedUnit& unit, const PlannedJob& job, cons
   for (const Turn& turn : turns) {
     const std::int64_t end = turn.first_of_all(0) + turn.branch * (job.ranks / turn.team);
     const bool is_closed = turn.ends_step && job.is_reproducible;
-    const int count = is_closed ? 1 : count_open(job.tree, 0, job.tree.levels(), end) + (end >= job.tree.period() ? 1 : 0);
+    const int count =
+        is_closed ? 1 : count_open(job.tree, 0, job.tree.levels(), end) + (end >= job.tree.period() ? 1 : 0);
     // `.grad` shows a single sum as it is.
     if (turn.ends_branch) of_owner = count > 1 || is_rounded ? piece * count : 0;
     const int open = turn.ends_branch ? 0 : count_open(job.tree, 0, dealt_level, turn.micro_batch + turn.team);
@@ -229,7 +232,8 @@ double ring_bytes_between_hosts(double bytes, int count, int stride, const Plann
 Cost cost_of_reductions(const PlannedUnit& unit, const PlannedJob& job, const std::vector<Turn>& turns) {
   const Reductions reductions(unit, job, turns.front());
   const auto place_of = [&](const Turn& turn) {
-    return TreePlace{turn.first_of_all(0) % job.tree.period_for(turn.branch * (job.ranks / turn.team)), turn.branch, turn.team, turn.ends_branch};
+    return TreePlace{turn.first_of_all(0) % job.tree.period_for(turn.branch * (job.ranks / turn.team)), turn.branch,
+                     turn.team, turn.ends_branch};
   };
   std::map<std::pair<std::int64_t, bool>, Cost> by_place;
   Cost step = reductions.of_exchange(place_of(turns.back()), /*counts_own_part=*/true);

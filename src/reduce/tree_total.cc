@@ -54,7 +54,8 @@ void take_up_hidden_sums(std::vector<Total>& totals, std::vector<HiddenSums>& hi
   std::vector<Cast> copies;
   for (Total& total : totals) {
     auto& [by_backward, shown_backward, shown_branch] = hidden[total.index];
-    const auto [first, level] = std::exchange(shown_branch, {}).value_or(std::pair<std::int64_t, int>(0, tree.levels()));
+    const auto [first, level] =
+        std::exchange(shown_branch, {}).value_or(std::pair<std::int64_t, int>(0, tree.levels()));
     if (by_backward.empty() && shown_backward != backward && total.previous.defined()) {
       const at::Tensor copy = allocate({total.total.numel()}, total.sum_dtype, device);
       copies.push_back({fetched_to(device, total.previous), copy});
@@ -145,6 +146,10 @@ void fold_on_tree(ParameterGroup& group, std::vector<Total>& totals, const FoldP
       if (lies_in_total(total.terms.front(), total)) {
         total.previous = total.total;
         total.terms.erase(total.terms.begin());
+      }
+      // A fold may write to its total before it has read its later terms.
+      for (PartialSum& sum : total.terms) {
+        if (lies_in_total(sum, total) && sum.run.count() == 1) sum.run = sum.run.term(0).clone();
       }
       if (!total.terms.empty()) whole.push_back({runs_of(total.terms), total.previous, total.total});
       by_backward.clear();

@@ -89,7 +89,7 @@ void BackwardPass::receive(const ScheduledRef& group) {
 
 bool BackwardPass::has_all_gradients(ScheduledGroup& bucket) const {
   const auto lacks = [](const auto& p) { return p->stored().requires_grad && p->gradient().is_empty(); };
-  return !awaits_gradients(bucket, progress_.task()) &&
+  return bucket.calls_to_recompute() == 0 && !awaits_gradients(bucket, progress_.task()) &&
          !(bucket.arrivals().are_nested() && std::ranges::any_of(bucket.parameters(), lacks));
 }
 

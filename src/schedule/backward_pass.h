@@ -141,7 +141,7 @@ class BackwardPass {
   std::set<GroupId> ever_offered_;
   std::set<const TreeProgress*> fed_;  // The models to which this backward gives a gradient, here or on another rank.
 
-  ScheduledRef last_bucket_;     // That a gradient has reached.
+  ScheduledRef last_bucket_;  // That a gradient has reached.
   std::set<GroupId> full_buckets_;
   std::vector<ScheduledRef> served_;
 };

@@ -113,7 +113,7 @@ void BackwardOutlook::add_settings(ScheduledGroup& group) {
   for (const bool flag : {behaviour.reshard_after_backward, behaviour.gather_in_backward, behaviour.sync_gradients,
                           group.is_asked_to_wait(), group.step().is_filler(), group.step().has_joined(),
                           group.has_post_forward_shard(), group.is_running(), group.step().micro_batch().flushes_branch,
- group.arrivals().is_trusted(), group.arrivals().are_nested()}) {
+                          group.arrivals().is_trusted(), group.arrivals().are_nested()}) {
     add(flag ? 1 : 0);
   }
   if (group.step().progress() != nullptr) {

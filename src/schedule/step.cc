@@ -23,7 +23,8 @@ std::uint64_t scrambled(std::uint64_t word) {
 
 Deal deal_for(const Engine& engine, const StepOptions& options) {
   if (!options.micro_batches) return Deal(engine.ranks());
-  return {options.dealt_by.value_or(ReductionTree()), *options.micro_batches, engine.ranks(), engine.ranks_per_host(), options.shards};
+  return {options.dealt_by.value_or(ReductionTree()), *options.micro_batches, engine.ranks(), engine.ranks_per_host(),
+          options.shards};
 }
 
 // Seeds one of torch's default generators, and puts it back when the result is destroyed.
@@ -120,8 +121,8 @@ void Step::finish(std::int64_t k) const {
   for (const Unit& unit : model_) by_id[std::to_string(unit.groups_.front()->id())] = &unit;
   while (true) {
     const auto own = std::ranges::find_if(by_id, [](const auto& entry) { return entry.second->has_open_branch(); });
-    const std::string id =
-        std::ranges::max(engine_.share("the end of a branch of the reduction tree", own == by_id.end() ? "" : own->first));
+    const std::string id = std::ranges::max(
+        engine_.share("the end of a branch of the reduction tree", own == by_id.end() ? "" : own->first));
     if (id.empty()) return;
     tell([](const ScheduledGroup& /*group*/, MicroBatch& micro_batch) { micro_batch.flushes_branch = true; });
     by_id.at(id)->reach_in_backward(/*leaves_exchanges_running=*/false);

@@ -21,7 +21,8 @@ void describe_earlier_sums(const ParameterGroup& group, ReadyGradients& ready);
 // If only some ranks have changed their `.grad`, all start a new tree. Any other difference is an error.
 void agree_on_place(ParameterGroup& group, ByRank<ReadyGradients>& ready, OwnTerms& own);
 
-// After a backward, for the groups whose gradients it exchanged or added to a branch. Others with the same tree move on with them.
+// After a backward, for the groups whose gradients it exchanged or added to a branch. Others with the same tree move on
+// with them.
 void pass_wave(const std::vector<ScheduledRef>& groups);
 
 }  // namespace isoshard

@@ -116,7 +116,7 @@ bool Unit::has_declared_tree() const { return groups_.front()->step().has_declar
 // Smaller buckets would overlap more, but each costs a round and some launches.
 std::vector<int> Unit::choose_buckets(const Engine& engine, const std::vector<std::int64_t>& bytes) {
   constexpr std::int64_t kMostBuckets = 64;
-  const std::int64_t least = engine.mesh_->network().threshold(engine.device().is_cpu() ? 4 << 20 : 25 << 20);
+  const std::int64_t least = engine.mesh_->network().threshold(engine.device().is_cpu() ? 1 << 20 : 25 << 20);
   const std::int64_t size = std::max(least, std::reduce(bytes.begin(), bytes.end()) / kMostBuckets);
   std::vector<int> buckets;
   std::int64_t filled = 0;
@@ -136,7 +136,8 @@ std::vector<int> Unit::choose_buckets(const Engine& engine, const std::vector<st
 int Unit::most_shards(const std::vector<Unit>& units) {
   int shards = 1;
   for (const Unit& unit : units) {
-    for (const ScheduledRef& group : unit.groups_) shards = std::max(shards, group->is_replicated() ? 1 : group->owners());
+    for (const ScheduledRef& group : unit.groups_)
+      shards = std::max(shards, group->is_replicated() ? 1 : group->owners());
   }
   return shards;
 }

@@ -24,8 +24,9 @@ void TreeState::end_fold(bool is_within_tree, bool watches_values) {
 }
 
 bool TreeState::hides_any() const {
-  return std::ranges::any_of(
-      hidden_, [](const HiddenSums& sums) { return !sums.by_backward.empty() || sums.shown_backward != 0 || sums.shown_branch; });
+  return std::ranges::any_of(hidden_, [](const HiddenSums& sums) {
+    return !sums.by_backward.empty() || sums.shown_backward != 0 || sums.shown_branch;
+  });
 }
 
 bool TreeState::was_gradient_changed() const {

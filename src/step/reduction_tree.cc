@@ -71,7 +71,8 @@ Deal::Deal(const ReductionTree& tree, std::int64_t micro_batches, int ranks, int
       Deal other = *this;
       other.team_ = team;
       other.branch_ = tree.span(level);
-      const bool fits = other.branch_ > team && other.branch_ % team == 0 && team % shards == 0 && other.turns() == turns();
+      const bool fits =
+          other.branch_ > team && other.branch_ % team == 0 && team % shards == 0 && other.turns() == turns();
       if (fits && cost(other) < cost(*this)) *this = other;
     }
   }

@@ -269,7 +269,8 @@ bool is_fake(c10d::ProcessGroup& group) {
 }
 
 bool is_plain_gloo(c10d::ProcessGroup& group) {
-  return std::ranges::count(group.getDeviceTypes(), c10::kCPU, &c10::Device::type) > 0 &&
+  return typeid(group) == typeid(c10d::ProcessGroup) &&
+         std::ranges::count(group.getDeviceTypes(), c10::kCPU, &c10::Device::type) > 0 &&
          group.getBackend(c10::kCPU)->getBackendName() == "gloo" && std::getenv("GLOO_DEVICE_TRANSPORT") == nullptr;
 }
 

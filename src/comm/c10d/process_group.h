@@ -21,7 +21,8 @@ int rank(const c10d::ProcessGroup& group);
 int ranks(const c10d::ProcessGroup& group);
 // Torch's back end for dry runs, which has no peers.
 bool is_fake(c10d::ProcessGroup& group);
-// Gloo on the CPU, as it is by default. A user who has chosen its transport may want TLS, or InfiniBand.
+// Gloo on the CPU, as it is by default. A user who has chosen its transport may want TLS, or InfiniBand, and a
+// subclass of the group may do anything.
 bool is_plain_gloo(c10d::ProcessGroup& group);
 
 std::shared_ptr<Collectives> collectives_of(const ProcessGroups& groups, const Settings& settings);

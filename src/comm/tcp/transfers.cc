@@ -62,16 +62,17 @@ Work Transfers::start(std::vector<Message> messages, Arrival result, std::vector
     (*each)->unfinished == 0 ? ended.splice(ended.end(), running_, each++) : void(++each);
   }
   running_.push_back(transfer);
-  const auto queue = [&](std::deque<Stream>& streams, std::vector<iovec>& pieces) {
+  const auto queue = [&](std::deque<Stream>& streams, std::vector<iovec>& pieces, char& filling) {
     std::erase_if(pieces, [](const iovec& piece) { return piece.iov_len == 0; });
-    if (pieces.empty()) return;
+    // A replay counts on no rank ending a transfer that another has not begun, so there is always a byte.
+    if (pieces.empty()) pieces.push_back({&filling, 1});
     ++transfer->unfinished;
     streams.push_back({transfer.get(), std::move(pieces)});
   };
   for (Message& message : messages) {
     Peer& peer = peers_.at(message.peer);
-    queue(peer.outgoing, message.sent);
-    queue(peer.incoming, message.received);
+    queue(peer.outgoing, message.sent, transfer->sent_filling);
+    queue(peer.incoming, message.received, transfer->received_filling);
     move_bytes(peer);
   }
   const auto is_complete = [self = shared_from_this(), transfer] {
@@ -86,8 +87,11 @@ Arrival Transfers::wait(const std::shared_ptr<Transfer>& transfer) {
   constexpr std::chrono::milliseconds kInterruptInterval{50};
   const auto deadline = std::chrono::steady_clock::now() + timeout_;
   std::unique_lock lock(mutex_);
-  while (!has_ended_->wait_for(lock, kInterruptInterval, [&] { return transfer->unfinished == 0 || !failure_.empty(); })) {
+  while (
+      !has_ended_->wait_for(lock, kInterruptInterval, [&] { return transfer->unfinished == 0 || !failure_.empty(); })) {
     if (std::chrono::steady_clock::now() > deadline) failure_ = c10::str("Timed out after ", timeout_.count(), " ms");
+    // Before Linux 4.18, a full socket need not wake the thread.
+    for (auto& [rank, peer] : peers_) move_bytes(peer);
     lock.unlock();
     if (check_interrupt_) check_interrupt_();
     lock.lock();
@@ -137,7 +141,8 @@ bool Transfers::move_some(const Descriptor& socket, std::deque<Stream>& streams,
   if (streams.empty() || !failure_.empty()) return false;
   auto& [transfer, pieces, next] = streams.front();
   msghdr header{.msg_iov = &pieces[next], .msg_iovlen = std::min<std::size_t>(pieces.size() - next, IOV_MAX)};
-  const ssize_t moved = sends ? ::sendmsg(socket.number(), &header, MSG_NOSIGNAL) : ::recvmsg(socket.number(), &header, 0);
+  const ssize_t moved =
+      sends ? ::sendmsg(socket.number(), &header, MSG_NOSIGNAL) : ::recvmsg(socket.number(), &header, 0);
   if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return errno == EINTR;
   if (moved <= 0) {
     failure_ = "Connection closed";

@@ -49,6 +49,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
     int unfinished = 0;  // Of its streams.
     Arrival result;
     std::vector<at::Tensor> sources;
+    char sent_filling = 0;
+    char received_filling = 0;
   };
 
   struct Stream {

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import isoshard
 import reference
 from checks import assert_same_bits, device, rank, ranks, run_backwards, wrap
-from hosts import name_hosts
+from hosts import name_hosts, send_through_gloo
 from models import Perceptron, feature_batches, square_loss
 
 
@@ -24,6 +24,7 @@ def calls_on(groups):
 @pytest.mark.ranks(4, transports=["c10d"])
 @pytest.mark.parametrize("reduction", ["ordered", "native"])
 def test_hsdp_and_its_rounds_leave_the_world_group_alone(reduction):
+    send_through_gloo()
     os.environ["ISOSHARD_REDUCTION"] = reduction
     mesh, model = init_device_mesh("cpu", (2, 2)), Perceptron()
     for module in [*model.blocks, model]:
@@ -84,6 +85,7 @@ def tcp_states():
 @pytest.mark.devices("cpu")
 @pytest.mark.ranks(6, transports=["c10d"])
 def test_a_rank_keeps_few_sockets_and_none_that_listens():
+    send_through_gloo()
     before = tcp_states()
     os.environ["GLOO_SOCKET_IFNAME"] = "no-such-interface"  # Ranks on one host need none.
     model = wrap(Perceptron(), dtype=None)
@@ -91,6 +93,27 @@ def test_a_rank_keeps_few_sockets_and_none_that_listens():
     assert 1 <= len(new) <= ranks().bit_length() and "0A" not in new
     expected = reference.gradients(Perceptron(), square_loss, feature_batches(6))
     assert_same_bits(run_backwards(model, square_loss, feature_batches(6)), expected)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.ranks(4, transports=["c10d"])
+@pytest.mark.parametrize("ranks_per_host", [4, 2])
+def test_cpu_tensors_go_round_gloo_unless_its_transport_was_chosen(ranks_per_host):
+    """The layers are larger than a socket's buffers."""
+    os.environ.pop("GLOO_DEVICE_TRANSPORT", None)
+    name_hosts(ranks_per_host)
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(6, 2500), torch.nn.Linear(2500, 2501))
+
+    model = isoshard.auto_shard(build())
+    isoshard.set_gradient_reduce_sum(model)
+    expected = reference.gradients(build(), square_loss, feature_batches(4))
+    assert_same_bits(run_backwards(model, square_loss, feature_batches(4)), expected)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        square_loss(model, feature_batches(4)[rank()]).backward()
+    assert not [event for event in profile.events() if event.name.startswith("c10d::")]
 
 
 @pytest.mark.ranks(3, transports=["c10d"])

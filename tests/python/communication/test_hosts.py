@@ -66,7 +66,7 @@ def main():
         time.sleep(1)  # For the barrier's last messages.
         subprocess.run(["ip", "link", "set", LINK, "down"], check=True)
     with pytest.raises(
-        RuntimeError, match="gathering unit '.*' for a forward: .*(process group failed|did not answer)"
+        RuntimeError, match="(for a forward|forward of unit '.*'): .*(process group failed|did not answer)"
     ):
         run_backwards(model)
     sys.stdout.write(f"\nrank {rank()} passed\n")  # Gloo may have left a line open.

@@ -25,7 +25,7 @@ from checks import (
     run_backwards,
     wrap,
 )
-from hosts import two_hosts
+from hosts import send_through_gloo, two_hosts
 from isoshard.__main__ import main
 from isoshard._tools.cli.plan import model_for, plan_for
 from models import LanguageModel, token_batches
@@ -73,6 +73,7 @@ def bytes_written():
 @pytest.mark.ranks(2, 3, 4, transports=["c10d"])
 def test_the_plan_and_stats_are_what_the_kernel_sees_written_to_sockets(tmp_path):
     """The two share their arithmetic, so neither can vouch for the other."""
+    send_through_gloo()
     wide = CONFIG | {"hidden_size": 240, "intermediate_size": 480, "num_hidden_layers": 1}
     tokens, counts = torch.arange(53).view(1, -1), {}  # Every row of the table, so that all are sent.
     for planned, model in planned_and_wrapped(wide, tmp_path):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import isoshard
 import reference
 from checks import STRATEGIES, assert_same_bits, rank, ranks, run_backwards, weights_of, wrap
+from hosts import send_through_gloo
 from models import LanguageModel, next_token_loss, token_batches
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -57,6 +58,7 @@ def test_every_dtype_shares_a_unit_and_keeps_its_stored_dtype(strategy, dtype):
 
 @pytest.mark.ranks(3, transports=["c10d"])
 def test_a_mixed_unit_takes_one_gather_and_one_exchange():
+    send_through_gloo()
     model = wrap(EveryDtype(), "zero2", None)
     sum_of(model, 0).backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:

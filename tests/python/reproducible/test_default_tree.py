@@ -1,7 +1,6 @@
 """The switch's default tree, and steps that are dealt by its branches, against plain PyTorch."""
 
 import functools
-import gc
 import json
 
 import pytest
@@ -25,7 +24,6 @@ small_model = functools.partial(LanguageModel, layers=1, width=8)
 def switch_on_hosts(ranks_per_host=2):
     name_hosts(ranks_per_host)
     switch_on()
-    gc.collect()  # The last test's model lies on another engine, and would have the steps dealt in turn.
 
 
 def wrapped(model, strategy):

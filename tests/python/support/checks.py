@@ -42,6 +42,7 @@ def switch_on(seed=0, **options):
     """For tests with the mark `reproducible`. The models of earlier tests must be gone."""
     gc.collect()
     isoshard.reproducible(seed, **options)
+    gc.collect()  # The switch held the last one until now.
 
 
 def as_bytes(tensors):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import itertools
 import random
 from dataclasses import dataclass
@@ -295,7 +294,6 @@ def run_plain(habits):
 def run_switched(habits, saves=None, resumes=None, allow=(), is_raw=False):
     """Returns the state after each update, any refusal, and the inputs."""
     switch_on(allow=allow)
-    gc.collect()  # An earlier run's model would have the steps dealt in turn.
     script, history, refusal = Script(habits, is_plain=False), [], None
     try:
         if resumes:

@@ -22,6 +22,11 @@ def name_hosts(ranks_per_host):
     os.environ["ISOSHARD_HOST"] = f"host {dist.get_rank() // ranks_per_host}"
 
 
+def send_through_gloo():
+    """For engines that are made from now on, which would send CPU tensors over sockets of their own."""
+    os.environ["GLOO_DEVICE_TRANSPORT"] = "TCP"
+
+
 def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
 

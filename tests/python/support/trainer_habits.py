@@ -4,7 +4,6 @@ A habit is a name with the arguments that it gives the trainer. Some change the 
 """
 
 import copy
-import gc
 import itertools
 import logging
 import os
@@ -447,7 +446,6 @@ def run(name, habits, accumulation, folder, resume=None, switch=None):
         os.environ.update(TORCHELASTIC_RUN_ID="habits")
     if switch is not None:
         switch_on(**switch)
-        gc.collect()  # An earlier run's model would have the steps dealt in turn.
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

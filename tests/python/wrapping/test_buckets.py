@@ -45,7 +45,7 @@ def batches():
 
 
 def replicated(model, dtype=None):
-    os.environ["ISOSHARD_SHRINK"] = "64"  # So that each layer fills a bucket.
+    os.environ["ISOSHARD_SHRINK"] = "16"  # So that each layer fills a bucket.
     isoshard.replicate(model, mp_policy=isoshard.MixedPrecisionPolicy(dtype))
     isoshard.set_gradient_reduce_sum(model)
     return model

@@ -9,6 +9,7 @@ _TRAINERS = ("transformers", "trl", "lightning", "pytorch_lightning", "isoshard"
 def may_read_gradients(owners: Iterable[object], hooks: Iterable[str]) -> bool:
     """It goes by the names in their code. A wrong yes costs only traffic."""
     found = (vars(kind).get(hook) for owner in owners for kind in type(owner).__mro__ for hook in hooks)
-    own = (inspect.unwrap(each) for each in found if callable(each) and each.__module__.split(".")[0] not in _TRAINERS)
-    names = (name for function in own if hasattr(function, "__code__") for name in function.__code__.co_names)
+    functions = filter(inspect.isfunction, (inspect.unwrap(each) for each in found if callable(each)))
+    own = (each for each in functions if str(each.__module__).split(".")[0] not in _TRAINERS)
+    names = (name for function in own for name in function.__code__.co_names)
     return any("grad" in name and name != "no_grad" and "accumulat" not in name for name in names)

@@ -162,8 +162,8 @@ def replicate(
 ) -> Modules:
     """DDP on the same engine: every rank keeps the whole parameters, starting from rank 0's values.
 
-    The module changes in place, and keeps its parameters and their names. Each call makes one unit, whose gradients
-    are exchanged as soon as the backward has left it, so wrap blocks first as with `fully_shard`. With
+    The module changes in place, and keeps its parameters and their names. One call is enough: its gradients are
+    exchanged in buckets while the backward goes on. With
     `broadcast_buffers=False` on a unit or on its root, each rank keeps its own buffers. It also keeps whatever the
     module tells DDP to ignore.
     """
