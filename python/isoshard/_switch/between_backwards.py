@@ -1,4 +1,4 @@
-"""What a loop that marks nothing does to its gradients between two backwards, with no optimizer's step."""
+"""What a script does to its gradients between two backwards, with no optimizer's step."""
 
 import weakref
 from typing import NamedTuple
@@ -50,12 +50,13 @@ class BetweenBackwards:
             )
         if (gradient := stored.grad) is not None and gradient is last.gradient() and writes_to(gradient) == last.writes:
             return
-        if clock.is_marked:
+        if clock.is_marked and not (clock.current is not None and clock.current.shows_gradients):
             return
         # Clearing may be a step that is skipped, as after an overflow.
         if gradient is not None and local_of(gradient).any():
             clock.findings.add(_CHANGED)
-        if not clock.steps_seen:  # A script with no optimizer has no other time at which it could be checked.
+        # A script with no optimizer has no other time at which it could be checked.
+        if not clock.steps_seen and not clock.is_marked:
             clock.check_step([], is_update=False)
 
     def _values_of(self, stored: Tensor) -> int:

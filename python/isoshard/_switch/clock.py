@@ -31,6 +31,11 @@ from .pass_seeds import PassSeeds
 from .run import Run
 from .unmarked import Guess
 
+_READS_GRADIENTS = Finding(
+    "a micro-batch has several backwards and reads `.grad`, which holds other micro-batches' gradients too",
+    "Take the micro-batch's own gradient from torch.autograd.grad.",
+    allow="gradients",
+)
 _READ_FOR_ONE_RANK = Finding(
     "a loop over micro_batches uses batches that a DistributedSampler has given to one rank alone",
     "Give that sampler num_replicas=1 and rank=0, so that every rank reads all of the step's batches.",
@@ -46,6 +51,7 @@ class MicroBatch:
     backwards: int = 0
     is_filler: bool = False
     is_a_trainers: bool = False
+    shows_gradients: bool = False  # It is one of a trainer's step, whose `.grad` has the sum so far.
     overlaps: bool = False  # It stands for all the micro-batches of a pipeline's schedule.
     sources: list[Pass] = field(default_factory=list)
 
@@ -132,6 +138,12 @@ class Clock:
         if current is None or current.opener is None or current.backwards:
             return None
         return None if current.opener.model.root in self.evaluations or self.run.ranks == 1 else current.opener
+
+    @property
+    def has_stray_forward(self) -> bool:
+        """Whether a forward has begun the step, although it may be a validation's, and that still counts."""
+        is_guess = self.current is not None and self.current.guess is not None and not self.has_gradients
+        return is_guess and not self.evaluations and not self.loops.trained_the_last_step
 
     def follow(self, unit: Unit) -> None:
         """Takes this rank's place among the ranks from the unit."""
@@ -264,7 +276,7 @@ class Clock:
         return dealer.branches_for(_real_units(), root.engine)
 
     @contextmanager
-    def dealt(self, model: nn.Module, turn: Turn) -> Iterator[None]:
+    def dealt(self, model: nn.Module, turn: Turn, reads_gradients: bool = False) -> Iterator[None]:
         """Collective. For a trainer's micro-batch."""
         if (root := next((unit.model.root for unit in named_units(model)), None)) is None:
             with self.marked(is_filler=turn.is_filler):
@@ -275,7 +287,11 @@ class Clock:
         turns = dealer.Dealer(_real_units(), root.engine, count, turn.by)
         k = turns.steps[root.engine].micro_batch(turn.number)
         with self.marked(None, k, turn.is_filler), turns.running(turn.number, turn.is_filler):
+            current = self.current
+            assert current is not None
+            current.shows_gradients = turn.by.deal(turn.count, turn.ranks).is_round_robin
             yield
+            self.findings.add(*[_READS_GRADIENTS] * (reads_gradients and current.backwards > 1))
 
     @contextmanager
     def looping(self, root: Unit, count: int) -> Iterator[tuple[Callable[[int], int], int, LoopChecks | None]]:

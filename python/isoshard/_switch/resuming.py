@@ -11,6 +11,7 @@ from .._wrap.runtime.model import live_units
 from .._wrap.runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
 from .clock import Clock
 from .run import Run
+from .unmarked import SAVED_AFTER_A_FORWARD
 
 KEY, VERSION = "isoshard_run", 2
 
@@ -24,6 +25,8 @@ def watch(clock: Clock) -> None:
             saved["seeds"] = run.seeds
         if passes := clock.pass_seeds.unfinished():
             saved["passes"] = passes
+        if clock.has_stray_forward:
+            saved["after_forward"] = True
         if run.size is not None:
             saved["size"], saved["places"] = run.size.saved, clock.pass_seeds.places()
         for group in optimizer.param_groups:
@@ -35,6 +38,8 @@ def watch(clock: Clock) -> None:
         saved = next((_read(group[KEY]) for group in state_dict["param_groups"] if KEY in group), None)
         load(optimizer, state_dict)
         if saved is not None and saved["step"] > 0:
+            if saved.get("after_forward"):
+                clock.findings.require_allowed(SAVED_AFTER_A_FORWARD)
             clock.resume(saved["seed"], saved["step"], saved.get("seeds"))
             _follow_tree(clock.run, tuple(saved.get("fan_in", ())))  # In version 1, the default was the left fold.
             clock.run.saved_size = saved.get("size")

@@ -28,8 +28,11 @@ STRAY_FORWARD = Finding(
     "Run a forward that is not for training under torch.no_grad(), or between model.eval() and model.train().",
     allow="second-forward",
 )
-
-
+SAVED_AFTER_A_FORWARD = Finding(
+    "the checkpoint was saved after a forward that had no backward, which may have shifted the next step's draws",
+    STRAY_FORWARD.fix,
+    allow="second-forward",
+)
 DRAWS_AHEAD = Finding(
     "the script draws random numbers for a batch that it reads ahead",
     "Turn its prefetcher off, or draw them in the dataset or the collator.",

@@ -8,7 +8,9 @@ from beside_tensor_parallelism import run, save_model
 pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
 
 
-@pytest.mark.parametrize("kind", ["tensor", "experts", "context"])
+@pytest.mark.parametrize(
+    "kind", ["tensor", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("experts", "context"))]
+)
 def test_only_the_number_of_data_parallel_ranks_changes(cluster, tmp_path, kind):
     cluster.run(save_model, 0, folder=tmp_path / "start", has_experts=kind == "experts")
 

@@ -71,9 +71,6 @@ def hold_to_contract(cluster, habits, folder):
         judge(cluster.run(run_switched, ranks, habits=habits), ranks)
     # A script that keeps a shuffle or a batch only in memory cannot resume in the middle of an epoch.
     forgets = habits.data in ("global shuffle", "shuffled loader", "random rows ahead") and habits.resumes_at != 3
-    # Nor would a resume repeat a forward that the step after it began with, and which may have shifted its draws.
-    has_stray = habits.validation == "with graph in training mode" and not habits.validates_late
-    forgets |= has_stray and habits.loop == "unmarked" and habits.draws != "none"
     if habits.resumes_at and not forgets and judge(cluster.run(run_switched, 2, habits=habits, saves=folder), 2):
         judge(cluster.run(run_switched, 1, habits=habits, resumes=folder), 1, habits.resumes_at)
     return outcomes
@@ -120,6 +117,9 @@ FOUND = {
     "the same rows for two models": Habits(count=2, data="random rows", draws="dropout", models="two"),
     "a validation before a pass that reads ahead": Habits(
         data="distributed ahead", validation="no_grad", validates_late=True
+    ),
+    "a save after a stray forward": Habits(
+        data="global shuffle", validation="with graph in training mode", resumes_at=3
     ),
     "a first draw by rank": Habits(count=2, data="distributed", draws="step", seeding="by rank"),
     "a shuffle after a stray forward": Habits(

@@ -65,6 +65,7 @@ TRAINER = {
     "gathering": {},
     "generating": {},
     "a kept world size": {},
+    "adversarial": {},
 }
 LIGHTNING = {
     "a fraction of an epoch": {"limit_train_batches": 0.6},
@@ -99,6 +100,7 @@ LIGHTNING = {
     # These are refused.
     "averaging in a hook": {},
     "manual": {},
+    "clipping each backward": {},
     "monitoring a metric of training": {},
     "a part for each rank": {},
     "gathering": {},
@@ -126,6 +128,8 @@ REFUSED = {
     "a kept world size": "reads the world size",
     "averaging in a hook": "--allow batch-hooks",
     "manual": "--allow mean",
+    "clipping each backward": "--allow gradients",
+    "adversarial": "--allow gradients",
     "monitoring a metric of training": "--allow monitor",
     "a part for each rank": "give every rank the whole dataset",
     "a prepared schedule": "--allow schedule",
@@ -218,6 +222,16 @@ def with_trainer(habits, accumulation, folder, resume):
                 model.generate(inputs["input_ids"], max_new_tokens=1, pad_token_id=0)
             return super().compute_loss(model, inputs, *args, **kwargs)
 
+    class Adversary:
+        def attack(self, weight):
+            weight.data.add_(weight.grad.sign(), alpha=0.01)
+
+    class Adversarial(Own):
+        def training_step(self, model, *args):
+            super().training_step(model, *args)
+            self.adversary.attack(model.lm_head.weight)
+            return super().training_step(model, *args)
+
     class Watching(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             seen.append((state.global_step, state.epoch, state.num_input_tokens_seen))
@@ -245,13 +259,14 @@ def with_trainer(habits, accumulation, folder, resume):
     has_metrics = bool({"metrics", "metrics by wave"} & set(habits))
     stopping = transformers.EarlyStoppingCallback(3, 0.1)
     training, validation = (Stream(rows) if "stream" in habits else rows for rows in (samples(SAMPLES), samples(9, 1)))
-    trainer = Own(
+    trainer = (Adversarial if "adversarial" in habits else Own)(
         *(model, arguments, Collator(habits), training, validation),
         compute_metrics=measure if has_metrics else None,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         callbacks=[Watching(), *[stopping] * ("early stopping" in habits)],
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    trainer.adversary = Adversary()
     if "a kept world size" in habits:
         trainer.world_size = arguments.world_size
     trainer.model_accepts_loss_kwargs = "mean loss" not in habits
@@ -329,8 +344,18 @@ def with_lightning(habits, accumulation, folder, resume):
             self.average.lerp_(torch.ones(()), 0.1)
 
     class Reading(Task):
+        def on_train_batch_end(self, *_):
+            self.norms()
+
+        def norms(self):
+            return [parameter.grad.norm() for parameter in self.network.layers.parameters()]
+
+    class Clipping(Task):
         def on_after_backward(self):
-            self.network.layers[0].weight.grad.norm()
+            clip(self)
+
+    def clip(module):
+        nn.utils.clip_grad_norm_(module.parameters(), 0.01)
 
     class Watching(pl.Callback):
         monitor = "validation"
@@ -352,6 +377,7 @@ def with_lightning(habits, accumulation, folder, resume):
     is_sharded, seen = "sharded" in habits and dist.is_initialized(), []
     torch.manual_seed(0)
     kinds = {"averaging in a hook": Averaging, "collecting": Collecting, "manual": Manual, "reading gradients": Reading}
+    kinds |= {"clipping each backward": Clipping}
     task = next((kinds[habit] for habit in habits if habit in kinds), Task)()
     when = {"every_n_train_steps": 1}
     when = {"save_on_train_epoch_end": "after the epoch" in habits} if any("after the" in h for h in habits) else when

@@ -47,6 +47,7 @@ class _Training:
         self._dealer: dealing.DealtBatches | None = None
         self._waves: deque[range] = deque()  # Of the batches that have been read and not run.
         self._wave = range(size.ranks)  # The last that ran.
+        self._reads_gradients = hooks.names_grad(trainer, "training_step")
 
     def get_train_dataloader(self, get: Callable[[], Any]) -> Any:
         if self._dealer is not None:  # A callback wants one of its own.
@@ -93,7 +94,10 @@ class _Training:
         self._wave = self._waves.popleft() if is_dealt else range(ranks)
         turn = self._dealer.turn_in(self._wave) if self._dealer is not None and is_dealt else None
         count, is_filler = (self._size.micro_batches, False) if turn is None else (turn.count, turn.is_filler)
-        with clock.marked() if turn is None else clock.dealt(model, turn), ExitStack() as settings:
+        with (
+            clock.marked() if turn is None else clock.dealt(model, turn, self._reads_gradients),
+            ExitStack() as settings,
+        ):
             if not scaling.take_over(named_units(model), ranks * gathering.count_peers("cp"), also_from_sums=True):
                 cause = "the model has a gradient divide factor of its own, or is wrapped on other ranks than Trainer's"
                 clock.object_to(cause, "Leave the factor unset, and wrap on all ranks.")

@@ -77,13 +77,15 @@ class Plan:
             memory.append([name, *map(_size, held), f"{row.total / self.device_memory:.0%}"])
             traffic.append([name, *map(_size, sent), str(row.hops)])
         best, warnings = self.recommendation, "".join(f"Warning: {warning}\n" for warning in self.warnings)
+        tree = "the switch's default" if self.fan_in == DEFAULT_FAN_IN else self.fan_in
+        its_tree = "that tree" if best.fan_in == DEFAULT_FAN_IN else f"fan_in={best.fan_in}"
         return (
             f"{self.model}: {self.parameters:,} parameters in {self.units} units, on {self.ranks:,} ranks, "
             f"{self.ranks_per_host} to a host.\n"
-            f"A step has {self.micro_batches:,} micro-batches, and the reduction tree is {self.fan_in}.\n\n"
+            f"A step has {self.micro_batches:,} micro-batches, and the reduction tree is {tree}.\n\n"
             f"Memory of the rank with the largest shards, with AdamW, and without activations:\n{_table(memory)}\n\n"
             f"What a host sends in a step, and the hops from a gradient to .grad:\n{_table(traffic)}\n\n"
-            f"{warnings}Recommended: a mesh of shape {best.mesh} with fan_in={best.fan_in}. It takes "
+            f"{warnings}Recommended: a mesh of shape {best.mesh} with {its_tree}. It takes "
             f"{_size(best.plan.total)} a rank, and a host sends {_size(best.plan.between_hosts)} to others."
         )
 
