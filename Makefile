@@ -109,7 +109,7 @@ $(TITAN)/.installed: $(VENV)/.core
 
 soak: build $(VENV)/.test
 	$(PYTEST) -q --soak $(addprefix tests/python/,failures/test_faults.py failures/test_endurance.py contract/test_sequences.py \
-	  reproducible/test_habits.py reproducible/test_trainer_habits.py) $(ARGS)
+	  reproducible/test_habits.py reproducible/test_trainer_habits.py snapshots) $(ARGS)
 
 # Leaks are not looked for: torch keeps its registries until the process ends.
 SANITIZED := build/sanitized
@@ -131,8 +131,14 @@ $(DEEPSPEED)/.installed: $(VENV)/.core
 	  $(PIP_INSTALL) --upgrade --target $(DEEPSPEED) --no-deps --no-build-isolation deepspeed==0.20.4
 	touch $@
 
+TORCHFT := $(VENV)/torchft
+$(TORCHFT)/.installed: $(VENV)/.core
+	$(PIP_INSTALL) --upgrade --target $(TORCHFT) 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
+	$(PIP_INSTALL) --upgrade --target $(TORCHFT) --no-deps torchft==0.2.0
+	touch $@
+
 STEPS = PYTHONPATH=$(DEEPSPEED) DS_ACCELERATOR=cpu $(ON_TWO_RANKS) benchmarks/step.py --json $(RESULTS)/steps
-bench: cpp-tests $(VENV)/.test $(DEEPSPEED)/.installed
+bench: cpp-tests $(VENV)/.test $(DEEPSPEED)/.installed $(TORCHFT)/.installed
 	rm -rf $(RESULTS) && mkdir -p $(RESULTS)
 	@cmake --build $(BUILD) --target isoshard_kernel_benchmarks || { echo "make bench needs Google Benchmark (libbenchmark-dev)."; exit 1; }
 	$(BUILD)/benchmarks/isoshard_kernel_benchmarks --benchmark_repetitions=5 --benchmark_min_time=0.2 \
@@ -143,10 +149,11 @@ bench: cpp-tests $(VENV)/.test $(DEEPSPEED)/.installed
 	$(STEPS) --dtype bfloat16 --rounds 3 --workloads compute-bound \
 	  --contenders floor isoshard 'isoshard, its AdamW' FSDP2 'FSDP2, no reshard' DDP
 	$(STEPS) --rounds 5 --workloads distilgpt2 --contenders isoshard FSDP2 DDP
-	for name in optimizer reproducible switch_checks muon checkpoints pretrained ledger; do \
+	for name in optimizer reproducible switch_checks muon checkpoints pretrained ledger snapshots; do \
 	  $(ON_TWO_RANKS) benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
 	for name in memory scale launches between_hosts switch_on_hosts overlap trees switch_memory; do \
 	  "$(BIN)/python" benchmarks/$$name.py > $(RESULTS)/$$name || exit; done
+	PYTHONPATH=$(TORCHFT) "$(BIN)/python" benchmarks/recovery.py > $(RESULTS)/recovery
 	"$(BIN)/python" benchmarks/report.py $(RESULTS)
 
 lint: build $(VENV)/.lint $(VENV)/.test

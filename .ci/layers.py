@@ -12,7 +12,7 @@ LAYERS = {
     "kernels": "",
     "layout": "rows",
     "device": "adamw counts device_kernels error fingerprint precision",
-    "comm": "process_group settings traffic",
+    "comm": "attempt process_group settings traffic",
     "autograd": "",
     "step": "parameter_store reduction_tree unit_options",
     "unit": "",

@@ -19,6 +19,7 @@ DTYPES = ("float32", "bfloat16")
 PRINTED = (
     *("optimizer", "reproducible", "switch_checks", "muon", "checkpoints", "pretrained"),
     *("ledger", "scale", "launches", "between_hosts", "switch_on_hosts", "overlap", "trees", "switch_memory"),
+    *("snapshots", "recovery"),
 )
 
 Rows = list[dict[str, Any]]

@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 4 examples/train.py --checkpoint run --stop-after 50
 torchrun --nproc-per-node 3 examples/train.py --checkpoint run --resume
-torchrun --nproc-per-node 4 --max-restarts 3 examples/train.py --checkpoint run --resume
+torchrun --nproc-per-node 4 --max-restarts 3 -m isoshard run examples/train.py --checkpoint run --resume
 """
 
 import argparse

@@ -42,6 +42,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     error = commands.choices[arguments.command].error
     if "script" in arguments and not arguments.is_module and not arguments.script.is_file():
         error(f"there is no script {arguments.script}")
+    if (
+        "script" in arguments
+        and not arguments.snapshots
+        and (arguments.snapshots, arguments.snapshot_every) != (None,) * 2
+    ):
+        error("--snapshots needs a folder, and --snapshot-every needs --snapshots")
     is_plain_run = arguments.command == "run" and not arguments.reproducible
     if is_plain_run and (arguments.seed, arguments.fan_in, arguments.micro_batches, arguments.allow) != (
         None,
@@ -93,6 +99,7 @@ def _add_run(commands: Any) -> None:
             "micro-batches. If something else would change them, it stops at the first step and names the fix.",
             "torchrun --nproc-per-node 4 -m isoshard run train.py --lr 3e-4",
             "torchrun --nproc-per-node 4 -m isoshard run --reproducible train.py",
+            "torchrun --max-restarts 5 -m isoshard run --reproducible --snapshots /dev/shm train.py",
         ),
     )
     _add_script(command, "give the same weights on any number of ranks")
@@ -135,6 +142,10 @@ def _add_script(command: argparse.ArgumentParser, switch_help: str) -> None:
     names = "; ".join(f"{name}: {meaning.rstrip('.')}" for name, meaning in ALLOWANCES.items()).replace("%", "%%")
     allow_help = f"for a reproducible run: lift one error, once check has shown that it is safe. Repeatable. {names}"
     add("--allow", action="append", default=[], choices=ALLOWANCES, metavar="NAME", help=allow_help)
+    folder_help = "keep the run's state in this folder of each host's own, and on another host, to restart from"
+    add("--snapshots", metavar="FOLDER", help=folder_help)
+    every_help = "take a snapshot every N steps (default: as often as costs 1%% of the time)"
+    add("--snapshot-every", type=_count, metavar="N", help=every_help)
     add("-m", action="store_true", dest="is_module", help="the script is a module, as for python -m")
     add("script", type=Path, help="the training script")
     add("arguments", nargs=argparse.REMAINDER, help="passed on to the script")

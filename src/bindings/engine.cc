@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "bindings.h"
+#include "isoshard/attempt.h"
 #include "isoshard/device_kernels.h"
 #include "isoshard/fingerprint.h"
 #include "isoshard/rows.h"
@@ -87,6 +88,7 @@ void bind_engine(py::module_& module) {
       .def_readonly("bytes", &KernelTrial::bytes)
       .def(
           "run", [](const KernelTrial& trial) { return trial.run(); }, WithoutGil());
+  module.def("name_of_this_attempt", &name_of_this_attempt, WithoutGil());
   module.def("kernel_trials", &kernel_trials);
   module.def("why_no_kernels", &why_no_kernels, WithoutGil());
   module.def("count_launches", &count_launches);

@@ -9,14 +9,13 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
-#include <random>
 #include <string>
-#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "isoshard/attempt.h"
 #include "isoshard/error.h"
 
 namespace isoshard {
@@ -120,7 +119,6 @@ std::optional<Launch> launch_from_environment() {
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Gloo = c10d::ProcessGroupGloo;
 
-constexpr std::chrono::milliseconds kPollInterval(20);
 
 std::shared_ptr<c10d::ProcessGroup> shared(const Group& group) { return {std::make_shared<Group>(group), group.get()}; }
 
@@ -141,32 +139,6 @@ Group make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, in
   if (!device.is_cpu()) group->setBackend(device.type(), c10d::ProcessGroup::BackendType::GLOO, gloo);
   group->setDefaultBackend(c10d::ProcessGroup::BackendType::GLOO);
   return group;
-}
-
-std::string random_name() {
-  std::random_device source;
-  return c10::str("isoshard/", source(), "-", source());
-}
-
-// torchrun keeps its store across restarts, and each of its agents counts them differently. So rank 0 draws a name, and
-// confirms it to each rank under a name that that rank has drawn. No earlier attempt can have left such an answer.
-c10::intrusive_ptr<c10d::Store> keys_of_this_attempt(const c10::intrusive_ptr<c10d::Store>& store,
-                                                     const Launch& launch) {
-  const std::string latest = "isoshard/attempt";
-  const std::string own = random_name();
-  if (launch.rank == 0) {
-    store->set(latest, own);
-    for (int peer = 1; peer < launch.ranks; ++peer) store->set(store->get_to_str(c10::str(own, "/asks/", peer)), own);
-    return c10::make_intrusive<c10d::PrefixStore>(own, store);
-  }
-  const auto deadline = std::chrono::steady_clock::now() + store->getTimeout();
-  for (std::string asked; !store->check({own}); std::this_thread::sleep_for(kPollInterval)) {
-    if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("rank 0 did not answer");
-    if (const std::string name = store->get_to_str(latest); name != std::exchange(asked, name)) {
-      store->set(c10::str(name, "/asks/", launch.rank), own);
-    }
-  }
-  return c10::make_intrusive<c10d::PrefixStore>(store->get_to_str(own), store);
 }
 
 // Ranks may make the same subgroup several times, and each counts them alike.
@@ -206,7 +178,9 @@ ProcessGroups groups_from_environment(c10::Device device, const Settings& settin
                                         .waitWorkers = false,
                                         .timeout = settings.timeout.value_or(kDefaultTimeout),
                                         .multiTenant = true};
-    const auto store = keys_of_this_attempt(c10::make_intrusive<c10d::TCPStore>(launch->address, options), *launch);
+    const auto lasting = c10::make_intrusive<c10d::TCPStore>(launch->address, options);
+    const std::string attempt = name_of_this_attempt(*lasting, launch->rank, launch->ranks);
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(attempt, lasting);
     const Group group = make_gloo_group(store, launch->rank, launch->ranks, launch->is_on_one_host, device, settings);
     return with_gloo_subgroups(group, launch->is_on_one_host, device, settings);
   } catch (const std::exception& error) {

@@ -28,9 +28,10 @@ def output_of():
 
 @pytest.fixture
 def train(output_of, tmp_path):
-    def run(ranks, on_isoshard, resume_from=None, switch=(), **options):
+    def run(ranks, on_isoshard, resume_from=None, switch=(), name=None, **options):
         """Returns the losses and norms of every rank, and the run's folder."""
-        (folder := tmp_path / str(next(_numbers))).mkdir()
+        shutil.rmtree(folder := tmp_path / (name or str(next(_numbers))), ignore_errors=True)
+        folder.mkdir()
         (folder / "options.json").write_text(json.dumps(options | {"is_switched": bool(switch)}))
         if resume_from is not None:
             shutil.copytree(resume_from / "checkpoint/step-2", folder / "checkpoint/step-2")
@@ -140,6 +141,18 @@ def test_the_switch_gives_one_hash_on_any_ranks_and_across_a_resume(train, own_l
     assert len({weights for _, weights in expected}) == 4 and all(hashes_in(each) == expected for each, _ in runs)
     resumed, _ = train(2, True, runs[2][1], switch=["--reproducible"], saves=True, **own_loader)
     assert hashes_in(resumed) == {(step, weights) for step, weights in expected if step > 2}
+
+
+@pytest.mark.slow
+def test_a_job_that_saves_nothing_goes_on_from_its_snapshots_on_other_ranks(train, own_loader, tmp_path):
+    switch = ["--reproducible", "--micro-batches=4"]
+    expected = hashes_in(train(1, True, switch=switch, **own_loader)[0])
+    switch += [f"--snapshots={tmp_path / 'snapshots'}", "--snapshot-every=1"]
+    with pytest.raises(AssertionError, match="a fault in step 3"):
+        train(3, True, switch=switch, name="job", fails_in=3, **own_loader)
+    resumed, _ = train(2, True, switch=switch, name="job", **own_loader)
+    assert hashes_in(resumed) == {(step, weights) for step, weights in expected if step > 2}
+    assert list((tmp_path / "snapshots").iterdir()) == []
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pickle
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
@@ -31,6 +32,10 @@ def send(staging: Location, rank: int, receipt: Receipt | str) -> None:
     write_whole(staging / f"receipt-{rank}", pickle.dumps(receipt))
 
 
+def decode(content: bytes) -> Any:
+    return load_index(content, also=(Receipt, Label, PieceChecksums))
+
+
 def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> list[Receipt]:
     """Those of rank 1 and later."""
     receipts: dict[int, Receipt] = {}
@@ -39,7 +44,7 @@ def collect(staging: Location, ranks: int, is_abandoned: threading.Event) -> lis
         names = set(names_in(staging))
         arrived = [rank for rank in awaited if f"receipt-{rank}" in names]
         for rank, content in zip(arrived, read_all(staging, [f"receipt-{rank}" for rank in arrived]), strict=True):
-            receipts[rank] = load_index(content, also=(Receipt, Label, PieceChecksums))
+            receipts[rank] = decode(content)
             if isinstance(receipts[rank], str):
                 raise RuntimeError(receipts[rank])
             last_heard = time.monotonic()

@@ -11,18 +11,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from .._wrap.runtime.ranks import Ranks
-from . import names, optimizers
+from . import names, optimizers, snapshots
+from .contents import whole_job
 from .loading import load_on
 from .runs import Run, name_of
 from .saving import BackgroundSave, Save
 from .signals import Preemption, doing
 from .storage.locations import Remote, locate
 from .storage.manifest import Damaged
-from .writing import Snapshots
+from .writing import HostCopies
 
 
 class Checkpoints:
@@ -31,7 +31,8 @@ class Checkpoints:
     Every rank of the job makes one, and calls its methods together. Call `save` after every step: it saves each
     `every`-th, and also the first after one of `signals`. It then ends the job with `SystemExit`.
 
-    It removes and replaces only the steps of its own run. `load_latest` continues the run that it finds.
+    It removes and replaces only the steps of its own run. `load_latest` continues the run that it finds. Under
+    `isoshard run --snapshots`, `save` also takes the snapshots, and `load_latest` resumes from them.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class Checkpoints:
         self._folder = location if isinstance(location, Remote) else location.absolute()
         self._keep, self._every = keep, every
         self._preemption = Preemption(signals)
-        self._snapshots = Snapshots()
+        self._copies = HostCopies()
         self._pending: BackgroundSave | None = None
         self._run = Run(self._folder)
+        self._keeper: snapshots.Keeper | None = None
         self.step: int | None = None
         """The step that was last saved or loaded."""
 
@@ -72,7 +74,7 @@ class Checkpoints:
         """
         step, modules, listed = operator.index(step), names.modules_in(model), optimizers.listed(optimizer)
         with doing("a save"):
-            ranks = _whole_job(modules, "a save")
+            ranks = whole_job(modules, "a save")
             is_due, number = self._agree(ranks, step, force or step % self._every == 0)
             if is_due or number is not None:
                 self._wait()
@@ -81,6 +83,8 @@ class Checkpoints:
                 ranks.first(lambda: self._run.claim(step, may_be_behind=self.step is None or step < self.step))
                 save = Save(self._folder / name_of(step), ranks, modules, listed, extra, self._run.name)
                 self._carry_out(save, ranks, step, background and number is None)
+            if self._keeper is not None and number is None:
+                self._keeper.after_step(step, modules, listed, lambda: ({"run": self._run.name}, extra))
         if number is not None:
             if ranks.rank == 0:
                 print(f"isoshard: saved step {step} on {signal.Signals(number).name}. Exiting.", file=sys.stderr)
@@ -105,8 +109,29 @@ class Checkpoints:
         """
         modules, listed = names.modules_in(model), optimizers.listed(optimizer)
         self.wait()
-        ranks = _whole_job(modules, "a load")
+        ranks = whole_job(modules, "a load")
         steps = ranks.first(self._run.steps_to_resume_from)
+        # Only the first load resumes. A later one goes back to a checkpoint.
+        keeper = None if self._keeper else snapshots.begin(str(self._folder), is_trainers=False)
+        if keeper is None:
+            return self._load_newest(ranks, steps, modules, listed, weights_only)
+        self._keeper, found = keeper, keeper.found
+        if found is None or any(step > found.step for step in steps):
+            extra = self._load_newest(ranks, steps, modules, listed, weights_only)
+            keeper.start_at(self.step)
+        else:
+            extra = keeper.load(modules, listed, weights_only)
+            self.step, self._run.name = found.step, found.place["run"]
+        return extra
+
+    def _load_newest(
+        self,
+        ranks: Ranks,
+        steps: list[int],
+        modules: list[nn.Module],
+        listed: list[torch.optim.Optimizer],
+        weights_only: bool,
+    ) -> Any:
         for step, earlier in itertools.zip_longest(steps, steps[1:]):
             try:
                 extra = load_on(ranks, self._folder / name_of(step), modules, listed, weights_only)
@@ -156,7 +181,7 @@ class Checkpoints:
         if background:
             try:
                 with save.explaining():
-                    save.begin(self._snapshots)
+                    save.begin(self._copies)
             except BaseException:
                 save.discard()
                 raise
@@ -165,9 +190,3 @@ class Checkpoints:
             save.carry_out()
             ranks.first(rotate)
         self.step = step
-
-
-def _whole_job(modules: list[nn.Module], purpose: str) -> Ranks:
-    """A pipeline's stages must keep and resume the same steps."""
-    ranks = Ranks.holding(nn.ModuleList(modules), purpose)
-    return ranks if ranks.are_whole_job else Ranks(dist.group.WORLD)

@@ -80,7 +80,7 @@ def _identity_of(tensor: Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-class Snapshots:
+class HostCopies:
     """Host memory for copies of the pieces. It is used again, since getting it takes longer than the copy."""
 
     def __init__(self) -> None:

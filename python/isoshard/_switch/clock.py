@@ -84,7 +84,9 @@ class Evaluation:
 
 class Clock:
     def __init__(self, run: Run, allow: Iterable[str]) -> None:
-        self.after_step: list[Callable[[Optimizer, int], None]] = []  # Each gets the step's number of micro-batches.
+        # These listeners get the step's number of micro-batches.
+        self.after_step: list[Callable[[Optimizer, int], None]] = []
+        self.before_update: list[Callable[[int], None]] = []
         self.restart(run, allow)
 
     def restart(self, run: Run, allow: Iterable[str]) -> None:
@@ -378,6 +380,8 @@ class Clock:
         self.findings.require_none(self.run.ranks)
         if is_update:
             self._require_size(step.count)
+            for listener in self.before_update:
+                listener(step.count)
             self.buffers.add_up(count_of_k)
             step.is_checked = True
 

@@ -598,6 +598,11 @@ def forget_meshes() -> None:
     getattr(_redistribute, "clear_redistribute_planner_cache", bool)()
 
 
+def source_of(work: Any) -> int:
+    """The rank from which a `recv_anysource` has received."""
+    return int(work._source_rank())
+
+
 def job_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

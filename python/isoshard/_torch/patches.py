@@ -59,7 +59,8 @@ _FOR_A_LEDGER = {
     "distributed.destroy_process_group": "Writes the last step",
 }
 _FOR_REPLACING = {
-    "*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard in the place of FSDP2"
+    "*.fully_shard *.replicate *.register_fsdp_forward_method *.share_comm_ctx": "Puts isoshard in the place of FSDP2",
+    "distributed_c10d.rendezvous": "Keeps a restarted job from dialling the ranks that died",
 }
 _UNDER_THE_SWITCH = {
     "FullyShardedDataParallel.__init__": "Refuses FSDP1",
@@ -106,6 +107,7 @@ _OF_TRANSFORMERS = {
     "Trainer.create_accelerator_and_postprocess Trainer._inner_training_loop": (
         "Sizes the step, and has the trainer's own methods deal, mark and count micro-batches as one rank would"
     ),
+    "Trainer.train": "Resumes from a snapshot",
     "Trainer.evaluation_loop": "Evaluates each batch as one rank would",
     "Trainer._issue_warnings_after_load": "Refuses a resume that leaves trained weights out",
     "GenerationMixin.generate": "Notices generation inside a micro-batch",

@@ -16,7 +16,7 @@
 
 namespace isoshard::tcp {
 
-Transfers::Transfers(std::map<int, Descriptor> sockets, const Settings& settings)
+Transfers::Transfers(std::map<int, Descriptor>&& sockets, const Settings& settings)
     : timeout_(settings.timeout.value_or(kDefaultTimeout)),
       check_interrupt_(settings.check_interrupt),
       events_(checked(::epoll_create1(EPOLL_CLOEXEC), "watch its sockets")),

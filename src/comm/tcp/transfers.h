@@ -33,7 +33,7 @@ struct Message {
 
 class Transfers : public std::enable_shared_from_this<Transfers> {
  public:
-  Transfers(std::map<int, Descriptor> sockets, const Settings& settings);
+  Transfers(std::map<int, Descriptor>&& sockets, const Settings& settings);
   Transfers(const Transfers&) = delete;
   Transfers& operator=(const Transfers&) = delete;
   ~Transfers();

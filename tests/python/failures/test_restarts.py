@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from hosts import free_port
 from places import ROOT
 from scripts import output_of
@@ -21,6 +23,7 @@ def children_of(process):
     return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
+@pytest.mark.slow
 def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed_one(tmp_path):
     port, undisturbed = free_port(), output_of(*TRAIN)
     log, checkpoint, chance = tmp_path / "log", tmp_path / "checkpoint", random.Random(0)
@@ -32,7 +35,16 @@ def test_a_job_that_restarts_on_fewer_ranks_ends_with_the_hash_of_an_undisturbed
         settings = f"is_host={is_host},last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=4"
         torchrun += ["--local-addr=127.0.0.1", f"--rdzv-conf={settings}"]
         with log.open("a") as output:
-            command = [*torchrun, *TRAIN, f"--checkpoint={checkpoint}", "--resume", "--save-every=2"]
+            command = [
+                *torchrun,
+                "-m",
+                "isoshard",
+                "run",
+                *TRAIN,
+                f"--checkpoint={checkpoint}",
+                "--resume",
+                "--save-every=2",
+            ]
             return subprocess.Popen(command, env=environment, stdout=output, stderr=output)
 
     def await_a_save_by_three_ranks(restarts):

@@ -36,7 +36,9 @@ def must_run(habits, ranks):
         return habits.seeding != "by rank after wrapping"
     if habits.extra == "second loss" or habits.draws not in ("none", "dropout", "gradients") or is_apart:
         return False
-    if habits.data in ("distributed early", "distributed ahead") and habits.draws == "gradients":
+    # A teacher's dropout comes before the forward that has a graph, as a draw for the input does.
+    draws_outside = habits.draws == "gradients" or (habits.draws, habits.models) == ("dropout", "teacher")
+    if habits.data in ("distributed early", "distributed ahead") and draws_outside:
         return False
     return is_dealt or habits.data in ("indexed", "own shuffle") or (habits.data == "global shuffle" and not is_lone)
 

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import itertools
-import random
 import time
 
 import numpy as np
@@ -11,15 +10,10 @@ import pytest
 
 from cluster import Cluster
 from isoshard._torch.patches import TESTED
-from trainer_habits import RANDOM, REFUSED, SAVED_STEP, SCRIPTS, run
+from trainer_habits import RANDOM, REFUSED, SAVED_STEP, SCRIPTS, drawn, run
 
 pytestmark = [pytest.mark.reproducible, pytest.mark.devices("cpu")]
 
-# The trainers themselves cannot combine these.
-CLASHES = [
-    *({"stream", other} for other in ("by length", "rebalanced", "in order", "short epochs", "metrics", "overfitting")),
-    *({"rebalanced", other} for other in ("accelerate's options", "own loader")),
-]
 # They themselves resume these in another way than they would have gone on.
 NO_RESUME = {"short epochs", "best model", "early stopping", "late evaluation"}
 
@@ -62,17 +56,6 @@ def hold_to_contract(cluster, plain, name, habits, count, rank_counts, folder):
             assert as_bytes(result)[0] == as_bytes(reference)[0], "the resumed weights differ"
             later = [[each for each in seen if each[0] > SAVED_STEP] for _, seen in (result, reference)]
             assert later[0] == later[1]
-
-
-def drawn(name, seed):
-    generator = random.Random(f"{name} {seed}")
-    habits = []
-    for habit in generator.sample([habit for habit in SCRIPTS[name][1] if habit not in REFUSED], 5):
-        habits += [habit] * (not any(clash <= {habit, *habits} for clash in CLASHES))
-    if name == "Accelerate":
-        return habits, *generator.choice([(4, [2, 4]), (6, [2, 3]), (3, [1, 3])])
-    count = generator.choice([3, 4, 5, 8])  # Two ranks that replicate get a branch each of the last.
-    return habits, count, [2, 3] if count == 8 else generator.sample([2, 3, 4], 2)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

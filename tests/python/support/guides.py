@@ -22,6 +22,9 @@ def follow(name, folder, environment, *, installs):
         if language == "python":
             script = folder / re.match(r"# (\w+\.py)\n", block)[1]
             script.write_text(block)
+        elif language == "bash":
+            (file := folder / re.match(r"# (\w+\.sh)\n", block)[1]).write_text(block)
+            subprocess.run(["bash", "-n", file], check=True)
         elif language == "diff":
             old, new = ("".join(re.findall(rf"^[{sign}](.*\n)", block, re.MULTILINE)) for sign in "-+")
             assert script.read_text().count(old) == 1, old

@@ -7,6 +7,7 @@ import copy
 import itertools
 import logging
 import os
+import random
 import warnings
 
 import numpy as np
@@ -136,6 +137,13 @@ REFUSED = {
     "a hasty schedule": "between two micro-batches",
     "steps across epochs": "goes on after the end of an epoch",
 }
+# The trainers themselves cannot combine these.
+CLASHES = [
+    *({"stream", other} for other in ("by length", "rebalanced", "in order", "short epochs", "metrics", "overfitting")),
+    *({"rebalanced", other} for other in ("accelerate's options", "own loader")),
+    {"plateau", "warm-up"},
+    {"sharded", "the longer"},  # Some micro-batches would run a unit twice, which isoshard refuses.
+]
 # With any of these, the switch may draw other numbers than the plain script, or round in other places.
 RANDOM = {"dropout", "own generator", "noisy embeddings", "bf16", "by length", "an unseeded sampler", "own loader"}
 RANDOM |= {"shuffled", "weighted", "augmenting", "own sampler", "batch norm"}
@@ -204,6 +212,15 @@ def arguments_of(table, habits):
     return {name: value for habit in habits for name, value in table.get(habit, {}).items()}
 
 
+def remember(callback, weight):
+    """The habit "remembering", which no trainer's own checkpoint can resume."""
+    callback.count = getattr(callback, "count", 0) + 1
+    with torch.no_grad():
+        averages = vars(callback).setdefault("averages", {"weight": torch.zeros_like(weight)})
+        averages["weight"].lerp_(weight, 0.5)
+        weight.add_(averages["weight"], alpha=0.01 * callback.count)
+
+
 def with_trainer(habits, accumulation, folder, resume):
     import transformers
 
@@ -235,7 +252,12 @@ def with_trainer(habits, accumulation, folder, resume):
     class Watching(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             seen.append((state.global_step, state.epoch, state.num_input_tokens_seen))
+            if "remembering" in habits:
+                remember(self, kwargs["model"].lm_head.weight)
             control.should_epoch_stop = "short epochs" in habits and state.epoch % 1 > 0.8
+
+        def on_epoch_begin(self, *_, optimizer, **kwargs):
+            optimizer.param_groups[0]["weight_decay"] += 0.01 * ("remembering" in habits)
 
         def on_evaluate(self, args, state, control, metrics, **kwargs):
             seen.append((state.global_step, metrics["eval_loss"], metrics.get("eval_sum")))
@@ -360,6 +382,15 @@ def with_lightning(habits, accumulation, folder, resume):
     class Watching(pl.Callback):
         monitor = "validation"
 
+        def on_before_optimizer_step(self, _, module, optimizer):
+            if "remembering" in habits:
+                remember(self, module.network.layers[-1].weight)
+
+        def on_train_epoch_start(self, trainer, module):
+            if "remembering" in habits:
+                trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
+                module.network.layers[2].p += 0.1
+
         def on_validation_end(self, trainer, _):
             if not trainer.sanity_checking:
                 metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
@@ -459,6 +490,17 @@ def with_accelerate(habits, accumulation, folder, resume):
 
 SCRIPTS = {"Trainer": (with_trainer, TRAINER), "Lightning": (with_lightning, LIGHTNING)}
 SCRIPTS |= {"Accelerate": (with_accelerate, ACCELERATE)}
+
+
+def drawn(name, seed):
+    generator = random.Random(f"{name} {seed}")
+    habits = []
+    for habit in generator.sample([habit for habit in SCRIPTS[name][1] if habit not in REFUSED], 5):
+        habits += [habit] * (not any(clash <= {habit, *habits} for clash in CLASHES))
+    if name == "Accelerate":
+        return habits, *generator.choice([(4, [2, 4]), (6, [2, 3]), (3, [1, 3])])
+    count = generator.choice([3, 4, 5, 8])  # Two ranks that replicate get a branch each of the last.
+    return habits, count, [2, 3] if count == 8 else generator.sample([2, 3, 4], 2)
 
 
 def run(name, habits, accumulation, folder, resume=None, switch=None):

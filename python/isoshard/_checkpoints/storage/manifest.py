@@ -122,6 +122,23 @@ def require_size(file: Location, found: int | None, expected: int) -> None:
         raise Damaged.because(file, f"is truncated: it has {found} of {expected} bytes")
 
 
+def require_intact(file: Path, expected: Checksum | PieceChecksums) -> None:
+    """Reads all of the file."""
+    if isinstance(expected, Checksum):
+        return require_same(file, Checksum.of(file), expected)
+    require_size(file, file.stat().st_size, expected.size)
+    ends = [*(offset for offset, _, _ in expected.pieces[1:]), expected.size]
+    with file.open("rb") as stream:
+        for (offset, checksum, start), end in zip(expected.pieces, ends, strict=False):
+            crc = 0
+            for at in range(offset, end, 1 << 20):
+                crc = zlib.crc32(stream.read(min(1 << 20, end - at)), crc)
+            if piece_checksum(crc, start) != checksum:
+                raise Damaged.altered(file)
+        if stream.read(1):
+            raise Damaged.altered(file)
+
+
 def require_same(file: Location, found: Checksum, expected: Checksum | PieceChecksums) -> None:
     require_size(file, found.size, expected.size)
     if found != expected:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
+from ..._checkpoints import snapshots
 from ..._torch.internals import version_of
 from ..._torch.patching import around, on_instance, replace, require_called, wrapping
 from ..._wrap.api.modules import register_fsdp_forward_method
@@ -20,6 +21,7 @@ from ..findings import Finding
 from . import lightning_validation
 from .lightning_data import Fit, place_of
 from .lightning_logs import Logs
+from .lightning_snapshots import FitSnapshots
 from .lightning_validation import is_overridden
 from .replicas import replicate_if_unwrapped
 
@@ -89,6 +91,9 @@ def _follow_fits(clock: Clock, fits: Any, logs: Logs, trainer_class: Any, fit_lo
             _require_all_ranks(trainer)
             logs.unjoined.clear()
             fits[trainer] = Fit(clock, trainer, ckpt_path, options.get("weights_only"), fits.get(trainer))
+            if snapshots.current_job() is not None:
+                with FitSnapshots(clock, trainer, fits[trainer], logs).following():
+                    return run(trainer, model, ckpt_path, **options)
         return run(trainer, model, ckpt_path, **options)
 
     # Until the loop runs, the script sees its own accumulation, from which it may compute a learning rate.

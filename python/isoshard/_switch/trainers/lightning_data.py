@@ -37,7 +37,8 @@ class Fit:
 
     def __init__(self, clock: Clock, trainer: Any, path: Any, weights_only: bool | None, last: "Fit | None") -> None:
         self._clock, self._trainer = clock, weakref.proxy(trainer)
-        self._path, self._weights_only = path, weights_only
+        self.path, self._weights_only = path, weights_only
+        self.from_snapshot: dict[str, Any] = {}  # What `saved` gave.
         self._accumulation: int = trainer.accumulate_grad_batches
         self._size: step_size.StepSize | None = None
         # Lightning counts an epoch as done when `max_steps` ends it early.
@@ -50,7 +51,8 @@ class Fit:
         """None if the script steps its optimizers itself."""
         trainer = self._trainer
         if self._size is None and trainer.lightning_module.automatic_optimization:
-            self._size = self._size_from(trainer._checkpoint_connector._loaded_checkpoint or self._read_early())
+            loaded = self.from_snapshot or trainer._checkpoint_connector._loaded_checkpoint
+            self._size = self._size_from(loaded or self._read_early())
             has_schedule = any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks)
             if has_schedule and self._size.micro_batches > 1:
                 raise RuntimeError(
@@ -147,8 +149,8 @@ class Fit:
 
     def _read_early(self) -> dict[str, Any]:
         """A sharded model is loaded after `configure_optimizers`, which may already ask for the number of steps."""
-        path = Path(self._path or "")
-        file = path / "meta.pt" if self._path and path.is_dir() else path
+        path = Path(self.path or "")
+        file = path / "meta.pt" if self.path and path.is_dir() else path
         try:
             return dict(torch.load(file, "cpu", weights_only=self._weights_only, mmap=True)) if file.is_file() else {}
         except pickle.UnpicklingError:  # It has the script's own classes. If M is another, `resume` will say so.

@@ -69,6 +69,22 @@ class Logs:
             before.values.extend(values)
             _add(metric, before.total, before.samples, sorted(before.values, key=lambda each: each.place))
 
+    def saved(self, results: Any) -> list[Any]:
+        """The epoch's sums so far, of the values that have been joined."""
+        return [
+            (key, metric.meta, metric.value.item(), int(getattr(metric, "cumulated_batch_size", 0)))
+            for key, metric in results.items()
+            if metric.is_tensor and not metric.has_reset and metric.meta.sync.fn is metric.meta.sync.no_op
+        ]
+
+    def restore(self, results: Any, saved: list[Any], device: torch.device) -> None:
+        for key, meta, total, count in saved:
+            results[key] = metric = self._metric_class(meta, True).to(device)
+            metric.forward(metric.value.new_zeros(()), 1)
+            metric.value = metric.value.new_tensor(total, dtype=torch.float64)
+            if meta.is_mean_reduction:
+                metric.cumulated_batch_size = metric.cumulated_batch_size.new_tensor(count)
+
     def _log(self, log: Callable[..., None], *args: Any, **options: Any) -> None:
         if self._is_holding or self.is_alone:
             options = {name: value for name, value in options.items() if not name.startswith("sync_dist")}

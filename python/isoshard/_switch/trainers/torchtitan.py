@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from ..._checkpoints import snapshots
 from ..._torch.patching import around, on_instance, require_called, wrapping
 from ..._training.dealer import IN_TURN
 from .. import step_size
@@ -76,6 +77,34 @@ class _Training:
             yield from (_uncounted(read[turn.place]) if turn.is_filler else read[turn.place] for turn in turns)
 
 
+class _Snapshots:
+    """Its methods get the trainer's own as their first argument."""
+
+    def __init__(self, keeper: snapshots.Keeper, trainer: Any) -> None:
+        self._keeper, self._engine = keeper, trainer.engine
+        optim = trainer.engine.optim
+        self._state = list(trainer.engine.model_parts), list(optim.optimizers)
+        parts = {"engine": trainer.engine, "loader": trainer.dataloader, "rates": optim.lr_schedulers, "ema": optim.ema}
+        self._parts = {name: part for name, part in parts.items() if part is not None}
+
+    def load_checkpoint(self, load: Callable[[], bool]) -> bool:
+        if self._keeper.found is None:
+            is_loaded = load()
+            self._keeper.start_at(self._engine.num_completed_steps or None)
+            return is_loaded
+        for name, state in self._keeper.load(*self._state).items():
+            self._parts[name].load_state_dict(state)
+        return True
+
+    def between_steps(self, goes_on: Callable[[], bool]) -> bool:
+        def describe() -> tuple[dict[str, Any], Any]:
+            return {}, {name: part.state_dict() for name, part in self._parts.items()}
+
+        if is_going_on := goes_on():
+            self._keeper.after_step(self._engine.num_completed_steps, *self._state, describe)
+        return is_going_on
+
+
 def _uncounted(batch: Any) -> Any:
     """A filler's tokens are no part of the loss's divisor."""
     filler = copy.copy(batch)
@@ -113,6 +142,10 @@ def adapt(clock: Clock, module: Any) -> None:
                 "reproducible mode, set training.disable_cuda_graphs, and leave sdc_replayer unset."
             )
         with ExitStack() as undoing:
+            if (keeper := snapshots.begin(trainer.config.dump_folder)) is not None:
+                kept = _Snapshots(undoing.enter_context(keeper), trainer)
+                undoing.enter_context(on_instance(engine, "load_checkpoint", kept.load_checkpoint))
+                undoing.enter_context(on_instance(trainer, "should_continue_training", kept.between_steps))
             training = _Training(clock, trainer, undoing)
             undoing.enter_context(on_instance(engine, "load_checkpoint", training.load_checkpoint))
             undoing.enter_context(on_instance(engine, "_non_pp_forward_backward_microbatch", training.micro_batch))

@@ -27,7 +27,7 @@ from ..._wrap.runtime.model import named_units
 from .. import dealing, scaling, step_size
 from ..clock import Clock
 from ..findings import Finding
-from . import accelerate, gathering, hooks, trl
+from . import accelerate, gathering, hooks, transformers_snapshots, trl
 
 # In the trainer's state, beside its callbacks'.
 KEY, VERSION = "isoshard_step", 1
@@ -165,6 +165,8 @@ class _Training:
 
 
 def adapt(clock: Clock, module: Any) -> None:
+    keepers = transformers_snapshots.adapt(module)
+
     @around(module.Trainer, "create_accelerator_and_postprocess")
     def _(create: Callable[[Any], None], trainer: Any) -> None:
         create(trainer)
@@ -179,6 +181,8 @@ def adapt(clock: Clock, module: Any) -> None:
         trl.require_supported(trainer, ranks := gathering.place()[1])
         folder = inspect.signature(loop).bind(trainer, *args, **kwargs).arguments.get("resume_from_checkpoint")
         state = module.TrainerState.load_from_json(Path(folder, module.TRAINER_STATE_NAME)) if folder else None
+        kept = keepers.get(trainer)
+        state = kept.state if kept is not None and kept.state is not None else state
         saved = state and state.stateful_callbacks.get(KEY)
         if saved and saved["version"] != VERSION:
             raise RuntimeError(f"isoshard: the checkpoint's '{KEY}' has version {saved['version']}. Upgrade isoshard.")
@@ -200,6 +204,8 @@ def adapt(clock: Clock, module: Any) -> None:
                 settings.enter_context(on_instance(trainer.callback_handler, name, getattr(training, name)))
             for name, replacement in methods.items():
                 settings.enter_context(on_instance(trainer, name, replacement))
+            if kept is not None:
+                kept.follow(settings)
             return loop(trainer, *args, **kwargs)
 
     @around(module.Trainer, "evaluation_loop")

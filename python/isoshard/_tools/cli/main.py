@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from _isoshard_command import refuse
 from _isoshard_command.allowances import ALLOWANCES
 from _isoshard_command.arguments import parse
 
+from ..._checkpoints import snapshots
 from ..._torch.patches import PATCHES, TESTED
 from ..._wrap.runtime.reduction_tree import tree_from
 from ..check.comparing import check as check_script
@@ -163,8 +164,17 @@ def _run(arguments: argparse.Namespace) -> int:
     script = str(arguments.script) if arguments.is_module else arguments.script
     switch = {"seed": arguments.seed or 0, "fan_in": arguments.fan_in, "allow": arguments.allow}
     switch["micro_batches"] = arguments.micro_batches
+    keeping: AbstractContextManager[None] = nullcontext()
+    if arguments.snapshots is not None:
+        options = [arguments.reproducible, switch | {"allow": None}]
+        try:
+            job = snapshots.Job(arguments.snapshots, arguments.snapshot_every, script, arguments.arguments, options)
+        except RuntimeError as error:
+            return refuse(error, as_json=False)
+        keeping = snapshots.keeping(job)
     try:
-        run_script(script, arguments.arguments, switch if arguments.reproducible else None)
+        with keeping:
+            run_script(script, arguments.arguments, switch if arguments.reproducible else None)
     except RuntimeError as error:
         # Ranks tell each other of a failure as text.
         is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._checkpoints import snapshots
 from ..._switch.replacing import replace_fsdp2
 from ..._switch.reproducible import reproducible
 from ..._wrap.runtime import listeners
 from ..check import probe
+from . import restarts
 
 
 def run_script(script: Path | str, arguments: Sequence[str], switch: dict[str, Any] | None) -> None:
@@ -48,7 +50,7 @@ def _passed_on_to_children(switch: dict[str, Any] | None) -> Iterator[Path]:
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["ISOSHARD_RUN_PYTHON"] = sys.prefix + sys.version
-    os.environ["ISOSHARD_RUN"] = json.dumps([switch, sign])
+    os.environ["ISOSHARD_RUN"] = json.dumps([switch, sign, snapshots.current_job() is not None])
     try:
         yield Path(sign)
     finally:
@@ -57,7 +59,10 @@ def _passed_on_to_children(switch: dict[str, Any] | None) -> Iterator[Path]:
 
 def turn_on() -> None:
     """In the script's process, and in each child of the same Python that imports torch."""
-    switch, sign = json.loads(os.environ["ISOSHARD_RUN"])
+    switch, sign, has_snapshots = json.loads(os.environ["ISOSHARD_RUN"])
+    restarts.give_each_attempt_its_own_keys()
+    if has_snapshots and snapshots.current_job() is None:
+        snapshots.refuse_in_this_process()
     replace_fsdp2() if switch is None else reproducible(**switch)
     if "PoolWorker" in multiprocessing.current_process().name:  # From one seed, all would make the same samples.
         for seed_afresh in (random.seed, np.random.seed, torch.seed):

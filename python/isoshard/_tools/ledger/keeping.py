@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from ..._checkpoints import snapshots
 from .diverging import difference_in
 from .file import Reader, Record, Writer
 
@@ -42,8 +43,17 @@ class Appender:
         if self._earlier is not None and record.step in self._earlier:
             difference = difference_in(self._earlier[record.step], record, follows_agreement=False)
             self._writer.lock()
+            job = snapshots.current_job()
+            is_repeat = job is not None and any(keeper.has_recovered for keeper in job.keepers)
             if difference is None:
+                if is_repeat and record.step + 1 not in self._earlier:
+                    print(f"isoshard: the repeated steps have the bits in {self._path}.", file=sys.stderr, flush=True)
                 return
+            if is_repeat:
+                raise RuntimeError(
+                    f"the recovered run (B) has left {self._path} (A), so the script keeps some state that a snapshot "
+                    f"lacks. docs/snapshots.md lists what one holds.\n{difference.text()}"
+                )
             if not self._is_resumed:
                 raise self._of_another_run(difference.summary)
         self._earlier = None

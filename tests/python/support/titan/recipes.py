@@ -90,6 +90,8 @@ class Recorder(MetricsProcessor):
         self._path = Path(dump_folder) / f"metrics-{dist.get_rank()}.jsonl"
 
     def log(self, step, loss, largest_loss, norm, **more):
+        if step == options().get("fails_in"):
+            raise RuntimeError(f"a fault in step {step}")
         super().log(step, loss, largest_loss, norm, **more)
         is_ours = hasattr(self.model_parts[0], "_isoshard_unit")
         self._write(step=step, loss=loss, norm=norm, is_on_isoshard=is_ours)
