@@ -119,7 +119,6 @@ std::optional<Launch> launch_from_environment() {
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Gloo = c10d::ProcessGroupGloo;
 
-
 std::shared_ptr<c10d::ProcessGroup> shared(const Group& group) { return {std::make_shared<Group>(group), group.get()}; }
 
 auto network_device(bool is_on_one_host) {

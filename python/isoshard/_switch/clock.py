@@ -19,7 +19,7 @@ from .._training import dealer, seeds
 from .._training.fetching import is_beside_training
 from .._wrap.runtime.model import live_units, named_units
 from .._wrap.runtime.unit import Unit
-from . import agreement, unmarked
+from . import agreement, step_size, unmarked
 from .buffers import Buffers
 from .dealing import Turn
 from .evidence import Evidence
@@ -84,9 +84,7 @@ class Evaluation:
 
 class Clock:
     def __init__(self, run: Run, allow: Iterable[str]) -> None:
-        # These listeners get the step's number of micro-batches.
-        self.after_step: list[Callable[[Optimizer, int], None]] = []
-        self.before_update: list[Callable[[int], None]] = []
+        self.after_step: list[Callable[[Optimizer, int], None]] = []  # Each gets the step's number of micro-batches.
         self.restart(run, allow)
 
     def restart(self, run: Run, allow: Iterable[str]) -> None:
@@ -380,8 +378,8 @@ class Clock:
         self.findings.require_none(self.run.ranks)
         if is_update:
             self._require_size(step.count)
-            for listener in self.before_update:
-                listener(step.count)
+            if not self.run.is_in_a_trainer:
+                step_size.keep_for_own_loop(step.count, self.run.ranks)
             self.buffers.add_up(count_of_k)
             step.is_checked = True
 

@@ -1,13 +1,11 @@
 """Keeps the run's seed, step and tree in each optimizer's groups, where every kind of checkpoint takes them along."""
 
-import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
-from .._checkpoints import snapshots
 from .._torch.patching import around
 from .._wrap.runtime.model import live_units
 from .._wrap.runtime.reduction_tree import FanIn, declare, fan_in_of, tree_from
@@ -19,8 +17,6 @@ KEY, VERSION = "isoshard_run", 2
 
 
 def watch(clock: Clock) -> None:
-    clock.before_update.append(functools.partial(_keep_size_of_steps, clock))
-
     @around(Optimizer, "state_dict")
     def _(state_dict: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
         run = clock.run
@@ -48,22 +44,6 @@ def watch(clock: Clock) -> None:
             _follow_tree(clock.run, tuple(saved.get("fan_in", ())))  # In version 1, the default was the left fold.
             clock.run.saved_size = saved.get("size")
             clock.pass_seeds.resume(saved.get("passes", []), saved.get("places"))
-
-
-def _keep_size_of_steps(clock: Clock, count: int) -> None:
-    """No one chooses the ranks of a recovery, so a loop whose steps follow them must not become another run."""
-    job, ranks = snapshots.current_job(), clock.run.ranks
-    if job is None or not job.keepers or clock.run.is_in_a_trainer:
-        return
-    keeper = job.keepers[-1]
-    before, ranks_before = keeper.step_size or (count, ranks)
-    if ranks != ranks_before and count * ranks_before == before * ranks:
-        raise RuntimeError(
-            f"isoshard: this job's steps had {before} micro-batches on {ranks_before} ranks, and have {count} on the "
-            f"{ranks} that it has now. Loop over isoshard.micro_batches(model, {before}), or accumulate {before} "
-            "divided by the number of ranks."
-        )
-    keeper.step_size = max(before, count), ranks
 
 
 def _follow_tree(run: Run, saved: FanIn) -> None:

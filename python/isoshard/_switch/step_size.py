@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._checkpoints import snapshots
+
 
 @dataclass(frozen=True)
 class StepSize:
@@ -39,6 +41,29 @@ def choose(given: int | None, accumulation: int, ranks: int, saved: dict[str, An
             f"Pass --micro-batches {saved['micro_batches']} to go on with that run, or another number to change it."
         )
     return StepSize(accumulation * ranks, accumulation, ranks, "the accumulation times the ranks")
+
+
+def choose_for_trainer(given: int | None, accumulation: int, ranks: int, saved: dict[str, Any] | None) -> StepSize:
+    """As `choose`. Under --snapshots, a job keeps its first size even if it must start again on other ranks."""
+    if (keeper := snapshots.current_keeper()) is None:
+        return choose(given, accumulation, ranks, saved)
+    size = choose(given, accumulation, ranks, keeper.step_size or saved)
+    keeper.step_size = size.saved
+    return size
+
+
+def keep_for_own_loop(count: int, ranks: int) -> None:
+    """No one chooses the ranks of a recovery, so a loop whose steps follow them must not become another run."""
+    if (keeper := snapshots.current_keeper()) is None:
+        return
+    before = StepSize(**keeper.step_size) if keeper.step_size else StepSize(count, 0, ranks)
+    if ranks != before.ranks and count * before.ranks == before.micro_batches * ranks:
+        raise RuntimeError(
+            f"isoshard: this job's steps had {before.micro_batches} micro-batches on {before.ranks} ranks, and have "
+            f"{count} on the {ranks} that it has now. Loop over isoshard.micro_batches(model, {before.micro_batches}), "
+            "or accumulate that number divided by the ranks."
+        )
+    keeper.step_size = StepSize(max(before.micro_batches, count), 0, ranks).saved  # An epoch's last step may be short.
 
 
 def announce(micro_batches: int, origin: str) -> None:

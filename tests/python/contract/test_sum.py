@@ -1,5 +1,6 @@
 """SUM means SUM, in bf16 too, on our units and on stock FSDP2."""
 
+import os
 import warnings
 
 import pytest
@@ -52,6 +53,7 @@ def test_the_divide_factor_alone_is_right(factor, forced):
 @pytest.mark.ranks(2, transports=["c10d"])
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 def test_no_collective_does_arithmetic(strategy):
+    os.environ["GLOO_DEVICE_TRANSPORT"] = "TCP"  # Through the process group, and not the engine's own sockets.
     model = wrap(nested(), strategy, mean=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(torch.ones(ranks(), 4)).sum().backward()

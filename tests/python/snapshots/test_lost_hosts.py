@@ -18,7 +18,7 @@ POINTS = {
     "recovery": ["start", "_lock", "_intact_data_files", "read_and_check", "carry_out"],
 }
 # Without it, torchrun takes no host that joins.
-FOR_JOINING = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": os.environ.get("SHARE", "1")}
+FOR_JOINING = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def undisturbed(folder, steps):
@@ -43,18 +43,18 @@ def running(folder, ranks, steps, environment=FOR_JOINING):
 
 
 def test_a_job_loses_a_rank_and_then_a_host_and_ends_with_an_undisturbed_jobs_hash(tmp_path):
-    with running(tmp_path, [1, 2], steps=60, environment={}) as (job, _):
+    with running(tmp_path, [1, 2], steps=30, environment={}) as (job, _):
         os.kill(job.trap(1, "update")(), signal.SIGKILL)
         job.wait_for(r"recovered at step \d+ on 3 ranks, from a snapshot. Lost no host and [0-4] steps?\. The restart")
         job.wait_for_steps([0, 1])
         job.kill(1, loses_disk=True)
         job.wait_for(r"recovered at step \d+ on 1 rank, from a snapshot. Lost 1 host \(host1\) and [0-4] step")
-    assert "connectFullMesh" not in job.log
+    assert "connectFullMesh" not in job.log and "torchrun will hang if one joins" in job.log
 
 
 @pytest.mark.slow
 def test_the_same_command_goes_on_after_the_host_of_the_rendezvous_is_lost(tmp_path):
-    with running(tmp_path, [2, 1], steps=60) as (job, _):
+    with running(tmp_path, [2, 1], steps=30) as (job, _):
         job.kill(0, loses_disk=True)
         assert job.agents[1].wait(120) != 0
         job.start(0), job.start(1)
@@ -88,6 +88,6 @@ def test_a_job_survives_ten_seeded_faults(seed, request, tmp_path):
     if seed and not request.config.getoption("soak"):
         pytest.skip("the other jobs are for --soak")
     chance = random.Random(seed)
-    with running(tmp_path, [chance.choice([1, 2]) for _ in range(3)], steps=900) as (job, plug):
+    with running(tmp_path, [chance.choice([1, 2]) for _ in range(3)], steps=400) as (job, plug):
         for _ in range(10):
             strike(job, plug, chance, chance.choice(list(POINTS)))

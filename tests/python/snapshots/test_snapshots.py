@@ -1,5 +1,6 @@
 """Snapshots of a loop that uses `Checkpoints`: which are a job's own, and what it does when they are not whole."""
 
+import contextlib
 import functools
 import json
 import os
@@ -12,6 +13,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import isoshard
@@ -231,6 +233,18 @@ def test_a_ledger_checks_the_repeated_steps(start, tmp_path, drifts):
     assert not drifts or ("the recovered run (B) has left" in result and (tmp_path / "ledger").read_bytes() == before)
 
 
+def swallowing_a_loss(folder):
+    with contextlib.suppress(RuntimeError), snapshots.begin(str(folder)):
+        if rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+
+def test_a_script_that_catches_the_loss_of_a_rank_still_fails_so_that_it_is_restarted(cluster, tmp_path):
+    job = {"script": swallowing_a_loss, "options": {"folder": tmp_path}, "root": tmp_path, "hosts": "ab"}
+    assert "a rank was lost, and the job must restart" in cluster.run(attempt, 2, may_die=True, **job)[0].result
+
+
 def without_checkpoints(folder):
     switch_on()
     model = isoshard.replicate(nn.Linear(2, 2))
@@ -280,6 +294,7 @@ def test_by_default_snapshots_take_one_percent_of_the_time(start):
 
 
 def recovered_weights(folder):
+    switch_on()
     model = isoshard.fully_shard(nn.Linear(3, 4))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
     checkpoints = isoshard.Checkpoints("memory://run", every=1000, signals=())  # The fixture names this folder.

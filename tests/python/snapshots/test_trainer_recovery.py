@@ -39,7 +39,9 @@ def recovers_exactly(cluster, name, habits, count, folder, chance):
     assert not isinstance(result, str), result
     assert (updates, f"recovered at step {done} " in said) == (steps - done, done > 0), said
     assert [key for key in weights if weights[key].tobytes() != result[0][key].tobytes()] == []
-    assert [each for each in result[1] if each[0] > done + 1] == [each for each in seen if each[0] > done + 1]
+    # Trainer's totals come last, as step 0.
+    ours, theirs = ([each for each in run if not 0 < each[0] <= done] for run in (result[1], seen))
+    assert ours[-1:] == theirs[-1:] and [each for each in ours if each[0]] == [each for each in theirs if each[0]]
     assert files_in(root) == []
 
 
@@ -61,6 +63,7 @@ def test_a_trainer_with_drawn_options_recovers_on_other_hosts(cluster, name, is_
     [
         ("Trainer", ["remembering", "fsdp", "early stopping", "short epochs"]),
         ("Lightning", ["remembering", "training plateau", "validating often"]),
+        pytest.param("Lightning", ["weight averaging"], marks=pytest.mark.slow),
     ],
 )
 def test_what_callbacks_remember_is_recovered(cluster, name, habits, is_thorough, tmp_path):
@@ -77,6 +80,19 @@ def test_if_too_much_is_lost_a_trainer_takes_the_checkpoint_that_it_saved_last(c
 
     (weights, _), steps, _ = start("a", "undisturbed")
     start("abc", "out", fails_after=4)
-    result, updates, said = start("a", "out")
+    result, updates, said = start("b", "out")
     assert updates == steps - 3 and "at step 3 on 1 rank, from the script's checkpoint" in said
     assert all(weights[key].tobytes() == result[0][key].tobytes() for key in weights)
+
+
+@pytest.mark.parametrize("name", ["Trainer", "Lightning"])
+def test_a_job_that_starts_again_on_fewer_ranks_keeps_the_size_of_its_steps(cluster, name, tmp_path):
+    def start(hosts, output, **fault):
+        options = {"name": name, "habits": ["max steps"], "accumulation": 2, "folder": tmp_path / output, "switch": {}}
+        arguments = {"options": options, "root": tmp_path / "hosts", "hosts": hosts, "every": 4}
+        return cluster.run(attempt, len(hosts), script=run, **arguments, **fault)[0]
+
+    weights, _ = start("ab", "undisturbed").result
+    start("ab", "out", fails_after=1)
+    result, _, said = start("b", "out")
+    assert "from the start" in said and all(weights[key].tobytes() == result[0][key].tobytes() for key in weights)

@@ -43,8 +43,9 @@ def attempt(script, options, root, hosts, fails_after=None, every=1, arguments=(
             if not isinstance(error, Fault) and not str(error).startswith("isoshard: "):
                 raise
             result = None if isinstance(error, Fault) else str(error)
-            if job._channel is not None:  # This process goes on to other tests.
-                job._channel.finish()
+            if job._channel is not None and not job._channel._has_finished:  # This process goes on to other tests.
+                with contextlib.suppress(RuntimeError):
+                    job._channel.finish()
     return Attempt(result, len(updates), said.getvalue())
 
 

@@ -69,7 +69,7 @@ for step in range(checkpoints.load_latest(model, optimizer) or 0, steps):
     checkpoints.save(step + 1, model, optimizer, extra=step + 1)
     if dist.get_rank() == 0:
         say(f"step {step + 1} on {dist.get_world_size()}")
-    time.sleep(0.2 * (folder / "slow").exists())
+    time.sleep(0.4 * (folder / "slow").exists())
 whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values()]
 if dist.get_rank() == 0:
     say(f"hash {hashlib.sha256(b''.join(each.numpy().tobytes() for each in whole)).hexdigest()[:16]}")

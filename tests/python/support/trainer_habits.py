@@ -212,9 +212,19 @@ def arguments_of(table, habits):
     return {name: value for habit in habits for name, value in table.get(habit, {}).items()}
 
 
+class Memory:
+    def __init__(self):
+        self.total = 0.0
+        self.python, self.numpy, self.torch = random.Random(1), np.random.default_rng(1), torch.Generator()
+
+    def draw(self):
+        self.total += self.python.random() + self.numpy.random() + torch.rand((), generator=self.torch).item()
+        return self.total
+
+
 def remember(callback, weight):
     """The habit "remembering", which no trainer's own checkpoint can resume."""
-    callback.count = getattr(callback, "count", 0) + 1
+    callback.count = getattr(callback, "count", 0) + 0.1 * callback.memory.draw()
     with torch.no_grad():
         averages = vars(callback).setdefault("averages", {"weight": torch.zeros_like(weight)})
         averages["weight"].lerp_(weight, 0.5)
@@ -250,10 +260,18 @@ def with_trainer(habits, accumulation, folder, resume):
             return super().training_step(model, *args)
 
     class Watching(transformers.TrainerCallback):
+        def __init__(self):
+            self.memory = Memory()
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            if "remembering" in habits and "loss" in logs:  # Other ranks round it in another way.
+                seen.append((state.global_step, round(logs["loss"], 2)))
+
         def on_step_end(self, args, state, control, **kwargs):
             seen.append((state.global_step, state.epoch, state.num_input_tokens_seen))
             if "remembering" in habits:
                 remember(self, kwargs["model"].lm_head.weight)
+                args.max_grad_norm = 0.9 * (args.max_grad_norm or 1)
             control.should_epoch_stop = "short epochs" in habits and state.epoch % 1 > 0.8
 
         def on_epoch_begin(self, *_, optimizer, **kwargs):
@@ -270,6 +288,7 @@ def with_trainer(habits, accumulation, folder, resume):
     given = {"learning_rate": 0.05, "optim": "sgd", "max_grad_norm": 0, "num_train_epochs": 2, "save_steps": 1}
     given |= {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": accumulation, "use_cpu": True}
     given |= {"disable_tqdm": True, "dataloader_pin_memory": False} | arguments_of(TRAINER, habits)
+    given |= {"logging_steps": 4} if "remembering" in habits else {}
     given |= {} if dist.is_initialized() else {"fsdp": None, "fsdp_config": None}
     arguments, seen = transformers.TrainingArguments(folder, **given), []
     torch.manual_seed(0)
@@ -382,6 +401,13 @@ def with_lightning(habits, accumulation, folder, resume):
     class Watching(pl.Callback):
         monitor = "validation"
 
+        def __init__(self):
+            self.memory = Memory()
+
+        def on_train_epoch_end(self, trainer, _):
+            if "remembering" in habits:
+                seen.append((trainer.global_step, trainer.callback_metrics["training_epoch"].item()))
+
         def on_before_optimizer_step(self, _, module, optimizer):
             if "remembering" in habits:
                 remember(self, module.network.layers[-1].weight)
@@ -414,6 +440,8 @@ def with_lightning(habits, accumulation, folder, resume):
     when = {"save_on_train_epoch_end": "after the epoch" in habits} if any("after the" in h for h in habits) else when
     callbacks = [Watching(), pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)]
     callbacks += [pl.callbacks.EarlyStopping("validation", 0.1, 1, strict=False)] * ("early stopping" in habits)
+    if "weight averaging" in habits:
+        callbacks.append(pl.callbacks.StochasticWeightAveraging(0.1, 1, 1, device=None))
     strategy = pl.strategies.ModelParallelStrategy(ranks(), 1) if is_sharded else "ddp" if ranks() > 1 else "auto"
     given = {"max_epochs": 2, "strategy": strategy, "callbacks": callbacks}
     given |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

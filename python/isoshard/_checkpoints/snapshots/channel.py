@@ -12,6 +12,7 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,14 @@ def _numbers(count: int, value: int = 0) -> Tensor:
     return torch.full((count,), value, dtype=torch.int64, device="cpu")
 
 
+@contextlib.contextmanager
+def _explaining_a_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(f"isoshard: a rank was lost, and the job must restart. Gloo says: {error}") from None
+
+
 class Channel(Ranks):
     """`each` and `first` are for one thread at a time. Any thread may `read`."""
 
@@ -54,7 +63,13 @@ class Channel(Ranks):
         self._has_finished, self._is_closing = False, threading.Event()
         if store is not None and count > 1:
             patience = timedelta(seconds=timeout_seconds())
-            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("isoshard/snapshots", store), rank, count, patience)
+            try:
+                self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("isoshard/snapshots", store), rank, count, patience)
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"isoshard: --snapshots could not connect the ranks over Gloo ({error}). If all are running, set "
+                    "GLOO_SOCKET_IFNAME to the network interface that joins the hosts."
+                ) from error
             self._server, self._watch = start_task(self._serve), start_task(self._watch_next_rank)
 
     def read(self, rank: int, name: str, offset: int, buffer: memoryview) -> int:
@@ -87,13 +102,14 @@ class Channel(Ranks):
         self._is_closing.set()
 
     def _ask(self, rank: int, request: list[Any], buffer: memoryview | None = None, *timeout: timedelta) -> int:
-        with self._asking:
-            tag = 1 + next(self._tags) % (1 << 30)
-            text = bytearray(json.dumps([tag, *request]).encode().ljust(_REQUEST_BYTES))
-            self._gloo.send([_as_tensor(text)], rank, _REQUEST_TAG).wait(*timeout)
-        self._gloo.recv([answer := _numbers(1)], rank, tag).wait(*timeout)
-        if (count := int(answer)) > 0 and buffer is not None:
-            self._gloo.recv([_as_tensor(buffer[:count])], rank, tag).wait()
+        with _explaining_a_loss():
+            with self._asking:
+                tag = 1 + next(self._tags) % (1 << 30)
+                text = bytearray(json.dumps([tag, *request]).encode().ljust(_REQUEST_BYTES))
+                self._gloo.send([_as_tensor(text)], rank, _REQUEST_TAG).wait(*timeout)
+            self._gloo.recv([answer := _numbers(1)], rank, tag).wait(*timeout)
+            if (count := int(answer)) > 0 and buffer is not None:
+                self._gloo.recv([_as_tensor(buffer[:count])], rank, tag).wait()
         return count
 
     def _serve(self) -> None:
@@ -139,8 +155,6 @@ class Channel(Ranks):
 
     def _all_gather(self, own: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(own) for _ in range(self.count)]
-        try:
+        with _explaining_a_loss():
             self._gloo.allgather([gathered], [own]).wait()
-        except RuntimeError as error:
-            raise RuntimeError(f"isoshard: a rank was lost, and the job must restart. Gloo says: {error}") from None
         return gathered

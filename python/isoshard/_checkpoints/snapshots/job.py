@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ _CANNOT_RESUME = (
     "isoshard.Checkpoints: call load_latest before the loop, and save after every step."
 )
 _OWN_RANKS = "isoshard: --snapshots cannot follow ranks that the script starts itself. Start them with torchrun."
+_NO_JOINS = (
+    "isoshard: this job survives a lost host, but torchrun will hang if one joins. Set "
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every host to allow that."
+)
 
 
 class Job:
@@ -61,17 +66,24 @@ class Job:
         channel = self.connect(job_store() if dist.is_initialized() else None, *place)
         if (channel.rank, channel.count) != place:
             raise RuntimeError("isoshard: --snapshots needs the same ranks all through a script. Start them once.")
+        if self._shared is None and channel.rank == 0 and _cannot_take_hosts():
+            print(_NO_JOINS, file=sys.stderr, flush=True)
         self._shared = self._shared or Shared(Hosts(channel), self._every, self._facts)
         self.keepers.append(Keeper(self._shared, len(self.keepers), output, is_trainers))
         return self.keepers[-1]
 
     def end(self, has_succeeded: bool) -> None:
-        """Lightning ends with status 0 on SIGTERM, which torchrun sends when a host joins."""
+        """Raises if a rank was lost, even if the script has caught that, so that the job restarts."""
+        # Lightning ends with status 0 on SIGTERM, which torchrun sends when a host joins.
         is_done = has_succeeded and not (self.keepers and self.keepers[-1].is_under_way)
         if self._shared is not None:
-            self._shared.settle(None if is_done else _SECONDS_TO_FINISH_A_WRITE)
+            self._shared.settle(None if has_succeeded else _SECONDS_TO_FINISH_A_WRITE)
         if self._channel is not None:
-            self._channel.finish() if is_done else self._channel.stop_watching()
+            try:
+                if has_succeeded:
+                    self._channel.finish()
+            finally:
+                self._channel.stop_watching()
         if self._shared is not None:
             self._shared.hosts.leave(removes_all=is_done)
         if is_done and (agents := progress.agents_folder()):
@@ -90,6 +102,11 @@ _refuses = False
 
 def current_job() -> Job | None:
     return _job
+
+
+def current_keeper() -> Keeper | None:
+    """That of the training which has begun last."""
+    return _job.keepers[-1] if _job and _job.keepers else None
 
 
 def begin(output: str, is_trainers: bool = True) -> Keeper | None:
@@ -139,8 +156,18 @@ def _given_rendezvous() -> str:
     """With --standalone, torchrun draws an id at each launch. The same command must still be the same job."""
     name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name) and "PET_RDZV_ID" not in os.environ:
-        return name if name.encode() in Path(f"/proc/{os.getppid()}/cmdline").read_bytes() else "none"
+        return name if name in _torchruns_command() else "none"
     return name
+
+
+def _cannot_take_hosts() -> bool:
+    """With a shared store, the agents that are there never tell a new one its address."""
+    is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return is_shared and re.search(r"--nnodes[=\0]\d+:", _torchruns_command()) is not None
+
+
+def _torchruns_command() -> str:
+    return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes())
 
 
 def _digests_of_settings(arguments: Sequence[str]) -> dict[str, str]:
@@ -154,7 +181,8 @@ def _digests_of_settings(arguments: Sequence[str]) -> dict[str, str]:
 
 def _require_resumable(optimizer: Optimizer, *_: object) -> None:
     """Torch takes a step at a rate of 0 to make an optimizer's state."""
-    if (_job is not None and _job.keepers) or not any(group.get("lr", 1) for group in optimizer.param_groups):
+    keeper = current_keeper()
+    if (keeper and keeper.has_started) or not any(group.get("lr", 1) for group in optimizer.param_groups):
         return
     if any(unit_holding(stored_for(parameter)) for parameter in parameters_of(optimizer)):
         raise RuntimeError(_OWN_RANKS if _refuses else _CANNOT_RESUME)

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -54,20 +55,20 @@ class Keeper:
         shared.settle()
         self._shared, self._hosts, self._number, self._output = shared, shared.hosts, number, output
         self._folder = shared.hosts.folder / f"training-{number}"
-        agents = progress.agents_folder()
-        self._agents_file = agents and agents / f"{shared.hosts.folder.name}-{number}.json"
+        files, self._noting = [self._folder / "progress.json"], threading.Lock()
+        if agents := progress.agents_folder():
+            files.append(agents / f"{shared.hosts.folder.name}-{number}.json")
+        self._progress_files = files if self._hosts.leads else []
         known = [each for own in self._hosts.channel.each(self._earlier_progress) for each in own]
         self.found = finding.newest_whole(self._hosts, self._folder)
         known += [Progress(**self.found.note["progress"])] if self.found else []
-        self._before = max(known, key=lambda each: each.time, default=None)
+        self._before = max(known, key=lambda each: (each.time, each.step_size is not None), default=None)
         has_snapshot = self.found is not None or any(each.has_snapshot for each in known)
-        self._progress = replace(self._before or Progress(), hosts=self._hosts.names, has_snapshot=has_snapshot)
+        self._progress = replace(self._before or Progress(), has_snapshot=has_snapshot)
         self._last = self.found.name if self.found else None
         self._writing: Future[float] | None = None  # It gives the snapshot's cost in seconds.
         self._cost, self._next_look = 0.0, math.inf
-        self.has_recovered = self.is_under_way = False
-        # The micro-batches in a step of the script's own loop, and the ranks that ran them.
-        self.step_size: tuple[int, int] | None = self.found.note["step_size"] if self.found else None
+        self.has_started = self.has_recovered = self.is_under_way = False
         if self.found is not None:
             # A script may skip a training that has ended, and then the numbers shift. Until one has ended, a trainer's
             # folder may be a new one at each start.
@@ -80,6 +81,16 @@ class Keeper:
         path = self._progress.checkpoint
         is_there = path and self._hosts.channel.first(lambda: isinstance(locate(path), Remote) or Path(path).exists())
         return path if is_there else None
+
+    @property
+    def step_size(self) -> dict[str, int] | None:
+        return self._progress.step_size
+
+    @step_size.setter
+    def step_size(self, size: dict[str, int]) -> None:
+        if size != self._progress.step_size:
+            self._progress.step_size = size
+            self._write_progress()
 
     @property
     def default_interval(self) -> float:
@@ -152,8 +163,7 @@ class Keeper:
 
     def _earlier_progress(self) -> list[Progress]:
         self._folder.mkdir(0o700, exist_ok=True)
-        files = [self._folder / "progress.json", self._agents_file] if self._hosts.leads else []
-        known = list(filter(None, map(progress.read, filter(None, files))))
+        known = list(filter(None, map(progress.read, self._progress_files)))
         is_restart = self._number == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         return known or [Progress()] * is_restart
 
@@ -179,10 +189,11 @@ class Keeper:
         }
 
     def _start(self, step: int, source: str) -> None:
-        channel, self.has_recovered = self._hosts.channel, self._before is not None
+        channel, self.has_started, self.has_recovered = self._hosts.channel, True, self._before is not None
         if self._before is not None and channel.rank == 0:
             line = progress.account_of(self._before, step, source, self._hosts.names, channel.count)
             print(f"{line}\n", end="", file=sys.stderr, flush=True)
+        self._progress.hosts = self._hosts.names
         self._started = self._taken = step, time.monotonic()
         # A recovery may have left only one copy, so the next snapshot does not wait.
         self._next_look = step + 1 if self._shared.every is None or self._progress.has_snapshot else math.inf
@@ -190,10 +201,12 @@ class Keeper:
 
     def _note(self, step: int) -> None:
         self._progress.step, self._progress.time = step, time.time()
-        if self._hosts.leads:
-            self._progress.write(self._folder / "progress.json")
-            if self._agents_file:
-                self._progress.write(self._agents_file)
+        self._write_progress()
+
+    def _write_progress(self) -> None:
+        with self._noting:
+            for file in self._progress_files:
+                self._progress.write(file)
 
     def _look(self, ranks: Ranks, step: int, is_due: bool) -> bool:
         """Returns whether to take a snapshot now. It raises the last one's failure."""
@@ -204,7 +217,7 @@ class Keeper:
                 self._cost, self._writing = max(ranks.wait_for(task)), None
             except RuntimeError as error:
                 raise RuntimeError(
-                    f"{error}\nThe snapshot of step {self._taken[0]} failed, and the one before it stays. If "
+                    f"{error}\nThe snapshot of step {self._taken[0]} failed, and has cost no earlier one. If "
                     f"{self._hosts.folder.parent} is full on a host, make room there, or give --snapshots a larger "
                     "folder."
                 ) from error
@@ -235,12 +248,12 @@ class Keeper:
         ranks.each(lambda: contents.cut(shared.copies))
         facts = shared.facts() | self._options_of(optimizers) | {_OUTPUT: self._output}
         note = {"version": finding.VERSION, "progress": self._progress.saved(), "facts": facts, "place": place}
-        note["step_size"] = self.step_size
         in_foreground = time.monotonic() - start
 
         def write() -> float:
             writing.write(self._hosts, self._folder / name, contents, note, self._last)
             self._last, self._progress.has_snapshot = name, True
+            self._write_progress()
             return in_foreground + time.thread_time() + channel.seconds_serving - served
 
         self._writing = shared.last_write = start_task(write)

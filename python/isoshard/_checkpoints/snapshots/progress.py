@@ -21,6 +21,7 @@ class Progress:
     has_snapshot: bool = False  # Whether one has ever been whole.
     checkpoint: str | None = None  # The newest that the script's trainer has saved.
     has_ended: bool = False
+    step_size: dict[str, int] | None = None  # As the switch saves it. A restart on other ranks must keep it.
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)

@@ -89,7 +89,7 @@ def _follow_fits(clock: Clock, fits: Any, logs: Logs, trainer_class: Any, fit_lo
     def _(run: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
         if trainer.state.fn == "fit":
             _require_all_ranks(trainer)
-            logs.unjoined.clear()
+            logs.begin_fit()
             fits[trainer] = Fit(clock, trainer, ckpt_path, options.get("weights_only"), fits.get(trainer))
             if snapshots.current_job() is not None:
                 with FitSnapshots(clock, trainer, fits[trainer], logs).following():

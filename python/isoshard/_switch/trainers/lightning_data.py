@@ -38,7 +38,6 @@ class Fit:
     def __init__(self, clock: Clock, trainer: Any, path: Any, weights_only: bool | None, last: "Fit | None") -> None:
         self._clock, self._trainer = clock, weakref.proxy(trainer)
         self.path, self._weights_only = path, weights_only
-        self.from_snapshot: dict[str, Any] = {}  # What `saved` gave.
         self._accumulation: int = trainer.accumulate_grad_batches
         self._size: step_size.StepSize | None = None
         # Lightning counts an epoch as done when `max_steps` ends it early.
@@ -51,8 +50,7 @@ class Fit:
         """None if the script steps its optimizers itself."""
         trainer = self._trainer
         if self._size is None and trainer.lightning_module.automatic_optimization:
-            loaded = self.from_snapshot or trainer._checkpoint_connector._loaded_checkpoint
-            self._size = self._size_from(loaded or self._read_early())
+            self._size = self._size_from(trainer._checkpoint_connector._loaded_checkpoint or self._read_early())
             has_schedule = any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks)
             if has_schedule and self._size.micro_batches > 1:
                 raise RuntimeError(
@@ -145,7 +143,7 @@ class Fit:
         if saved["version"] not in (1, VERSION):
             raise RuntimeError(f"isoshard: the checkpoint's '{KEY}' has version {saved['version']}. Upgrade isoshard.")
         ranks = place_of(self._trainer)[1]
-        return step_size.choose(self._clock.run.micro_batches, self._accumulation, ranks, saved.get("size"))
+        return step_size.choose_for_trainer(self._clock.run.micro_batches, self._accumulation, ranks, saved.get("size"))
 
     def _read_early(self) -> dict[str, Any]:
         """A sharded model is loaded after `configure_optimizers`, which may already ask for the number of steps."""

@@ -41,6 +41,10 @@ class Logs:
         around(result._ResultCollection, "log")(self._log)
         around(result._ResultCollection, "update_metrics")(self._update)
 
+    def begin_fit(self) -> None:
+        """An earlier fit may have ended in the middle of a micro-batch."""
+        self.unjoined, self._held = set(), []
+
     @contextmanager
     def holding(self) -> Iterator[None]:
         before, self._is_holding = self._is_holding, True

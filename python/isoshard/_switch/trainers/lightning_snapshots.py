@@ -19,6 +19,11 @@ from .lightning_data import KEY, Fit
 from .lightning_logs import Logs
 
 _OWN = "the model's own"  # In the place of a tensor that the snapshot has anyway.
+_UNRESUMABLE = {"LearningRateFinder", "BatchSizeFinder", "ModelPruning"}
+
+
+def _kinds_of(callback: object) -> set[str]:
+    return {kind.__name__ for kind in type(callback).__mro__}
 
 
 class FitSnapshots:
@@ -49,6 +54,8 @@ class FitSnapshots:
             yield
 
     def _begin(self, start_ranks: Callable[[], None]) -> None:
+        for name in (name for callback in self._trainer.callbacks for name in _kinds_of(callback) & _UNRESUMABLE):
+            raise RuntimeError(f"isoshard: Lightning cannot resume {name}. Run that in a job without --snapshots.")
         start_ranks()
         keeper = snapshots.begin(self._trainer.default_root_dir)
         assert keeper is not None
@@ -56,7 +63,7 @@ class FitSnapshots:
         if keeper.found is None:
             self._fit.path = keeper.checkpoint or self._fit.path
             return
-        self._is_recovering, self._fit.from_snapshot = True, keeper.found.place
+        self._is_recovering, self._fit.path = True, None
         for name in ("load_model_state_dict", "load_optimizer_state_dict"):
             self._settings.enter_context(on_instance(self._trainer.strategy, name, self._unless_recovering))
 
@@ -71,6 +78,10 @@ class FitSnapshots:
         checkpoint, own = self._keeper.read_extra([module])["checkpoint"], module.state_dict()
         for part in filter(lambda value: isinstance(value, dict), checkpoint.values()):
             part.update({name: own[name] for name, value in part.items() if isinstance(value, str) and value == _OWN})
+        # A logger starts a new folder at each launch, and there ModelCheckpoint would forget its best.
+        for callback in self._trainer.checkpoint_callbacks:
+            if folder := checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath"):
+                callback.dirpath = folder
         self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
 
     def _start(self, start: Callable[[], None]) -> None:
@@ -85,9 +96,10 @@ class FitSnapshots:
     def _run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         if self._is_recovering:
-            # Lightning leaves these out in the middle of an epoch. The script's may prepare the epoch's data.
+            # Lightning leaves these out in the middle of an epoch. The script's may prepare the epoch's data, and
+            # that of stochastic weight averaging makes its schedule.
             for callback in trainer.callbacks:
-                if is_scripts_own(callback.on_train_epoch_start):
+                if is_scripts_own(callback.on_train_epoch_start) or "StochasticWeightAveraging" in _kinds_of(callback):
                     callback.on_train_epoch_start(trainer, module)
             with patch.object(module, "_current_fx_name", "on_train_epoch_start"):
                 module.on_train_epoch_start()
@@ -97,7 +109,8 @@ class FitSnapshots:
             self._attributes.restore(extra["attributes"])
             self._logs.restore(trainer.fit_loop.epoch_loop._results, extra["sums"], module.device)
             trainer.callback_metrics.update(map_tensors(lambda each: each.to(module.device), extra["metrics"]))
-            trainer.should_stop = extra["should_stop"]
+            # An epoch's first batch would reset those sums.
+            trainer.should_stop, trainer._logger_connector._first_loop_iter = extra["flags"]
         run(fetcher)
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
@@ -110,8 +123,10 @@ class FitSnapshots:
             self._keeper.after_step(trainer.global_step, [trainer.lightning_module], trainer.optimizers, self._describe)
         advance(fetcher)
 
-    def _save_checkpoint(self, save: Callable[..., None], filepath: Any, weights_only: Any = None, **rest: Any) -> None:
-        save(filepath, weights_only, **rest)
+    def _save_checkpoint(
+        self, save: Callable[..., None], filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        save(filepath, weights_only, *args, **kwargs)
         if not weights_only:
             self._keeper.note_checkpoint(str(filepath))
 
@@ -129,6 +144,7 @@ class FitSnapshots:
         # A checkpoint from before an epoch's first batch is taken for one of the epoch before.
         epoch = checkpoint[KEY]["epoch"] - (loop.batch_progress.current.ready == 0)
         checkpoint[KEY] |= {"epoch": epoch, "plateaus": []}
-        extra = {"checkpoint": checkpoint, "attributes": self._attributes.saved(), "should_stop": trainer.should_stop}
+        extra = {"checkpoint": checkpoint, "attributes": self._attributes.saved()}
+        extra["flags"] = trainer.should_stop, trainer._logger_connector._first_loop_iter
         extra |= {"sums": self._logs.saved(loop._results), "metrics": dict(trainer.callback_metrics)}
-        return {KEY: checkpoint[KEY]}, extra
+        return {}, extra

@@ -37,7 +37,7 @@ class _Training:
         run.saved_size = None
         is_loaded = load()
         chunks, tokens = trainer.num_pp_microbatches, vars(trainer)[_TOKENS]
-        size = step_size.choose(run.micro_batches, chunks, self._ranks, run.saved_size)
+        size = step_size.choose_for_trainer(run.micro_batches, chunks, self._ranks, run.saved_size)
         if tokens > 0 and run.micro_batches is None:
             count, rest = divmod(tokens, trainer.config.training.num_tokens_per_microbatch_per_dp_rank)
             if rest or not count:

@@ -181,12 +181,12 @@ def adapt(clock: Clock, module: Any) -> None:
         trl.require_supported(trainer, ranks := gathering.place()[1])
         folder = inspect.signature(loop).bind(trainer, *args, **kwargs).arguments.get("resume_from_checkpoint")
         state = module.TrainerState.load_from_json(Path(folder, module.TRAINER_STATE_NAME)) if folder else None
-        kept = keepers.get(trainer)
-        state = kept.state if kept is not None and kept.state is not None else state
         saved = state and state.stateful_callbacks.get(KEY)
         if saved and saved["version"] != VERSION:
             raise RuntimeError(f"isoshard: the checkpoint's '{KEY}' has version {saved['version']}. Upgrade isoshard.")
-        size = step_size.choose(clock.run.micro_batches, trainer.args.gradient_accumulation_steps, ranks, saved)
+        size = step_size.choose_for_trainer(
+            clock.run.micro_batches, trainer.args.gradient_accumulation_steps, ranks, saved
+        )
         training = _Training(clock, trainer, size, state)
         methods: dict[str, Any] = {
             "get_train_dataloader": training.get_train_dataloader,
@@ -204,7 +204,7 @@ def adapt(clock: Clock, module: Any) -> None:
                 settings.enter_context(on_instance(trainer.callback_handler, name, getattr(training, name)))
             for name, replacement in methods.items():
                 settings.enter_context(on_instance(trainer, name, replacement))
-            if kept is not None:
+            if (kept := keepers.get(trainer)) is not None:
                 kept.follow(settings)
             return loop(trainer, *args, **kwargs)
 

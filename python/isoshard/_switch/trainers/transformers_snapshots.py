@@ -7,14 +7,20 @@ import dataclasses
 import inspect
 import json
 import os
+import statistics
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 from ..._checkpoints import names, snapshots
+from ..._checkpoints.contents import whole_job
 from ..._torch.patching import around, on_instance
 from .attributes import Attributes, is_scripts_own
+
+# What Trainer has added up for its next log, and for its last.
+_TOTALS = "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "_initial_num_input_tokens_seen"
 
 
 class TrainerSnapshots:
@@ -23,9 +29,9 @@ class TrainerSnapshots:
     def __init__(self, keeper: snapshots.Keeper, trainer: Any, module: Any) -> None:
         self._keeper, self._trainer, self._exportable = keeper, trainer, module.ExportableState
         self._place = keeper.found.place if keeper.found else {}
-        self.state: Any = module.TrainerState(**self._place["state"]) if self._place else None
         self._attributes: Attributes | None = None
         self._epoch = self._step_before_epoch = 0
+        self._start, self._seconds_before = time.time(), self._place.get("seconds", 0.0)
 
     def follow(self, settings: ExitStack) -> None:
         trainer = self._trainer
@@ -34,6 +40,7 @@ class TrainerSnapshots:
             "_run_epoch": self._run_epoch,
             "get_batch_samples": self._before_step,
             "_save_checkpoint": self._save_checkpoint,
+            "_finalize_training": self._finish,
         }
         for name, replacement in methods.items():
             settings.enter_context(on_instance(trainer, name, replacement))
@@ -45,9 +52,9 @@ class TrainerSnapshots:
         trainer, place = self._trainer, start(*args, **kwargs)
         if not self._place:
             return place
-        new, self.state.stateful_callbacks = trainer.state, trainer.state.stateful_callbacks
-        self.state.init_training_references(trainer, new.max_steps, new.num_train_epochs, None)
-        trainer.state = self.state
+        new, trainer.state = trainer.state, type(trainer.state)(**self._place["state"])
+        trainer.state.stateful_callbacks = new.stateful_callbacks
+        trainer.state.init_training_references(trainer, new.max_steps, new.num_train_epochs, None)
         return self._place["epoch"], self._place["steps_in_epoch"] * trainer.args.gradient_accumulation_steps
 
     def _on_train_begin(self, on_train_begin: Callable[..., Any], *args: Any) -> Any:
@@ -70,8 +77,19 @@ class TrainerSnapshots:
             for name, part in self._parts().items():
                 part.load_state_dict(extra[name])
             self._attributes.restore(extra["attributes"])
+            self._restore_totals(extra["totals"], extra["by_rank"])
             options["resume_from_checkpoint"] = os.devnull  # It then skips the batches, and finds nothing to load.
-        run(**options)
+        run(**options | {"start_time": options["start_time"] - self._seconds_before})
+
+    def _restore_totals(self, totals: dict[str, Any], by_rank: list[tuple[float, float]]) -> None:
+        """It logs the mean of the ranks' losses, and the sum of their operations."""
+        trainer, ranks = self._trainer, whole_job(names.modules_in(self._trainer.model), "a recovery")
+        losses, operations = zip(*by_rank, strict=True)
+        trainer._tr_loss.fill_(losses[ranks.rank] if len(losses) == ranks.count else statistics.fmean(losses))
+        vars(trainer).update(totals, current_flos=sum(operations) * (ranks.rank == 0))
+
+    def _finish(self, finish: Callable[..., Any], trial: Any, samples: int, start_time: float) -> Any:
+        return finish(trial, samples, start_time - self._seconds_before)
 
     def _before_step(self, get_batches: Callable[..., Any], *args: Any) -> Any:
         trainer = self._trainer
@@ -87,13 +105,17 @@ class TrainerSnapshots:
 
     def _describe(self) -> tuple[dict[str, Any], Any]:
         assert self._attributes is not None
-        state = self._trainer.state
+        trainer, state = self._trainer, self._trainer.state
         fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
         place = {"epoch": self._epoch, "steps_in_epoch": state.global_step - self._step_before_epoch}
         # A script that never saves may log tensors and arrays.
         plain = json.loads(json.dumps(fields, default=lambda value: getattr(value, "tolist", value.__repr__)()))
         extra = {name: part.state_dict() for name, part in self._parts().items()}
-        return place | {"state": plain}, extra | {"attributes": self._attributes.saved()}
+        own = trainer._tr_loss.item(), trainer.current_flos
+        extra["by_rank"] = whole_job(names.modules_in(trainer.model), "a snapshot").each(lambda: own)
+        extra["totals"] = {name: getattr(trainer, name) for name in _TOTALS}
+        seconds = self._seconds_before + time.time() - self._start
+        return place | {"state": plain, "seconds": seconds}, extra | {"attributes": self._attributes.saved()}
 
     def _parts(self) -> dict[str, Any]:
         parts = {"schedule": self._trainer.lr_scheduler, "scaler": getattr(self._trainer.accelerator, "scaler", None)}
@@ -110,7 +132,9 @@ def adapt(module: Any) -> dict[Any, TrainerSnapshots]:
             return train(trainer, *args, **kwargs)
         call = inspect.signature(train).bind(trainer, *args, **kwargs)
         if call.arguments.get("trial") is not None:
-            raise RuntimeError("isoshard: --snapshots cannot resume a search for hyperparameters. Leave it out.")
+            raise RuntimeError(
+                "isoshard: --snapshots cannot resume a search for hyperparameters. Run that without them."
+            )
         own = call.arguments.get("resume_from_checkpoint")
         call.arguments["resume_from_checkpoint"] = None if keeper.found else keeper.checkpoint or own
         with keeper, patch.dict(training, {trainer: TrainerSnapshots(keeper, trainer, module)}):

@@ -43,8 +43,8 @@ class Appender:
         if self._earlier is not None and record.step in self._earlier:
             difference = difference_in(self._earlier[record.step], record, follows_agreement=False)
             self._writer.lock()
-            job = snapshots.current_job()
-            is_repeat = job is not None and any(keeper.has_recovered for keeper in job.keepers)
+            keeper = snapshots.current_keeper()
+            is_repeat = keeper is not None and keeper.has_recovered
             if difference is None:
                 if is_repeat and record.step + 1 not in self._earlier:
                     print(f"isoshard: the repeated steps have the bits in {self._path}.", file=sys.stderr, flush=True)
