@@ -20,6 +20,7 @@ class Architecture:
     model_class: str
     options: Callable[[int], dict[str, Any]] | None = None  # By depth.
     pretrained: str | None = None  # Its name on the hub.
+    loss_scale: int = 1024  # In fp16.
 
     @property
     def takes_images(self) -> bool:
@@ -69,6 +70,10 @@ def _image(**options: Any) -> Callable[[int], dict[str, Any]]:
     return lambda depth: {"num_labels": CLASSES, "hidden_sizes": [16, 32], "depths": [depth // 2] * 2} | options
 
 
+def _mobile(depth: int) -> dict[str, Any]:
+    return {"num_labels": CLASSES, "depth_multiplier": depth / 16, "classifier_dropout_prob": 0.0}
+
+
 def _patches(depth: int) -> dict[str, Any]:
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": 2}
     return sizes | {"num_hidden_layers": depth, "num_labels": CLASSES, "image_size": 32, "patch_size": 8}
@@ -100,8 +105,6 @@ SETS = {
         "Qwen3-MoE": Architecture("Qwen3MoeForCausalLM", _text(**_EXPERTS, num_experts=8, moe_intermediate_size=16)),
         "SmolLM2": Architecture("LlamaForCausalLM", pretrained="HuggingFaceTB/SmolLM2-135M-Instruct"),
         "DistilBERT": Architecture("DistilBertForMaskedLM", pretrained="distilbert/distilbert-base-uncased"),
-    },
-    "held-out": {
         "Phi": Architecture("PhiForCausalLM", _text(**_LLAMA)),
         "OPT": Architecture(
             "OPTForCausalLM", _text(**_TIED, ffn_dim=2 * WIDTH, word_embed_proj_dim=WIDTH, dropout=0.0)
@@ -113,5 +116,24 @@ SETS = {
         "Granite MoE": Architecture("GraniteMoeForCausalLM", _text(**_EXPERTS, num_local_experts=4)),
         "RoBERTa": Architecture("RobertaForMaskedLM", pretrained="FacebookAI/roberta-base"),
         "DINOv2": Architecture("Dinov2ForImageClassification", pretrained="facebook/dinov2-small"),
+        "MobileNetV1": Architecture("MobileNetV1ForImageClassification", _mobile, loss_scale=1),
+        "MobileNetV2": Architecture("MobileNetV2ForImageClassification", _mobile, loss_scale=1),
+        "PoolFormer": Architecture(
+            "PoolFormerForImageClassification",
+            _image(num_encoder_blocks=2, patch_sizes=[7, 3], strides=[4, 2], layer_scale_init_value=0.1),
+        ),
+    },
+    "held-out": {
+        "StableLM": Architecture("StableLmForCausalLM", _text(**_LLAMA)),
+        "Falcon": Architecture("FalconForCausalLM", _text(**_TIED)),
+        "DeBERTa": Architecture("DebertaV2ForMaskedLM", _text(**_BERT)),
+        "Phi-MoE": Architecture("PhimoeForCausalLM", _text(**_EXPERTS, num_local_experts=4, router_jitter_noise=0.0)),
+        "DeiT": Architecture("DeiTForImageClassification", _patches),
+        "ConvNeXt V2": Architecture("ConvNextV2ForImageClassification", _image(num_stages=2)),
+        "BEiT": Architecture("BeitForImageClassification", lambda depth: _patches(depth) | {"drop_path_rate": 0.0}),
+        "Bottleneck ResNet": Architecture(
+            "ResNetForImageClassification", _image(embedding_size=16, layer_type="bottleneck"), loss_scale=16
+        ),
+        "BERT base": Architecture("BertForMaskedLM", pretrained="google-bert/bert-base-cased"),
     },
 }

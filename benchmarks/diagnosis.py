@@ -20,7 +20,7 @@ from isoshard._tools.parity.comparing import compare_runs
 from isoshard._tools.parity.runs import Run
 from planted_faults import Case, Fault
 
-OUTCOMES = ("named", "described", "wrongly named", "missed", "within noise")
+OUTCOMES = ("named", "described", "wrongly named", "undecided", "missed", "within noise")
 
 Tally = dict[str, Counter[str]]
 
@@ -32,8 +32,14 @@ def compared(*runs: Run) -> isoshard.Report:
     return compare_runs(copies)
 
 
+def is_undecided(report: isoshard.Report) -> bool:
+    return any(each.is_undecided for each in report.parameters)
+
+
 def outcome_of(fault: Fault, report: isoshard.Report, healthy: isoshard.Report) -> str:
     """A wrong cause counts wherever it stands among the findings, unless it only states a fact."""
+    if is_undecided(report):
+        return "undecided"
     if report.ok:
         errors, usual = ({each.name: each.relative_error for each in r.parameters} for r in (report, healthy))
         return "missed" if statistics.median(errors[n] - 2 * usual[n] for n in fault.struck) > 0 else "within noise"
@@ -44,9 +50,11 @@ def outcome_of(fault: Fault, report: isoshard.Report, healthy: isoshard.Report) 
 
 
 def judge(label: str, case: Case, tally: Tally) -> None:
+    if not case.is_finite:
+        return print(f"Left out, since it overflows with no fault planted: {label}", flush=True)
     for first, second in itertools.combinations((case.reference, case.baseline, case.healthy), 2):
         healthy = compared(first, second)
-        tally["healthy"]["ok" if healthy.ok else "false alarm"] += 1
+        tally["healthy"]["undecided" if is_undecided(healthy) else "ok" if healthy.ok else "false alarm"] += 1
         if not healthy.ok:
             print(f"False alarm: {label}. {healthy.summary[0]}", flush=True)
     for fault in case.faults():
@@ -65,7 +73,7 @@ def settings_for(architecture: Architecture) -> Iterator[tuple[int, torch.dtype]
 def print_table(tally: Tally) -> None:
     healthy = tally.pop("healthy")
     tally["all faults"] = sum(tally.values(), Counter())
-    print(f"{healthy['false alarm']} false alarms in {healthy.total()} healthy pairs")
+    print(f"{healthy['false alarm']} false alarms and {healthy['undecided']} undecided in {healthy.total()} pairs")
     print("| Fault | Pairs |", " | ".join(outcome.capitalize() for outcome in OUTCOMES), "|")
     for name, counts in tally.items():
         print(f"| {name} | {counts.total()} |", " | ".join(str(counts[outcome]) for outcome in OUTCOMES), "|")

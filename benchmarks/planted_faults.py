@@ -34,6 +34,7 @@ class Fault:
 class Case:
     def __init__(self, architecture: Architecture, depth: int, dtype: torch.dtype, seed: int) -> None:
         self._dtype, self._draw = dtype, random.Random(seed)
+        self._scale = architecture.loss_scale if dtype == torch.float16 else 1
         self._model = model = architecture.build(depth, seed)
         self._parameters = parameters_of(model, None)
         self._ties = [parameter.names for parameter in self._parameters if len(parameter.names) > 1]
@@ -49,7 +50,7 @@ class Case:
         *self._own, first, second = self._terms([*batches, *others], dtype)
         self._other = self._sum([first, second], [ROWS[0] / sum(ROWS[:2]), ROWS[1] / sum(ROWS[:2])])
         self._total = self._sum(self._own, SHARES)
-        self.healthy = self._run(self._total)
+        self.healthy, self.is_finite = self._run(self._total), all(g.isfinite().all() for g in self._total.values())
         precise = torch.float64 if dtype == torch.float32 else torch.float32
         self.reference = self._run(self._sum(self._terms(batches, precise), SHARES), precise)
         self._narrow = None
@@ -69,11 +70,10 @@ class Case:
                 module.running_mean = module.running_var = None
             if isinstance(module, nn.Embedding) and widens and dtype.itemsize == 2:
                 module.float().register_forward_hook(lambda _, __, rows: rows.to(dtype))
-        scale = 1024 if self._dtype == torch.float16 else 1
         for batch in batches:
             with torch.autocast("cpu", self._dtype if autocast else None, enabled=autocast):
                 loss = loss_of(model, batch)
-            (loss * scale).backward()
+            (loss * self._scale).backward()
             yield {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
             model.zero_grad()
 

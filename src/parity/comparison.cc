@@ -179,6 +179,7 @@ Diagnosis Comparison::diagnose() const {
   }
   parity::name_patterns(*evidence_, expectation, diagnosis.verdicts);
   parity::flag_if_all_zero(*evidence_, diagnosis.verdicts);
+  parity::leave_undecided(*evidence_, expectation, diagnosis.verdicts);
   if (!expectation.assumption.empty()) diagnosis.assumptions.push_back(expectation.assumption);
   for (const ComparedRun& run : evidence_->runs) {
     if (run.ranks > 0) continue;

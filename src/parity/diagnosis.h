@@ -36,6 +36,9 @@ void name_cause(const Pair& pair, const Evidence& evidence, const Expectation& e
 // `verdicts` are by pair, and have their own causes already.
 void name_patterns(const Evidence& evidence, const Expectation& expectation, std::vector<Verdict>& verdicts);
 
+// If noise could explain every finding, they become rounding of unknown confidence, with the run that would tell.
+void leave_undecided(const Evidence& evidence, const Expectation& expectation, std::vector<Verdict>& verdicts);
+
 // Puts the worst verdicts first, and says in plain words what they add up to.
 void summarise(Diagnosis& diagnosis);
 

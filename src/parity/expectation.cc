@@ -185,10 +185,12 @@ void Expectation::set_limit(const Evidence& evidence) {
   };
   const bool has_kinks = has_layer(evidence, "ReLU") || has_layer(evidence, "MaxPool");
   const bool may_have_kinks = has_kinks || evidence.runs[0].layers.empty() || has_layer(evidence, "BatchNorm");
-  const double convolutions = may_have_kinks ? count([](const Pair& pair) { return pair.dimensions() > 3; }) : 0;
+  convolutions = count([](const Pair& pair) { return pair.dimensions() > 3; });
+  normed_convolutions = has_layer(evidence, "BatchNorm") ? convolutions : 0;
+  const double kinked = may_have_kinks ? convolutions : 0;
   const bool has_routers =
       count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0;
-  const double choices = std::max(convolutions, has_kinks || has_routers ? 1.0 : 0.0);
+  const double choices = std::max(kinked, has_kinks || has_routers ? 1.0 : 0.0);
   has_choices_ = choices > 0;
   if (has_choices_) {
     limit_ = std::clamp(kForEachChoice * root * std::sqrt(choices),
@@ -197,11 +199,12 @@ void Expectation::set_limit(const Evidence& evidence) {
     // So many choices flip in each convolution that all layers are about equally far off.
     const double from_others =
         std::max({kSpreadOfConvolutions * high_error, kForEachChoice * root, in_fp32 * kOneFlip});
-    if (convolutions > 1) limit_ = std::min(limit_, from_others);
+    if (kinked > 1) limit_ = std::min(limit_, from_others);
   }
-  const double smooth = (is_trained ? kTypicalTrained : kTypicalUntrained) + (has_choices_ ? kTypicalForChoices : 0);
-  typical_limit = std::max(smooth, kTypicalForEachConvolution * std::sqrt(convolutions)) * root;
-  typical_limit = std::clamp(typical_limit, in_fp32 * (convolutions > 0 ? kOneFlip : kTypicalInFp32), kWidest);
+  const double smooth =
+      (is_trained || convolutions > 1 ? kTypicalTrained : kTypicalUntrained) + (has_choices_ ? kTypicalForChoices : 0);
+  typical_limit = std::max(smooth, kTypicalForEachConvolution * std::sqrt(kinked)) * root;
+  typical_limit = std::clamp(typical_limit, in_fp32 * (kinked > 0 ? kOneFlip : kTypicalInFp32), kWidest);
   if (typical_healthy_error_ > 0) typical_limit = std::max(2 * rounding(), kMeasuredSpread * typical_healthy_error_);
   is_all_off = typical_error > typical_limit + 1e-6;
   if (is_all_off) limit_ = std::min(limit_, typical_limit);

@@ -30,8 +30,14 @@ const char* title_of(Cause cause) {
     case Cause::NotReduced: return "Gradients that were not reduced";
     case Cause::ConstantFactor: return "A constant factor";
     case Cause::LowPrecisionAccumulation: return "Low-precision accumulation";
+    case Cause::Rounding: return "Noise cannot be told from a fault";
     default: return "An unexplained difference";
   }
+}
+
+// A finding, or a difference that may be one.
+bool needs_attention(const Verdict& verdict) {
+  return is_finding(verdict.cause) || verdict.confidence == Confidence::Unknown;
 }
 
 double or_zero(double value) { return std::isnan(value) ? 0 : value; }
@@ -121,21 +127,22 @@ void summarise(Diagnosis& diagnosis) {
   std::map<Cause, std::int64_t> counts;
   for (const Verdict& verdict : diagnosis.verdicts) ++counts[verdict.cause];
   const auto severity = [&](const Verdict& verdict) {
-    const double excess = is_finding(verdict.cause) ? 1 : verdict.expected.high;
+    const double excess = needs_attention(verdict) ? 1 : verdict.expected.high;
     const bool goes_by_count = is_finding(verdict.cause) && !comes_first(verdict.cause);
     return std::tuple(!comes_first(verdict.cause), goes_by_count ? -counts[verdict.cause] : 0, verdict.cause,
-                      verdict.confidence, -or_zero(verdict.relative_error / excess), verdict.position);
+                      !needs_attention(verdict), verdict.confidence, -or_zero(verdict.relative_error / excess),
+                      verdict.position);
   };
   Verdicts& verdicts = diagnosis.verdicts;
   std::sort(verdicts.begin(), verdicts.end(), [&](const auto& a, const auto& b) { return severity(a) < severity(b); });
   diagnosis.summary.clear();
   auto first = verdicts.cbegin();
-  while (first != verdicts.cend() && is_finding(first->cause)) {
+  while (first != verdicts.cend() && needs_attention(*first)) {
     const auto end = std::find_if(first, verdicts.cend(), [&](const Verdict& other) {
       const bool shares_fix = other.confidence == first->confidence || other.fix == first->fix;
       return other.cause != first->cause || !shares_fix;
     });
-    const bool is_guess = first->confidence == Confidence::Unknown && first->cause != Cause::Unexplained;
+    const bool is_guess = first->confidence == Confidence::Unknown && first->cause < Cause::Unexplained;
     diagnosis.summary.push_back(str(title_of(first->cause), is_guess ? ", possibly," : "", " in ", which(first, end),
                                     ". ", first->explanation, " ", first->fix));
     if (first->cause == Cause::Unexplained) diagnosis.summary.push_back(describe_pattern(first, end, verdicts.size()));

@@ -151,6 +151,7 @@ for path in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_memory_stays_near_two_of_the_largest_tensor(tmp_path):
     tensors = {f"layer{index}.weight": torch.full((2048, 2048), index + 0.5) for index in range(10)}
     kinds = ["safetensors", "torch", "npz", "checkpoint"]

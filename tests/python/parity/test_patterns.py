@@ -164,3 +164,30 @@ def test_exact_finds_any_bit(tmp_path, value):
     assert main(["compare", *files]) == main(["compare", files[0], files[0], "--exact"]) == 0
     assert main(["compare", *files, "--exact"]) == 1
     assert [verdict.name for verdict in isoshard.compare(*files, exact=True).findings] == ["weight"]
+
+
+def deep_network():
+    layers = [(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(30)]
+    return nn.Sequential(*(layer for three in layers for layer in three)), torch.randn(4, 8, 6, 6)
+
+
+def norm_over_many_tokens():
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)), nn.LayerNorm(8)), torch.randn(768, 8)
+
+
+@pytest.mark.parametrize("build", [deep_network, norm_over_many_tokens])
+def test_noise_that_looks_like_a_fault_is_left_undecided_and_the_run_that_it_names_tells(build, tmp_path):
+    def run(dtype, factor=1):
+        torch.manual_seed(0)
+        model, inputs = build()
+        weights = factor * (0.5 + torch.rand_like(inputs))
+        (model.to(dtype)(inputs.to(dtype)) * weights).sum().backward()
+        isoshard.dump_gradients(model, file := tmp_path / f"{dtype}-{factor}")
+        return file
+
+    report = isoshard.compare(run(torch.float32), run(torch.bfloat16))
+    assert report.ok and report.parameters[0].is_undecided and "rounding, or a fault" in report.text()
+    assert "Noise cannot be told from a fault" in report.summary[0] and "runs in float32" in report.summary[0]
+    assert not isoshard.compare(run(torch.float32), run(torch.bfloat16, factor=4)).ok
+    assert isoshard.compare(run(torch.float64), run(torch.float32)).ok
+    assert not isoshard.compare(run(torch.float64), run(torch.float32, factor=1.2)).ok

@@ -40,6 +40,11 @@ class Verdict:
     cosine: float = math.nan
     length_ratio: float = math.nan
 
+    @property
+    def is_undecided(self) -> bool:
+        """Noise cannot be told from a fault here. `fix` names the run that would tell."""
+        return (self.cause, self.confidence) == ("rounding", "unknown")
+
 
 @dataclass(frozen=True)
 class Report:
@@ -91,7 +96,7 @@ class Report:
             table.append(
                 [
                     printable(verdict.name),
-                    verdict.cause.replace("_", " "),
+                    verdict.cause.replace("_", " ") + ", or a fault" * verdict.is_undecided,
                     _figure(verdict.relative_error, ".1e"),
                     _figure(verdict.roundings, ".3g"),
                     "-" if math.isnan(high) else f"{low:.0e} to {high:.1e}",
