@@ -51,6 +51,7 @@ class MicroBatch:
     backwards: int = 0
     is_filler: bool = False
     is_a_trainers: bool = False
+    is_scaled: bool = False  # By a GradScaler.
     shows_gradients: bool = False  # It is one of a trainer's step, whose `.grad` has the sum so far.
     overlaps: bool = False  # It stands for all the micro-batches of a pipeline's schedule.
     sources: list[Pass] = field(default_factory=list)

@@ -32,7 +32,6 @@ class Fp16:
         self._clock = clock
         self._is_autocast = False  # In a forward since the last backward.
         self._scalings = 0  # Since the last backward.
-        self._scaled_in: object = None  # The micro-batch that last had one.
 
     def before_forward(self, root: Unit, arguments: Any) -> None:
         device = root.placing.mesh.device_type
@@ -48,7 +47,7 @@ class Fp16:
         self._is_autocast, self._scalings = False, 0
         if clock.opener is None or not scaling.takes_the_mean(clock.opener):
             return
-        is_scaled = self._scaled_in is clock.current
+        is_scaled = clock.current is not None and clock.current.is_scaled
         if is_scaled and scalings <= 1:
             return
         # Looking at the graph takes time, so later steps do it only if they begin with weights in fp16.
@@ -64,8 +63,8 @@ class Fp16:
             if wanted != getattr(scaler, _DIVISOR, 1) and not self._clock.has_gradients:  # A step keeps one scale.
                 multiply_loss_scale(scaler, getattr(scaler, _DIVISOR, 1) / wanted)
                 setattr(scaler, _DIVISOR, wanted)
-            if wanted == getattr(scaler, _DIVISOR, 1):
-                self._scalings, self._scaled_in = self._scalings + 1, self._clock.current
+            if wanted == getattr(scaler, _DIVISOR, 1) and (current := self._clock.current) is not None:
+                self._scalings, current.is_scaled = self._scalings + 1, True
         return scale(scaler, outputs)
 
 
