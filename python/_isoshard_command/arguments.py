@@ -78,10 +78,10 @@ def _help(description: str, *examples: str) -> dict[str, Any]:
 def _add_demo(commands: Any) -> None:
     command = commands.add_parser(
         "demo",
-        help="train on two ranks and on one, and compare the weights",
+        help="lose a host, and end with an undisturbed run's weights",
         **_help(
-            "Trains a small language model twice: sharded over two ranks, and then whole on one. It exits 0 if the "
-            "two runs end with the same weights, bit for bit. It downloads nothing.",
+            "Trains a small language model twice: on one rank, and then on two local hosts, of which one is killed. "
+            "It exits 0 if the two runs end with the same weights, bit for bit. It downloads nothing.",
             "isoshard demo --text book.txt --steps 20",
         ),
     )

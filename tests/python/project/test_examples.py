@@ -15,14 +15,22 @@ from scripts import output_of
 EXAMPLES = Path(corpus.__file__).parent
 
 
-def test_the_demo_and_a_run_resumed_on_three_ranks_end_with_one_hash(tmp_path):
+def test_the_demo_learns_loses_a_host_and_ends_with_one_hash(tmp_path):
     demo = subprocess.check_output([sys.executable, "-m", "isoshard", "demo", "--steps=10"], cwd=tmp_path, text=True)
-    first, last = map(float, re.search(r"Loss: (\S+) -> (\S+),", demo).groups())
-    assert last < first - 1 and "identical, bit for bit" in demo
+    first, *_, last = map(float, re.findall(r"loss (\S+),", demo))
+    assert last < first - 1 and "identical, bit for bit" in demo and not list(tmp_path.iterdir())
+    assert re.search(r"ranks: 2\n(.*\n)*isoshard: recovered at step [1-6] on 1 rank, from a snapshot", demo)
+    undisturbed, disturbed = re.findall(r"Weights: (\w+)", demo)
+    assert undisturbed == disturbed
+
+
+@pytest.mark.slow
+def test_a_run_without_the_switch_that_resumes_on_three_ranks_ends_with_one_ranks_hash(tmp_path):
+    whole = output_of(EXAMPLES / "train.py", "--steps=10")
     options = ["--steps=10", f"--checkpoint={tmp_path}"]
     output_of(EXAMPLES / "train.py", *options, "--stop-after=5")
     resumed = output_of(EXAMPLES / "train.py", *options, "--resume", ranks=3)
-    assert len(set(re.findall(r"Weights: (\w+)", demo + resumed))) == 1
+    assert re.findall(r"Weights: (\w+)", resumed) == re.findall(r"Weights: (\w+)", whole) != []
 
 
 @pytest.mark.parametrize("encoding, newline", [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
