@@ -33,8 +33,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from workloads import WORKLOADS
 
 WORKLOAD, MICRO_BATCHES = WORKLOADS["compute-bound"], 4
-STEPS, EVERY, FAULT_AFTER, ROUNDS = 11, 5, 7, 3
-OURS, FSDP2, TORCHFT = "isoshard, with snapshots", "FSDP2, with `dcp` on disk", "torchft, with DDP"
+STEPS, EVERY, FAULT_AFTER, ROUNDS, MOST_SECONDS = 11, 5, 7, 3, 120
+OURS, FSDP2, TORCHFT = "isoshard, with snapshots", "FSDP2, with `dcp` on disk", "torchft, with replicas"
 
 
 def backward(model: nn.Module, step: int, own: Iterable[int], divisor: int) -> None:
@@ -104,7 +104,7 @@ def with_torchft(folder: Path) -> nn.Module:
     manager = torchft.Manager(
         group, load, lambda: (model.state_dict(), inner.state_dict()), 1, replica_id=f"host{host}"
     )
-    replicated, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    optimizer = torchft.Optimizer(manager, inner)
     # A replica that came late would miss steps.
     (folder / f"ready{host}").touch()
     while not (folder / f"ready{1 - host}").exists():
@@ -112,7 +112,10 @@ def with_torchft(folder: Path) -> nn.Module:
     time.sleep(1)
     while (step := manager.current_step()) < STEPS:
         optimizer.zero_grad()
-        backward(replicated, step, range(host, MICRO_BATCHES, 2), MICRO_BATCHES // 2)
+        backward(model, step, range(host, MICRO_BATCHES, 2), MICRO_BATCHES // 2)
+        # Its DistributedDataParallel fails an assertion in the buckets that follow a fault.
+        for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+            work.wait()
         optimizer.step()
         if manager.current_step() > step:
             say(f"step {step + 1}")
@@ -140,8 +143,8 @@ def start_host(name: str, host: int, folder: Path, port: int) -> subprocess.Pope
     if name == OURS:
         command += ["-m", "isoshard", "run", "--reproducible", f"--snapshot-every={EVERY}"]
         command += [f"--snapshots={folder / f'host{host}'}"]
-    # Without that variable, stock FSDP2 dials the rank that died.
-    variables = {"ISOSHARD_HOST": str(host), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    # With torchrun's shared store, stock FSDP2 dials the rank that died. Torchft needs that store.
+    variables = {"ISOSHARD_HOST": str(host), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(name != TORCHFT))}
     with (folder / "log").open("a") as log:
         command += [__file__, f"--rank-of={name}", f"--folder={folder}"]
         return subprocess.Popen([sys.executable, *command], env=os.environ | variables, stdout=log, stderr=log)
@@ -168,7 +171,8 @@ def run_job(name: str, loses_a_host: bool) -> tuple[float, str]:
         agents = [start_host(name, host, folder, port) for host in range(2)]
         for agent in agents:
             cleanup.callback(kill, agent)
-        while agents[0].poll() is None:
+        deadline = time.monotonic() + MOST_SECONDS
+        while agents[0].poll() is None and time.monotonic() < deadline:
             if loses_a_host and not fault and f"step {FAULT_AFTER} at" in (folder / "log").read_text():
                 fault = time.time()
                 kill(agents[1])

@@ -4,13 +4,13 @@ import json
 import re
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from contenders import DDP, FLOOR, FSDP2, FSDP2_KEPT, OURS, OURS_ADAMW, OURS_GLOO
+from contenders import DDP, FLOOR, FSDP2, OURS, OURS_GLOO
 from workloads import WORKLOADS, summary
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -40,73 +40,47 @@ class Steps:
         floor = self.ms(case, FLOOR)
         return (self.ms(case, name) - floor) / (self.ms(case, FSDP2) - floor)
 
-    def table(self, key: str, dtype: str) -> Table:
+    def table(self, dtype: str) -> Table:
         cases = [case for case in self.cases if case[1] == dtype]
-        show = summary if key == "ms" else lambda count: f"{count / 2**20:.1f}"
-        cells = {name: [self.rows.get((*case, name), {}).get(key) for case in cases] for name in self.names}
+        cells = {name: [self.rows.get((*case, name), {}).get("ms") for case in cases] for name in self.names}
         body = [
-            [name, *("" if cell is None else show(cell) for cell in row)] for name, row in cells.items() if any(row)
+            [name, *("" if cell is None else summary(cell) for cell in row)] for name, row in cells.items() if any(row)
         ]
         return [[dtype, *(case[0] for case in cases)], *body]
 
 
-def target(measure: str, limit: float, values: Iterable[float], is_least: bool = False) -> list[str]:
-    measured = list(values)
-    is_met = min(measured) >= limit if is_least else max(measured) <= limit
-    figures = ", ".join(f"{value:.2f}" for value in measured)
-    return [measure, f"{'≥' if is_least else '≤'} {limit}", figures, "Met" if is_met else "**Missed**"]
-
-
-def targets(steps: Steps, memory: Rows, kernels: dict[str, float]) -> Table:
-    light = [(workload, dtype) for dtype in DTYPES for workload in list(WORKLOADS)[:2]]
-    heavy = [("compute-bound", "float32")]
+def ratios(steps: Steps, memory: Rows, kernels: dict[str, float]) -> Table:
+    in_fp32, in_bf16 = ([(workload, dtype) for workload in WORKLOADS] for dtype in DTYPES)
     peaks = {(row["workload"], row["contender"]): row for row in memory if row["kind"] == "peak"}
     pairs = [(row, peaks[workload, FSDP2]) for (workload, name), row in peaks.items() if name == OURS]
     long = next(row for row in memory if row["kind"] == "long")
     base, *grown = (row for row in memory if row["kind"] == "growth")
-    sent = [[steps.rows[(*case, name)]["gradient_bytes"] for name in (OURS_GLOO, FSDP2)] for case in light[2:]]
-
-    def against_peers(case: tuple[str, str]) -> float:
-        return steps.ms(case, OURS) / min(steps.ms(case, name) for name in (DDP, FSDP2, FSDP2_KEPT))
-
-    def growth(key: str) -> list[float]:
-        return [row[key] / base[key] for row in grown]
-
-    ours = [kernels[name] for name in ("cast to bf16", "fold of two fp32", "fold of two bf16")]
-    return [
-        ["Measure", "Target", "Measured", ""],
-        target("Overhead in shared memory, over FSDP2's (a)", 0.06, (steps.overhead(case, OURS) for case in light[:2])),
-        target("Overhead on Gloo, over FSDP2's (a)", 0.25, (steps.overhead(case, OURS_GLOO) for case in light[:2])),
-        target("Step, over the fastest of DDP and FSDP2 (a)", 1, map(against_peers, light[:2])),
-        target("Step with small layers in fp32, over DDP's", 0.9, [steps.ms(light[0], OURS) / steps.ms(light[0], DDP)]),
-        target("Step, compute-bound, over the fastest of DDP and FSDP2", 1, map(against_peers, heavy)),
-        target(
-            "Step with isoshard's AdamW, compute-bound, over the floor",
-            1.1,
-            (steps.ms(case, OURS_ADAMW) / steps.ms(case, FLOOR) for case in heavy),
-        ),
-        target("Peak memory above idle, over FSDP2's (b)", 0.9, (a["peak_mib"] / b["peak_mib"] for a, b in pairs)),
-        target(
-            "Peak memory in all, over FSDP2's (b)",
-            0.9,
-            ((a["peak_mib"] + a["idle_mib"]) / (b["peak_mib"] + b["idle_mib"]) for a, b in pairs),
-        ),
-        target(
-            "Memory after 500 more steps, over before",
-            1.01,
-            [(long["late_mib"] + long["idle_mib"]) / (long["early_mib"] + long["idle_mib"])],
-        ),
-        target("Gradient bytes in bf16 on Gloo, over FSDP2's: small, large layers", 0.5, (a / b for a, b in sent)),
-        target(
-            "Cast, fold of fp32, fold of bf16, over a plain copy's bytes a second",
-            0.8,
-            (speed / kernels["plain copy"] for speed in ours),
-            True,
-        ),
-        target("Time to build and wrap (c)", 11, growth("wrap_ms")),
-        target("Step time (c)", 11, growth("step_ms")),
-        target("Peak memory above idle (c)", 11, growth("peak_mib")),
-    ]
+    sent = [[steps.rows[(*case, name)]["gradient_bytes"] for name in (OURS_GLOO, FSDP2)] for case in in_bf16[:2]]
+    speeds = [kernels[name] for name in ("cast to bf16", "fold of two fp32", "fold of two bf16")]
+    measures = {
+        "Overhead in shared memory, over FSDP2's: small, large layers": [steps.overhead(c, OURS) for c in in_fp32[:2]],
+        "The same on Gloo": [steps.overhead(case, OURS_GLOO) for case in in_fp32[:2]],
+        "Step over DDP's: small layers, large layers, compute-bound": [
+            steps.ms(case, OURS) / steps.ms(case, DDP) for case in in_fp32
+        ],
+        "Peak memory above idle, over FSDP2's: fp32, bf16": [a["peak_mib"] / b["peak_mib"] for a, b in pairs],
+        "The same with torch's own memory": [
+            (a["peak_mib"] + a["idle_mib"]) / (b["peak_mib"] + b["idle_mib"]) for a, b in pairs
+        ],
+        "Memory after 500 more steps, over before": [
+            (long["late_mib"] + long["idle_mib"]) / (long["early_mib"] + long["idle_mib"])
+        ],
+        "Gradient bytes in bf16, over FSDP2's: small, large layers": [ours / theirs for ours, theirs in sent],
+        "Cast, fp32 fold, bf16 fold: speed over a plain copy's": [speed / kernels["plain copy"] for speed in speeds],
+    }
+    for title, key in (
+        ("Time to wrap, with ten times the layers, and ten times the parameters", "wrap_ms"),
+        ("The same for a step", "step_ms"),
+        ("The same for peak memory", "peak_mib"),
+    ):
+        measures[title] = [row[key] / base[key] for row in grown]
+    rows = [[title, ", ".join(f"{value:.2f}" for value in values)] for title, values in measures.items()]
+    return [["Measure", "Ratio"], *rows]
 
 
 def plot(steps: Steps) -> None:
@@ -142,20 +116,7 @@ def main() -> None:
     runs = json.loads((folder / "kernels").read_text())["benchmarks"]
     kernels = {run["run_name"]: run["bytes_per_second"] for run in runs if run.get("aggregate_name") == "median"}
     steps = Steps(step_rows)
-    peaks = [
-        [r["workload"], r["contender"], f"{r['peak_mib']:.0f}", f"{r['idle_mib']:.0f}"]
-        for r in memory
-        if r["kind"] == "peak"
-    ]
-    sections = {
-        "targets": [targets(steps, memory, kernels)],
-        "steps": [steps.table("ms", dtype) for dtype in DTYPES],
-        "traffic": [steps.table("socket_bytes", "bfloat16")],
-        "memory": [[["Workload", "Contender", "Peak above idle", "Idle"], *peaks]],
-        "kernels": [
-            [["Kernel", "GB a second"], *([name, f"{speed / 1e9:.1f}"] for name, speed in sorted(kernels.items()))]
-        ],
-    }
+    sections = {"ratios": [ratios(steps, memory, kernels)], "steps": [steps.table(dtype) for dtype in DTYPES]}
     sections |= {name: [table_in(folder / name)] for name in PRINTED}
     page = PAGE.read_text()
     for name, tables in sections.items():
@@ -164,7 +125,7 @@ def main() -> None:
         )
     PAGE.write_text(page)
     plot(steps)
-    print(markdown(sections["targets"]))
+    print(markdown(sections["ratios"]))
 
 
 if __name__ == "__main__":

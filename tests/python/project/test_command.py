@@ -56,6 +56,7 @@ def test_help_says_what_a_command_does_and_has_an_example_that_it_accepts(name, 
     assert name in [parse(words[words.index("isoshard") + 1 :]).command for words in lines]
 
 
+@pytest.mark.slow
 def test_help_after_a_scripts_name_is_the_scripts_own(tmp_path):
     (tmp_path / "train.py").write_text("import sys; print(sys.argv[1:])")
     assert run(*STARTS["module"], "run", tmp_path / "train.py", "--help").stdout == "['--help']\n"

@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader
 import hub_models
 import isoshard
 import simulator
+from _isoshard_command.arguments import parse
 from checks import assert_close, device, gradients_of, wrap
 from isoshard.__main__ import main
 from models import LanguageModel, next_token_loss, token_batches
 from places import DATA, ROOT
-from scripts import output_of
 
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -115,7 +115,7 @@ def test_the_loop_over_a_models_own_losses_gives_the_gradient_of_the_whole_batch
 
 def commands():
     lines = "".join(blocks_in("sh").values()).replace("\\\n", " ").splitlines()
-    return [re.sub(r"^(OMP_NUM_THREADS|ISOSHARD_\w+)=\S+ |[][]", "", line) for line in lines]
+    return [re.sub(r"[][]", "", line) for line in lines]
 
 
 def prepare_files():
@@ -133,7 +133,7 @@ def prepare_files():
 
 @pytest.mark.parametrize("line", commands())
 def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypatch):
-    """What needs a cluster, a GPU or a download is only parsed. Other tests run the demo and the doctor."""
+    """What needs a cluster, a GPU or a download is only parsed. Other tests run the demo, the doctor and check."""
     monkeypatch.chdir(tmp_path)
     words = shlex.split(line, comments=True)
     if words[0] == "python":
@@ -146,9 +146,9 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
         subprocess.run([*words, "--dry-run"], cwd=ROOT, env={"PATH": os.environ["PATH"]}, check=True)
     elif words[:2] in (["isoshard", "doctor"], ["isoshard", "demo"]):
         assert len(words) == 2
-    elif words[:2] == ["isoshard", "run"]:
-        (tmp_path / "train.py").write_text("print('It ran.')")
-        assert "It ran." in output_of(*words[:-1], tmp_path / words[-1])
+    elif words[:2] == ["isoshard", "check"]:
+        (tmp_path / "train.py").touch()
+        parse(words[1:])
     elif words[0] == "isoshard":
         prepare_files()
         assert main(words[1:]) == 0

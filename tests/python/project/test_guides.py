@@ -22,7 +22,7 @@ def quick_start(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", GUIDES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_guide_works_when_it_is_followed_to_the_letter(name, tmp_path, quick_start):
     # A folder of that name comes before the hub.
     hub_models.publish(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -32,8 +32,8 @@ def test_a_guide_works_when_it_is_followed_to_the_letter(name, tmp_path, quick_s
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize(("name", "argument"), [("switching", "run"), ("several-hosts", "run"), ("finetuning", 1)])
-def test_a_guides_script_runs_on_an_accelerator_with_deterministic_operators(name, argument, tmp_path):
+@pytest.mark.parametrize("name", ["switching", "several-hosts", "finetuning"])
+def test_a_guides_script_runs_on_an_accelerator_with_deterministic_operators(name, tmp_path):
     hub_models.publish(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     code = re.search(r"```python\n(.*?)```", GUIDES[name].read_text(), re.DOTALL)[1]
     assert code.count('"cpu", "gloo"') == 1
@@ -42,5 +42,5 @@ def test_a_guides_script_runs_on_an_accelerator_with_deterministic_operators(nam
     (tmp_path / "train.py").write_text(
         start + code.replace('"cpu", "gloo"', f'"{simulator.DEVICE}", "cpu:gloo,{simulator.DEVICE}:gloo"')
     )
-    output_of(tmp_path / "train.py", argument, ranks=2)
+    output_of(tmp_path / "train.py", "run", 1, ranks=2)
     assert list((tmp_path / "run").rglob("*.distcp"))
