@@ -71,6 +71,8 @@ test-cpp: cpp-tests
 	$(AT_FIXED_ADDRESS) $(BUILD)/tests/cpp/isoshard_cuda_tests --gtest_brief=1
 
 test-python: cpp-tests $(VENV)/.test
+	@# Many tests start an interpreter, which may be set to cache nothing.
+	"$(BIN)/python" -m compileall -q python
 	$(PYTEST) -q $(ARGS)
 
 # The tests that run on ranks, on GPUs: over NCCL, then over Gloo with the ranks sharing one. It needs no network if

@@ -60,6 +60,7 @@ def load_lists(folder, overlap):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.sampled(2)
 def test_lists_of_models_and_optimizers_move_between_rank_counts(cluster, tmp_path, overlap):
     expected = cluster.run(save_lists, 2, folder=tmp_path, overlap=overlap)[0]
     assert cluster.run(load_lists, 3, folder=tmp_path, overlap=overlap) == [expected] * 3

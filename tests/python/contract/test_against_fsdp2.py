@@ -48,7 +48,7 @@ def _assert_same(actual, expected, where="the result"):
 
 @pytest.mark.ranks(2, transports=["shm"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_isoshard_does_what_fsdp2_does(name, tmp_path):
     def run(library):
         return CASES[name](

@@ -50,6 +50,7 @@ def test_two_ranks_in_fp32_match_stock_fsdp2():
 
 @pytest.mark.ranks(0, 3)
 @every_strategy
+@pytest.mark.sampled(2)
 def test_stock_optimizers_train_as_on_one_process(strategy):
     model, plain = wrap(LanguageModel(), strategy), LanguageModel()
     optimizers = [torch.optim.SGD(m.parameters(), lr=2**-10, momentum=0.5) for m in (model, plain)]

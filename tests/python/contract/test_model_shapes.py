@@ -103,7 +103,7 @@ BODIES = {
 @pytest.mark.ranks(3)
 @every_strategy
 @pytest.mark.parametrize("body", BODIES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_the_contract_holds_with_one_exchange_a_unit(strategy, body):
     model = assert_meets_contract(Variant(BODIES[body]), strategy)
     used = [block for block in model.blocks if block.up.weight.grad is not None]

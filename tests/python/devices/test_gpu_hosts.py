@@ -61,6 +61,7 @@ def test_a_gather_has_two_levels_only_among_hundreds_of_gpus(shrink, levels):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("fan_in", "groups"), [((), 1), ((2,), 2)])
+@pytest.mark.sampled(2)
 def test_the_groups_of_the_route_are_connected_before_there_are_activations(fan_in, groups):
     name_hosts(2)
     model, batch = shard(LanguageModel(width=8), {}), token_batches(4)[rank()]

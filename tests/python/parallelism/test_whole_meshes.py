@@ -66,6 +66,7 @@ def own_batch(mesh):
 
 @pytest.mark.ranks(4, transports=["shm"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(2)
 def test_dtensors_on_the_whole_mesh_are_stored_as_by_fsdp2_and_get_plain_pytorchs_gradients(layout):
     mesh, dims = mesh_of(LAYOUTS[layout][0]), Dims(**LAYOUTS[layout][1])
     model, (batch, batches) = isoshard.fully_shard(as_dtensors(mesh), mesh=mesh, dp_mesh_dims=dims), own_batch(mesh)

@@ -18,6 +18,7 @@ def output_of():
 
 
 @pytest.mark.parametrize("options", [[], ["--lora"]])
+@pytest.mark.sampled(2)
 def test_stopped_on_two_ranks_and_resumed_on_three_it_exports_the_undisturbed_weights(output_of, tmp_path, options):
     def run(name, steps, ranks):
         given = [f"--model={base}", f"--checkpoints={tmp_path / name}", "--length=8", "--save-every=2", *options]

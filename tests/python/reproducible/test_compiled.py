@@ -52,8 +52,8 @@ def train(lengths, steps=range(2), marks=False, save=None, resume=None, **option
     return as_bytes(weights_of(model))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"marks": True}, {"fullgraph": True}], ids=str)
+@pytest.mark.sampled(4)
 def test_many_lengths_give_one_result_on_any_rank_count_and_after_a_resume(cluster, options, tmp_path):
     options = options | {"lengths": LENGTHS, "backend": telling_backend}
     cluster.run(train, 3, steps=[0], save=tmp_path, **options)

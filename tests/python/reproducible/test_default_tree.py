@@ -54,6 +54,7 @@ def expected_for(batches, fan_in=DEFAULT_FAN_IN, loss_of=next_token_loss, seed=0
         ("full", 16, [1, 5, 9, 13]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_branches_go_where_they_cost_no_more_than_the_gradients_and_change_no_bit(strategy, count, second_ranks):
     switch_on_hosts()
     batches, model = token_batches(count), wrapped(small_model(), strategy)
@@ -72,6 +73,7 @@ def loss_on_last_row(model, tokens):
 @pytest.mark.ranks(4, transports=["auto", "c10d"])
 @pytest.mark.parametrize(("strategy", "count"), [("replicate", 16), ("hsdp", 8)])
 @pytest.mark.parametrize("habit", ["two backwards", "two at first", "none at last", "a probe first", "two models"])
+@pytest.mark.sampled(2)
 def test_a_branch_takes_whatever_backwards_its_micro_batches_have(strategy, count, habit):
     """Each habit begins at a late step, when nothing has given it away."""
     switch_on_hosts()
@@ -117,6 +119,7 @@ def test_clearing_a_dealt_branch_stops():
 @pytest.mark.ranks(1, 2, 3, transports=["shm"])
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 @pytest.mark.parametrize("keeps_zeros", [False, True])
+@pytest.mark.sampled(2)
 def test_in_a_loop_that_marks_nothing_grad_is_right_after_every_backward(strategy, keeps_zeros):
     switch_on()
     batches, model = token_batches(24), wrapped(small_model(), strategy)

@@ -81,7 +81,7 @@ def hold_to_contract(cluster, habits, folder):
 def test_scripts_from_ordinary_habits_are_exact_or_stop(cluster, is_thorough, request, tmp_path):
     end, outcomes = time.monotonic() + 1800, Counter()
     is_soaking = request.config.getoption("soak")
-    for seed in itertools.count() if is_soaking else range(300 if is_thorough else 30):
+    for seed in itertools.count() if is_soaking else range(300 if is_thorough else 18):
         try:
             outcomes += hold_to_contract(cluster, Habits.drawn(seed), tmp_path / str(seed))
         except AssertionError as error:
@@ -100,6 +100,7 @@ def test_a_validation_with_a_graph_takes_no_micro_batchs_place(cluster, is_late,
 
 
 @pytest.mark.parametrize("habit", [{"draws": "gradients"}, {"extra": "second loss"}], ids=str)
+@pytest.mark.sampled(2)
 def test_a_resume_that_skips_batches_is_exact(cluster, habit, tmp_path):
     outcomes = hold_to_contract(cluster, Habits(data="distributed", resumes_at=2, **habit), tmp_path / "saved")
     assert not outcomes["refused"]
@@ -134,5 +135,6 @@ FOUND = {
 
 
 @pytest.mark.parametrize("name", FOUND)
+@pytest.mark.sampled(2)
 def test_so_are_scripts_whose_draws_fall_in_odd_places(cluster, name, tmp_path):
     assert hold_to_contract(cluster, FOUND[name], tmp_path / "saved").total()

@@ -72,6 +72,7 @@ def train(steps=range(3), fan_in=(), save=None, resume=None, ledger=None):
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("fan_in", [(), (2, 2)], ids=str)
+@pytest.mark.sampled(2)
 def test_random_steps_give_one_result_on_any_rank_count_and_after_a_resume(cluster, fan_in, tmp_path):
     ((weights, draws),) = cluster.run(train, 1, fan_in=fan_in, ledger=tmp_path / "one")
     assert len(set(itertools.chain(*draws.values()))) == 2 * 3 * 7

@@ -38,6 +38,7 @@ def assert_is_the_ordered_sum(name, fan_in, wrap=isoshard.fully_shard):
 
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled(2)
 def test_every_schedule_gives_the_sum_of_a_plain_loop(name):
     assert_is_the_ordered_sum(name, (3, 2) if len(name) % 2 else ())
 

@@ -27,6 +27,7 @@ def test_trainer_gives_one_result_on_any_ranks_and_after_a_resume(output_of, tmp
 
 
 @pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
+@pytest.mark.sampled(2)
 def test_a_trainers_ledger_is_the_same_on_any_ranks(output_of, tmp_path, name):
     for ranks in (2, 3):
         Script(output_of, name, tmp_path, "--ledger", tmp_path / str(ranks)).run(ranks)

@@ -243,6 +243,7 @@ def swallowing_a_loss(folder):
 def test_a_script_that_catches_the_loss_of_a_rank_still_fails_so_that_it_is_restarted(cluster, tmp_path):
     job = {"script": swallowing_a_loss, "options": {"folder": tmp_path}, "root": tmp_path, "hosts": "ab"}
     assert "a rank was lost, and the job must restart" in cluster.run(attempt, 2, may_die=True, **job)[0].result
+    cluster.stop()  # Or the next test would have one rank with the switch on, and one without.
 
 
 def without_checkpoints(folder):

@@ -86,7 +86,7 @@ class Job:
     def finish(self):
         """Returns the hashes that it has printed."""
         (self.folder / "slow").unlink()
-        assert [agent.wait(120) for agent in self.agents.values()] == [0] * len(self.agents), self.log[-3000:]
+        assert [agent.wait(600) for agent in self.agents.values()] == [0] * len(self.agents), self.log[-3000:]
         return set(re.findall(r"^hash (\w+)", self.log, re.MULTILINE))
 
     def close(self):

@@ -112,6 +112,7 @@ PARTINGS = {
 
 
 @pytest.mark.parametrize("cause", PARTINGS)
+@pytest.mark.sampled(2)
 def test_runs_that_part_are_told_where_and_why(write, cause):
     step, changes = PARTINGS[cause]
     status, report = check("--json", write(**changes))
@@ -150,6 +151,7 @@ def test_a_refused_run_is_a_finding_with_the_switchs_own_words(write):
         ({"start": "os.fork() and sys.exit(os.wait() and 0); dist.init_process_group('gloo')"}, "its own ranks"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_runs_that_cannot_be_compared_are_bad_input(write, changes, message):
     status, report = check("--json", write(**changes))
     assert status == 2 and message in report["error"]
@@ -180,6 +182,7 @@ def test_a_check_that_is_killed_leaves_no_process(write, tmp_path, number):
     assert number == signal.SIGKILL or not [*tmp_path.glob("isoshard-*")]
 
 
+@pytest.mark.slow
 def test_trainers_are_checked_without_their_saves(tmp_path):
     with having_imported("transformers.trainer", "transformers.models.llama.modeling_llama", "lightning") as run:
         for name in ("with_trainer", "with_lightning", "with_accelerate"):

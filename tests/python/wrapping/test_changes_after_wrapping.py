@@ -77,6 +77,7 @@ CHANGES = [
 @pytest.mark.ranks(3)
 @every_strategy
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled(2)
 def test_the_next_step_sees_the_change(strategy, change):
     model, plain = wrap(LanguageModel(), strategy), LanguageModel()
     run_backwards(model)

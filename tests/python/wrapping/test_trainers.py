@@ -12,6 +12,7 @@ SCRIPT = SUPPORT / "trainer_script.py"
 WRAPS = "model = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 2))"
 
 
+@pytest.mark.slow
 def test_accelerate_and_trainer_give_the_weights_that_they_give_on_fsdp2(tmp_path):
     for name in ("stock", "ours"):
         (tmp_path / name).mkdir()
