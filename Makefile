@@ -22,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 export ISOSHARD_BUILD := $(BUILD)
 
 .PHONY: build demo test cpp-tests test-cpp test-python test-gpu test-simulated test-sanitizers test-installs soak \
-  test-stacks test-titan gpu-trial bench lint format clean
+  test-stacks test-titan gpu-trial wheel bench lint format clean
 
 build: $(VENV)/.core
 	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_FLAGS) --log-level=WARNING
@@ -90,8 +90,24 @@ gpu-trial: $(if $(ON_A_GPU),build $(VENV)/.test-gpu,cpp-tests $(VENV)/.test-gpu)
 test-simulated: cpp-tests $(VENV)/.test
 	$(PYTEST) -q --device=simulated $(ARGS)
 
-# A wheel, the source distribution and git, each into a new environment.
-test-installs: $(VENV)/.test-gpu
+# One wheel in dist/, for the Python release of $(PYTHON), with a build for each torch release, or for those in TORCHES.
+WHEEL_PYTHON := $(shell $(PYTHON) -c "import sys; print(*sys.version_info[:2], sep='.')" 2>/dev/null)
+WHEEL := build/wheel-$(WHEEL_PYTHON)
+wheel: $(WHEEL)/.installed
+	PATH="$(CURDIR)/$(WHEEL)/tools/bin:$$PATH" CXX=x86_64-conda-linux-gnu-g++ CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  $(WHEEL)/tools/bin/python build_support/release.py $(WHEEL) $(WHEEL)/old/lib/libstdc++.so.6 $(TORCHES)
+
+# The compiler sees glibc 2.28, whatever this machine has. The C++ library of GCC 7 is the newest that the tag allows.
+CONDA = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(CURDIR)/$(WHEEL)/$(1)"
+$(WHEEL)/.installed:
+	@[ "$$(uname -m)" = x86_64 ] && command -v micromamba >/dev/null || { echo "make wheel needs x86-64 and micromamba."; exit 1; }
+	$(call CONDA,tools) python=$(WHEEL_PYTHON) pip gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	$(call CONDA,old) libstdcxx-ng=7
+	$(WHEEL)/tools/bin/python -m pip install --quiet 'pip>=25.1' auditwheel cmake ninja patchelf 'scikit-build-core>=0.11' wheel
+	@touch $@
+
+# That wheel, the source distribution and git, each into new environments.
+test-installs: wheel $(VENV)/.test-gpu
 	$(PYTEST) -q tests/installs $(ARGS)
 
 # Other projects' trainers, at pinned releases, in an environment of their own.

@@ -13,7 +13,7 @@ from typing import Any
 
 from scikit_build_core import build
 
-_OLDEST_TORCH = (2, 10)
+OLDEST_TORCH = (2, 10)
 _FIND_TORCH = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 
 # A source distribution needs no torch.
@@ -33,7 +33,7 @@ def _users_torch() -> Path | None:
         return None
     root = Path(found.stdout.strip().splitlines()[-1])
     version = re.search(r"__version__ = .(\d+)\.(\d+)", (root / "version.py").read_text())
-    if version and (int(version[1]), int(version[2])) < _OLDEST_TORCH:
+    if version and (int(version[1]), int(version[2])) < OLDEST_TORCH:
         # Going on would let pip replace it.
         raise SystemExit(f"isoshard needs torch 2.10 or later, and {root} is {version[1]}.{version[2]}. Upgrade it.")
     return root

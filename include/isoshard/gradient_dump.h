@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/version.h>
 
 #include <filesystem>
 #include <fstream>
@@ -18,6 +19,7 @@ struct DumpedRun {
   std::string wrapper;                               // "plain", "ddp", "fsdp2" or "isoshard".
   std::vector<std::string> layers;                   // The classes of all the model's modules.
   std::map<std::string, std::string> hardware = {};  // What the bits depend on in the device and in NCCL.
+  std::string torch = TORCH_VERSION;                 // One build of the extension may serve several patches.
 };
 
 struct DumpedParameter {

@@ -349,7 +349,9 @@ class ExpertLosses:
 
 class DumpedRun:
     layers: list[str]
-    def __init__(self, ranks: int, wrapper: str, layers: Sequence[str], hardware: dict[str, str], /) -> None: ...
+    def __init__(
+        self, ranks: int, wrapper: str, layers: Sequence[str], hardware: dict[str, str], torch: str, /
+    ) -> None: ...
 
 class GradientDump:
     def __init__(self, path: str, run: DumpedRun, /) -> None: ...

@@ -1,6 +1,6 @@
 """Sharded data-parallel training whose gradients do not depend on the strategy or the number of ranks."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # ruff: noqa: E402
 from _isoshard_command.builds import extension_folder as _extension_folder

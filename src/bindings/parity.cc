@@ -91,7 +91,7 @@ void bind_parity(py::module_& module) {
   bind_causes(module);
   bind_comparison(module);
   py::class_<DumpedRun>(module, "DumpedRun")
-      .def(py::init<int, std::string, Names, std::map<std::string, std::string>>())
+      .def(py::init<int, std::string, Names, std::map<std::string, std::string>, std::string>())
       .def_readonly("layers", &DumpedRun::layers);
   py::class_<GradientDump>(module, "GradientDump")
       .def(py::init<std::string, DumpedRun>())

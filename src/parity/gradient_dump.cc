@@ -3,7 +3,6 @@
 #include <ATen/core/functional.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/util/accumulate.h>
-#include <torch/version.h>
 
 #include <algorithm>
 #include <bit>
@@ -105,7 +104,7 @@ void GradientDump::write_header() {
   using json::member;
   const std::string facts = json::object(
       {member("ranks", std::to_string(run_.ranks)), member("wrapper", json::text(run_.wrapper)),
-       member("torch", json::text(TORCH_VERSION)), member("hardware", object_of(run_.hardware)),
+       member("torch", json::text(run_.torch)), member("hardware", object_of(run_.hardware)),
        member("layers", json::texts(run_.layers)), member("parameters", '[' + c10::Join(",", descriptions_) + ']')});
   std::vector<std::string> members{
       member("__metadata__", json::object({member("isoshard_gradients_version", json::text(kFormatVersion)),

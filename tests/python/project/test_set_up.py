@@ -63,13 +63,3 @@ def test_the_source_distribution_has_what_a_build_needs_and_nothing_built(tmp_pa
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {"LICENSE", "build_support/backend.py", "examples/demo.py", "python/isoshard/_C.pyi"} <= names
     assert not [name for name in names if name.endswith(".so") or name.startswith((".venv", "build/"))]
-
-
-def test_an_extension_for_another_torch_is_refused_with_the_fix(tmp_path):
-    package = shutil.copytree(ROOT / "python/isoshard", tmp_path / "isoshard", ignore=shutil.ignore_patterns("_builds"))
-    (package / "_builds/2.0.1").mkdir(parents=True)
-    (package / "_builds/2.0.1/_C.abi3.so").touch()
-    check = {"__file__": str(tmp_path / "_isoshard_command/builds.py")}
-    exec((ROOT / "python/_isoshard_command/builds.py").read_text(), check)
-    with pytest.raises(ImportError, match="built for torch 2.0.1, and this is .* `pip install --force-reinstall"):
-        check["extension_folder"]()

@@ -111,11 +111,11 @@ def _examine_group() -> list[Check]:
 
 
 def _check_installation(ranks: Ranks, device: torch.device) -> list[Check]:
-    # A build for another torch is refused at import, so one that gets here matches.
+    # A build that may not fit this torch is refused at import.
     facts = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "isoshard": f"{__version__}, built for this torch",
+        "isoshard": f"{__version__}, built for torch {Path(_C.__file__).parent.name}",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "torch's CPU kernels": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),

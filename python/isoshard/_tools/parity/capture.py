@@ -94,7 +94,8 @@ def run_of(model: nn.Module) -> _C.DumpedRun:
     # Offloaded parameters lie on the host, and their mesh says where they compute.
     kinds = {p.device_mesh.device_type if isinstance(p, DTensor) else p.device.type for p in model.parameters()}
     facts = hardware.facts_of(torch.device(min(kinds - {"cpu"}, default="cpu")))
-    return _C.DumpedRun(ranks, wrapper, sorted({_layer_of(module) for module in modules}), facts)
+    layers = sorted({_layer_of(module) for module in modules})
+    return _C.DumpedRun(ranks, wrapper, layers, facts, torch.__version__.partition("+")[0])
 
 
 @torch.compiler.disable
