@@ -142,6 +142,9 @@ def test_a_command_in_the_manual_runs_or_is_understood(line, tmp_path, monkeypat
         arguments = torchrun.parse_args(words[words.index("torchrun") + 1 :])
         readers_own = ("train.py", "isoshard", "build/gpt/gpt")
         assert arguments.training_script in readers_own or (ROOT / arguments.training_script).is_file()
+        if arguments.training_script == "isoshard":
+            (tmp_path / "train.py").touch()
+            parse(arguments.training_script_args)
     elif words[0] == "make":
         subprocess.run([*words, "--dry-run"], cwd=ROOT, env={"PATH": os.environ["PATH"]}, check=True)
     elif words[:2] in (["isoshard", "doctor"], ["isoshard", "demo"]):
