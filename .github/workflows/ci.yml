@@ -27,6 +27,8 @@ jobs:
       CXX: g++-12
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # Tests run the last release's guides and examples.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -25,7 +25,7 @@ def test_from_git_into_an_empty_environment(from_git):
 
 @pytest.mark.parametrize("name", list(reversed(GUIDES)))  # Those that need no other package come first.
 def test_each_guide_works_there(from_git, name, tmp_path):
-    follow(name, tmp_path, from_git.variables, installs=True)
+    follow(GUIDES[name], tmp_path, from_git.variables, installs=True)
 
 
 def test_from_the_source_distribution_beside_an_older_torch(older, tmp_path):

@@ -16,6 +16,7 @@ from torch import nn
 import isoshard
 from checks import assert_same_bits, switch_on
 from cluster import Cluster
+from cpp_example import build_example
 from hosts import ADDRESSES, free_port, two_hosts
 from isoshard.__main__ import main
 from isoshard._tools.ledger.file import Reader
@@ -71,15 +72,7 @@ def test_ranks_meet_under_sbatch_and_mpirun_though_the_first_host_is_in_no_step(
 
 @pytest.fixture(scope="module")
 def gpt(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example")
-    shutil.copytree(ROOT / "examples/cpp", folder / "source")
-    for arguments in (
-        ["--install", BUILD, "--prefix", folder / "installed"],
-        ["-S", folder / "source", "-B", folder, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={folder / 'installed'}"],
-        ["--build", folder],
-    ):
-        subprocess.run(["cmake", *arguments], check=True)
-    return folder / "gpt"
+    return build_example(ROOT / "examples/cpp", tmp_path_factory.mktemp("example"))
 
 
 def test_the_example_links_no_python(gpt):

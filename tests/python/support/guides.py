@@ -4,8 +4,10 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 from hosts import ADDRESSES, free_port, two_hosts
 from places import ROOT
@@ -15,10 +17,10 @@ ON_EACH_HOST = "# On each host:\n"
 EXITS_WITH_1 = "# It exits 1."
 
 
-def follow(name, folder, environment, *, installs):
+def follow(page, folder, environment, *, installs):
     """Saves each script, makes each edit, runs each command, and looks for each output that the guide shows."""
     script, output = None, ""
-    for language, block in re.findall(r"```(\w*)\n(.*?)```", GUIDES[name].read_text(), re.DOTALL):
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
             script = folder / re.match(r"# (\w+\.py)\n", block)[1]
             script.write_text(block)
@@ -40,6 +42,20 @@ def follow(name, folder, environment, *, installs):
             assert language == "text", f"a block in {language!r} is not followed"
             for shown in block.splitlines():
                 assert " ".join(shown.split()) in " ".join(output.split()), f"{shown!r} is not in:\n{output}"
+
+
+def follow_offline(page, folder):
+    """In the tests' own environment, with a tiny model."""
+    import hub_models  # tests/installs/ has no peft.
+
+    # A folder of that name comes before the hub.
+    hub_models.publish(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    # The guides start dozens of interpreters, and each would spend half its life collecting among torch's modules.
+    (site := folder / ".site").mkdir()
+    (site / "sitecustomize.py").write_text("import atexit, gc\ngc.disable()\natexit.register(gc.freeze)\n")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {"PATH": path, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    follow(page, folder, os.environ | variables, installs=False)
 
 
 def _run(command, folder, environment, hosts=((),)):
