@@ -122,8 +122,6 @@ SETS = {
             "PoolFormerForImageClassification",
             _image(num_encoder_blocks=2, patch_sizes=[7, 3], strides=[4, 2], layer_scale_init_value=0.1),
         ),
-    },
-    "held-out": {
         "StableLM": Architecture("StableLmForCausalLM", _text(**_LLAMA)),
         "Falcon": Architecture("FalconForCausalLM", _text(**_TIED)),
         "DeBERTa": Architecture("DebertaV2ForMaskedLM", _text(**_BERT)),
@@ -135,5 +133,21 @@ SETS = {
             "ResNetForImageClassification", _image(embedding_size=16, layer_type="bottleneck"), loss_scale=16
         ),
         "BERT base": Architecture("BertForMaskedLM", pretrained="google-bert/bert-base-cased"),
+    },
+    "held-out": {
+        "Mistral": Architecture("MistralForCausalLM", _text(**_LLAMA)),
+        "OLMo 2": Architecture("Olmo2ForCausalLM", _text(**_LLAMA)),
+        "StarCoder2": Architecture("Starcoder2ForCausalLM", _text(**_LLAMA, **_TIED)),
+        "RoFormer": Architecture("RoFormerForMaskedLM", _text(**_BERT)),
+        "Qwen2-MoE": Architecture(
+            "Qwen2MoeForCausalLM",
+            _text(**_EXPERTS, num_experts=6, moe_intermediate_size=16, shared_expert_intermediate_size=16),
+        ),
+        "FlexOlmo": Architecture("FlexOlmoForCausalLM", _text(**_EXPERTS, num_experts=4)),
+        "FocalNet": Architecture(
+            "FocalNetForImageClassification", _image(image_size=32, embed_dim=16, drop_path_rate=0.0)
+        ),
+        "BiT": Architecture("BitForImageClassification", _image(embedding_size=16, num_groups=4), loss_scale=16),
+        "GPT-2, pretrained": Architecture("GPT2LMHeadModel", pretrained="openai-community/gpt2"),
     },
 }

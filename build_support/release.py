@@ -67,10 +67,9 @@ def _add_build(release: str, work: Path, old_libstdcxx: Path, contents: Path) ->
         "cmake.define.CMAKE_CXX_STANDARD_LIBRARIES": str(old_libstdcxx),
         "cmake.define.CMAKE_MODULE_LINKER_FLAGS": "-static-libstdc++ -Wl,--exclude-libs,libstdc++.a",
     }
-    with tempfile.TemporaryDirectory(dir=work) as scratch:
-        with zipfile.ZipFile(Path(scratch, backend.build_wheel(scratch, settings))) as wheel:
-            wheel.extractall(contents)
-            (extension,) = [contents / name for name in wheel.namelist() if name.endswith(".so")]
+    with zipfile.ZipFile(build / backend.build_wheel(str(build), settings)) as wheel:
+        wheel.extractall(contents)
+        (extension,) = [contents / name for name in wheel.namelist() if name.endswith(".so")]
     subprocess.run(["patchelf", "--remove-rpath", extension], check=True)  # The toolchain adds its own folder.
     extension.with_name("headers.csv").write_text(_headers_read(build, torch))
 

@@ -13,18 +13,34 @@ constexpr double kChaoticInFp32 = 0.1;
 constexpr double kChaoticLengths = 2.5;
 // A 16-bit sum that is further off than this has stopped growing, which is a fault.
 constexpr double kNarrowSum = 0.6;
+// A lost half of the rows gives 0.7.
+constexpr double kUnrelated = 0.9;
+
+// A router that picks by a hard maximum has a gradient only where two scores tie, and rounding decides where they do.
+bool may_come_from_ties(const Pair& pair, const Verdict& verdict) {
+  const bool has_zeros = std::min(pair.sides[0].survey.nonzeros, pair.sides[1].survey.nonzeros) < pair.elements;
+  const bool is_stated = verdict.confidence == Confidence::Certain && verdict.cause != Cause::AllZero;
+  return pair.is_router() && has_zeros && !is_stated && verdict.relative_error > kUnrelated;
+}
 
 std::optional<Naming> doubt_about(const Pair& pair, const Verdict& verdict, const Expectation& expectation) {
   const bool is_narrow = elementSize(expectation.dtype) == 2;
   // A 16-bit sum of like terms falls short by much the same factor in every element.
   const bool may_fall_short = expectation.is_narrow_norm(pair) && !expectation.common_factor;
   const bool is_open = verdict.cause >= (may_fall_short ? Cause::ConstantFactor : Cause::Unexplained);
-  if (!is_open || !pair.healthy_errors.empty() || expectation.dtype == at::kDouble) return {};
+  if (!pair.healthy_errors.empty() || expectation.dtype == at::kDouble) return {};
   const auto doubt = [&](const char* reason) {
-    return Naming{Cause::Rounding, c10::str("It is ", percent(verdict.relative_error), " off. ", reason),
+    const std::string size = verdict.cause == Cause::AllZero
+                                 ? verdict.explanation
+                                 : c10::str("It is ", percent(verdict.relative_error), " off.");
+    return Naming{Cause::Rounding, c10::str(size, " ", reason),
                   c10::str("Repeat both runs in ", is_narrow ? "float32" : "float64",
                            ", and compare those: a fault would stay, and noise would not.")};
   };
+  if (is_narrow && may_come_from_ties(pair, verdict)) {
+    return doubt("Rounding alone can do that to a router whose gradient comes only from tokens whose scores tie.");
+  }
+  if (!is_open) return {};
   const bool is_vector = pair.dimensions() < 2;
   if (expectation.normed_convolutions >= kChaoticConvolutions) {
     const double lengths = std::max(verdict.length_ratio, 1 / verdict.length_ratio);

@@ -1,4 +1,4 @@
-"""Builds the last commit from source as users would, in new environments. It downloads torch, and a model from the hub."""
+"""Builds the last commit from source in new environments. It downloads torch, and a model from the hub."""
 
 import pytest
 

@@ -191,3 +191,24 @@ def test_noise_that_looks_like_a_fault_is_left_undecided_and_the_run_that_it_nam
     assert not isoshard.compare(run(torch.float32), run(torch.bfloat16, factor=4)).ok
     assert isoshard.compare(run(torch.float64), run(torch.float32)).ok
     assert not isoshard.compare(run(torch.float64), run(torch.float32, factor=1.2)).ok
+
+
+@pytest.mark.parametrize("is_hard", [True, False])
+def test_a_router_whose_gradient_comes_from_ties_is_undecided_and_another_ones_lost_shard_is_found(is_hard, tmp_path):
+    def run(dtype):
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"router": nn.Linear(16, 4, bias=False), "body": nn.Linear(16, 16)})
+        model["router"].weight.data[1] = model["router"].weight[0] + 0.001 * torch.randn(16)  # So that many tie.
+        model, inputs = model.to(dtype), torch.randn(512, 16).to(dtype)
+        scores = model["router"](inputs)
+        if is_hard:
+            scores = scores.masked_fill(scores < scores.amax(1, keepdim=True), -torch.inf)
+        (scores.softmax(1).amax(1, keepdim=True) * model["body"](inputs)).square().mean().backward()
+        if not is_hard and dtype == torch.bfloat16:
+            model["router"].weight.grad[2:] = 0
+        isoshard.dump_gradients(model, file := tmp_path / str(dtype))
+        return file
+
+    report = isoshard.compare(run(torch.float32), run(torch.bfloat16))
+    assert [each.cause for each in report.findings] == ([] if is_hard else ["missing_shard"])
+    assert ("runs in float32" in report.summary[0]) == is_hard
