@@ -133,8 +133,6 @@ SETS = {
             "ResNetForImageClassification", _image(embedding_size=16, layer_type="bottleneck"), loss_scale=16
         ),
         "BERT base": Architecture("BertForMaskedLM", pretrained="google-bert/bert-base-cased"),
-    },
-    "held-out": {
         "Mistral": Architecture("MistralForCausalLM", _text(**_LLAMA)),
         "OLMo 2": Architecture("Olmo2ForCausalLM", _text(**_LLAMA)),
         "StarCoder2": Architecture("Starcoder2ForCausalLM", _text(**_LLAMA, **_TIED)),
@@ -149,5 +147,21 @@ SETS = {
         ),
         "BiT": Architecture("BitForImageClassification", _image(embedding_size=16, num_groups=4), loss_scale=16),
         "GPT-2, pretrained": Architecture("GPT2LMHeadModel", pretrained="openai-community/gpt2"),
+    },
+    "held-out": {
+        "Qwen2": Architecture("Qwen2ForCausalLM", _text(**_LLAMA)),
+        "Cohere": Architecture("CohereForCausalLM", _text(**_LLAMA, **_TIED)),
+        "BLOOM": Architecture("BloomForCausalLM", _text(**_TIED)),
+        "MPNet": Architecture("MPNetForMaskedLM", _text(**_BERT, max_position_embeddings=LENGTH + 2)),
+        "gpt-oss": Architecture("GptOssForCausalLM", _text(**_EXPERTS, num_local_experts=6, head_dim=16)),
+        "ERNIE MoE": Architecture(
+            "Ernie4_5_MoeForCausalLM", _text(**_EXPERTS, moe_num_experts=6, moe_k=2, moe_intermediate_size=16)
+        ),
+        "SegFormer": Architecture(
+            "SegformerForImageClassification", _image(num_encoder_blocks=2, sr_ratios=[2, 1], drop_path_rate=0.0)
+        ),
+        "I-JEPA": Architecture("IJepaForImageClassification", _patches),
+        "T5": Architecture("T5ForConditionalGeneration", pretrained="google-t5/t5-small"),
+        "BERT uncased": Architecture("BertForMaskedLM", pretrained="google-bert/bert-base-uncased"),
     },
 }

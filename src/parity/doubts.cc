@@ -6,13 +6,15 @@
 namespace isoshard::parity {
 namespace {
 
-// Batch norm and ReLU amplify a difference in every layer, so from this depth on it may grow without bound.
+// Norms and ReLUs amplify a difference in every layer, so from this depth on it may grow without bound.
 constexpr double kChaoticConvolutions = 20;
 constexpr double kChaoticInFp32 = 0.1;
 // A gradient that noise has changed wholly is still about as long.
 constexpr double kChaoticLengths = 2.5;
 // A 16-bit sum that is further off than this has stopped growing, which is a fault.
 constexpr double kNarrowSum = 0.6;
+// Or this many times the typical error, which is large where a trained model's terms cancel.
+constexpr double kNarrowSumSpread = 12;
 // A lost half of the rows gives 0.7.
 constexpr double kUnrelated = 0.9;
 
@@ -40,15 +42,20 @@ std::optional<Naming> doubt_about(const Pair& pair, const Verdict& verdict, cons
   if (is_narrow && may_come_from_ties(pair, verdict)) {
     return doubt("Rounding alone can do that to a router whose gradient comes only from tokens whose scores tie.");
   }
+  const bool is_guess = verdict.cause == Cause::LowPrecisionAccumulation && verdict.confidence == Confidence::Unknown;
+  if (is_narrow && is_guess && pair.is_table() && verdict.relative_error <= expectation.range_for(pair).high) {
+    return doubt("A 16-bit sum of the table's rows can do that, and so can rounding, since all rows are equally off.");
+  }
   if (!is_open) return {};
   const bool is_vector = pair.dimensions() < 2;
   if (expectation.normed_convolutions >= kChaoticConvolutions) {
     const double lengths = std::max(verdict.length_ratio, 1 / verdict.length_ratio);
     if (is_narrow ? is_vector || lengths < kChaoticLengths : expectation.typical_error < kChaoticInFp32) {
-      return doubt("Rounding alone can do that in so deep a network, since batch norm and ReLU amplify it.");
+      return doubt("Rounding alone can do that in so deep a network, since its norms and ReLUs amplify it.");
     }
   }
-  if (!is_narrow || expectation.is_all_off || verdict.relative_error > kNarrowSum) return {};
+  const double widest = std::max(kNarrowSum, kNarrowSumSpread * expectation.typical_error);
+  if (!is_narrow || expectation.is_all_off || verdict.relative_error > widest) return {};
   if (expectation.is_narrow_norm(pair)) {
     return doubt("Rounding alone can do that on the CPU, where LayerNorm sums its gradients in 16 bits.");
   }

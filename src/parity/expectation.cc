@@ -186,7 +186,8 @@ void Expectation::set_limit(const Evidence& evidence) {
   const bool has_kinks = has_layer(evidence, "ReLU") || has_layer(evidence, "MaxPool");
   const bool may_have_kinks = has_kinks || evidence.runs[0].layers.empty() || has_layer(evidence, "BatchNorm");
   convolutions = count([](const Pair& pair) { return pair.dimensions() > 3; });
-  normed_convolutions = has_layer(evidence, "BatchNorm") ? convolutions : 0;
+  normed_convolutions =
+      has_layer(evidence, "BatchNorm") || (has_kinks && has_layer(evidence, "GroupNorm")) ? convolutions : 0;
   const double kinked = may_have_kinks ? convolutions : 0;
   const bool has_routers =
       count([](const Pair& pair) { return pair.is_named("expert") || pair.is_named("router"); }) > 0;

@@ -32,7 +32,7 @@ class Expectation {
   double high_error = 0;
   // The limit for any tensor, however large the others' errors are.
   double widest_limit = 0;
-  // The model's convolutions, and the same if it has batch norm.
+  // The model's convolutions, and the same if it has batch norm, or group norm and ReLU.
   double convolutions = 0;
   double normed_convolutions = 0;
   // A factor that most parameters share, and that noise cannot explain.

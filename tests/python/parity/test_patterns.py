@@ -198,12 +198,13 @@ def test_a_router_whose_gradient_comes_from_ties_is_undecided_and_another_ones_l
     def run(dtype):
         torch.manual_seed(0)
         model = nn.ModuleDict({"router": nn.Linear(16, 4, bias=False), "body": nn.Linear(16, 16)})
-        model["router"].weight.data[1] = model["router"].weight[0] + 0.001 * torch.randn(16)  # So that many tie.
+        if is_hard:
+            model["router"].weight.data[1] = model["router"].weight[0] + 0.001 * torch.randn(16)  # So that many tie.
         model, inputs = model.to(dtype), torch.randn(512, 16).to(dtype)
         scores = model["router"](inputs)
         if is_hard:
             scores = scores.masked_fill(scores < scores.amax(1, keepdim=True), -torch.inf)
-        (scores.softmax(1).amax(1, keepdim=True) * model["body"](inputs)).square().mean().backward()
+        (scores.softmax(1).max(1, keepdim=True).values * model["body"](inputs)).square().mean().backward()
         if not is_hard and dtype == torch.bfloat16:
             model["router"].weight.grad[2:] = 0
         isoshard.dump_gradients(model, file := tmp_path / str(dtype))
@@ -212,3 +213,29 @@ def test_a_router_whose_gradient_comes_from_ties_is_undecided_and_another_ones_l
     report = isoshard.compare(run(torch.float32), run(torch.bfloat16))
     assert [each.cause for each in report.findings] == ([] if is_hard else ["missing_shard"])
     assert ("runs in float32" in report.summary[0]) == is_hard
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "typical", "errors"),
+    [("0.weight", torch.float16, 0.0008, (0.007, 0.3)), ("5.weight", torch.bfloat16, 0.07, (0.7, 1.2))],
+    ids=["a table whose rows are equally off", "a norm among noisy layers"],
+)
+def test_one_tensor_that_stands_out_a_little_is_undecided_and_one_that_does_so_by_far_is_found(
+    name, dtype, typical, errors, tmp_path
+):
+    """The gradients are drawn, and then given errors of those sizes."""
+
+    def run(error):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(32, 64), *(nn.Linear(64, 64) for _ in range(4)), nn.LayerNorm(64))
+        for each, parameter in model.named_parameters():
+            exact, noise = torch.randn(2, *parameter.shape)
+            parameter.grad = (
+                (exact + noise * (error if each == name else typical)).to(dtype).float() if error else exact
+            )
+        isoshard.dump_gradients(model, file := tmp_path / str(error), compute_dtype=dtype)
+        return file
+
+    little, far = (isoshard.compare(run(0), run(error)) for error in errors)
+    assert little.ok and [each.name for each in little.parameters if each.is_undecided] == [name]
+    assert [each.name for each in far.findings] == [name]
