@@ -56,7 +56,7 @@ def keep_for_own_loop(count: int, ranks: int) -> None:
     """No one chooses the ranks of a recovery, so a loop whose steps follow them must not become another run."""
     if (keeper := snapshots.current_keeper()) is None:
         return
-    before = StepSize(**keeper.step_size) if keeper.step_size else StepSize(count, 0, ranks)
+    before = StepSize(**keeper.step_size, origin="") if keeper.step_size else StepSize(count, 0, ranks)
     if ranks != before.ranks and count * before.ranks == before.micro_batches * ranks:
         raise RuntimeError(
             f"isoshard: this job's steps had {before.micro_batches} micro-batches on {before.ranks} ranks, and have "

@@ -47,7 +47,11 @@ class Attributes:
     def __init__(self, model: nn.Module, callbacks: Iterable[object], others: Iterable[object], known: Any) -> None:
         """`others` have only their public attributes followed. `known` are objects that are saved anyway."""
         self._model, self._known = model, {*map(id, (*known, *model.modules()))}
-        self._roots = {"callback": [*callbacks], "object": [*others], "module": [*model.modules()]}
+        self._roots: dict[str, list[Any]] = {
+            "callback": [*callbacks],
+            "object": [*others],
+            "module": [*model.modules()],
+        }
         self._inner: set[str] = set()  # The places of the owners that other owners hold.
         deque(self._owners(is_start=True), maxlen=0)
         self._at_start = {key: _outline(state) for key, state, _ in self._all()}
