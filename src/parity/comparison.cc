@@ -185,7 +185,7 @@ Diagnosis Comparison::diagnose() const {
     if (run.ranks > 0) continue;
     diagnosis.assumptions.push_back(run.name +
                                     (run.holds_weights ? " is taken to hold weights."
-                                                       : " has no metadata from dump_gradients, so the "
+                                                       : " does not say how it was made, so the "
                                                          "same starting weights are assumed.") +
                                     " Layer types are guessed from names.");
   }

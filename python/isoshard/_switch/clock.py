@@ -408,8 +408,8 @@ class Clock:
         ):
             raise RuntimeError(
                 f"isoshard: the script's step has {count} micro-batches over all ranks, and --micro-batches is "
-                f"{wanted}. Set its accumulation to {wanted} over the number of ranks, or loop over "
-                f"isoshard.micro_batches(model, {wanted})."
+                f"{wanted}. Loop over isoshard.micro_batches(model, {wanted}), with that count on any number of ranks. "
+                f"Or, in a loop without it, set the accumulation to {wanted} over the number of ranks."
             )
 
     def _start_step(self) -> None:

@@ -14,7 +14,10 @@ from .._wrap.runtime.unit import Unit
 from .findings import Finding
 from .intake import Intake
 
-MARK_THEM = "Draw them in the dataset, the collator or the forward, or loop over isoshard.micro_batches."
+MARK_THEM = (
+    "Draw them in the dataset, the collator or the forward, or loop over isoshard.micro_batches, as "
+    "docs/guides/own-loop.md shows."
+)
 _MARK_IT = "Loop over isoshard.micro_batches, which says where each micro-batch ends."
 
 SECOND_FORWARD = Finding(

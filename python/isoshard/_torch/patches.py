@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # The releases that the patches have been tested on.
 TESTED = {
-    "torch": "2.11, 2.16",
+    "torch": "2.10, 2.11, 2.16",
     "accelerate": "1.16.0",
     "transformers": "5.27.1",
     "lightning": "2.6.6",

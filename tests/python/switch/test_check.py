@@ -143,7 +143,7 @@ def test_a_refused_run_is_a_finding_with_the_switchs_own_words(write):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"mine": "data[step, rank::ranks][:2]"}, "accumulation to M over the rank count"),
+        ({"mine": "data[step, rank::ranks][:2]"}, "undivided. In a loop without it, set the accumulation to M over"),
         ({"after": "assert rank == 0, 'a typo'"}, "on 2 ranks failed: AssertionError: a typo"),
         ({"after": "rank and os._exit(7); ranks > 1 and time.sleep(100)"}, "status 7"),
         ({"steps": 0}, "before an optimizer had stepped"),

@@ -16,8 +16,8 @@ _WRITES = "The saves of isoshard and of the trainers are skipped. The script's o
 _BY_K = "Make each micro-batch from the step and k, in a loop over isoshard.micro_batches"
 _EXPLANATIONS = {
     "starting_weights": (
-        "The runs start from other weights. Seed from a constant, build the model in a fixed order, and do not resume "
-        "from a file that the script has just written."
+        "The runs start from other weights. Seed from a constant, and build the model in a fixed order. If the script "
+        "resumes from a file that the first run wrote, have it save only after the last step that is checked."
     ),
     "data": (
         "The model was given other data, as when each rank draws or slices its own, or the batch size follows the "
@@ -132,8 +132,9 @@ def _difference(a: Run, b: Run) -> Outcome | None:
             if first["micro_batches"] != second["micro_batches"]:
                 raise RuntimeError(
                     f"step {first['step']} has {first['micro_batches']} and {second['micro_batches']} micro-batches on "
-                    f"{_listed(ranks)} ranks, so these are different runs. Choose one total M for a step, and set the "
-                    "script's accumulation to M over the rank count, which it can read from WORLD_SIZE."
+                    f"{_listed(ranks)} ranks, so these are different runs. Choose one total M for a step. Give "
+                    "isoshard.micro_batches M itself, undivided. In a loop without it, set the accumulation to M over "
+                    "the rank count, which it can read from WORLD_SIZE."
                 )
             has_generated = first["has_generated"] or second["has_generated"]
             cause = _cause_of(found, first["rates"] != second["rates"], has_generated, a.lifted | b.lifted)

@@ -161,8 +161,8 @@ def _of_inputs(a: Record, b: Record) -> tuple[str, str]:
     first, second = a.arrays["inputs"].tolist(), b.arrays["inputs"].tolist()
     if len(first) != len(second):
         return "data", (
-            f"The step has {len(first)} micro-batches in A and {len(second)} in B. Set the accumulation to the same "
-            "total over the number of ranks."
+            f"The step has {len(first)} micro-batches in A and {len(second)} in B. Give both runs the same total over "
+            "all ranks."
         )
     if sorted(first) == sorted(second):
         return "data", "The step has the same micro-batches in another order. Give micro-batch k to rank k mod W."
