@@ -82,11 +82,6 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)}
 
 
-def is_exporting() -> bool:
-    """Whether `torch.export`, TorchScript or `torch.fx` is recording a forward, to run it without isoshard."""
-    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
 def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
@@ -434,6 +429,12 @@ def never_compiled(function: Function) -> Function:
     """Does as `torch.compiler.disable` for a function whose callers are not traced, without its wrapper's time."""
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+@never_compiled  # In compiled code, torch 2.10 always says that it is exporting.
+def is_exporting() -> bool:
+    """Whether `torch.export`, TorchScript or `torch.fx` is recording a forward, to run it without isoshard."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 # The compiler's own functions, each as its owner and its name.

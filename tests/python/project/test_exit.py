@@ -1,6 +1,7 @@
 """A job that has finished exits 0, however late gloo's threads are."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -38,7 +39,7 @@ for ending in ("destroyed", "left open", "in a handler"):
             dist.destroy_process_group() if ending == "destroyed" else None
             sys.exit()
         ranks.append(process)
-    print(*(os.waitstatus_to_exitcode(os.waitpid(process, 0)[1]) for process in ranks), flush=True)
+    print("statuses", *(os.waitstatus_to_exitcode(os.waitpid(process, 0)[1]) for process in ranks), flush=True)
 ending = None
 """
 
@@ -46,4 +47,4 @@ ending = None
 def test_ranks_exit_0_while_a_thread_of_gloos_still_needs_python(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([sys.executable, "-c", SCRIPT, tmp_path], env=environment, text=True, timeout=200)
-    assert [line for line in output.splitlines() if "Gloo" not in line and line] == ["0 0"] * 3
+    assert re.findall(r"statuses (.*)", output) == ["0 0"] * 3
