@@ -26,6 +26,7 @@ def last_collective():
 atexit.register(lambda: ending == "in a handler" and last_collective())  # It runs after isoshard's own.
 import isoshard
 
+isoshard._wrap.runtime.exiting._LONGEST_WAIT = float("inf")  # The wait must end because the threads are done.
 gc.freeze()
 for ending in ("destroyed", "left open", "in a handler"):
     ranks = []

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 _WORKERS = ("pt_gloo_runloop", "pt_autograd_")
-_NAMES_WORKERS = torch.__version__ >= "2.11"  # Before that, any thread but Python's may be one of gloo's.
+_NAMES_WORKERS = torch.__version__ >= "2.11"  # Before that, gloo's threads have no names.
 _LONGEST_WAIT = 10  # Seconds. A script that has failed may leave a collective running.
 
 
@@ -32,13 +32,18 @@ class WaitsForWorkersWhenFreed:
 
 def _workers() -> dict[Path, tuple[str, str | None]]:
     """Each thread's state, and how often it has gone to sleep."""
-    # After a fork, this thread's `native_id` may still be its parent's.
-    pythons = {str(threading.get_native_id()), *(str(thread.native_id) for thread in threading.enumerate())}
     found = {}
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # It has ended.
             lines = (thread / "status").read_text(errors="replace").splitlines()
             facts = dict(line.partition(":\t")[::2] for line in lines)
-            if facts["Name"].startswith(_WORKERS) if _NAMES_WORKERS else thread.name not in pythons:
+            if facts["Name"].startswith(_WORKERS) if _NAMES_WORKERS else _may_be_worker(thread):
                 found[thread] = facts["State"], facts.get("voluntary_ctxt_switches")
     return found
+
+
+def _may_be_worker(thread: Path) -> bool:
+    """Python's own threads are not, nor is one that polls sockets, which never stays asleep."""
+    # After a fork, this thread's `native_id` may still be its parent's.
+    pythons = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
+    return int(thread.name) not in pythons and "poll" not in (thread / "wchan").read_text()
