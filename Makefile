@@ -102,7 +102,7 @@ CONDA = micromamba create --quiet --yes --override-channels --channel conda-forg
 $(WHEEL)/.installed:
 	@[ "$$(uname -m)" = x86_64 ] && command -v micromamba >/dev/null || { echo "make wheel needs x86-64 and micromamba."; exit 1; }
 	$(call CONDA,tools) python=$(WHEEL_PYTHON) pip gxx_impl_linux-64=12 sysroot_linux-64=2.28
-	$(call CONDA,old) libstdcxx-ng=7
+	$(call CONDA,old) libgcc-ng=7 libstdcxx-ng=7
 	$(WHEEL)/tools/bin/python -m pip install --quiet 'pip>=25.1' auditwheel cmake ninja patchelf 'scikit-build-core>=0.11' wheel
 	@touch $@
 

@@ -5,6 +5,7 @@ Usage: release.py WORK_FOLDER OLD_LIBSTDCXX [RELEASE ...], with the Python of th
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,8 @@ def _headers_read(build: Path, torch: Path) -> str:
     """The lines of torch's RECORD for the headers that the compiler read. builds.py compares them at import."""
     listing = subprocess.run(["ninja", "-C", build, "-t", "deps"], check=True, capture_output=True, text=True).stdout
     paths = {(build / line).resolve() for line in {line.strip() for line in listing.splitlines() if line[:1] == " "}}
-    names = {str(path.relative_to(torch)) for path in paths if path.is_relative_to(torch)} - _VERSION_HEADERS
+    headers = torch / "torch/include"  # The listing also has the libraries that the linker read.
+    names = {str(path.relative_to(torch)) for path in paths if path.is_relative_to(headers)} - _VERSION_HEADERS
     record = next(torch.glob("torch-*.dist-info/RECORD")).read_text().splitlines()
     line_of = {line.partition(",")[0]: line for line in record}
     return "".join(f"{line_of[name]}\n" for name in sorted(names))
@@ -62,6 +64,8 @@ def _add_build(release: str, work: Path, old_libstdcxx: Path, contents: Path) ->
     settings = {
         "build-dir": str(build),
         "cmake.define.TORCH_ROOT": str(torch / "torch"),
+        # Torch's assertions name their files, which would show this machine's folders in users' errors.
+        "cmake.define.CMAKE_CXX_FLAGS": shlex.quote(f"-ffile-prefix-map={_ROOT}/="),
         # As in manylinux's own compilers: the C++ library is the system's, which torch shares, and only what an old
         # one lacks is linked in. A whole copy would have its own locales, and crash in streams that torch writes to.
         "cmake.define.CMAKE_CXX_STANDARD_LIBRARIES": str(old_libstdcxx),
@@ -70,7 +74,9 @@ def _add_build(release: str, work: Path, old_libstdcxx: Path, contents: Path) ->
     with zipfile.ZipFile(build / backend.build_wheel(str(build), settings)) as wheel:
         wheel.extractall(contents)
         (extension,) = [contents / name for name in wheel.namelist() if name.endswith(".so")]
-    subprocess.run(["patchelf", "--remove-rpath", extension], check=True)  # The toolchain adds its own folder.
+    # The toolchain adds its own folder. Removing that alone would leave its text in the file.
+    for options in (["--set-rpath", ""], ["--remove-rpath"]):
+        subprocess.run(["patchelf", *options, extension], check=True)
     extension.with_name("headers.csv").write_text(_headers_read(build, torch))
 
 
