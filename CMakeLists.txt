@@ -12,7 +12,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -27,6 +27,9 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializ
 
 # A parent project's build type must not leave the kernels unoptimised.
 add_compile_options($<$<CONFIG:>:-O2>)
+
+# In every build type, as in LibTorch's releases. Otherwise its headers assert on fields that its libraries never set.
+add_compile_definitions(NDEBUG)
 
 include(cmake/Torch.cmake)
 include(cmake/Kernels.cmake)

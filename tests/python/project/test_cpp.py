@@ -203,6 +203,9 @@ def test_a_project_can_add_the_tree_as_a_subdirectory(tmp_path):
     )
     commands = subprocess.check_output(["ninja", "-C", tmp_path / "build", "-t", "commands", "gpt"], text=True)
     assert "libisoshard_engine.a" in commands.splitlines()[-1] and "torch_python" not in commands
+    # The project has no build type. Without NDEBUG, torch's headers would not fit its libraries.
+    engine = [line for line in commands.splitlines() if "isoshard_engine.dir" in line and " -c " in line]
+    assert engine and all("-DNDEBUG" in line for line in engine)
 
 
 def test_the_guides_code_is_taken_from_the_example():
